@@ -1,0 +1,50 @@
+"""PyTorch, TensorFlow, TFLite and Caffe, outside your process.
+
+This package imports none of them. It calls workers that do::
+
+    with outboard.local("tflite") as ob:
+        outputs = ob.tflite.load("model.tflite").run(x)
+"""
+
+from outboard import aio, caffe, errors, pytorch, tensorflow, tflite
+from outboard._client.arrays import Spec
+from outboard._client.batch import Batch, Step
+from outboard._client.client import Client, connect, local
+from outboard._client.connection import Tls
+from outboard._client.lease import Options
+from outboard._client.operation import Async, Blocking
+from outboard._client.patience import deadline
+from outboard._client.resource import Resource, Scope
+from outboard._client.tensor import Comparison, Tensor
+from outboard._client.transfer import transfer_progress
+from outboard._client.worker import Worker
+from outboard._version import __version__
+from outboard.errors import OutboardError
+
+__all__ = [
+    "Async",
+    "Batch",
+    "Blocking",
+    "Client",
+    "Comparison",
+    "Options",
+    "OutboardError",
+    "Resource",
+    "Scope",
+    "Spec",
+    "Step",
+    "Tensor",
+    "Tls",
+    "Worker",
+    "__version__",
+    "aio",
+    "caffe",
+    "connect",
+    "deadline",
+    "errors",
+    "local",
+    "pytorch",
+    "tensorflow",
+    "tflite",
+    "transfer_progress",
+]

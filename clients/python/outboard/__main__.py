@@ -1,0 +1,5 @@
+import sys
+
+from outboard.cli import main
+
+sys.exit(main())

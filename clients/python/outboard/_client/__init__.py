@@ -1,0 +1,1 @@
+"""The parts of the client that every worker shares. ``outboard`` exports what is public."""

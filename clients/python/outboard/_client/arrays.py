@@ -1,0 +1,92 @@
+"""Whatever the user calls an array, to and from what the wire carries."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from outboard._client.dlpack import from_dlpack
+from outboard.errors import InvalidArgumentError
+from outboard.v1.tensor_pb2 import DATA_TYPE_BFLOAT16, DATA_TYPE_STRING, TensorSpec
+from outboard.wire import tensors
+from outboard.wire.tensors import Array, Bytes, DataTypeCode
+
+#: Python's own values have no dtype, so the worker gives them the one that it needs.
+UNTYPED = (list, tuple, range, bool, int, float, complex)
+
+
+@dataclass(frozen=True)
+class Spec:
+    """The name, type and shape of a tensor. A size of -1, or a shape of None, means any."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...] | None
+
+
+def specs(messages: Sequence[TensorSpec]) -> tuple[Spec, ...]:
+    return tuple(
+        Spec(m.name, tensors.dtype_name(m.dtype), None if m.unknown_rank else tuple(m.shape))
+        for m in messages
+    )
+
+
+def as_array(value: Any) -> tuple[DataTypeCode, Array]:
+    """The wire type of a value, and an array that ``tensors.encode`` takes."""
+    if not isinstance(value, np.ndarray):
+        try:
+            if getattr(value, "requires_grad", False):
+                value = value.detach()
+            if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+                return from_dlpack(value)
+            value = _through_array_protocol(value)
+        except (TypeError, ValueError, BufferError, RuntimeError) as error:
+            return _through_dlpack(value, error)
+    code = tensors.dtype_code(value.dtype)
+    if code == DATA_TYPE_STRING:
+        return code, _as_byte_strings(value)
+    if not value.dtype.isnative:
+        value = value.astype(value.dtype.newbyteorder("="))
+    return code, np.asarray(value)
+
+
+def to_numpy(code: DataTypeCode, shape: Sequence[int], data: Bytes) -> Array:
+    """A writable array. Without ml_dtypes, bfloat16 is widened to float32, which is exact."""
+    if code == DATA_TYPE_BFLOAT16 and not (sys.modules.get("ml_dtypes") or find_spec("ml_dtypes")):
+        widened = np.frombuffer(data, np.uint16).astype(np.uint32) << 16
+        return widened.view(np.float32).reshape(shape)
+    array = tensors.decode(code, shape, data)
+    return array if array.flags.writeable else array.copy()
+
+
+def _through_array_protocol(value: Any) -> Array:
+    array = np.asarray(value)
+    if array.dtype.kind in "SU" and not hasattr(value, "__array__"):
+        return np.asarray(value, object)  # Fixed-width strings would lose trailing NULs.
+    return array
+
+
+def _through_dlpack(value: Any, first_failure: Exception) -> tuple[DataTypeCode, Array]:
+    try:
+        return from_dlpack(value)
+    except (AttributeError, TypeError, ValueError, BufferError, RuntimeError):
+        raise InvalidArgumentError(
+            f"cannot read this {type(value).__name__} as an array: {first_failure}"
+        ) from None
+
+
+def _as_byte_strings(array: Array) -> Array:
+    strings = np.empty(array.size, object)
+    for index, item in enumerate(array.flat):
+        if not isinstance(item, str | bytes):
+            raise InvalidArgumentError(
+                f"a tensor holds numbers of one type, or strings, and not a {type(item).__name__}"
+            )
+        try:
+            strings[index] = item.encode() if isinstance(item, str) else bytes(item)
+        except UnicodeEncodeError as error:
+            raise InvalidArgumentError(f"string {index} is not valid text: {error}") from None
+    return strings.reshape(array.shape)

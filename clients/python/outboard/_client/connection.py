@@ -1,0 +1,200 @@
+"""A channel to one worker: credentials, retries, and gRPC statuses turned into exceptions."""
+
+import os
+import random
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from outboard import errors, wire
+from outboard._client.files import FilePath, read_bytes
+from outboard._client.patience import Cancellation, cancellation, time_left
+from outboard.wire.methods import Method, method_for
+
+T = TypeVar("T")
+Headers: TypeAlias = tuple[tuple[str, str], ...]
+
+_CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", wire.MAX_MESSAGE_BYTES),
+    # A connection of its own, so that a load balancer can spread clients over replicas.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.keepalive_time_ms", 30_000),
+)
+_TRANSPORT_ERRORS = {
+    kind.code: kind
+    for kind in (
+        errors.CancelledError,
+        errors.DeadlineExceededError,
+        errors.LimitExceededError,
+        errors.UnauthenticatedError,
+        errors.UnsupportedError,
+        errors.WorkerUnavailableError,
+    )
+}
+
+
+@dataclass(frozen=True)
+class Tls:
+    """PEM files for TLS. ``ca`` defaults to the public roots; mutual TLS needs the other two."""
+
+    ca: FilePath | None = None
+    cert: FilePath | None = None
+    key: FilePath | None = None
+
+    @classmethod
+    def from_environment(cls) -> "Tls | None":
+        paths = [os.getenv(f"OUTBOARD_TLS_{name}") for name in ("CA", "CLIENT_CERT", "CLIENT_KEY")]
+        if any(paths) or os.getenv("OUTBOARD_TLS", "").lower() in ("1", "true", "yes", "on"):
+            return cls(*paths)
+        return None
+
+    def credentials(self) -> grpc.ChannelCredentials:
+        if bool(self.cert) != bool(self.key):
+            raise errors.InvalidArgumentError("mutual TLS needs both a certificate and its key")
+        ca, key, cert = (read_bytes(p) if p else None for p in (self.ca, self.key, self.cert))
+        return grpc.ssl_channel_credentials(ca, key, cert)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where a worker listens, and how to be let in."""
+
+    address: str
+    token: str | None = field(default=None, repr=False)
+    tls: Tls | None = None
+
+
+class Connection:
+    def __init__(self, worker: str, endpoint: Endpoint, retry_for: float) -> None:
+        self._description = f"the {worker} worker at {endpoint.address}"
+        self._retry_for = retry_for
+        self._callables: dict[Method, Any] = {}
+        self._closed = False
+        token = (endpoint.token or "").strip()
+        if not (token.isascii() and token.isprintable()):
+            raise errors.InvalidArgumentError("a token must be one line of ASCII text")
+        self._headers: Headers = (("authorization", f"Bearer {token}"),) if token else ()
+        # A worker on this machine is never behind the proxy that http_proxy names.
+        nearby = endpoint.address.startswith(("unix:", "127.", "localhost:", "[::1]"))
+        options = (*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not nearby)))
+        if endpoint.tls:
+            credentials = endpoint.tls.credentials()
+            self._channel = grpc.secure_channel(endpoint.address, credentials, options)
+        else:
+            self._channel = grpc.insecure_channel(endpoint.address, options)
+
+    def call(self, request: Message, headers: Headers = ()) -> Any:
+        method = method_for(type(request))
+        payload = request.SerializeToString()
+        if len(payload) > wire.MAX_MESSAGE_BYTES:
+            raise errors.LimitExceededError(f"the {method.name} request is too large; split it")
+        return self._retrying(lambda: self._await_reply(method, payload, headers))
+
+    def send_stream(
+        self, method: Method, messages: Callable[[], Iterator[bytes]], headers: Headers
+    ) -> Any:
+        """Call a client-streaming method. ``messages`` starts afresh for each attempt."""
+        failures: list[Exception] = []
+
+        def guarded() -> Iterator[bytes]:
+            # gRPC reads this on a thread of its own, and would only log an exception.
+            try:
+                yield from messages()
+            except Exception as error:
+                failures.append(error)
+
+        try:
+            return self._retrying(lambda: self._await_reply(method, guarded(), headers))
+        finally:
+            if failures:
+                raise failures[0]
+
+    def read_stream(
+        self, request: Message, consume: Callable[[Iterator[bytes]], T], headers: Headers
+    ) -> T:
+        """Call a server-streaming method. ``consume`` starts afresh for each attempt."""
+
+        def attempt() -> T:
+            call = self._callable(method_for(type(request)))(
+                request.SerializeToString(), timeout=time_left(), metadata=self._headers + headers
+            )
+            if watcher := cancellation.get():
+                watcher.watch(call)
+            try:
+                return consume(call)
+            finally:
+                call.cancel()
+
+        return self._retrying(attempt)
+
+    def close(self) -> None:
+        self._closed = True
+        self._channel.close()
+
+    def _callable(self, method: Method) -> Any:
+        if method not in self._callables:
+            if method.server_streaming:
+                self._callables[method] = self._channel.unary_stream(method.path)
+            elif method.client_streaming:
+                self._callables[method] = self._channel.stream_unary(method.path)
+            else:
+                self._callables[method] = self._channel.unary_unary(method.path)
+        return self._callables[method]
+
+    def _await_reply(self, method: Method, payload: Any, headers: Headers) -> Message:
+        invoke, metadata = self._callable(method), self._headers + headers
+        if watcher := cancellation.get():
+            future = invoke.future(payload, timeout=time_left(), metadata=metadata)
+            watcher.watch(future)
+            return method.response.FromString(future.result())
+        return method.response.FromString(invoke(payload, timeout=time_left(), metadata=metadata))
+
+    def _retrying(self, attempt: Callable[[], T]) -> T:
+        """Every method is safe to send again: it is repeatable, or carries a sequence number."""
+        give_up_at = None
+        pause = 0.02
+        while True:
+            try:
+                return attempt()
+            except grpc.FutureCancelledError:
+                raise errors.CancelledError("the call was cancelled") from None
+            except grpc.RpcError as failure:
+                error = self._translate(failure)
+            except ValueError:
+                if not self._closed:
+                    raise
+            if self._closed:
+                raise errors.LeaseClosedError("the client is closed; connect again")
+            give_up_at = give_up_at or time.monotonic() + self._retry_for
+            passing = isinstance(error, errors.WorkerUnavailableError | errors.WorkerBusyError)
+            wait = random.uniform(pause / 2, pause)
+            left = time_left()
+            if not passing or time.monotonic() > give_up_at or (left is not None and left < wait):
+                raise error
+            (cancellation.get() or Cancellation()).sleep(wait)
+            pause = min(pause * 2, 0.5)
+
+    def _translate(self, failure: Any) -> errors.OutboardError:
+        trailers = dict(failure.trailing_metadata() or ())
+        if reason := trailers.get(wire.REASON_TRAILER):
+            metadata = {
+                key.removeprefix(wire.METADATA_TRAILER_PREFIX): value
+                for key, value in trailers.items()
+                if key.startswith(wire.METADATA_TRAILER_PREFIX)
+            }
+            return errors.OutboardError.from_reason(reason, failure.details(), metadata)
+        kind = _TRANSPORT_ERRORS.get(failure.code(), errors.OutboardError)
+        if kind is errors.DeadlineExceededError:
+            return kind(f"{self._description} did not answer before the deadline")
+        if kind is errors.WorkerUnavailableError:
+            return kind(
+                f"cannot reach {self._description}; check that it runs, and whether it expects "
+                f"TLS ({failure.details()})"
+            )
+        return kind(f"{self._description}: {failure.details()}")

@@ -1,0 +1,75 @@
+"""Reading and writing the user's files, with failures that are OutboardErrors."""
+
+import os
+import secrets
+import shutil
+import stat
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+from outboard.errors import InvalidArgumentError
+
+FilePath: TypeAlias = str | os.PathLike[str]
+#: A path, or the content itself.
+FileSource: TypeAlias = FilePath | bytes
+
+
+@contextmanager
+def reading(path: FilePath) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        name = error.filename or os.fspath(path)
+        raise InvalidArgumentError(f"cannot read {name}: {error.strerror}") from None
+
+
+def read_bytes(path: FilePath) -> bytes:
+    with reading(path):
+        return Path(path).read_bytes()
+
+
+@contextmanager
+def open_seekable(path: FilePath) -> Iterator[BinaryIO]:
+    """Open a file that can be measured and read twice. A folder reads as a zip archive."""
+    with reading(path):
+        mode = Path(path).stat().st_mode
+        if stat.S_ISREG(mode):
+            with Path(path).open("rb") as file:
+                yield file
+            return
+        with tempfile.TemporaryFile() as copy:
+            if stat.S_ISDIR(mode):
+                _archive(Path(path), copy)
+            else:
+                with Path(path).open("rb") as pipe:
+                    shutil.copyfileobj(pipe, copy)
+            yield copy
+
+
+def _archive(folder: Path, destination: BinaryIO) -> None:
+    with zipfile.ZipFile(destination, "w", strict_timestamps=False) as archive:
+        for parent, _, names in os.walk(folder, followlinks=True):
+            for path in sorted(Path(parent, name) for name in names):
+                archive.write(path, path.relative_to(folder))
+
+
+@contextmanager
+def replacing(path: FilePath) -> Iterator[BinaryIO]:
+    """Write a file that appears whole or not at all, and never half over an older one."""
+    target = Path(path).resolve()
+    partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot write {os.fspath(path)}: {error.strerror}") from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()

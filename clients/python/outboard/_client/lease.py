@@ -1,0 +1,168 @@
+"""The client's side of one lease: opening, heartbeats, sequence numbers and closing."""
+
+import itertools
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message
+
+from outboard import wire
+from outboard._client.connection import Connection, Endpoint, Headers
+from outboard._client.patience import deadline, time_left
+from outboard.errors import (
+    DeadlineExceededError,
+    InvalidArgumentError,
+    LeaseClosedError,
+    LeaseLostError,
+    OutboardError,
+)
+from outboard.v1 import handle_pb2, lease_pb2
+from outboard.wire.methods import Method, method_for
+
+T = TypeVar("T")
+
+_CLOSE_SECONDS = 2.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """What a client asks of its leases. ``None`` means the worker's setting.
+
+    Attributes:
+        ttl: Seconds that a lease outlives a client that has died.
+        max_bytes: The most that a lease's handles may hold, in bytes or as a size such as "4G".
+        max_physical_bytes: The resident set past which the lease's process is killed.
+        max_handles: The most live handles.
+        timeout: Seconds that each operation may take. ``outboard.deadline`` can shorten it.
+        retry_for: Seconds to keep retrying a worker that is unreachable or busy.
+    """
+
+    ttl: float | None = None
+    max_bytes: int | str | None = None
+    max_physical_bytes: int | str | None = None
+    max_handles: int | None = None
+    timeout: float | None = None
+    retry_for: float = 5.0
+
+    def open_request(self) -> lease_pb2.OpenLeaseRequest:
+        try:
+            request = lease_pb2.OpenLeaseRequest(
+                max_bytes="" if self.max_bytes is None else str(self.max_bytes),
+                max_physical_bytes=str(self.max_physical_bytes or ""),
+                max_handles=self.max_handles or 0,
+            )
+            if self.ttl is not None:
+                request.ttl.FromTimedelta(timedelta(seconds=self.ttl))
+        except (TypeError, ValueError, OverflowError) as error:
+            raise InvalidArgumentError(f"{self} is not valid: {error}") from None
+        return request
+
+
+class Lease:
+    """Opens on first use and never reopens: once lost, every call raises the cause."""
+
+    def __init__(self, worker: str, endpoint: Endpoint, options: Options) -> None:
+        self.options = options
+        self.connection = Connection(worker, endpoint, options.retry_for)
+        #: Ids of handles that nothing needs any more, waiting for a call to release them.
+        self.garbage: deque[int] = deque()
+        self._worker = worker
+        self._endpoint = endpoint
+        self._replaced: Connection | None = None
+        self._opening = threading.Lock()
+        self._headers: Headers = ()
+        self._sequence = itertools.count(1)
+        self._lost: LeaseLostError | None = None
+        self._ended = threading.Event()
+
+    def call(self, request: Message) -> Any:
+        return self._within(method_for(type(request)), lambda h: self.connection.call(request, h))
+
+    def send_stream(self, method: Method, messages: Callable[[], Iterator[bytes]]) -> Any:
+        return self._within(method, lambda h: self.connection.send_stream(method, messages, h))
+
+    def read_stream(self, request: Message, consume: Callable[[Iterator[bytes]], T]) -> T:
+        method = method_for(type(request))
+        return self._within(method, lambda h: self.connection.read_stream(request, consume, h))
+
+    def collect_garbage(self) -> None:
+        """Release ``garbage`` if the worker can be reached. What is left waits for next time."""
+        ids = []
+        with suppress(IndexError):
+            while True:
+                ids.append(self.garbage.popleft())
+        if not ids:
+            return
+        try:
+            self.call(handle_pb2.ReleaseRequest(handles=[handle_pb2.Handle(id=i) for i in ids]))
+        except LeaseLostError:
+            pass
+        except OutboardError:
+            self.garbage.extend(ids)
+
+    def close(self) -> None:
+        was_open = bool(self._headers) and not self._ended.is_set()
+        self._lose(LeaseClosedError("the client is closed; connect again"))
+        if was_open:
+            # A worker that cannot be told lets the lease expire.
+            with suppress(OutboardError), deadline(_CLOSE_SECONDS):
+                self.connection.call(lease_pb2.CloseLeaseRequest(), self._headers)
+        self.connection.close()
+        if self._replaced:
+            self._replaced.close()
+
+    def _within(self, method: Method, send: Callable[[Headers], T]) -> T:
+        if self._lost:
+            raise self._lost.copy()
+        headers = self._headers or self._open()
+        if not method.repeatable:
+            headers = (*headers, (wire.SEQUENCE_HEADER, str(next(self._sequence))))
+        try:
+            return send(headers)
+        except LeaseLostError as error:
+            self._lose(error)
+            raise
+
+    def _open(self) -> Headers:
+        left = time_left()
+        if not self._opening.acquire(timeout=-1 if left is None else left):
+            raise DeadlineExceededError("the lease was not open before the deadline")
+        try:
+            if not self._headers:
+                self._adopt(self.connection.call(self.options.open_request()))
+            return self._headers
+        finally:
+            self._opening.release()
+
+    def _adopt(self, grant: lease_pb2.OpenLeaseResponse) -> None:
+        if grant.address and grant.address != self._endpoint.address:
+            replica = replace(self._endpoint, address=grant.address)
+            self._replaced = self.connection  # Another thread may be using it.
+            self.connection = Connection(self._worker, replica, self.options.retry_for)
+        self._headers = ((wire.LEASE_HEADER, grant.lease_id),)
+        interval = grant.ttl.ToTimedelta().total_seconds() / 3
+        threading.Thread(
+            target=self._keep_alive,
+            args=(weakref.ref(self), self._ended, interval),
+            name=f"outboard-heartbeat-{self._worker}",
+            daemon=True,
+        ).start()
+
+    def _lose(self, cause: LeaseLostError) -> None:
+        self._lost = self._lost or type(cause)(cause.message)
+        self._ended.set()
+
+    @staticmethod
+    def _keep_alive(lease: "weakref.ref[Lease]", ended: threading.Event, interval: float) -> None:
+        # The reference is weak so that a client that was dropped lets its leases expire.
+        while not ended.wait(interval) and (alive := lease()):
+            with suppress(OutboardError), deadline(interval):
+                alive.call(lease_pb2.HeartbeatRequest())
+                alive.collect_garbage()
+            del alive

@@ -1,0 +1,60 @@
+"""How long the current thread or task is willing to wait: deadlines and cancellation."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+from outboard.errors import CancelledError
+
+_deadline: ContextVar[float | None] = ContextVar("outboard_deadline", default=None)
+
+
+@contextmanager
+def deadline(seconds: float) -> Iterator[None]:
+    """Give all calls in the block, retries included, this long in total.
+
+    Past it they raise DeadlineExceededError. A nested deadline can only shorten the outer one.
+    """
+    left = time_left()
+    token = _deadline.set(time.monotonic() + (seconds if left is None else min(seconds, left)))
+    try:
+        yield
+    finally:
+        _deadline.reset(token)
+
+
+def time_left() -> float | None:
+    end = _deadline.get()
+    return None if end is None else max(end - time.monotonic(), 0.0)
+
+
+class Cancellable(Protocol):
+    def cancel(self) -> Any: ...
+
+
+class Cancellation:
+    """Lets an asyncio task stop the thread that is making its calls."""
+
+    def __init__(self) -> None:
+        self._cancelled = threading.Event()
+        self._call: Cancellable | None = None
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+        if call := self._call:
+            call.cancel()
+
+    def watch(self, call: Cancellable) -> None:
+        self._call = call
+        if self._cancelled.is_set():
+            call.cancel()
+
+    def sleep(self, seconds: float) -> None:
+        if self._cancelled.wait(seconds):
+            raise CancelledError("the call was cancelled")
+
+
+cancellation: ContextVar[Cancellation | None] = ContextVar("outboard_cancellation", default=None)

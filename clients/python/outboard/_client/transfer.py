@@ -1,0 +1,72 @@
+"""Chunked uploads and downloads."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import BinaryIO, TypeAlias
+
+import numpy as np
+
+from outboard._client.arrays import to_numpy
+from outboard._client.lease import Lease
+from outboard.v1.handle_pb2 import Handle
+from outboard.v1.tensor_pb2 import TensorSpec
+from outboard.v1.transfer_pb2 import DownloadRequest, TransferHeader, UploadRequest, UploadResponse
+from outboard.wire import chunks
+from outboard.wire.methods import method_for
+from outboard.wire.tensors import Array, Bytes
+
+Progress: TypeAlias = Callable[[int, int], None]
+
+_progress: ContextVar[Progress | None] = ContextVar("outboard_progress", default=None)
+
+
+@contextmanager
+def transfer_progress(report: Progress) -> Iterator[None]:
+    """Call ``report(done, total)``, in bytes, as each chunked transfer in the block advances."""
+    token = _progress.set(report)
+    try:
+        yield
+    finally:
+        _progress.reset(token)
+
+
+def upload_tensor(lease: Lease, spec: TensorSpec, data: memoryview) -> Handle:
+    return _upload(lease, TransferHeader(size=len(data), tensor=spec), lambda: chunks.split(data))
+
+
+def upload_file(lease: Lease, file: BinaryIO) -> Handle:
+    def from_the_start() -> Iterator[bytes]:
+        file.seek(0)
+        return chunks.split_file(file)
+
+    return _upload(lease, TransferHeader(size=file.seek(0, os.SEEK_END)), from_the_start)
+
+
+def download_tensor(lease: Lease, handle: Handle) -> Array:
+    def consume(messages: Iterator[bytes]) -> Array:
+        header, arriving = chunks.receive(messages)
+        buffer = np.empty(header.size, np.uint8).data
+        chunks.gather(_reported(arriving, header.size, _progress.get()), buffer)
+        return to_numpy(header.tensor.dtype, tuple(header.tensor.shape), buffer)
+
+    return lease.read_stream(DownloadRequest(handle=handle), consume)
+
+
+def _upload(lease: Lease, header: TransferHeader, source: Callable[[], Iterable[Bytes]]) -> Handle:
+    report = _progress.get()  # Read here, because gRPC pulls the chunks on another thread.
+    reply: UploadResponse = lease.send_stream(
+        method_for(UploadRequest),
+        lambda: chunks.send(header, _reported(source(), header.size, report)),
+    )
+    return reply.handle
+
+
+def _reported(pieces: Iterable[Bytes], total: int, report: Progress | None) -> Iterator[Bytes]:
+    done = 0
+    for piece in pieces:
+        yield piece
+        done += len(piece)
+        if report:
+            report(done, total)

@@ -1,0 +1,104 @@
+"""What every worker offers, and what every model does."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import Message
+from numpy.typing import DTypeLike
+
+from outboard._client.batch import Batch
+from outboard._client.operands import Operands, batch_budget, fetch_named
+from outboard._client.operation import M, Remote, Steps, operation
+from outboard._client.resource import Resource
+from outboard._client.tensor import Tensor, as_dims, checked_arguments
+from outboard.v1 import handle_pb2, tensor_pb2, worker_pb2
+from outboard.wire.tensors import Array, DataTypeCode, dtype_code, dtype_named
+
+
+class Worker(Remote[M]):
+    """One worker, seen through one lease, which opens on first use."""
+
+    @operation
+    def info(self) -> Steps[worker_pb2.GetInfoResponse]:
+        """The runtime's name and version, and the ``lease_pid`` of this lease's process."""
+        reply: worker_pb2.GetInfoResponse = yield worker_pb2.GetInfoRequest()
+        return reply
+
+    @operation
+    def status(self) -> Steps[worker_pb2.GetStatusResponse]:
+        """The state of the whole worker. It needs no lease, so it works after a crash too."""
+        yield from ()
+        reply: worker_pb2.GetStatusResponse = self._driver.lease.connection.call(
+            worker_pb2.GetStatusRequest()
+        )
+        return reply
+
+    @operation
+    def tensor(self, value: Any) -> Steps[Tensor[M]]:
+        """Copy a resident tensor, or anything with the array or DLPack protocol, to the worker."""
+        with Operands(self._driver) as operands:
+            source = operands.tensor(value)
+            if operands.uploads and not batch_budget.get():
+                operands.uploads.clear()  # The upload is the tensor, so it stays.
+                return Tensor(self._driver, source)
+            reply: tensor_pb2.CreateTensorResponse = yield tensor_pb2.CreateTensorRequest(
+                copy_of=source
+            )
+        return Tensor(self._driver, reply.tensor)
+
+    @operation
+    def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Steps[Tensor[M]]:
+        with checked_arguments():
+            spec = tensor_pb2.TensorSpec(dtype=_dtype(dtype), shape=as_dims(shape))
+        reply: tensor_pb2.CreateTensorResponse = yield tensor_pb2.CreateTensorRequest(zeros=spec)
+        return Tensor(self._driver, reply.tensor)
+
+    @operation
+    def memory(self) -> Steps[handle_pb2.MemoryStats]:
+        """The lease's ``live_handles``, ``live_bytes``, ``physical_bytes`` and ``quota``."""
+        reply: handle_pb2.GetMemoryStatsResponse = yield handle_pb2.GetMemoryStatsRequest()
+        return reply.stats
+
+    @operation
+    def trim(self) -> Steps[handle_pb2.MemoryStats]:
+        """Return the lease's freed memory to the system, and report what is left."""
+        reply: handle_pb2.TrimResponse = yield handle_pb2.TrimRequest()
+        return reply.stats
+
+    def batch(self) -> Batch[M]:
+        return Batch(self._driver)
+
+
+def _dtype(dtype: DTypeLike) -> DataTypeCode:
+    try:
+        return dtype_code(np.dtype(dtype))
+    except TypeError:
+        return dtype_named(str(dtype))  # "string", or a type that only ml_dtypes has.
+
+
+class Runnable(Resource[M]):
+    """A model. Each worker's RunModelRequest has the same first three fields."""
+
+    def _run(
+        self, request: Callable[..., Message], inputs: Any, **fields: Any
+    ) -> Steps[dict[str, Array]]:
+        outputs = yield from self._outputs(request, inputs, fields)
+        return fetch_named(self._driver.lease, outputs)
+
+    def _run_resident(
+        self, request: Callable[..., Message], inputs: Any, **fields: Any
+    ) -> Steps[dict[str, Tensor[M]]]:
+        outputs = yield from self._outputs(request, inputs, {**fields, "keep_outputs": True})
+        return {output.name: Tensor(self._driver, output) for output in outputs}
+
+    def _outputs(
+        self, request: Callable[..., Message], inputs: Any, fields: dict[str, Any]
+    ) -> Steps[Sequence[tensor_pb2.Tensor]]:
+        with Operands(self._driver) as operands:
+            tensors = operands.inputs(inputs)
+            with checked_arguments():
+                message = request(model=self._handle, inputs=tensors, **fields)
+            reply = yield message
+        outputs: Sequence[tensor_pb2.Tensor] = reply.outputs
+        return outputs

@@ -1,0 +1,38 @@
+"""The asyncio form of the client: the same objects, with operations that are awaited::
+
+    async with outboard.aio.local("tflite") as ob:
+        model = await ob.tflite.load("model.tflite")
+        outputs = await model.run(x)
+
+Cancelling a task cancels its call.
+"""
+
+from collections.abc import Sequence
+
+from outboard import wire
+from outboard._client.client import Client, find_workers
+from outboard._client.connection import Tls
+from outboard._client.launcher import LocalWorkers
+from outboard._client.lease import Options
+from outboard._client.operation import Async
+
+__all__ = ["connect", "local"]
+
+
+def connect(
+    *,
+    token: str | None = None,
+    tls: Tls | None = None,
+    options: Options | None = None,
+    **addresses: str,
+) -> Client[Async]:
+    """Like ``outboard.connect``."""
+    return Client(find_workers(addresses, token, tls), options, asynchronous=True)
+
+
+def local(
+    *workers: str, options: Options | None = None, flags: Sequence[str] = ()
+) -> Client[Async]:
+    """Like ``outboard.local``. ``async with`` waits for the workers to be ready."""
+    owned = LocalWorkers(workers or tuple(wire.WORKERS), flags)
+    return Client(owned.endpoints, options, asynchronous=True, owned=owned)

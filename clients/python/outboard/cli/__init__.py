@@ -1,0 +1,64 @@
+"""The ``outboard`` command."""
+
+import sys
+
+import click
+
+from outboard import __version__
+from outboard.cli import caffe, models, tflite, workers
+from outboard.cli.display import printable
+from outboard.errors import OutboardError
+
+_INTERRUPTED = 130
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="outboard")
+def outboard() -> None:
+    """PyTorch, TensorFlow, TFLite and Caffe, outside your process.
+
+    A command uses the workers of 'outboard up', or those named by OUTBOARD_PYTORCH=HOST:PORT and
+    its like. With none running, it starts its own.
+    """
+
+
+@outboard.command()
+def demo() -> None:
+    """Give each of the four workers a real job."""
+    from outboard_examples import tour
+
+    tour.main()
+
+
+for command in (
+    workers.up,
+    workers.serve,
+    workers.status,
+    workers.token,
+    models.inspect,
+    models.run,
+    tflite.tflite,
+    caffe.caffe,
+):
+    outboard.add_command(command)
+
+
+def main() -> int:
+    try:
+        return int(outboard.main(prog_name="outboard", standalone_mode=False) or 0)
+    except click.Abort:
+        return _INTERRUPTED
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return error.exit_code
+    except click.ClickException as error:
+        return _fail(error.format_message(), error.exit_code)
+    except OutboardError as error:
+        return _fail(f"{error.message} ({error.reason})")
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+
+
+def _fail(message: str, status: int = 1) -> int:
+    print("error:", printable(" ".join(message.split())), file=sys.stderr)
+    return status

@@ -1,0 +1,96 @@
+"""Reads a model's inputs from the command line, and writes its outputs."""
+
+import json
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from outboard._client.files import reading, replacing
+from outboard.errors import InvalidArgumentError
+from outboard.wire.tensors import Array
+
+_JSON_OPENINGS = tuple('[{"-0123456789')
+_NUMPY_MARKS = (b"\x93NUMPY", b"PK")
+
+
+def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Any]:
+    """Each argument is [NAME=]SOURCE. Those with no name take the model's inputs in order."""
+    inputs: dict[str, Any] = {}
+    unnamed = []
+    for argument in arguments:
+        name, equals, source = argument.partition("=")
+        if not equals or _is_file(argument) or argument.startswith(("[", "{", '"')):
+            name, source = "", argument
+        value = read_data(source)
+        if isinstance(value, dict) and name:
+            if name not in value:
+                raise InvalidArgumentError(f"{source} holds {list(value)}, and no {name!r}")
+            value = value[name]
+        if not (name or isinstance(value, dict)):
+            unnamed.append(value)
+            continue
+        for key, item in ({name: value} if name else value).items():
+            if key in inputs:
+                raise InvalidArgumentError(f"input {key!r} is given twice")
+            inputs[key] = item
+    free = [name for name in names if name not in inputs]
+    if len(unnamed) > len(free):
+        raise InvalidArgumentError(f"there are too many inputs; the model takes {list(names)}")
+    return inputs | dict(zip(free, unnamed, strict=False))
+
+
+def read_data(source: str) -> Any:
+    """An array or a dict of arrays, from a .npy, .npz or JSON file, or from JSON itself."""
+    if source.startswith(_JSON_OPENINGS) and not (_is_file(source) or source[-1].isalpha()):
+        return _from_json(source, "the argument")
+    with reading(source), Path(source).open("rb") as file:
+        if not file.peek(8).startswith(_NUMPY_MARKS):
+            return _from_json(file.read(), source)
+        try:
+            loaded = np.load(file, allow_pickle=False)
+            if not isinstance(loaded, Mapping):
+                return loaded
+            # What np.savez(path, x) writes.
+            return loaded["arr_0"] if list(loaded) == ["arr_0"] else dict(loaded)
+        except (ValueError, EOFError, zipfile.BadZipFile) as error:
+            raise InvalidArgumentError(f"cannot read {source}: {error}") from None
+
+
+def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
+    # Not np.savez, whose keywords an output's name could collide with.
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in outputs.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, _storable(array), allow_pickle=False)
+
+
+def _storable(array: Array) -> Array:
+    """The .npy format has no variable-length strings and none of the types of ml_dtypes."""
+    if array.dtype.hasobject:
+        return array.astype(bytes)
+    if array.dtype.type.__module__ == "numpy":
+        return array
+    return array.astype(np.complex64 if "complex" in array.dtype.name else np.float32)
+
+
+def _from_json(text: str | bytes, what: str) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgumentError(f"{what} is not .npy, .npz or JSON: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        raise ValueError("an input is named twice")
+    return fields
+
+
+def _is_file(text: str) -> bool:
+    try:
+        return Path(text).exists()
+    except OSError:  # Too long for a name.
+        return False

@@ -1,0 +1,108 @@
+"""Tables, JSON and progress bars. Names from users' files stay text: no markup, no escapes."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from typing import Any
+
+import click
+import numpy as np
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn
+from rich.table import Table
+from rich.text import Text
+
+from outboard import Spec, transfer_progress
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
+
+_PIPED_WIDTH = 160
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def say(text: str = "", style: str = "") -> None:
+    _console().print(Text(printable(text), style), soft_wrap=True)
+
+
+def warn(text: str) -> None:
+    Console(stderr=True).print(Text(f"warning: {printable(text)}", "yellow"), soft_wrap=True)
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for column in columns:
+        grid.add_column(column, overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(printable(str(cell))) for cell in row))
+    _console().print(grid)
+    say()
+
+
+def signature_table(inputs: Sequence[Spec], outputs: Sequence[Spec]) -> None:
+    sides = (("input", inputs), ("output", outputs))
+    rows = ((side, s.name, s.dtype, shape(s.shape)) for side, specs in sides for s in specs)
+    table(("", "Name", "Type", "Shape"), rows)
+
+
+def shape(dims: Sequence[int] | None) -> str:
+    if dims is None:
+        return "unknown"
+    return " x ".join("any" if size < 0 else str(size) for size in dims) or "scalar"
+
+
+def ranges(numbers: Sequence[int]) -> str:
+    """[0, 1, 2, 5] as "0-2, 5"."""
+    runs = ([n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0]))
+    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+
+
+def print_json(value: Any) -> None:
+    click.echo(json.dumps(_plain(value), allow_nan=False))
+
+
+@contextmanager
+def working(description: str) -> Iterator[None]:
+    """On a terminal, a spinner that becomes a bar while a large file moves."""
+    console = Console(stderr=True)
+    columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False))
+    bar = Progress(
+        *columns,
+        BarColumn(),
+        TaskProgressColumn(),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
+    )
+    task = bar.add_task(printable(description), total=None)
+    with bar, transfer_progress(lambda done, total: bar.update(task, completed=done, total=total)):
+        yield
+
+
+def _console() -> Console:
+    console = Console(highlight=False)
+    return console if console.is_terminal else Console(highlight=False, width=_PIPED_WIDTH)
+
+
+def _plain(value: Any) -> Any:
+    """In the types that JSON has. It has no NaN or infinity, so those become strings."""
+    if dataclasses.is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, complex):
+        return _plain([value.real, value.imag])
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,141 @@
+"""Commands that take any model, and pick the worker from its content."""
+
+import math
+from collections import Counter
+from pathlib import Path
+from typing import TypeAlias
+
+import click
+import numpy as np
+
+from outboard import Client, pytorch, tensorflow, tflite
+from outboard.cli import caffe, data, display
+from outboard.cli.connecting import client_for
+from outboard.cli.sniffing import identify
+from outboard.errors import InvalidArgumentError, UnsupportedError
+from outboard.wire.tensors import Array, dtype_code, dtype_name
+
+Model: TypeAlias = pytorch.Model | tensorflow.Model | tflite.Model
+
+_PREVIEWED = 6
+_file_argument = click.argument("file", type=click.Path(path_type=Path))
+
+
+@click.command()
+@_file_argument
+@click.option("--weights", type=click.Path(path_type=Path), help="A Caffe net's .caffemodel.")
+@display.json_option
+def inspect(file: Path, weights: Path | None, as_json: bool) -> None:
+    """Describe a torch.export file, a SavedModel, a TFLite model or a Caffe net."""
+    worker, file = identify(file)
+    if worker == "caffe":
+        caffe.inspect_net(file, weights, as_json=as_json)
+        return
+    if weights:
+        raise click.UsageError("--weights goes only with a Caffe net")
+    with client_for(worker) as client:
+        model = _load(client, worker, file)
+    if as_json:
+        fields = {name: value for name, value in vars(model).items() if not name.startswith("_")}
+        display.print_json({"worker": worker, **fields})
+    elif isinstance(model, pytorch.Model):
+        _show_pytorch(model)
+    elif isinstance(model, tensorflow.Model):
+        _show_tensorflow(model)
+    else:
+        _show_tflite(model)
+
+
+@click.command()
+@_file_argument
+@click.argument("inputs", nargs=-1, metavar="[NAME=]INPUT...")
+@click.option("--signature", default="", help="The signature of a SavedModel or TFLite model.")
+@click.option("--device", default="", help="The device for a SavedModel, such as GPU:0.")
+@click.option("-o", "--output", type=click.Path(path_type=Path), help="Save the outputs as .npz.")
+@display.json_option
+def run(
+    file: Path,
+    inputs: tuple[str, ...],
+    signature: str,
+    device: str,
+    output: Path | None,
+    as_json: bool,
+) -> None:
+    """Run a model. An INPUT is a .npy, .npz or JSON file, or JSON itself: x='[[1, 2]]'."""
+    worker, file = identify(file)
+    if worker == "caffe":
+        raise UnsupportedError("the caffe worker does not run nets; 'outboard inspect' reads them")
+    if (signature and worker == "pytorch") or (device and worker != "tensorflow"):
+        raise click.UsageError(
+            f"--{'device' if device else 'signature'} is not for a {worker} model"
+        )
+    with client_for(worker) as client:
+        model = _load(client, worker, file, **({"device": device} if device else {}))
+        arrays = data.read_inputs(inputs, _input_names(model, signature))
+        with display.working("Running"):
+            if isinstance(model, pytorch.Model):
+                outputs = model.run(arrays)
+            else:
+                outputs = model.run(arrays, signature=signature)
+    if output:
+        data.write_outputs(output, outputs)
+    if as_json:
+        display.print_json({"outputs": outputs})
+    else:
+        rows = (
+            (name, dtype_name(dtype_code(array.dtype)), display.shape(array.shape), _preview(array))
+            for name, array in outputs.items()
+        )
+        display.table(("Output", "Type", "Shape", "Values"), rows)
+
+
+def _load(
+    client: Client, worker: str, file: Path, **options: str
+) -> Model:
+    with display.working(f"Loading {file.name}"):
+        model: Model = getattr(client, worker).load(file, **options)
+    return model
+
+
+def _input_names(model: Model, key: str) -> list[str]:
+    if isinstance(model, tensorflow.Model):
+        key = key or model.default_signature
+    elif isinstance(model, pytorch.Model) or not key:
+        return [spec.name for spec in model.inputs]
+    if key not in model.signatures:
+        raise InvalidArgumentError(f"pick a --signature from {list(model.signatures)}, not {key!r}")
+    return [spec.name for spec in model.signatures[key].inputs]
+
+
+def _preview(array: Array) -> str:
+    shown = array.ravel()[:_PREVIEWED].tolist()
+    text = " ".join(f"{v:.5g}" if isinstance(v, float | complex) else str(v) for v in shown)
+    if array.size <= _PREVIEWED:
+        return text
+    if array.dtype.kind not in "fiu":
+        return f"{text} ..."
+    return f"{text} ... (largest {array.max():.5g}, at {np.argmax(array)})"
+
+
+def _show_pytorch(model: pytorch.Model) -> None:
+    count = sum(math.prod(spec.shape or ()) for spec in model.parameters)
+    display.say(f"PyTorch model with {count:,} parameters", "bold")
+    display.signature_table(model.inputs, model.outputs)
+    rows = ((spec.name, spec.dtype, display.shape(spec.shape)) for spec in model.parameters)
+    display.table(("Parameter", "Type", "Shape"), rows)
+
+
+def _show_tensorflow(model: tensorflow.Model) -> None:
+    for name, signature in model.signatures.items():
+        display.say(f"SavedModel signature {name}", "bold")
+        display.signature_table(signature.inputs, signature.outputs)
+
+
+def _show_tflite(model: tflite.Model) -> None:
+    for index, subgraph in enumerate(model.subgraphs):
+        display.say(f"TFLite subgraph {index} {subgraph.name}: {len(subgraph.ops)} nodes", "bold")
+        display.signature_table(subgraph.inputs, subgraph.outputs)
+        display.table(("Op", "Nodes"), Counter(subgraph.ops).most_common())
+    for name, signature in model.signatures.items():
+        display.say(f"Signature {name}, of subgraph {signature.subgraph}", "bold")
+        display.signature_table(signature.inputs, signature.outputs)

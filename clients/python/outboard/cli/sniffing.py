@@ -1,0 +1,59 @@
+"""Tells from a file's content which worker it is for."""
+
+import re
+import zipfile
+from pathlib import Path
+
+from outboard._client.files import reading
+from outboard.errors import InvalidModelError
+from outboard.wire.impostors import HEAD_BYTES, refuse_impostor
+
+_TORCH_MEMBERS = {"archive_format", "serialized_exported_program.json", "data.pkl"}
+_SAVED_MODEL_MEMBERS = {"saved_model.pb", "saved_model.pbtxt"}
+_CAFFE_TEXT = re.compile(rb"\b(layers?\s*:?\s*[{<\[]|input(_dim|_shape)?\s*[:{])")
+# The tags that a serialized NetParameter can start with: name, layers, input and layer.
+_CAFFE_TAGS = (b"\x0a", b"\x12", b"\x1a", b"\xa2\x06")
+_SAVED_MODEL_START = b"\x08\x01\x12"  # Schema version 1, then the first graph.
+_TEXT_BYTES = 1 << 20
+
+
+def identify(path: Path) -> tuple[str, Path]:
+    """The worker, and what to load, which for a saved_model.pb is its folder."""
+    if path.is_dir():
+        if any((path / name).exists() for name in _SAVED_MODEL_MEMBERS):
+            return "tensorflow", path
+        raise InvalidModelError(f"{path} is a folder with no saved_model.pb; name a model file")
+    with reading(path), path.open("rb") as file:
+        head = file.read(_TEXT_BYTES)
+    refuse_impostor(head[:HEAD_BYTES], str(path))
+    if head[4:8] == b"TFL3":
+        return "tflite", path
+    if head.startswith(b"PK"):
+        return _archive_worker(path), path
+    if head.startswith(_SAVED_MODEL_START) and path.name in _SAVED_MODEL_MEMBERS:
+        return "tensorflow", path.parent
+    if head.startswith(b"\x80"):
+        return "pytorch", path  # A pickle, which the worker refuses with advice.
+    is_binary_net = head.startswith(_CAFFE_TAGS) and not head.isascii()
+    if is_binary_net or _CAFFE_TEXT.search(head.replace(b"\0", b"")):  # NULs: it may be UTF-16.
+        return "caffe", path
+    raise _unrecognized(path)
+
+
+def _archive_worker(path: Path) -> str:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = {name.rpartition("/")[2] for name in archive.namelist()}
+    except zipfile.BadZipFile:
+        raise InvalidModelError(f"{path} is a damaged archive; it may be cut short") from None
+    if names & _TORCH_MEMBERS:
+        return "pytorch"
+    if names & _SAVED_MODEL_MEMBERS:
+        return "tensorflow"
+    raise _unrecognized(path)
+
+
+def _unrecognized(path: Path) -> InvalidModelError:
+    return InvalidModelError(
+        f"{path} is not a torch.export file, a SavedModel, a TFLite model or a Caffe net"
+    )

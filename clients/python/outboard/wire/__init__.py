@@ -1,0 +1,16 @@
+"""What the client and the workers agree on, beyond the generated messages."""
+
+from typing import Final
+
+#: Each worker and its usual port.
+WORKERS: Final = {"pytorch": 7701, "tensorflow": 7702, "tflite": 7703, "caffe": 7704}
+
+LEASE_HEADER: Final = "outboard-lease"
+SEQUENCE_HEADER: Final = "outboard-sequence"
+REASON_TRAILER: Final = "outboard-reason"
+#: Followed by a key of the ErrorInfo's metadata.
+METADATA_TRAILER_PREFIX: Final = "outboard-error-"
+
+#: Tensor and file bytes that one call sends by value, each way. Under gRPC's default of 4 MiB.
+INLINE_BYTES: Final = 3 << 20
+MAX_MESSAGE_BYTES: Final = 128 << 20

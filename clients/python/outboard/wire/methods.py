@@ -1,0 +1,61 @@
+"""The table of methods, read from the service descriptors."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from google.protobuf.descriptor import FileDescriptor
+from google.protobuf.descriptor_pb2 import MethodOptions
+from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
+
+from outboard.v1 import options_pb2
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Method:
+    service: str
+    name: str
+    path: str
+    #: Names the request in a google.protobuf.Any.
+    type_url: str
+    request: type[Message]
+    response: type[Message]
+    client_streaming: bool
+    server_streaming: bool
+    lease_optional: bool
+    #: Running it twice does no harm, so it needs no sequence number.
+    repeatable: bool
+
+
+_by_request: dict[type[Message], Method] = {}
+
+
+def type_url(full_name: str) -> str:
+    return f"type.googleapis.com/{full_name}"
+
+
+@cache
+def methods_in(file: FileDescriptor) -> tuple[Method, ...]:
+    return tuple(
+        Method(
+            service=service.full_name,
+            name=method.name,
+            path=f"/{service.full_name}/{method.name}",
+            type_url=type_url(method.input_type.full_name),
+            request=GetMessageClass(method.input_type),
+            response=GetMessageClass(method.output_type),
+            client_streaming=method.client_streaming,
+            server_streaming=method.server_streaming,
+            lease_optional=method.GetOptions().Extensions[options_pb2.lease_optional],
+            repeatable=method.GetOptions().idempotency_level != MethodOptions.IDEMPOTENCY_UNKNOWN,
+        )
+        for service in file.services_by_name.values()
+        for method in service.methods
+    )
+
+
+def method_for(request: type[Message]) -> Method:
+    """The method that takes this request. ``buf lint`` ensures that no two share one."""
+    if request not in _by_request:
+        _by_request.update({m.request: m for m in methods_in(request.DESCRIPTOR.file)})
+    return _by_request[request]

@@ -1,0 +1,1 @@
+"""What ``outboard demo`` runs. Each module also reads as an example of the client."""

@@ -1,0 +1,1 @@
+"""The Outboard workers: one core, and a folder for each runtime."""

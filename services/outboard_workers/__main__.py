@@ -1,0 +1,67 @@
+"""``python -m outboard_workers WORKER``, which is what ``outboard serve`` becomes."""
+
+import signal
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+from outboard import wire
+from outboard.errors import InvalidArgumentError, OutboardError
+from outboard_workers.core import logs, settings
+from outboard_workers.core.spec import WorkerSpec
+
+_SUPERVISED = "--supervised"
+
+
+@click.command(params=[*settings.options()], context_settings={"max_content_width": 100})
+@click.argument("worker", type=click.Choice(list(wire.WORKERS)))
+@click.option(_SUPERVISED, is_flag=True, hidden=True)
+def serve(worker: str, supervised: bool, **values: Any) -> None:
+    """Run one worker in the foreground."""
+    spec = WorkerSpec.named(worker)
+    spec.check_installed()
+    from outboard_workers.core.front.server import Front  # Needs what was just checked for.
+
+    logs.configure(worker)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if supervised:
+        threading.Thread(target=_stop_with_supervisor, daemon=True).start()
+    chosen = settings.Settings(**values)
+    with suppress(KeyboardInterrupt), Front(spec, chosen) as front:
+        if supervised:
+            print("OK", front.address, flush=True)
+        while True:
+            signal.pause()
+    if supervised and chosen.listen.startswith("unix:"):
+        with suppress(OSError):  # A supervisor that was killed cannot remove its private folder.
+            Path(chosen.listen.removeprefix("unix:")).parent.rmdir()
+
+
+def _stop_with_supervisor() -> None:
+    assert sys.__stdin__
+    with open(sys.__stdin__.fileno(), "rb", buffering=0, closefd=False) as pipe:
+        pipe.read()
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+
+def main() -> int:
+    try:
+        serve.main(prog_name="outboard serve", standalone_mode=False)
+    except (click.ClickException, OutboardError) as failure:
+        if isinstance(failure, click.ClickException):
+            failure = InvalidArgumentError(failure.format_message())
+        message = " ".join(failure.message.split())
+        if _SUPERVISED in sys.argv:
+            print(failure.reason, message)
+        else:
+            print(f"error: {message}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,6 @@
+"""The Caffe worker."""
+
+from outboard.caffe.v1 import caffe_pb2
+from outboard_workers.core.spec import WorkerSpec
+
+SPEC = WorkerSpec("caffe", caffe_pb2.DESCRIPTOR)

@@ -1,0 +1,164 @@
+"""The open leases: admission, renewal, expiry, and why the recent ones ended."""
+
+import secrets
+import threading
+import time
+from collections import OrderedDict
+from datetime import timedelta
+
+import psutil
+
+from outboard.errors import (
+    InvalidArgumentError,
+    LeaseClosedError,
+    LeaseExpiredError,
+    LeaseLostError,
+    LeaseUnknownError,
+    TooManyLeasesError,
+    WorkerBusyError,
+    WrongReplicaError,
+)
+from outboard.v1.lease_pb2 import OpenLeaseRequest, OpenLeaseResponse, Quota
+from outboard.wire.sizes import parse_size
+from outboard_workers.core.front.process import Host, RuntimeProcess
+from outboard_workers.core.front.replies import Replies
+from outboard_workers.core.settings import MIN_TTL_SECONDS, Settings
+
+#: Each holds a thread, so a stuck lease must not be able to gather them all.
+MAX_CALLS_PER_LEASE = 32
+_REMEMBERED_ENDS = 10_000
+
+
+def default_quota(settings: Settings) -> Quota:
+    return Quota(
+        max_bytes=settings.max_bytes or psutil.virtual_memory().total,
+        max_physical_bytes=settings.max_physical_bytes,
+        max_handles=settings.max_handles,
+    )
+
+
+class Lease:
+    """A context manager for each call, during which the lease cannot expire."""
+
+    def __init__(self, process: RuntimeProcess, ttl: float) -> None:
+        self.process = process
+        self.replies = Replies()
+        self._ttl = ttl
+        self._lock = threading.Lock()
+        self._calls = 0
+        self.renew()
+
+    def renew(self) -> None:
+        self._expires_at = time.monotonic() + self._ttl
+
+    def check(self) -> None:
+        self.process.check()
+        with self._lock:
+            if not self._calls and time.monotonic() > self._expires_at:
+                self.process.end(
+                    LeaseExpiredError(
+                        f"no call or heartbeat came for {self._ttl:g} s, so the lease's handles "
+                        "were freed; open a new lease"
+                    )
+                )
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._calls >= MAX_CALLS_PER_LEASE:
+                raise WorkerBusyError(f"{self._calls} calls are already waiting on this lease")
+            self._calls += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._calls -= 1
+            self.renew()
+
+
+class Leases:
+    def __init__(self, host: Host, settings: Settings) -> None:
+        self.instance = secrets.token_hex(6)
+        self._host = host
+        self._settings = settings
+        self._lock = threading.Lock()
+        self._open: dict[str, Lease] = {}
+        self._opening = 0
+        self._ended: OrderedDict[str, LeaseLostError] = OrderedDict()
+
+    def __len__(self) -> int:
+        return sum(not lease.process.failure for lease in list(self._open.values()))
+
+    def open(self, request: OpenLeaseRequest) -> OpenLeaseResponse:
+        ttl, quota = self._grant_ttl(request), self._grant_quota(request)
+        with self._lock:
+            if len(self) + self._opening >= self._settings.max_leases:
+                raise TooManyLeasesError(
+                    f"the worker already holds its {self._settings.max_leases} leases; close one, "
+                    "try another replica, or raise --max-leases"
+                )
+            self._opening += 1
+        lease_id = f"{self.instance}-{secrets.token_hex(16)}"
+        try:
+            self._open[lease_id] = Lease(RuntimeProcess(self._host, quota, leased=True), ttl)
+        finally:
+            with self._lock:
+                self._opening -= 1
+        grant = OpenLeaseResponse(lease_id=lease_id, address=self._settings.advertise, quota=quota)
+        grant.ttl.FromTimedelta(timedelta(seconds=ttl))
+        return grant
+
+    def find(self, lease_id: str) -> Lease:
+        if lease := self._open.get(lease_id):
+            if lease.process.failure:
+                raise lease.process.failure.copy()
+            return lease
+        if cause := self._ended.get(lease_id):
+            raise cause.copy()
+        if lease_id.startswith(f"{self.instance}-"):
+            raise LeaseUnknownError("this worker has no record of the lease; open a new one")
+        raise WrongReplicaError(
+            f"the lease was not opened by this replica ({self.instance}), or the replica has "
+            "restarted since; dial the address that came with the lease, or open a new one"
+        )
+
+    def close(self, lease_id: str) -> None:
+        try:
+            lease = self.find(lease_id)
+        except WrongReplicaError:
+            raise
+        except LeaseLostError:
+            return
+        lease.process.end(LeaseClosedError("the lease was closed; open a new one"))
+
+    def close_all(self, cause: LeaseLostError) -> None:
+        for lease in list(self._open.values()):
+            lease.process.end(cause)
+
+    def sweep(self) -> None:
+        """End the leases that have expired or outgrown their quota, and forget the ended."""
+        for lease_id, lease in list(self._open.items()):
+            lease.check()
+            if lease.process.failure:
+                self._ended[lease_id] = lease.process.failure
+                del self._open[lease_id]
+        while len(self._ended) > _REMEMBERED_ENDS:
+            self._ended.popitem(last=False)
+
+    def _grant_ttl(self, request: OpenLeaseRequest) -> float:
+        asked = request.ttl.seconds + request.ttl.nanos / 1e9
+        if asked < 0:
+            raise InvalidArgumentError(f"a lease's ttl cannot be negative, and {asked:g} s is")
+        ttl = asked or self._settings.lease_ttl
+        return max(MIN_TTL_SECONDS, min(ttl, self._settings.max_lease_ttl))
+
+    def _grant_quota(self, request: OpenLeaseRequest) -> Quota:
+        def lower(ours: int, asked: int) -> int:
+            return min(filter(None, (ours, asked)), default=0)
+
+        ours = default_quota(self._settings)
+        return Quota(
+            max_bytes=lower(ours.max_bytes, parse_size(request.max_bytes or "0")),
+            max_physical_bytes=lower(
+                ours.max_physical_bytes, parse_size(request.max_physical_bytes or "0")
+            ),
+            max_handles=lower(ours.max_handles, request.max_handles),
+        )

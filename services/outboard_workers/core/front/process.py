@@ -1,0 +1,291 @@
+"""One runtime process, as the front sees it: calls in turn, and every way that it can end."""
+
+import dataclasses
+import json
+import logging
+import os
+import select
+import shutil
+import signal
+import socket
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+import grpc
+import psutil
+
+from outboard.errors import (
+    CancelledError,
+    LeaseClosedError,
+    LeaseLostError,
+    MemoryLimitExceededError,
+    RuntimeCrashedError,
+    RuntimeUnresponsiveError,
+)
+from outboard.v1.lease_pb2 import Quota
+from outboard.wire.sizes import format_size
+from outboard_workers.core import link
+from outboard_workers.core.front.spawner import Spawner
+from outboard_workers.core.link import Kind
+
+log = logging.getLogger(__name__)
+
+#: How often a call that is waiting looks whether anyone still wants its answer.
+POLL_SECONDS = 0.05
+# How long a sequenced call is left alone after its caller has gone, in case a retry comes.
+_RETRY_SECONDS = 2.0
+_START_SECONDS = 30.0
+_EXIT_SECONDS = 5.0
+# Reading ahead after a header would hold back the error that the header may cause.
+_CHUNK_AT_LEAST_BYTES = 16 << 10
+_ADVICE = "its handles are gone, so open a new lease"
+
+
+class CallerLeftError(CancelledError):
+    """The call was dropped before it changed anything."""
+
+
+@dataclass(slots=True)
+class Audience:
+    """Those who want a call's answer: its caller, and any retries of it."""
+
+    callers: list[grpc.ServicerContext]
+    may_retry: bool = False
+    #: Until this time, the front itself wants the answer.
+    waits_until: float = 0.0
+
+    def present(self) -> bool:
+        return any(c.is_active() for c in self.callers) or time.monotonic() < self.waits_until
+
+
+@dataclass(frozen=True)
+class Host:
+    """What all of a worker's runtime processes have in common."""
+
+    spawner: Spawner
+    scratch: Path
+    call_grace: float
+    on_crash: Callable[[], None]
+
+
+class RuntimeProcess:
+    def __init__(self, host: Host, quota: Quota, leased: bool) -> None:
+        #: Why the process is no more.
+        self.failure: LeaseLostError | None = None
+        self.pid = 0
+        self._host = host
+        self._max_physical_bytes = quota.max_physical_bytes
+        self._turn = threading.Lock()
+        self._ending = threading.Lock()
+        self._exited = False
+        self._scratch = tempfile.mkdtemp(dir=host.scratch)
+        start = link.Start(
+            leased, self._scratch, quota.max_bytes, quota.max_physical_bytes, quota.max_handles
+        )
+        try:
+            self._fork()
+        except BaseException:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+            raise
+        self._turn.acquire()
+        try:
+            self._send(Kind.START, json.dumps(dataclasses.asdict(start)).encode())
+            self.pid = self._receive(Audience([], waits_until=time.monotonic() + _START_SECONDS))[2]
+        finally:
+            self._leave_turn()
+
+    def call(self, method: int, request: bytes, audience: Audience) -> bytes:
+        self._take_turn(audience)
+        try:
+            self._send(Kind.CALL, request, method)
+            kind, payload, _ = self._receive(audience)
+            if kind == Kind.ERROR:
+                raise link.unpack_error(payload)
+            return bytes(payload)
+        finally:
+            self._leave_turn()
+
+    def stream(
+        self, method: int, requests: Iterator[bytes], audience: Audience, read_ahead: bool
+    ) -> Iterator[bytes]:
+        """Relay a call that streams in either direction, and yield its responses.
+
+        With ``read_ahead``, the next request arrives while the runtime works on the last one.
+        """
+        self._take_turn(audience)
+        our_move = False
+        ahead: list[bytes | None] = []
+        try:
+            self._send(Kind.CALL, number=method)
+            while True:
+                kind, payload, _ = self._receive(audience)
+                if kind == Kind.REPLY:
+                    return
+                if kind == Kind.ERROR:
+                    raise link.unpack_error(payload)
+                if kind == Kind.ITEM:
+                    response = bytes(payload)
+                    self._send(Kind.NEXT)
+                    yield response
+                    continue
+                our_move = True
+                request = ahead.pop() if ahead else next(requests, None)
+                self._send(Kind.END if request is None else Kind.ITEM, request or b"")
+                our_move = False
+                if read_ahead and request and len(request) > _CHUNK_AT_LEAST_BYTES:
+                    ahead.append(next(requests, None))
+        except (grpc.RpcError, GeneratorExit) as departure:
+            self._abort_stream(our_move)
+            if isinstance(departure, GeneratorExit):
+                raise
+            raise CallerLeftError("the stream broke off") from None
+        finally:
+            self._leave_turn()
+
+    def check(self) -> None:
+        """Notice a death between calls, and enforce the limit on physical memory."""
+        if self._max_physical_bytes and not self.failure:
+            with suppress(psutil.Error):
+                used = psutil.Process(self.pid).memory_info().rss
+                if used > self._max_physical_bytes:
+                    self.end(
+                        MemoryLimitExceededError(
+                            f"the runtime process grew to {format_size(used)}, past its quota of "
+                            f"{format_size(self._max_physical_bytes)}, and was killed; {_ADVICE}"
+                        )
+                    )
+        if not self.failure and self._turn.acquire(blocking=False):
+            try:
+                # Between calls, the only thing to read is the news of its end.
+                if not self.failure and self._readable.poll(0):
+                    with suppress(LeaseLostError):
+                        self._receive(Audience([]))
+            finally:
+                self._leave_turn()
+
+    def end(self, cause: LeaseLostError) -> None:
+        """Kill the process. Its running call, and every later one, fails with ``cause``."""
+        self._kill(cause)
+        self._dispose_if_idle()
+
+    def _fork(self) -> None:
+        with ExitStack() as handed_over, ExitStack() as on_failure:
+            ours, theirs = socket.socketpair()
+            on_failure.enter_context(ours)
+            handed_over.enter_context(theirs)
+            handed_over.callback(os.close, buffer := link.create_buffer())
+            lifeline, self._lifeline = os.pipe()
+            handed_over.callback(os.close, lifeline)
+            on_failure.callback(os.close, self._lifeline)
+            self._link: link.Link = link.Link(ours, buffer)
+            self._host.spawner.fork([theirs.fileno(), buffer, lifeline])
+            on_failure.pop_all()
+        ours.settimeout(POLL_SECONDS)
+        self._readable = select.poll()
+        self._readable.register(ours, select.POLLIN)
+
+    def _take_turn(self, audience: Audience) -> None:
+        while not self.failure:
+            if self._turn.acquire(timeout=POLL_SECONDS):
+                if not self.failure and audience.present():
+                    return
+                self._leave_turn()
+            if not audience.present():
+                raise CallerLeftError("the caller left before its turn")
+        raise self.failure.copy()
+
+    def _leave_turn(self) -> None:
+        if not self.failure:
+            self._link.shrink()
+        self._turn.release()
+        if self.failure:
+            self._dispose_if_idle()
+
+    def _send(self, kind: Kind, payload: bytes = b"", number: int = 0) -> None:
+        if kind == Kind.CALL:
+            self._link.cancelled = False
+        with suppress(ConnectionError):  # The next receive finds out how the process ended.
+            self._link.send(kind, payload, number)
+
+    def _receive(self, audience: Audience) -> tuple[int, memoryview, int]:
+        deserted_at = None
+        while True:
+            try:
+                frame = self._link.receive()
+            except TimeoutError:
+                deserted_at = None if audience.present() else deserted_at or time.monotonic()
+                if deserted_at:
+                    self._press(time.monotonic() - deserted_at, audience)
+                if self.failure:
+                    raise self.failure.copy() from None
+                continue
+            except ConnectionError:
+                self._died(None)
+            if frame[0] == Kind.EXIT:
+                self._died(frame[2])
+            return frame
+
+    def _press(self, deserted_for: float, audience: Audience) -> None:
+        """Ask a call that nobody waits for to stop, and in the end insist."""
+        grace = self._host.call_grace
+        if deserted_for >= (min(_RETRY_SECONDS, grace / 2) if audience.may_retry else 0):
+            self._link.cancelled = True
+        if deserted_for > grace:
+            self._kill(
+                RuntimeUnresponsiveError(
+                    f"a call was still running {grace:g} s after its caller had left, so the "
+                    f"runtime process was killed; {_ADVICE}"
+                )
+            )
+
+    def _abort_stream(self, our_move: bool) -> None:
+        with suppress(LeaseLostError):
+            while our_move or self._receive(Audience([]))[0] not in (Kind.REPLY, Kind.ERROR):
+                self._send(Kind.ABORT)
+                our_move = False
+
+    def _died(self, exit_code: int | None) -> NoReturn:
+        self._exited = True
+        if self._kill(RuntimeCrashedError(f"the runtime process {_fate(exit_code)}; {_ADVICE}")):
+            self._host.on_crash()
+        assert self.failure
+        raise self.failure.copy() from None
+
+    def _kill(self, cause: LeaseLostError) -> bool:
+        """Whether this is the first cause."""
+        with self._ending:
+            if self.failure:
+                return False
+            self.failure = cause
+            os.close(self._lifeline)
+        if not isinstance(cause, LeaseClosedError):
+            log.warning("process %d: %s: %s", self.pid, cause.reason, cause.message)
+        return True
+
+    def _dispose_if_idle(self) -> None:
+        """Whoever leaves the turn last after the end cleans up, and keeps the turn for good."""
+        if not self._turn.acquire(blocking=False):
+            return
+        self._link.socket.settimeout(_EXIT_SECONDS)
+        with self._link.socket, suppress(OSError):
+            while not self._exited:
+                self._exited = self._link.receive()[0] == Kind.EXIT
+        del self._link  # Unmaps the buffer once no payload refers to it.
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def _fate(exit_code: int | None) -> str:
+    if exit_code is None:
+        return "died"
+    if exit_code >= 0:
+        return f"exited with status {exit_code}"
+    if -exit_code == signal.SIGKILL:
+        return "was killed by SIGKILL, which may mean that the host ran out of memory"
+    names = {each.value: each.name for each in signal.Signals}
+    return f"was killed by {names.get(-exit_code, f'signal {-exit_code}')}"

@@ -1,0 +1,108 @@
+"""Remembers a lease's replies by sequence number, so that a retry never applies twice."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import grpc
+
+from outboard.errors import InvalidArgumentError, OutboardError, SequenceExpiredError
+from outboard.wire.methods import Method
+from outboard_workers.core.front.process import POLL_SECONDS, Audience, CallerLeftError
+
+REMEMBERED_CALLS = 4096
+REMEMBERED_BYTES = 32 << 20
+# Smaller replies last as long as their sequence numbers, whatever large ones come after.
+_LARGE_BYTES = 1 << 10
+
+
+@dataclass(slots=True)
+class _Call:
+    method: Method
+    audience: Audience
+    finished: bool = False
+    #: None after finishing: the reply was too large to keep this long.
+    outcome: bytes | OutboardError | None = None
+
+
+class Replies:
+    def __init__(self) -> None:
+        self._changed = threading.Condition(threading.Lock())
+        self._calls: dict[int, _Call] = {}
+        self._finished: deque[int] = deque()
+        self._large: deque[_Call] = deque()
+        self._large_bytes = 0
+        #: A number up to this one that is not in _calls may have run and been forgotten.
+        self._forgotten = -1
+
+    def once(
+        self,
+        sequence: int,
+        method: Method,
+        caller: grpc.ServicerContext,
+        run: Callable[[Audience], bytes],
+    ) -> bytes:
+        """The result of ``run``, or of the earlier call with this number, running or finished."""
+        with self._changed:
+            while call := self._calls.get(sequence):
+                if call.finished or call.method is not method:
+                    return _replay(call, sequence, method)
+                if not caller.is_active():
+                    raise CallerLeftError("the caller left")
+                if caller not in call.audience.callers:
+                    call.audience.callers.append(caller)
+                self._changed.wait(POLL_SECONDS)
+            if sequence <= self._forgotten:
+                raise _expired(sequence)
+            call = self._calls[sequence] = _Call(method, Audience([caller], may_retry=True))
+        applied = True
+        try:
+            call.outcome = reply = run(call.audience)
+            return reply
+        except OutboardError as error:
+            # A failed upload leaves nothing behind, so its retry should run.
+            applied = not (isinstance(error, CallerLeftError) or method.client_streaming)
+            call.outcome = error.copy()
+            raise
+        finally:
+            with self._changed:
+                if applied:
+                    self._remember(sequence, call)
+                else:
+                    del self._calls[sequence]
+                self._changed.notify_all()
+
+    def _remember(self, sequence: int, call: _Call) -> None:
+        call.finished = True
+        call.audience.callers.clear()
+        self._finished.append(sequence)
+        if len(self._finished) > REMEMBERED_CALLS:
+            oldest = self._finished.popleft()
+            del self._calls[oldest]
+            self._forgotten = max(self._forgotten, oldest)
+        if isinstance(call.outcome, bytes) and len(call.outcome) > _LARGE_BYTES:
+            self._large.append(call)
+            self._large_bytes += len(call.outcome)
+            while self._large_bytes > REMEMBERED_BYTES and len(self._large) > 1:
+                dropped = self._large.popleft()
+                assert isinstance(dropped.outcome, bytes)
+                self._large_bytes -= len(dropped.outcome)
+                dropped.outcome = None
+
+
+def _replay(call: _Call, sequence: int, method: Method) -> bytes:
+    if call.method is not method:
+        raise InvalidArgumentError(
+            f"sequence number {sequence} was used for {call.method.name}; give each call its own"
+        )
+    if isinstance(call.outcome, bytes):
+        return call.outcome
+    raise call.outcome.copy() if call.outcome else _expired(sequence)
+
+
+def _expired(sequence: int) -> SequenceExpiredError:
+    return SequenceExpiredError(
+        f"the reply to sequence number {sequence} is no longer kept, and the call was not run "
+        "again; read the lease's state to see what it did"
+    )

@@ -1,0 +1,105 @@
+"""The front's side of the fork server, which it starts, asks for processes, and restarts."""
+
+import logging
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from outboard.errors import WorkerUnavailableError
+from outboard_workers.core.spec import WorkerSpec
+
+log = logging.getLogger(__name__)
+
+_RESTART_PAUSE_SECONDS = 1.0
+
+
+class Spawner:
+    def __init__(self, spec: WorkerSpec, scratch: Path, on_ready: Callable[[bool], None]) -> None:
+        self._spec = spec
+        self._scratch = scratch
+        self._on_ready = on_ready
+        self._control: socket.socket | None = None
+        self._process: subprocess.Popen[bytes] | None = None
+        self._lock = threading.Lock()
+        self._stopped = threading.Event()
+
+    @property
+    def ready(self) -> bool:
+        return self._control is not None
+
+    def start(self) -> None:
+        """Returns once the framework has been imported."""
+        self._launch()
+        threading.Thread(target=self._keep_running, name="fork-server", daemon=True).start()
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped.set()
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+
+    def fork(self, descriptors: Sequence[int]) -> None:
+        """Ask for a process that owns a socket, a buffer and a lifeline."""
+        with self._lock:
+            try:
+                if not self._control:
+                    raise BrokenPipeError
+                socket.send_fds(self._control, [b"F"], descriptors)
+            except OSError:
+                raise WorkerUnavailableError("the worker is starting its runtime") from None
+
+    def _launch(self) -> None:
+        ours, theirs = socket.socketpair()
+        # Models are code, and have no business with the token.
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("OUTBOARD_TOKEN")}
+        command = [sys.executable, "-P", "-m", "outboard_workers.core.runtime.forkserver"]
+        with theirs, self._lock:
+            if self._stopped.is_set():
+                return
+            self._process = subprocess.Popen(
+                [*command, self._spec.name, str(theirs.fileno()), self._scratch],
+                stdin=subprocess.PIPE,  # Its lifeline.
+                stdout=sys.stderr,
+                pass_fds=[theirs.fileno()],
+                env={**self._spec.environment, **environment},
+                start_new_session=True,
+            )
+        with ours.makefile(errors="replace") as replies:
+            report = replies.readline().strip()
+        if report != "OK":
+            ours.close()
+            status = self._reap()
+            raise WorkerUnavailableError(
+                f"the {self._spec.name} runtime did not start: {report or f'exit status {status}'}"
+            )
+        self._control = ours
+        self._on_ready(True)
+
+    def _reap(self) -> int:
+        assert self._process
+        assert self._process.stdin
+        status = self._process.wait()
+        self._process.stdin.close()
+        return status
+
+    def _keep_running(self) -> None:
+        while True:
+            status = self._reap()
+            with self._lock:
+                if self._control:
+                    self._control.close()
+                self._control = None
+            if self._stopped.is_set():
+                return
+            self._on_ready(False)
+            log.error("the fork server ended with status %d; open leases are unaffected", status)
+            try:
+                self._launch()
+            except WorkerUnavailableError as error:
+                log.error("%s", error)
+                self._stopped.wait(_RESTART_PAUSE_SECONDS)

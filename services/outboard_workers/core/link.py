@@ -1,0 +1,122 @@
+"""The link between the front and one runtime process.
+
+The two take turns. A turn is a small frame on a socket, with its payload in memory that both have
+mapped, so one buffer serves both directions and its pages are reused from call to call.
+
+A unary call is CALL, then REPLY or ERROR. In a stream, whoever wants a message sends NEXT and gets
+ITEM or END; the front may send ABORT instead. REPLY or ERROR ends a stream too.
+"""
+
+import enum
+import fcntl
+import json
+import mmap
+import os
+import socket
+import struct
+import sys
+import tempfile
+from dataclasses import dataclass
+
+from outboard import wire
+from outboard.errors import LimitExceededError, OutboardError
+from outboard.wire.sizes import format_size
+from outboard.wire.tensors import Bytes
+
+_FRAME = struct.Struct("=BiQ")
+_PAYLOAD_START = mmap.PAGESIZE
+_BUFFER_BYTES = _PAYLOAD_START + wire.MAX_MESSAGE_BYTES
+# Pages past this are given back after use. Chunks and inline tensors stay below it.
+_KEPT_BYTES = 4 << 20
+
+
+class Kind(enum.IntEnum):
+    START = enum.auto()
+    CALL = enum.auto()
+    NEXT = enum.auto()
+    ITEM = enum.auto()
+    END = enum.auto()
+    ABORT = enum.auto()
+    REPLY = enum.auto()
+    ERROR = enum.auto()
+    #: From the fork server, when the process has ended. The number is its exit code.
+    EXIT = enum.auto()
+
+
+@dataclass(frozen=True)
+class Start:
+    """The payload of START, as JSON. The answer is a REPLY whose number is the process id."""
+
+    leased: bool
+    scratch: str
+    max_bytes: int
+    max_physical_bytes: int
+    max_handles: int
+
+
+def create_buffer() -> int:
+    """A descriptor for the shared memory. It has no name, and only touched pages take space."""
+    if sys.platform == "linux":
+        descriptor = os.memfd_create("outboard-link", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        os.ftruncate(descriptor, _BUFFER_BYTES)
+        # If the runtime could shrink it, the front would die of SIGBUS.
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        return descriptor
+    with tempfile.TemporaryFile() as file:
+        file.truncate(_BUFFER_BYTES)
+        return os.dup(file.fileno())
+
+
+def exit_frame(code: int) -> bytes:
+    return _FRAME.pack(Kind.EXIT, code, 0)
+
+
+def pack_error(error: OutboardError) -> bytes:
+    return json.dumps([error.reason, error.message, error.metadata]).encode()
+
+
+def unpack_error(payload: Bytes) -> OutboardError:
+    return OutboardError.from_reason(*json.loads(bytes(payload)))
+
+
+class Link:
+    def __init__(self, channel: socket.socket, buffer: int) -> None:
+        self.socket = channel
+        self._memory = mmap.mmap(buffer, _BUFFER_BYTES)
+        self._payload = memoryview(self._memory)[_PAYLOAD_START:]
+        self._high_water = 0
+
+    def send(self, kind: Kind, payload: Bytes = b"", number: int = 0) -> None:
+        length = len(payload)
+        if length > wire.MAX_MESSAGE_BYTES:
+            raise LimitExceededError(
+                f"a message of {format_size(length)} is past the limit of "
+                f"{format_size(wire.MAX_MESSAGE_BYTES)}; ask for less at a time"
+            )
+        self._payload[:length] = payload
+        self._high_water = max(self._high_water, length)
+        self.socket.sendall(_FRAME.pack(kind, number, length))
+
+    def receive(self) -> tuple[int, memoryview, int]:
+        """The next frame's kind, payload and number. The payload lasts until the next ``send``."""
+        frame = self.socket.recv(_FRAME.size)
+        if len(frame) != _FRAME.size:
+            raise ConnectionResetError("the other end has gone")
+        kind, number, length = _FRAME.unpack(frame)
+        self._high_water = max(self._high_water, length)
+        return kind, self._payload[:length], number
+
+    @property
+    def cancelled(self) -> bool:
+        """Set by the front when nobody waits for the running call, and polled by long calls."""
+        return bool(self._memory[0])
+
+    @cancelled.setter
+    def cancelled(self, value: bool) -> None:
+        self._memory[0] = value
+
+    def shrink(self) -> None:
+        """Give back the pages that an unusually large message touched. Only between calls."""
+        if self._high_water > _KEPT_BYTES and sys.platform == "linux":
+            self._memory.madvise(mmap.MADV_REMOVE, _PAYLOAD_START + _KEPT_BYTES)
+        self._high_water = 0

@@ -1,0 +1,124 @@
+"""What an operation is given beside its request: the lease's handles, and tensors in and out."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from outboard import wire
+from outboard.errors import CancelledError, InvalidArgumentError
+from outboard.v1.tensor_pb2 import DATA_TYPE_UNSPECIFIED, Tensor
+from outboard.v1.transfer_pb2 import File
+from outboard.wire import tensors
+from outboard.wire.impostors import HEAD_BYTES, refuse_impostor
+from outboard.wire.tensors import Array, DataTypeCode
+from outboard_workers.core.link import Link, Start
+from outboard_workers.core.runtime.conversion import convert, type_name
+from outboard_workers.core.runtime.handles import HandleTable
+from outboard_workers.core.runtime.residents import ResidentTensor, StoredFile, footprint
+from outboard_workers.core.spec import WorkerSpec
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """Each worker's ``service`` module has one, called ``RUNTIME``."""
+
+    name: str
+    version: str
+    #: Runs in each new process, before its first call.
+    start: Callable[[], object] = lambda: None
+
+
+class Context:
+    def __init__(self, spec: WorkerSpec, runtime: Runtime, limits: Start, front: Link) -> None:
+        self.spec = spec
+        self.runtime = runtime
+        self.limits = limits
+        self.handles = HandleTable(limits)
+        self._front = front
+        self._inline_bytes_left = 0
+        self._inline_files: list[StoredFile] = []
+
+    def begin_call(self) -> None:
+        self._inline_bytes_left = wire.INLINE_BYTES
+        self.handles.issued_in_call = []
+
+    def end_call(self) -> None:
+        self.handles.issued_by_step = None
+        while self._inline_files:
+            self._inline_files.pop().close()
+
+    def check_cancelled(self) -> None:
+        """Long operations call this where they can stop cleanly."""
+        if self._front.cancelled:
+            raise CancelledError("the call stopped early, because its caller had left")
+
+    def array(
+        self, tensor: Tensor, dtype: DataTypeCode = DATA_TYPE_UNSPECIFIED, what: str = "the tensor"
+    ) -> Array:
+        """A request's tensor: a resident one's own memory, or else a read-only array."""
+        untyped = False
+        if tensor.HasField("handle"):
+            if tensor.data or tensor.numbers:
+                raise InvalidArgumentError(f"{what} has both a handle and elements; send one")
+            array = self.handles.get(tensor.handle, ResidentTensor).array
+        elif tensor.numbers:
+            array, untyped = _from_numbers(tensor, what), not tensor.dtype
+        elif tensor.dtype:
+            array = tensors.decode(tensor.dtype, tuple(tensor.shape), tensor.data)
+        else:
+            raise InvalidArgumentError(f"{what} is missing, or has no dtype")
+        if not dtype or dtype == tensors.dtype_code(array.dtype):
+            return array
+        if tensor.convert or untyped:
+            return convert(array, dtype, what)
+        raise InvalidArgumentError(
+            f"{what} must be {tensors.dtype_name(dtype)}, not {type_name(array)}; convert it first"
+        )
+
+    def file(self, file: File, what: str = "the file") -> Path:
+        """Where a request's file can be read, until the call ends."""
+        if file.HasField("handle"):
+            stored = self.handles.get(file.handle, StoredFile)
+        elif file.HasField("content"):
+            self._inline_files.append(stored := StoredFile([file.content]))
+        else:
+            raise InvalidArgumentError(f"{what} is missing from the request")
+        with stored.path.open("rb") as content:
+            refuse_impostor(content.read(HEAD_BYTES), what)
+        return stored.path
+
+    def resident(self, tensor: ResidentTensor, name: str = "") -> Tensor:
+        array = tensor.array
+        dtype = tensors.dtype_code(array.dtype)
+        return Tensor(name=name, dtype=dtype, shape=array.shape, handle=self.handles.add(tensor))
+
+    def result(self, array: Array, name: str = "", keep: bool = False) -> Tensor:
+        """A copy of an array for the response: by value if it fits, or else by handle."""
+        if not keep and (length := tensors.encoded_length(array)) <= self._inline_bytes_left:
+            self._inline_bytes_left -= length
+            dtype = tensors.dtype_code(array.dtype)
+            data = bytes(tensors.encode(array))
+            return Tensor(name=name, dtype=dtype, shape=array.shape, data=data)
+        self.handles.make_room(footprint(array))
+        return self.resident(ResidentTensor(np.array(array, order="C")), name)
+
+    def results(self, arrays: Iterable[tuple[str, Array]], keep: bool = False) -> list[Tensor]:
+        return [self.result(array, name, keep) for name, array in arrays]
+
+
+def _from_numbers(tensor: Tensor, what: str) -> Array:
+    if tensor.data:
+        raise InvalidArgumentError(f"{what} has both data and numbers; send one")
+    count = tensors.element_count(tensor.shape)
+    if count != len(tensor.numbers):
+        raise InvalidArgumentError(
+            f"{what} has shape {list(tensor.shape)}, which takes {count} numbers, "
+            f"not {len(tensor.numbers)}"
+        )
+    array = np.array(tensor.numbers, np.float64).reshape(tuple(tensor.shape))
+    if not tensor.dtype:
+        return array
+    tensors.numpy_dtype(tensor.dtype)  # Refuses a number that names no type.
+    return convert(array, tensor.dtype, what)

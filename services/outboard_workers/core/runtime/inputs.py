@@ -1,0 +1,60 @@
+"""Matches a request's tensors to a model's inputs, with the same errors on every worker."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar
+
+from outboard.errors import InvalidArgumentError
+from outboard.v1.tensor_pb2 import Tensor, TensorSpec
+from outboard.wire.tensors import Array
+from outboard_workers.core.runtime.context import Context
+
+T = TypeVar("T")
+
+
+def bind_inputs(
+    specs: Sequence[TensorSpec],
+    given: Sequence[Tensor],
+    context: Context,
+    aliases: Mapping[str, int] | None = None,
+) -> list[Array]:
+    """An array for each spec, of its type and shape. ``aliases`` are more names for positions."""
+    positions = {**(aliases or {}), **{spec.name: index for index, spec in enumerate(specs)}}
+    names = listing(spec.name for spec in specs)
+    bound: dict[int, Tensor] = {}
+    for position, tensor in enumerate(given):
+        index = positions.get(tensor.name, -1) if tensor.name else position
+        if not 0 <= index < len(specs):
+            wanted = repr(tensor.name) if tensor.name else f"number {position + 1}"
+            raise InvalidArgumentError(f"the model has no input {wanted}; its inputs are {names}")
+        if index in bound:
+            raise InvalidArgumentError(f"input {specs[index].name!r} is given twice")
+        bound[index] = tensor
+    if len(bound) < len(specs):
+        missing = listing(spec.name for index, spec in enumerate(specs) if index not in bound)
+        raise InvalidArgumentError(f"no tensor is given for {missing}; the inputs are {names}")
+    return [_checked(spec, bound[index], context) for index, spec in enumerate(specs)]
+
+
+def choose(options: Mapping[str, T], name: str, noun: str) -> T:
+    if name not in options:
+        raise InvalidArgumentError(
+            f"there is no {noun} {name!r}; the choices are {listing(options)}"
+        )
+    return options[name]
+
+
+def listing(names: Iterable[str]) -> str:
+    return ", ".join(map(repr, names)) or "none"
+
+
+def _checked(spec: TensorSpec, tensor: Tensor, context: Context) -> Array:
+    array = context.array(tensor, spec.dtype, f"input {spec.name!r}")
+    if spec.unknown_rank or (
+        array.ndim == len(spec.shape)
+        and all(want in (-1, got) for want, got in zip(spec.shape, array.shape, strict=True))
+    ):
+        return array
+    wanted = ", ".join("any" if size == -1 else str(size) for size in spec.shape)
+    raise InvalidArgumentError(
+        f"input {spec.name!r} must have shape [{wanted}], not {list(array.shape)}"
+    )

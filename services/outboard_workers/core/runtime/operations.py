@@ -1,0 +1,98 @@
+"""The table of operations. One is written once, and served as a plain RPC and inside batches."""
+
+import errno
+import importlib
+import logging
+import typing
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias, TypeVar
+
+from google.protobuf.message import DecodeError, Message
+
+from outboard.errors import InvalidArgumentError, OutboardError, OutOfSpaceError
+from outboard.wire.methods import Method
+from outboard.wire.tensors import Bytes
+from outboard_workers.core.runtime.context import Context, Runtime
+from outboard_workers.core.spec import FRONT_REQUESTS, WorkerSpec
+
+log = logging.getLogger(__name__)
+
+#: Takes and yields serialized messages, so that bulk bytes need not pass through protobuf.
+Stream: TypeAlias = Callable[[Iterator[Bytes], Context], Iterator[bytes]]
+UnaryT = TypeVar("UnaryT", bound=Callable[[Any, Context], Message])
+
+_CORE_MODULES = ("batch", "memory", "tensors", "transfer")
+_functions: dict[type[Message], Callable[[Any, Context], Any]] = {}
+
+
+def operation(function: UnaryT) -> UnaryT:
+    """Serve the method whose request type annotates the function's ``request`` parameter."""
+    _functions[typing.get_type_hints(function)["request"]] = function
+    return function
+
+
+def stream_operation(request: type[Message]) -> Callable[[Stream], Stream]:
+    def register(function: Stream) -> Stream:
+        _functions[request] = function
+        return function
+
+    return register
+
+
+def invoke(method: Method, request: Any, context: Context) -> Any:
+    """Serialized request to serialized response, or for a stream, iterators of them."""
+    function = _functions[method.request]
+    if method.client_streaming or method.server_streaming:
+        return function(request, context)
+    return function(parse(method.request, request), context).SerializeToString()
+
+
+def parse(kind: type[Message], payload: Bytes) -> Any:
+    try:
+        return kind.FromString(payload)  # type: ignore[arg-type]  # It takes a memoryview too.
+    except DecodeError:
+        raise InvalidArgumentError(f"the request does not parse as {kind.__name__}") from None
+
+
+class OperationTable:
+    """Imports a worker's operations, and with them its framework."""
+
+    def __init__(self, spec: WorkerSpec) -> None:
+        for name in _CORE_MODULES:
+            importlib.import_module(f"outboard_workers.core.runtime.services.{name}")
+        module = importlib.import_module(f"outboard_workers.{spec.name}.service")
+        self.runtime: Runtime = module.RUNTIME
+        self.spec = spec
+        self.methods = spec.methods
+        served = {*_functions, *FRONT_REQUESTS}
+        if missing := [method.path for method in self.methods if method.request not in served]:
+            raise LookupError(f"no operation serves {', '.join(missing)}")
+
+
+@contextmanager
+def failing_as(kind: type[OutboardError], what: str) -> Iterator[None]:
+    """Around a call into a framework, whose exceptions are about the caller's model or input."""
+    try:
+        yield
+    except (OutboardError, MemoryError):
+        raise
+    except Exception as error:
+        if _is_disk_full(error):
+            raise
+        raise kind(f"{what}: {getattr(error, 'message', None) or error or repr(error)}") from error
+
+
+def as_outboard_error(error: Exception) -> OutboardError:
+    if isinstance(error, OutboardError):
+        return error
+    if isinstance(error, MemoryError):
+        return OutOfSpaceError("the worker's host is out of memory; release some handles")
+    if _is_disk_full(error):
+        return OutOfSpaceError("the worker's temporary folder is full; release some files")
+    log.error("an operation failed", exc_info=error)
+    return OutboardError(f"the worker failed with {error!r}; its log has the traceback")
+
+
+def _is_disk_full(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)

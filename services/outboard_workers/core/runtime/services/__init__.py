@@ -1,0 +1,1 @@
+"""The operations of outboard.v1, which every worker serves."""

@@ -1,0 +1,47 @@
+"""TransferService."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from outboard.errors import InvalidArgumentError
+from outboard.v1 import transfer_pb2 as pb
+from outboard.v1.tensor_pb2 import TensorSpec
+from outboard.wire import chunks, tensors
+from outboard.wire.tensors import Bytes
+from outboard_workers.core.runtime.context import Context
+from outboard_workers.core.runtime.handles import Held
+from outboard_workers.core.runtime.operations import parse, stream_operation
+from outboard_workers.core.runtime.residents import ResidentTensor, StoredFile
+
+
+@stream_operation(pb.UploadRequest)
+def upload(requests: Iterator[Bytes], context: Context) -> Iterator[bytes]:
+    header, arriving = chunks.receive(requests)
+    held: Held
+    if header.HasField("tensor"):
+        dtype, shape = header.tensor.dtype, tuple(header.tensor.shape)
+        tensors.check_length(dtype, shape, header.size)
+        context.handles.make_room(header.size)
+        memory = np.empty(header.size, np.uint8).data
+        chunks.gather(arriving, memory)
+        held = ResidentTensor(tensors.decode(dtype, shape, memory))
+    else:
+        context.handles.make_room(header.size)
+        held = StoredFile(arriving)
+    yield pb.UploadResponse(handle=context.handles.add(held)).SerializeToString()
+
+
+@stream_operation(pb.DownloadRequest)
+def download(requests: Iterator[Bytes], context: Context) -> Iterator[bytes]:
+    request: pb.DownloadRequest = parse(pb.DownloadRequest, next(requests))
+    held = context.handles.get(request.handle, Held)
+    if isinstance(held, ResidentTensor):
+        data = tensors.encode(held.array)
+        spec = TensorSpec(dtype=tensors.dtype_code(held.array.dtype), shape=held.array.shape)
+        yield from chunks.send(pb.TransferHeader(size=len(data), tensor=spec), chunks.split(data))
+    elif isinstance(held, StoredFile):
+        with held.path.open("rb") as file:
+            yield from chunks.send(pb.TransferHeader(size=held.size), chunks.split_file(file))
+    else:
+        raise InvalidArgumentError(f"only tensors and files download, and this is {held.noun}")

@@ -1,0 +1,74 @@
+"""A worker's settings. Each is a flag, and a variable: ``--max-leases`` or OUTBOARD_MAX_LEASES."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import click
+
+from outboard.errors import InvalidArgumentError
+from outboard.wire.sizes import parse_size
+
+MIN_TTL_SECONDS = 0.1
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(str(text))
+    except InvalidArgumentError as error:
+        raise click.BadParameter(error.message) from None
+
+
+def _setting(default: Any, text: str, **option: Any) -> Any:
+    return field(default=default, metadata={"help": text, **option})
+
+
+_FILE = {"type": click.Path(exists=True, dir_okay=False, path_type=Path)}
+_COUNT = {"type": click.IntRange(min=1), "metavar": "N"}
+_SECONDS = {"type": click.FloatRange(MIN_TTL_SECONDS, 1e7), "metavar": "SECONDS"}
+_SIZE = {"type": _size, "metavar": "SIZE"}
+
+
+@dataclass(frozen=True, repr=False)
+class Settings:
+    listen: str = _setting(
+        "", "HOST:PORT or unix:PATH. The default is the worker's usual port on 127.0.0.1."
+    )
+    advertise: str = _setting("", "The address that clients should dial for their leases.")
+    token: str = _setting("", "The token that clients must send. Other users can see a flag.")
+    token_file: Path | None = _setting(None, "A file that holds the token.", **_FILE)
+    no_token: bool = _setting(False, "Let anyone who reaches the port run code.", is_flag=True)
+    tls_cert: Path | None = _setting(None, "Serve TLS with this PEM certificate chain.", **_FILE)
+    tls_key: Path | None = _setting(None, "The certificate's PEM key.", **_FILE)
+    tls_client_ca: Path | None = _setting(
+        None, "Require client certificates from this CA.", **_FILE
+    )
+    max_leases: int = _setting(64, "The most leases open at once.", **_COUNT)
+    pool_size: int = _setting(2, "The most processes for calls with no lease.", **_COUNT)
+    lease_ttl: float = _setting(60.0, "The time to live of a lease that names none.", **_SECONDS)
+    max_lease_ttl: float = _setting(3600.0, "The longest time to live.", **_SECONDS)
+    call_grace: float = _setting(
+        30.0, "How long a call may outlast its caller before its process is killed.", **_SECONDS
+    )
+    max_bytes: int = _setting(
+        0, "The most that a lease's handles may hold. 0: the machine's memory.", **_SIZE
+    )
+    max_physical_bytes: int = _setting(
+        0, "The resident set past which a runtime process is killed. 0: no limit.", **_SIZE
+    )
+    max_handles: int = _setting(1_000_000, "The most live handles in a lease.", **_COUNT)
+
+
+def options() -> list[click.Option]:
+    return [
+        click.Option(
+            [f"--{each.name.replace('_', '-')}"],
+            default=each.default,
+            envvar=f"OUTBOARD_{each.name.upper()}",
+            show_default=bool(each.default),
+            show_envvar=True,
+            **each.metadata,
+        )
+        for each in dataclasses.fields(Settings)
+    ]

@@ -1,0 +1,57 @@
+"""What a worker declares about itself, without importing its framework."""
+
+import importlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+
+from google.protobuf.descriptor import FileDescriptor
+
+from outboard.errors import WorkerNotInstalledError
+from outboard.v1 import batch_pb2, handle_pb2, lease_pb2, tensor_pb2, transfer_pb2, worker_pb2
+from outboard.wire.methods import Method, methods_in
+
+_CORE_PROTOS = (batch_pb2, handle_pb2, lease_pb2, tensor_pb2, transfer_pb2, worker_pb2)
+_CORE_REQUIRES = ("google.rpc", "grpc_health", "grpc_reflection", "ml_dtypes", "psutil")
+
+#: Served by the front itself. Every other method runs in a runtime process.
+FRONT_REQUESTS = frozenset(
+    {
+        lease_pb2.OpenLeaseRequest,
+        lease_pb2.HeartbeatRequest,
+        lease_pb2.CloseLeaseRequest,
+        worker_pb2.GetStatusRequest,
+    }
+)
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    """Each ``outboard_workers.NAME`` package has one, called ``SPEC``."""
+
+    name: str
+    #: The file that holds the worker's own service.
+    proto: FileDescriptor
+    #: Modules that the worker's extra installs.
+    requires: tuple[str, ...] = ()
+    #: Variables that the framework reads as it is imported. The operator's values win.
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+    @staticmethod
+    def named(name: str) -> "WorkerSpec":
+        spec: WorkerSpec = importlib.import_module(f"outboard_workers.{name}").SPEC
+        return spec
+
+    @property
+    def methods(self) -> list[Method]:
+        """All that the worker serves. The front names a method to a runtime by its place here."""
+        files = [*(module.DESCRIPTOR for module in _CORE_PROTOS), self.proto]
+        return [method for file in files for method in methods_in(file)]
+
+    def check_installed(self) -> None:
+        for module in (*self.requires, *_CORE_REQUIRES):
+            if not find_spec(module):
+                raise WorkerNotInstalledError(
+                    f"the {self.name} worker needs {module}, which is not installed; "
+                    f"pip install 'outboard[{self.name}]'"
+                )

@@ -1,0 +1,46 @@
+"""NumPy arrays to and from torch tensors, without a copy where memory can be shared."""
+
+import numpy as np
+import torch
+
+from outboard.errors import UnsupportedError
+from outboard.v1.tensor_pb2 import TensorSpec
+from outboard.wire.tensors import Array, DataTypeCode, dtype_named, numpy_dtype
+from outboard_workers.core.runtime.conversion import type_name
+
+# torch converts only NumPy's own types. Those of ml_dtypes cross as integers of the same width.
+_SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+def code_of(dtype: torch.dtype) -> DataTypeCode:
+    return dtype_named(str(dtype).removeprefix("torch."))
+
+
+def spec_of(name: str, tensor: torch.Tensor) -> TensorSpec:
+    shape = [size if isinstance(size, int) else -1 for size in tensor.shape]
+    return TensorSpec(name=name, dtype=code_of(tensor.dtype), shape=shape)
+
+
+def to_torch(array: Array) -> torch.Tensor:
+    dtype = getattr(torch, type_name(array), None)
+    if not isinstance(dtype, torch.dtype):
+        raise UnsupportedError(f"PyTorch has no {type_name(array)} tensors")
+    if not array.flags.writeable:
+        array = array.copy()
+    if _is_numpy_type(array.dtype):
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
+
+
+def to_numpy(tensor: torch.Tensor) -> Array:
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    dtype = numpy_dtype(code_of(tensor.dtype))
+    if _is_numpy_type(dtype):
+        return tensor.numpy(force=True)
+    bits = tensor.detach().resolve_conj().view(_SAME_WIDTH[dtype.itemsize])
+    return bits.numpy(force=True).view(dtype)
+
+
+def _is_numpy_type(dtype: np.dtype[np.generic]) -> bool:
+    return dtype.type.__module__ == "numpy"

@@ -1,0 +1,39 @@
+"""The metadata entry in which a model states its own control edges.
+
+It is a run of base-128 varints: the version, the number of subgraphs, and for each subgraph a count
+followed by that many pairs of zigzag-coded node positions.
+"""
+
+from collections.abc import Iterator
+
+METADATA_NAME = "model_control_dependencies"
+_VERSION = 1
+
+
+def parse(entry: bytes, subgraphs: int) -> list[list[tuple[int, int]]] | None:
+    """Each subgraph's edges. None for an entry that the runtime would ignore as malformed."""
+    numbers = _varints(entry)
+    try:
+        if (next(numbers), next(numbers)) != (_VERSION, subgraphs):
+            return None
+        edges = [
+            [(_signed(next(numbers)), _signed(next(numbers))) for _ in range(next(numbers))]
+            for _ in range(subgraphs)
+        ]
+    except StopIteration:
+        return None
+    return edges if next(numbers, None) is None and entry[-1] < 0x80 else None
+
+
+def _varints(data: bytes) -> Iterator[int]:
+    number = shift = 0
+    for byte in data:
+        number |= (byte & 0x7F) << min(shift, 64)
+        shift += 7
+        if byte < 0x80:
+            yield number
+            number = shift = 0
+
+
+def _signed(zigzag: int) -> int:
+    return zigzag >> 1 ^ -(zigzag & 1)
