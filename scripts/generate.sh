@@ -5,7 +5,7 @@ set -euo pipefail
 tools=$1/bin
 out=$2
 
-mapfile -t protos < <(find protos -name '*.proto' | sort)
+protos=($(find protos -name "*.proto" | sort))
 find "$out" -name '*_pb2.py*' -delete
 "$tools/python" -m grpc_tools.protoc -I protos \
   --plugin=protoc-gen-mypy="$tools/protoc-gen-mypy" \

@@ -89,9 +89,7 @@ def run(
         display.table(("Output", "Type", "Shape", "Values"), rows)
 
 
-def _load(
-    client: Client, worker: str, file: Path, **options: str
-) -> Model:
+def _load(client: Client, worker: str, file: Path, **options: str) -> Model:
     with display.working(f"Loading {file.name}"):
         model: Model = getattr(client, worker).load(file, **options)
     return model

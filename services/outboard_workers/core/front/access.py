@@ -1,6 +1,8 @@
 """Where the worker listens, and whom it lets in."""
 
+import errno
 import hmac
+import socket
 from pathlib import Path
 
 import grpc
@@ -35,19 +37,34 @@ class Access:
 
     def bind(self, server: grpc.Server) -> str:
         """Returns the address, with the port that the system chose in place of 0."""
+        if not self._is_socket:
+            _check_free(self._listen)
         try:
             if self._credentials:
                 port = server.add_secure_port(self._listen, self._credentials)
             else:
                 port = server.add_insecure_port(self._listen)
         except RuntimeError:
-            causes = "in use or not on this machine"
+            cause = "check its folder" if self._is_socket else "check the address"
             if self._credentials:
-                causes += ", or the TLS files are not a PEM certificate and its key"
-            raise WorkerUnavailableError(
-                f"cannot listen on {self._listen}: it is {causes}"
-            ) from None
+                cause = "check that the TLS key is the certificate's"
+            raise WorkerUnavailableError(f"cannot listen on {self._listen}; {cause}") from None
         return self._listen if self._is_socket else f"{self._listen.rpartition(':')[0]}:{port}"
+
+
+def _check_free(address: str) -> None:
+    """gRPC tells only its log why it could not bind."""
+    host, _, port = address.rpartition(":")
+    try:
+        family, kind, _, _, place = socket.getaddrinfo(
+            host.strip("[]"), port, type=socket.SOCK_STREAM
+        )[0]
+        with socket.socket(family, kind) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(place)
+    except OSError as error:
+        if error.errno != errno.EAFNOSUPPORT:  # gRPC serves [::] over IPv4 where there is no IPv6.
+            raise WorkerUnavailableError(f"cannot listen on {address}: {error.strerror}") from None
 
 
 def _token(settings: Settings) -> str:

@@ -1,0 +1,160 @@
+"""What the core costs: calls, uploads, batches, new leases and memory."""
+
+import itertools
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import grpc
+import numpy as np
+import psutil
+
+import outboard
+from benchmarks.harness import Row, duration, peer, race, tcp_worker
+from benchmarks.peers import UPLOAD_BYTES
+from outboard import wire
+from outboard.v1 import lease_pb2, tensor_pb2
+from outboard.wire.methods import method_for
+
+_BATCH = 100
+_GIB = 1 << 30
+
+
+def _stub(channel: grpc.Channel, request: Any) -> Any:
+    method = method_for(request)
+    return channel.unary_unary(method.path, request.SerializeToString, method.response.FromString)
+
+
+def calls() -> Iterator[Row]:
+    floats = tensor_pb2.Tensor(dtype=tensor_pb2.DATA_TYPE_FLOAT32, shape=[16], data=bytes(64))
+    request = tensor_pb2.ReadTensorRequest(tensor=floats)
+    with (
+        tcp_worker("tflite") as worker,
+        peer("grpc") as port,
+        grpc.insecure_channel(worker.address) as ours,
+        grpc.insecure_channel(f"127.0.0.1:{port}") as bare,
+    ):
+        token = ("authorization", f"Bearer {worker.token}")
+        grant = _stub(ours, lease_pb2.OpenLeaseRequest)(
+            lease_pb2.OpenLeaseRequest(), metadata=[token]
+        )
+        lease, sequence = (wire.LEASE_HEADER, grant.lease_id), itertools.count(1)
+        echo, bare_echo = (_stub(channel, type(request)) for channel in (ours, bare))
+        time_ours, time_bare = race(
+            lambda: echo(
+                request, metadata=[token, lease, (wire.SEQUENCE_HEADER, str(next(sequence)))]
+            ),
+            lambda: bare_echo(request),
+            rounds=40,
+            calls=100,
+        )
+    detail = f"{duration(time_ours)} against {duration(time_bare)}"
+    yield Row("Echo of 16 floats, over bare grpcio", detail, time_ours / time_bare, "at most", 1.25)
+
+
+def uploads() -> Iterator[Row]:
+    array = np.random.default_rng(0).integers(0, 256, UPLOAD_BYTES, np.uint8)
+    copy = array.copy()
+    with (
+        tcp_worker("tflite") as worker,
+        outboard.connect(tflite=worker.address, token=worker.token) as remote,
+        outboard.local("tflite") as nearby,
+        peer("tcp") as port,
+        socket.create_connection(("127.0.0.1", port)) as raw,
+    ):
+
+        def send_raw() -> None:
+            raw.sendall(array.data)
+            raw.recv(1)
+
+        over_tcp, floor, on_host, memcpy = race(
+            lambda: remote.tflite.tensor(array).release(),
+            send_raw,
+            lambda: nearby.tflite.tensor(array).release(),
+            lambda: np.copyto(copy, array),
+            rounds=15,
+        )
+    for work, ours, theirs, target in (
+        ("Upload of 64 MiB, share of raw TCP's speed", over_tcp, floor, 0.3),
+        ("Upload of 64 MiB on one host, share of memcpy's", on_host, memcpy, 0.4),
+    ):
+        detail = f"{UPLOAD_BYTES / ours / 1e9:.2f} against {UPLOAD_BYTES / theirs / 1e9:.2f} GB/s"
+        yield Row(work, detail, theirs / ours, "at least", target)
+
+
+def batches() -> Iterator[Row]:
+    with (
+        tcp_worker("tflite") as worker,
+        outboard.connect(tflite=worker.address, token=worker.token) as ob,
+    ):
+        tensor, other = ob.tflite.zeros(16), ob.tflite.zeros(16)
+
+        def singly() -> None:
+            for _ in range(_BATCH // 2):
+                tensor.zero()
+                tensor.copy_from(other)
+
+        def batched() -> None:
+            with ob.tflite.batch() as batch:
+                for _ in range(_BATCH // 2):
+                    batch.add(tensor.zero)
+                    batch.add(tensor.copy_from, other)
+
+        alone, together = (each / _BATCH for each in race(singly, batched, rounds=40))
+    detail = f"{duration(together)} against {duration(alone)} each"
+    yield Row(
+        "Small operations, speed-up in batches of 100", detail, alone / together, "at least", 15
+    )
+
+
+def leases() -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder, outboard.local("pytorch") as warm:
+        make = [sys.executable, "-m", "outboard_examples.make_torch_model", folder]
+        subprocess.run(make, check=True)
+
+        def first_result() -> None:
+            with warm.new_client() as ob:
+                ob.pytorch.load(Path(folder, "classifier.pt2")).run([[0.0, 1.0], [1.0, 0.0]])
+
+        def import_torch() -> None:
+            subprocess.run([sys.executable, "-c", "import torch"], check=True)
+
+        ours, theirs = race(first_result, import_torch, rounds=7)
+    detail = f"{duration(ours)} against {duration(theirs)}"
+    yield Row(
+        "New lease, load and run, over importing PyTorch", detail, ours / theirs, "at most", 0.25
+    )
+
+
+def memory() -> Iterator[Row]:
+    array = np.ones(_GIB, np.uint8)
+    for name in ("tflite", "pytorch"):
+        with outboard.local(name) as ob, ThreadPoolExecutor() as threads:
+            worker = getattr(ob, name)
+            worker.info()
+            front = psutil.Process(worker.status().front_pid)
+            idle = front.memory_info().rss
+            family = [front, *front.children(recursive=True)]
+            before = peak = _proportional_bytes(family)
+            upload = threads.submit(worker.tensor, array)
+            while not upload.done():
+                peak = max(peak, _proportional_bytes(family))
+                time.sleep(0.01)
+            peak = max(peak, _proportional_bytes(family))
+            upload.result()
+        yield Row(f"Idle {name} front, MB", "resident set", idle / 1e6, "at most", 100)
+        detail = f"{before / _GIB:.2f} GiB before it"
+        yield Row(
+            f"Whole {name} worker in a 1 GiB upload, GiB", detail, peak / _GIB, "at most", 1.3
+        )
+
+
+def _proportional_bytes(processes: list[psutil.Process]) -> int:
+    """Pages that the processes share are counted once."""
+    return sum(process.memory_full_info().pss for process in processes)

@@ -1,0 +1,71 @@
+"""Timing, and the processes that benchmarks talk to."""
+
+import os
+import secrets
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+from outboard._client import launcher
+from outboard._client.connection import Endpoint
+
+
+@dataclass(frozen=True)
+class Row:
+    work: str
+    #: The measurements that the value comes from.
+    detail: str
+    value: float
+    bound: Literal["at most", "at least", ""] = ""
+    target: float = 0
+
+    @property
+    def met(self) -> bool:
+        return self.value <= self.target if self.bound == "at most" else self.value >= self.target
+
+
+def race(*contenders: Callable[[], object], rounds: int, calls: int = 1) -> list[float]:
+    """Each contender's median seconds a call. They take turns, so that noise falls on all alike."""
+    samples: list[list[float]] = [[] for _ in contenders]
+    for warmed_up in range(rounds + 1):
+        for contender, times in zip(contenders, samples, strict=True):
+            for _ in range(calls):
+                start = time.perf_counter()
+                contender()
+                if warmed_up:
+                    times.append(time.perf_counter() - start)
+    return [statistics.median(times) for times in samples]
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.0f} us"
+    return f"{seconds * 1e3:.3g} ms" if seconds < 1 else f"{seconds:.2f} s"
+
+
+@contextmanager
+def tcp_worker(name: str) -> Iterator[Endpoint]:
+    """A worker as it is deployed: on TCP, with a token."""
+    token = secrets.token_hex(16)
+    with open(os.devnull, "wb") as log:  # noqa: PTH123
+        process = launcher.WorkerProcess(
+            name, ["--listen=127.0.0.1:0"], {**os.environ, "OUTBOARD_TOKEN": token}, log
+        )
+    try:
+        yield Endpoint(process.await_address(), token)
+    finally:
+        launcher.stop_all([process])
+
+
+@contextmanager
+def peer(kind: str) -> Iterator[int]:
+    """The port of one of the servers in ``peers``."""
+    command = [sys.executable, "-m", "benchmarks.peers", kind]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        assert process.stdout
+        yield int(process.stdout.readline())

@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Fails if the generated code in clients/python is not what protos/ gives.
+# Usage: scripts/check-generated.sh GENERATOR_VENV
+set -euo pipefail
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+cp -R clients/python/outboard "$scratch"
+scripts/generate.sh "$1" "$scratch"
+if ! diff --recursive --brief --exclude __pycache__ clients/python/outboard "$scratch/outboard"; then
+  echo "The generated code is stale: run 'make generate'." >&2
+  exit 1
+fi

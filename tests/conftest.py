@@ -1,0 +1,51 @@
+import os
+
+import pytest
+
+import outboard
+from tests.support import Served
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated_environment(tmp_path_factory):
+    """Keeps the developer's own settings, and running workers, out of the tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith("OUTBOARD_") and name != "OUTBOARD_LOCAL_LOG":
+                patch.delenv(name)
+        patch.setenv("OUTBOARD_STATE_DIR", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def workers():
+    with outboard.local() as client:
+        yield client
+
+
+@pytest.fixture
+def ob(workers):
+    """Fresh leases on the four shared workers."""
+    with workers.new_client() as client:
+        yield client
+
+
+@pytest.fixture
+def serve():
+    """Starts a worker of the test's own with ``outboard serve``."""
+    started = []
+
+    def start(*arguments, **options):
+        started.append(Served(*arguments, **options))
+        return started[-1]
+
+    yield start
+    for each in started:
+        each.stop()
+
+
+@pytest.fixture
+def cli_workers(workers, monkeypatch):
+    """Points the command line at the shared workers, which spares starting new ones."""
+    for name, address in workers.addresses.items():
+        monkeypatch.setenv(f"OUTBOARD_{name.upper()}", address)

@@ -1,0 +1,106 @@
+import datetime
+import ipaddress
+from pathlib import Path
+
+import grpc
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+import outboard
+from outboard_workers.core.spec import WorkerSpec
+from tests.support import Raw, cli, fails, refused
+
+
+def issue_certificate(folder, name):
+    """A self-signed certificate for loopback, which is also its own CA."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
+    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
+    loopback = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    certificate = (
+        x509.CertificateBuilder(subject, subject, key.public_key(), 1, now - day, now + day)
+        .add_extension(loopback, critical=False)
+        .add_extension(x509.BasicConstraints(ca=True, path_length=None), critical=True)
+        .sign(key, hashes.SHA256())
+    )
+    pem, paths = serialization.Encoding.PEM, (folder / f"{name}.crt", folder / f"{name}.key")
+    paths[0].write_bytes(certificate.public_bytes(pem))
+    paths[1].write_bytes(
+        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    )
+    return paths
+
+
+def test_everything_but_health_needs_the_token(serve):
+    worker = serve("caffe", token="sesame")
+    paths = [method.path for method in WorkerSpec.named("caffe").methods]
+    paths.append("/grpc.reflection.v1.ServerReflection/ServerReflectionInfo")
+    for headers in ({}, {"authorization": "Bearer sesam"}, {"authorization": "sesame"}):
+        with Raw(worker.address, **headers) as raw:
+            health_pb2_grpc.HealthStub(raw.channel).Check(health_pb2.HealthCheckRequest())
+            for path in paths:
+                with refused("UNAUTHENTICATED") as caught:
+                    raw.channel.unary_unary(path)(b"", metadata=raw.metadata())
+                assert caught.value.code() == grpc.StatusCode.UNAUTHENTICATED
+    with worker.connect() as ob:
+        environment = Path(f"/proc/{ob.caffe.info().lease_pid}/environ").read_bytes()
+    assert b"sesame" not in environment
+    assert "sesame" not in worker.log
+
+
+def test_a_token_file_may_have_a_mark_and_a_line_end(serve, tmp_path, monkeypatch):
+    (tmp_path / "token").write_bytes(b"\xef\xbb\xbfsesame\r\n")
+    worker = serve("caffe", "--token-file", tmp_path / "token", token="overridden")
+    monkeypatch.setenv("OUTBOARD_TOKEN_FILE", str(tmp_path / "token"))
+    with outboard.connect(caffe=worker.address) as ob:
+        assert ob.caffe.info().worker == "caffe"
+    with worker.connect() as ob, fails("UNAUTHENTICATED"):
+        ob.caffe.info()
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--listen", "127.0.0.1:0"], "needs a token"),
+        (["--listen", "7704", "--no-token"], "HOST:PORT"),
+        (["--no-token", "--tls-cert", __file__], "both --tls-cert and --tls-key"),
+        (["--no-token", "--tls-cert", __file__, "--tls-key", __file__], "not a PEM file"),
+        (["--no-token", "--max-bytes", "plenty"], "'plenty' is not a size"),
+    ],
+)
+def test_unsafe_or_wrong_settings_are_refused_in_one_line(flags, cause):
+    (line,) = cli("serve", "caffe", *flags, status=1).stderr.splitlines()
+    assert cause in line
+
+
+def test_a_second_worker_cannot_share_a_port(serve):
+    taken = serve("caffe").address
+    (line,) = cli("serve", "caffe", "--no-token", "--listen", taken, status=1).stderr.splitlines()
+    assert f"cannot listen on {taken}" in line
+
+
+def test_tls(serve, tmp_path, monkeypatch):
+    cert, key = issue_certificate(tmp_path, "worker")
+    stranger, _ = issue_certificate(tmp_path, "stranger")
+    worker = serve("caffe", "--tls-cert", cert, "--tls-key", key, token="sesame")
+    for wrong in (None, outboard.Tls(ca=stranger)):
+        with worker.connect(wrong, retry_for=0) as ob, fails("WORKER_UNAVAILABLE", "TLS"):
+            ob.caffe.info()
+    monkeypatch.setenv("OUTBOARD_TLS_CA", str(cert))
+    with worker.connect() as ob:
+        assert ob.caffe.tensor([1]).numpy() == [1]
+
+
+def test_mutual_tls(serve, tmp_path):
+    cert, key = issue_certificate(tmp_path, "worker")
+    client, stranger = issue_certificate(tmp_path, "client"), issue_certificate(tmp_path, "other")
+    files = {"CERT": cert, "KEY": key, "CLIENT_CA": client[0]}
+    worker = serve("caffe", env={f"OUTBOARD_TLS_{name}": str(path) for name, path in files.items()})
+    for wrong in (outboard.Tls(cert), outboard.Tls(cert, *stranger)):
+        with worker.connect(wrong, retry_for=0) as ob, fails("WORKER_UNAVAILABLE"):
+            ob.caffe.info()
+    with worker.connect(outboard.Tls(cert, *client)) as ob:
+        assert ob.caffe.tensor([1]).numpy() == [1]

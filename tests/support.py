@@ -1,0 +1,166 @@
+"""Helpers for tests: the corpus, real worker processes, and calls without the client library."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import grpc
+import psutil
+import pytest
+
+import outboard
+from outboard.v1 import lease_pb2
+from outboard.wire.methods import method_for
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+COMMAND = [sys.executable, "-P", "-m", "outboard"]
+STRICT = bool(os.getenv("OUTBOARD_TESTS_STRICT"))
+
+
+def lacking(what):
+    (pytest.fail if STRICT else pytest.skip)(f"{what} is missing")
+
+
+def tool(name):
+    return shutil.which(name) or lacking(name)
+
+
+def shared(relative):
+    path = SHARED / relative
+    return path if path.exists() else lacking(f"the corpus ../shared/{relative}")
+
+
+def corpus(*patterns):
+    """Paths in the corpus, to parametrize over and pass to ``shared``. Never an empty list."""
+    return [
+        name
+        for pattern in patterns
+        for name in sorted(str(p.relative_to(SHARED)) for p in SHARED.glob(pattern)) or [pattern]
+    ]
+
+
+def eventually(condition, seconds=30):
+    give_up = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < give_up, "the condition never came true"
+        time.sleep(0.02)
+    return result
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@contextmanager
+def fails(reason, match=None):
+    with pytest.raises(outboard.OutboardError, match=match) as caught:
+        yield caught
+    assert caught.value.reason == reason, caught.value
+
+
+def cli(*arguments, status=0, **options):
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, **options
+    )
+    assert done.returncode == status, done.stderr
+    return done
+
+
+class Served:
+    def __init__(self, worker, *flags, env=None, token=None):
+        self.worker, self.token = worker, token
+        self._log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
+        access = [] if token else ["--no-token"]
+        self.process = subprocess.Popen(
+            [*COMMAND, "serve", worker, "--listen", "127.0.0.1:0", *access, *map(str, flags)],
+            stderr=self._log,
+            env={**os.environ, **({"OUTBOARD_TOKEN": token} if token else {}), **(env or {})},
+        )
+        eventually(lambda: "listening on" in self.log or self.process.poll() is not None, 120)
+        assert self.process.poll() is None, self.log
+        self.address = re.search(r"listening on (\S+)", self.log)[1]
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text()
+
+    def connect(self, tls=None, **options):
+        return outboard.connect(
+            **{self.worker: self.address},
+            token=self.token,
+            tls=tls,
+            options=outboard.Options(**options),
+        )
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def stop(self):
+        self.process.terminate()
+        self.process.wait()
+        self._log.close()
+
+
+class Raw:
+    """What a client in another language does: messages, headers and gRPC's default limits."""
+
+    def __init__(self, address, **headers):
+        self.channel = grpc.insecure_channel(address)
+        self.headers = headers
+
+    def open(self, **fields):
+        self.grant = self.call(lease_pb2.OpenLeaseRequest(**fields))
+        self.headers["outboard-lease"] = self.grant.lease_id
+        return self
+
+    def method(self, kind):
+        method = method_for(kind)
+        shape = "_".join(
+            "stream" if streams else "unary"
+            for streams in (method.client_streaming, method.server_streaming)
+        )
+        return getattr(self.channel, shape)(
+            method.path, kind.SerializeToString, method.response.FromString
+        )
+
+    def metadata(self, sequence=None):
+        numbered = [] if sequence is None else [("outboard-sequence", str(sequence))]
+        return [*self.headers.items(), *numbered]
+
+    def call(self, request, sequence=None, timeout=60):
+        method = self.method(type(request))
+        return method(request, metadata=self.metadata(sequence), timeout=timeout)
+
+    def start(self, request, sequence=None):
+        return self.method(type(request)).future(request, metadata=self.metadata(sequence))
+
+    def stream(self, kind, requests, sequence=None):
+        return self.method(kind)(iter(requests), metadata=self.metadata(sequence), timeout=60)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if "outboard-lease" in self.headers:
+            self.start(lease_pb2.CloseLeaseRequest()).exception()
+        self.channel.close()
+
+
+@contextmanager
+def refused(reason, match=""):
+    """Like ``fails``, for a raw call."""
+    with pytest.raises(grpc.RpcError) as caught:
+        yield caught
+    error = caught.value
+    assert dict(error.trailing_metadata()).get("outboard-reason") == reason, error.details()
+    assert re.search(match, error.details()), error.details()
