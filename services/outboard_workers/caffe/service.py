@@ -13,6 +13,7 @@ from outboard_workers.caffe.reading import read_net
 from outboard_workers.caffe.upgrade import upgrade
 from outboard_workers.core.runtime.context import Context, Runtime
 from outboard_workers.core.runtime.handles import Held
+from outboard_workers.core.runtime.inputs import listing
 from outboard_workers.core.runtime.operations import operation
 
 RUNTIME = Runtime("protobuf", google.protobuf.__version__)
@@ -54,9 +55,8 @@ def _build(source: pb.NetSource, context: Context) -> Net:
     stored = (
         _read(source.weights, "the weights file", context) if source.HasField("weights") else None
     )
-    if stored and not _has_blobs(stored):
-        swapped = "; give the prototxt first" if _has_blobs(definition) else ""
-        raise InvalidModelError(f"the weights file holds no weights{swapped}")
+    if stored and _has_blobs(definition) and not _has_blobs(stored):
+        raise InvalidModelError("the two files are in the wrong order; give the prototxt first")
     state = NetState()
     state.MergeFrom(definition.state)
     state.phase = source.state.phase  # As in Caffe, the caller's phase wins, and stages add up.
@@ -64,6 +64,10 @@ def _build(source: pb.NetSource, context: Context) -> Net:
     shapes = {name: tuple(shape.dims) for name, shape in source.input_shapes.items()}
     net = Net(definition, state, shapes)
     weights.attach(net, stored or definition)
+    if stored and (
+        bare := [e.definition.name for e in net.layers if e.param_shapes and not e.params]
+    ):
+        net.warnings.append(f"the weights file has nothing for the layers {listing(bare)}")
     for layer in net.layers:
         # A copy without the blobs, so that the parsed file can be freed.
         layer.definition.ClearField("blobs")

@@ -16,7 +16,13 @@ from outboard_workers.pytorch.exported import Exported, load_program
 from outboard_workers.pytorch.training import Model, Optimizer, check_rate
 
 # Loading a model or making an optimizer imports these, which would cost each lease seconds.
-for lazily_imported in ("torch._dynamo", "torch.export.pt2_archive._package"):
+for lazily_imported in (
+    "torch._dynamo",
+    "torch.export._trace",
+    "torch.export._unlift",
+    "torch.export.pt2_archive._package",
+    "sympy.tensor.tensor",
+):
     importlib.import_module(lazily_imported)
 
 RUNTIME = Runtime("torch", torch.__version__, start=torch.seed)

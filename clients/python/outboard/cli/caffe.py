@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -41,28 +40,19 @@ def caffe() -> None:
     help="Such as data=1,3,224,224.",
 )
 @click.option("--phase", type=click.Choice(["TEST", "TRAIN"], case_sensitive=False), default="TEST")
+@click.option("--stage", "stages", multiple=True, help="A stage that selects layers.")
+@click.option("--level", type=int, default=0, help="The level that selects layers.")
 @display.json_option
 def inspect(
-    prototxt: Path,
-    weights: Path | None,
-    shapes: tuple[tuple[str, list[int]], ...],
-    phase: str,
-    as_json: bool,
+    prototxt: Path, weights: Path | None, shapes: tuple[tuple[str, list[int]], ...], **options: Any
 ) -> None:
     """Show a net's layers, blob shapes and BatchNorm parameters."""
-    inspect_net(prototxt, weights, dict(shapes), phase, as_json=as_json)
+    inspect_net(prototxt, weights, input_shapes=dict(shapes), **options)
 
 
-def inspect_net(
-    prototxt: Path,
-    weights: Path | None,
-    shapes: Mapping[str, list[int]] | None = None,
-    phase: str = "TEST",
-    *,
-    as_json: bool,
-) -> None:
+def inspect_net(prototxt: Path, weights: Path | None, *, as_json: bool, **options: Any) -> None:
     with client_for("caffe") as client, display.working(f"Reading {prototxt.name}"):
-        net = client.caffe.load(prototxt, weights, input_shapes=shapes, phase=phase)
+        net = client.caffe.load(prototxt, weights, **options)
     for warning in net.warnings:
         display.warn(warning)
     if as_json:
