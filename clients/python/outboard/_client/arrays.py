@@ -83,10 +83,14 @@ def _as_byte_strings(array: Array) -> Array:
     for index, item in enumerate(array.flat):
         if not isinstance(item, str | bytes):
             raise InvalidArgumentError(
-                f"a tensor holds numbers of one type, or strings, and not a {type(item).__name__}"
+                f"a tensor holds only numbers or only strings, and this one has {_kinds(array)}"
             )
         try:
             strings[index] = item.encode() if isinstance(item, str) else bytes(item)
         except UnicodeEncodeError as error:
             raise InvalidArgumentError(f"string {index} is not valid text: {error}") from None
     return strings.reshape(array.shape)
+
+
+def _kinds(array: Array) -> str:
+    return ", ".join(sorted({type(item).__name__ for item in array.flat}))
