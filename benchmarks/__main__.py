@@ -2,12 +2,20 @@
 
 import click
 
-from benchmarks import core
+from benchmarks import core, training
 from outboard.cli import display
 
 GROUPS = {
     group.__name__: group
-    for group in (core.calls, core.uploads, core.batches, core.leases, core.memory)
+    for group in (
+        core.calls,
+        core.uploads,
+        core.batches,
+        core.leases,
+        core.memory,
+        training.mlp,
+        training.resnet,
+    )
 }
 
 

@@ -27,7 +27,8 @@ def serve(worker: str, supervised: bool, **values: Any) -> None:
     from outboard_workers.core.front.server import Front  # Needs what was just checked for.
 
     logs.configure(worker)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for request in (signal.SIGINT, signal.SIGTERM):  # A shell's "&" leaves SIGINT ignored.
+        signal.signal(request, signal.default_int_handler)
     if supervised:
         threading.Thread(target=_stop_with_supervisor, daemon=True).start()
     chosen = settings.Settings(**values)

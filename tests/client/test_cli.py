@@ -89,7 +89,7 @@ def test_a_command_starts_its_own_worker(examples):
     ("arguments", "cause"),
     [
         (["inspect", "absent"], "No such file"),
-        (["inspect", "disc.npy"], "is not a torch.export file"),
+        (["inspect", "disc.npy"], "is not a PyTorch model"),
         (["inspect", "."], "no saved_model.pb"),
         (["run", "classifier.pt2"], "no tensor is given for 'points'"),
         (["run", "classifier.pt2", "disc.npy"], "must have shape [any, 2]"),

@@ -76,7 +76,7 @@ def test_an_optimizer_keeps_its_model_and_goes_with_it(ob):
     optimizer = ob.pytorch.optimizer(model, outboard.pytorch.SGD(momentum=0.5))
     model.release()
     assert optimizer.train_step(x, x, loss="mse").loss > 0
-    assert ob.pytorch.memory().live_bytes == 2 * 12 * 4
+    assert ob.pytorch.memory().live_bytes == 3 * 12 * 4  # Weights, gradients and momentum.
     optimizer.release()
     assert ob.pytorch.memory().live_bytes == 0
 
@@ -101,7 +101,7 @@ def test_mistakes_are_named_and_change_nothing(ob):
         optimizer.train_step(x, x, loss="regret")
     with fails("EXECUTION_FAILED", "out of bounds"):
         optimizer.train_step(x, np.array([0, 9]), loss="cross_entropy")
-    with fails("EXECUTION_FAILED", "nan"):
+    with fails("NOT_FINITE", "nan"):
         optimizer.train_step(x * np.nan, x, loss="mse")
     np.testing.assert_equal(model.state_dict(), before)
 

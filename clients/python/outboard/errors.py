@@ -58,6 +58,18 @@ class ExecutionError(OutboardError):
     reason, code = "EXECUTION_FAILED", StatusCode.INVALID_ARGUMENT
 
 
+class NotFiniteError(OutboardError):
+    """A loss, gradient or BatchNorm statistic was NaN or infinite, so nothing was applied."""
+
+    reason, code = "NOT_FINITE", StatusCode.INVALID_ARGUMENT
+
+
+class InvalidCheckpointError(OutboardError):
+    """The checkpoint or weights are damaged, or belong to another model. Nothing was changed."""
+
+    reason, code = "INVALID_CHECKPOINT", StatusCode.INVALID_ARGUMENT
+
+
 class UnsupportedError(OutboardError):
     """The worker does not offer this method, type or op."""
 

@@ -3,4 +3,4 @@
 from outboard.caffe.v1 import caffe_pb2
 from outboard_workers.core.spec import WorkerSpec
 
-SPEC = WorkerSpec("caffe", caffe_pb2.DESCRIPTOR)
+SPEC = WorkerSpec("caffe", (caffe_pb2.DESCRIPTOR,))

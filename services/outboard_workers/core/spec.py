@@ -30,8 +30,8 @@ class WorkerSpec:
     """Each ``outboard_workers.NAME`` package has one, called ``SPEC``."""
 
     name: str
-    #: The file that holds the worker's own service.
-    proto: FileDescriptor
+    #: The files that hold the worker's own services.
+    protos: tuple[FileDescriptor, ...]
     #: Modules that the worker's extra installs.
     requires: tuple[str, ...] = ()
     #: Variables that the framework reads as it is imported. The operator's values win.
@@ -45,7 +45,7 @@ class WorkerSpec:
     @property
     def methods(self) -> list[Method]:
         """All that the worker serves. The front names a method to a runtime by its place here."""
-        files = [*(module.DESCRIPTOR for module in _CORE_PROTOS), self.proto]
+        files = [*(module.DESCRIPTOR for module in _CORE_PROTOS), *self.protos]
         return [method for file in files for method in methods_in(file)]
 
     def check_installed(self) -> None:

@@ -1,6 +1,10 @@
 """The PyTorch worker."""
 
-from outboard.pytorch.v1 import pytorch_pb2
+from outboard.pytorch.v1 import autograd_pb2, modes_pb2, pytorch_pb2, training_pb2
 from outboard_workers.core.spec import WorkerSpec
 
-SPEC = WorkerSpec("pytorch", pytorch_pb2.DESCRIPTOR, requires=("torch",))
+SPEC = WorkerSpec(
+    "pytorch",
+    tuple(each.DESCRIPTOR for each in (pytorch_pb2, autograd_pb2, training_pb2, modes_pb2)),
+    requires=("torch", "safetensors"),
+)

@@ -1,17 +1,40 @@
 """NumPy arrays to and from torch tensors, without a copy where memory can be shared."""
 
+from functools import cache
+
 import numpy as np
 import torch
 
 from outboard.errors import UnsupportedError
-from outboard.v1.tensor_pb2 import TensorSpec
-from outboard.wire.tensors import Array, DataTypeCode, dtype_named, numpy_dtype
-from outboard_workers.core.runtime.conversion import type_name
+from outboard.v1.tensor_pb2 import DataType, TensorSpec
+from outboard.wire.tensors import (
+    Array,
+    DataTypeCode,
+    dtype_code,
+    dtype_name,
+    dtype_named,
+    numpy_dtype,
+)
 
 # torch converts only NumPy's own types. Those of ml_dtypes cross as integers of the same width.
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
+#: torch also names some narrower integers, which it cannot compute with.
+DTYPES: dict[DataTypeCode, torch.dtype] = {
+    code: getattr(torch, dtype_name(code))
+    for code in DataType.values()
+    if hasattr(torch, dtype_name(code)) and not dtype_name(code).endswith(("int2", "int4"))
+}
+
+
+def torch_dtype(code: DataTypeCode) -> torch.dtype:
+    if code not in DTYPES:
+        raise UnsupportedError(f"PyTorch has no {dtype_name(code)} tensors")
+    return DTYPES[code]
+
+
+@cache
 def code_of(dtype: torch.dtype) -> DataTypeCode:
     return dtype_named(str(dtype).removeprefix("torch."))
 
@@ -22,9 +45,7 @@ def spec_of(name: str, tensor: torch.Tensor) -> TensorSpec:
 
 
 def to_torch(array: Array) -> torch.Tensor:
-    dtype = getattr(torch, type_name(array), None)
-    if not isinstance(dtype, torch.dtype):
-        raise UnsupportedError(f"PyTorch has no {type_name(array)} tensors")
+    dtype = torch_dtype(dtype_code(array.dtype))
     if not array.flags.writeable:
         array = array.copy()
     if _is_numpy_type(array.dtype):

@@ -3,8 +3,11 @@
 import os
 import random
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
+from queue import SimpleQueue
 from typing import Any, TypeAlias, TypeVar
 
 import grpc
@@ -18,6 +21,7 @@ from outboard.wire.methods import Method, method_for
 T = TypeVar("T")
 Headers: TypeAlias = tuple[tuple[str, str], ...]
 
+_WINDOW = 4
 _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", wire.MAX_MESSAGE_BYTES),
     # A connection of its own, so that a load balancer can spread clients over replicas.
@@ -121,17 +125,54 @@ class Connection:
         """Call a server-streaming method. ``consume`` starts afresh for each attempt."""
 
         def attempt() -> T:
-            call = self._callable(method_for(type(request)))(
-                request.SerializeToString(), timeout=time_left(), metadata=self._headers + headers
-            )
-            if watcher := cancellation.get():
-                watcher.watch(call)
+            call = self._start(method_for(type(request)), request.SerializeToString(), headers)
             try:
                 return consume(call)
             finally:
                 call.cancel()
 
-        return self._retrying(attempt)
+        return self._retrying(attempt, retry=method_for(type(request)).repeatable)
+
+    def converse(
+        self,
+        method: Method,
+        requests: Iterator[Message],
+        on_reply: Callable[[Any], None],
+        headers: Headers,
+    ) -> None:
+        """Call a method that streams both ways, with a few requests on the way at once.
+
+        After a lost connection the unanswered ones are sent again, so they must be safe to repeat.
+        """
+        unanswered: deque[bytes] = deque()
+
+        def finished() -> bool:
+            outbox: SimpleQueue[bytes | None] = SimpleQueue()
+            for payload in unanswered:
+                outbox.put(payload)
+            call = self._start(method, iter(outbox.get, None), headers)
+            answered = False
+            try:
+                while True:
+                    for request in islice(requests, _WINDOW - len(unanswered)):
+                        unanswered.append(request.SerializeToString())
+                        outbox.put(unanswered[-1])
+                    if not unanswered:
+                        return True
+                    reply = method.response.FromString(next(call))
+                    unanswered.popleft()
+                    answered = True
+                    on_reply(reply)
+            except grpc.RpcError as failure:
+                if answered and failure.code() is grpc.StatusCode.UNAVAILABLE:
+                    return False  # A new outage, which gets its own time for retries.
+                raise
+            finally:
+                outbox.put(None)
+                call.cancel()
+
+        while not self._retrying(finished):
+            pass
 
     def close(self) -> None:
         self._closed = True
@@ -139,13 +180,19 @@ class Connection:
 
     def _callable(self, method: Method) -> Any:
         if method not in self._callables:
-            if method.server_streaming:
-                self._callables[method] = self._channel.unary_stream(method.path)
-            elif method.client_streaming:
-                self._callables[method] = self._channel.stream_unary(method.path)
-            else:
-                self._callables[method] = self._channel.unary_unary(method.path)
+            sides = (method.client_streaming, method.server_streaming)
+            shape = "_".join("stream" if streams else "unary" for streams in sides)
+            self._callables[method] = getattr(self._channel, shape)(method.path)
         return self._callables[method]
+
+    def _start(self, method: Method, payload: Any, headers: Headers) -> Any:
+        """Begin a call whose responses stream."""
+        call = self._callable(method)(
+            payload, timeout=time_left(), metadata=self._headers + headers
+        )
+        if watcher := cancellation.get():
+            watcher.watch(call)
+        return call
 
     def _await_reply(self, method: Method, payload: Any, headers: Headers) -> Message:
         invoke, metadata = self._callable(method), self._headers + headers
@@ -155,8 +202,8 @@ class Connection:
             return method.response.FromString(future.result())
         return method.response.FromString(invoke(payload, timeout=time_left(), metadata=metadata))
 
-    def _retrying(self, attempt: Callable[[], T]) -> T:
-        """Every method is safe to send again: it is repeatable, or carries a sequence number."""
+    def _retrying(self, attempt: Callable[[], T], retry: bool = True) -> T:
+        """With ``retry``, the call must be repeatable, or carry a sequence number."""
         give_up_at = None
         pause = 0.02
         while True:
@@ -172,7 +219,9 @@ class Connection:
             if self._closed:
                 raise errors.LeaseClosedError("the client is closed; connect again")
             give_up_at = give_up_at or time.monotonic() + self._retry_for
-            passing = isinstance(error, errors.WorkerUnavailableError | errors.WorkerBusyError)
+            passing = isinstance(error, errors.WorkerBusyError) or (
+                retry and isinstance(error, errors.WorkerUnavailableError)
+            )
             wait = random.uniform(pause / 2, pause)
             left = time_left()
             if not passing or time.monotonic() > give_up_at or (left is not None and left < wait):

@@ -6,6 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -28,6 +29,7 @@ from outboard.wire.methods import Method, method_for
 T = TypeVar("T")
 
 _CLOSE_SECONDS = 2.0
+_streaming: ContextVar["Lease | None"] = ContextVar("outboard_streaming", default=None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +91,22 @@ class Lease:
 
     def read_stream(self, request: Message, consume: Callable[[Iterator[bytes]], T]) -> T:
         method = method_for(type(request))
-        return self._within(method, lambda h: self.connection.read_stream(request, consume, h))
+
+        def consume_alone(messages: Iterator[bytes]) -> T:
+            token = _streaming.set(self)
+            try:
+                return consume(messages)
+            finally:
+                _streaming.reset(token)
+
+        return self._within(
+            method, lambda h: self.connection.read_stream(request, consume_alone, h)
+        )
+
+    def converse(
+        self, method: Method, requests: Iterator[Message], on_reply: Callable[[Any], None]
+    ) -> None:
+        self._within(method, lambda h: self.connection.converse(method, requests, on_reply, h))
 
     def collect_garbage(self) -> None:
         """Release ``garbage`` if the worker can be reached. What is left waits for next time."""
@@ -120,6 +137,10 @@ class Lease:
     def _within(self, method: Method, send: Callable[[Headers], T]) -> T:
         if self._lost:
             raise self._lost.copy()
+        if _streaming.get() is self:
+            raise InvalidArgumentError(
+                "a progress callback cannot use the lease, which its own call holds"
+            )
         headers = self._headers or self._open()
         if not method.repeatable:
             headers = (*headers, (wire.SEQUENCE_HEADER, str(next(self._sequence))))

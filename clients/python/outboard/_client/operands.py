@@ -11,9 +11,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
+
 from outboard import wire
 from outboard._client import transfer
-from outboard._client.arrays import UNTYPED, as_array, to_numpy
+from outboard._client.arrays import UNTYPED, Spec, as_array, to_numpy
 from outboard._client.files import FileSource, open_seekable
 from outboard._client.lease import Lease
 from outboard._client.operation import Driver
@@ -55,11 +57,26 @@ class Operands:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def release(self) -> None:
         self._lease.garbage.extend(self.uploads)
+
+    def optional(self, value: Any) -> Tensor | None:
+        return None if value is None else self.tensor(value)
+
+    def several(self, values: Mapping[str, Any] | Iterable[Any]) -> list[Tensor]:
+        """A mapping of arrays by name, or a list of arrays."""
+        if isinstance(values, Mapping):
+            return self.inputs(values)
+        return [self.tensor(value) for value in values]
 
     def tensor(self, value: Any, name: str = "") -> Tensor:
         if isinstance(value, Resource):
             return Tensor(name=name, handle=value._handle)
+        if isinstance(value, Spec):
+            code = tensors.dtype_named(value.dtype)
+            return Tensor(name=name, dtype=code, shape=value.shape, shape_only=True)
         dtype, array = as_array(value)
         data = tensors.encode(array)
         convert = type(value) in UNTYPED
@@ -96,12 +113,7 @@ def fetch(lease: Lease, results: Iterable[Tensor]) -> list[Array]:
     """The arrays of a response. Those that came by handle are downloaded and released."""
     results = list(results)
     try:
-        return [
-            transfer.download_tensor(lease, result.handle)
-            if result.HasField("handle")
-            else to_numpy(result.dtype, tuple(result.shape), result.data)
-            for result in results
-        ]
+        return [_array(lease, result) for result in results]
     finally:
         lease.garbage.extend(result.handle.id for result in results if result.HasField("handle"))
 
@@ -109,3 +121,11 @@ def fetch(lease: Lease, results: Iterable[Tensor]) -> list[Array]:
 def fetch_named(lease: Lease, results: Iterable[Tensor]) -> dict[str, Array]:
     results = list(results)
     return dict(zip((result.name for result in results), fetch(lease, results), strict=True))
+
+
+def _array(lease: Lease, result: Tensor) -> Array:
+    if result.HasField("handle"):
+        return transfer.download_tensor(lease, result.handle)
+    if result.shape_only:  # A read-only zero, repeated, which takes no memory.
+        return np.broadcast_to(np.zeros((), tensors.numpy_dtype(result.dtype)), tuple(result.shape))
+    return to_numpy(result.dtype, tuple(result.shape), result.data)

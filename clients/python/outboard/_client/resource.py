@@ -49,7 +49,7 @@ class Resource(Block[M]):
     @operation
     def release(self) -> Steps[None]:
         """Give up a reference, and with the last one the handle. Does nothing after that."""
-        return self._finish(failed=False)
+        return self._release()
 
     @operation
     def deallocate(self) -> Steps[None]:
@@ -59,6 +59,9 @@ class Resource(Block[M]):
         self._references = 0
 
     def _finish(self, failed: bool) -> Steps[None]:
+        return self._release()
+
+    def _release(self) -> Steps[None]:
         if not self._drop_reference():
             return
         try:
@@ -142,11 +145,11 @@ class Scope:
         return self
 
     def _close(self) -> Iterable[Driver]:
-        """Drop the members' references. Returns the drivers that now have garbage to collect."""
+        """Drop the members' references, newest first. Returns the drivers that have garbage."""
         assert self._token
         _innermost_scope.reset(self._token)
         self._token = None
-        members, self._members = list(self._members), {}
+        members, self._members = list(reversed(self._members)), {}
         for member in members:
             if member._drop_reference():
                 member._discard()

@@ -9,10 +9,17 @@ from typing import BinaryIO, TypeAlias
 import numpy as np
 
 from outboard._client.arrays import to_numpy
+from outboard._client.files import FilePath, replacing
 from outboard._client.lease import Lease
 from outboard.v1.handle_pb2 import Handle
 from outboard.v1.tensor_pb2 import TensorSpec
-from outboard.v1.transfer_pb2 import DownloadRequest, TransferHeader, UploadRequest, UploadResponse
+from outboard.v1.transfer_pb2 import (
+    DownloadRequest,
+    File,
+    TransferHeader,
+    UploadRequest,
+    UploadResponse,
+)
 from outboard.wire import chunks
 from outboard.wire.methods import method_for
 from outboard.wire.tensors import Array, Bytes
@@ -52,6 +59,25 @@ def download_tensor(lease: Lease, handle: Handle) -> Array:
         return to_numpy(header.tensor.dtype, tuple(header.tensor.shape), buffer)
 
     return lease.read_stream(DownloadRequest(handle=handle), consume)
+
+
+def save_file(lease: Lease, file: File, path: FilePath) -> None:
+    """Write a response's file, whole or not at all, and release it if it came by handle."""
+    try:
+        with replacing(path) as destination:
+
+            def consume(messages: Iterator[bytes]) -> None:
+                destination.seek(0)
+                header, arriving = chunks.receive(messages)
+                destination.writelines(_reported(arriving, header.size, _progress.get()))
+
+            if file.HasField("handle"):
+                lease.read_stream(DownloadRequest(handle=file.handle), consume)
+            else:
+                destination.write(file.content)
+    finally:
+        if file.HasField("handle"):
+            lease.garbage.append(file.handle.id)
 
 
 def _upload(lease: Lease, header: TransferHeader, source: Callable[[], Iterable[Bytes]]) -> Handle:

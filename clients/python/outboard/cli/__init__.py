@@ -5,7 +5,7 @@ import sys
 import click
 
 from outboard import __version__
-from outboard.cli import caffe, models, tflite, workers
+from outboard.cli import caffe, export, models, tflite, train, workers
 from outboard.cli.display import printable
 from outboard.errors import OutboardError
 
@@ -37,6 +37,8 @@ for command in (
     workers.token,
     models.inspect,
     models.run,
+    train.train,
+    export.export,
     tflite.tflite,
     caffe.caffe,
 ):

@@ -3,8 +3,9 @@
 import dataclasses
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -68,8 +69,11 @@ def print_json(value: Any) -> None:
 
 
 @contextmanager
-def working(description: str) -> Iterator[None]:
-    """On a terminal, a spinner that becomes a bar while a large file moves."""
+def working(description: str) -> Iterator[Callable[..., None]]:
+    """On a terminal, a spinner that becomes a bar while a large file moves.
+
+    It yields a function that takes ``completed``, ``total`` and ``description``.
+    """
     console = Console(stderr=True)
     columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False))
     bar = Progress(
@@ -81,9 +85,9 @@ def working(description: str) -> Iterator[None]:
         redirect_stdout=False,
         disable=not console.is_terminal,
     )
-    task = bar.add_task(printable(description), total=None)
-    with bar, transfer_progress(lambda done, total: bar.update(task, completed=done, total=total)):
-        yield
+    update = partial(bar.update, bar.add_task(printable(description), total=None))
+    with bar, transfer_progress(lambda done, total: update(completed=done, total=total)):
+        yield update
 
 
 def _console() -> Console:

@@ -26,7 +26,7 @@ _file_argument = click.argument("file", type=click.Path(path_type=Path))
 @click.option("--weights", type=click.Path(path_type=Path), help="A Caffe net's .caffemodel.")
 @display.json_option
 def inspect(file: Path, weights: Path | None, as_json: bool) -> None:
-    """Describe a torch.export file, a SavedModel, a TFLite model or a Caffe net."""
+    """Describe a PyTorch model, a SavedModel, a TFLite model or a Caffe net."""
     worker, file = identify(file)
     if worker == "caffe":
         caffe.inspect_net(file, weights, as_json=as_json)
@@ -50,7 +50,7 @@ def inspect(file: Path, weights: Path | None, as_json: bool) -> None:
 @_file_argument
 @click.argument("inputs", nargs=-1, metavar="[NAME=]INPUT...")
 @click.option("--signature", default="", help="The signature of a SavedModel or TFLite model.")
-@click.option("--device", default="", help="The device for a SavedModel, such as GPU:0.")
+@click.option("--device", default="", help="Such as cuda:0 for PyTorch, or GPU:0 for a SavedModel.")
 @click.option("-o", "--output", type=click.Path(path_type=Path), help="Save the outputs as .npz.")
 @display.json_option
 def run(
@@ -65,9 +65,9 @@ def run(
     worker, file = identify(file)
     if worker == "caffe":
         raise UnsupportedError("the caffe worker does not run nets; 'outboard inspect' reads them")
-    if (signature and worker == "pytorch") or (device and worker != "tensorflow"):
+    if (signature and worker == "pytorch") or (device and worker == "tflite"):
         raise click.UsageError(
-            f"--{'device' if device else 'signature'} is not for a {worker} model"
+            f"--{'device' if worker == 'tflite' else 'signature'} is not for a {worker} model"
         )
     with client_for(worker) as client:
         model = _load(client, worker, file, **({"device": device} if device else {}))
@@ -117,7 +117,8 @@ def _preview(array: Array) -> str:
 
 def _show_pytorch(model: pytorch.Model) -> None:
     count = sum(math.prod(spec.shape or ()) for spec in model.parameters)
-    display.say(f"PyTorch model with {count:,} parameters", "bold")
+    modes = " and ".join(model.modes)
+    display.say(f"PyTorch model with {count:,} parameters, in {modes} mode", "bold")
     display.signature_table(model.inputs, model.outputs)
     rows = ((spec.name, spec.dtype, display.shape(spec.shape)) for spec in model.parameters)
     display.table(("Parameter", "Type", "Shape"), rows)

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from outboard._client.files import reading
 from outboard.errors import InvalidModelError
+from outboard.pytorch import bundle
 from outboard.wire.impostors import HEAD_BYTES, refuse_impostor
 
-_TORCH_MEMBERS = {"archive_format", "serialized_exported_program.json", "data.pkl"}
+_TORCH_MEMBERS = {"archive_format", "serialized_exported_program.json", "data.pkl", bundle.MANIFEST}
 _SAVED_MODEL_MEMBERS = {"saved_model.pb", "saved_model.pbtxt"}
 _CAFFE_TEXT = re.compile(rb"\b(layers?\s*:?\s*[{<\[]|input(_dim|_shape)?\s*[:{])")
 # The tags that a serialized NetParameter can start with: name, layers, input and layer.
@@ -55,5 +56,5 @@ def _archive_worker(path: Path) -> str:
 
 def _unrecognized(path: Path) -> InvalidModelError:
     return InvalidModelError(
-        f"{path} is not a torch.export file, a SavedModel, a TFLite model or a Caffe net"
+        f"{path} is not a PyTorch model, a SavedModel, a TFLite model or a Caffe net"
     )

@@ -54,7 +54,8 @@ def up(arguments: tuple[str, ...], port: int, token: str | None) -> None:
         raise click.UsageError("'up' picks its addresses and token; use 'outboard serve' for these")
     launcher.check_names(named)
     token = token or discovery.configured_token() or secrets.token_urlsafe(32)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for request in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(request, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as cleanup:
         processes: list[launcher.WorkerProcess] = []
         cleanup.callback(launcher.stop_all, processes)

@@ -112,6 +112,7 @@ class Tensor(google.protobuf.message.Message):
     NUMBERS_FIELD_NUMBER: builtins.int
     HANDLE_FIELD_NUMBER: builtins.int
     CONVERT_FIELD_NUMBER: builtins.int
+    SHAPE_ONLY_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name of a model's input or output. Inputs without one go by position."""
     dtype: global___DataType.ValueType
@@ -124,6 +125,10 @@ class Tensor(google.protobuf.message.Message):
     """Convert the elements to the type that the operation expects. Floats may be
     rounded; a value that does not fit is an error. Without this, so is a
     tensor of another type.
+    """
+    shape_only: builtins.bool
+    """The tensor has a type and a shape but no elements. Only dry runs take and
+    return these.
     """
     @property
     def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -149,9 +154,10 @@ class Tensor(google.protobuf.message.Message):
         numbers: collections.abc.Iterable[builtins.float] | None = ...,
         handle: outboard.v1.handle_pb2.Handle | None = ...,
         convert: builtins.bool = ...,
+        shape_only: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["handle", b"handle"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["convert", b"convert", "data", b"data", "dtype", b"dtype", "handle", b"handle", "name", b"name", "numbers", b"numbers", "shape", b"shape"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["convert", b"convert", "data", b"data", "dtype", b"dtype", "handle", b"handle", "name", b"name", "numbers", b"numbers", "shape", b"shape", "shape_only", b"shape_only"]) -> None: ...
 
 global___Tensor = Tensor
 

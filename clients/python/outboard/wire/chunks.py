@@ -5,7 +5,7 @@ framed and sliced by hand, because going through protobuf would copy each of the
 """
 
 from collections.abc import Iterable, Iterator
-from typing import BinaryIO, Final
+from typing import IO, Final
 
 from google.protobuf.message import DecodeError
 
@@ -26,7 +26,7 @@ def split(data: memoryview) -> Iterator[memoryview]:
     return (data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES))
 
 
-def split_file(file: BinaryIO) -> Iterator[bytes]:
+def split_file(file: IO[bytes]) -> Iterator[bytes]:
     return iter(lambda: file.read(CHUNK_BYTES), b"")
 
 

@@ -26,6 +26,11 @@ class Method:
     #: Running it twice does no harm, so it needs no sequence number.
     repeatable: bool
 
+    @property
+    def one_to_one(self) -> bool:
+        """Each request has one response. A stream both ways is served as a run of such calls."""
+        return self.client_streaming == self.server_streaming
+
 
 _by_request: dict[type[Message], Method] = {}
 

@@ -111,12 +111,10 @@ class RuntimeProcess:
         finally:
             self._leave_turn()
 
-    def stream(
-        self, method: int, requests: Iterator[bytes], audience: Audience, read_ahead: bool
-    ) -> Iterator[bytes]:
-        """Relay a call that streams in either direction, and yield its responses.
+    def stream(self, method: int, requests: Iterator[bytes], audience: Audience) -> Iterator[bytes]:
+        """Relay a call that streams one way or the other, and yield its responses.
 
-        With ``read_ahead``, the next request arrives while the runtime works on the last one.
+        The next chunk arrives while the runtime works on the last one.
         """
         self._take_turn(audience)
         our_move = False
@@ -138,7 +136,7 @@ class RuntimeProcess:
                 request = ahead.pop() if ahead else next(requests, None)
                 self._send(Kind.END if request is None else Kind.ITEM, request or b"")
                 our_move = False
-                if read_ahead and request and len(request) > _CHUNK_AT_LEAST_BYTES:
+                if request and len(request) > _CHUNK_AT_LEAST_BYTES:
                     ahead.append(next(requests, None))
         except (grpc.RpcError, GeneratorExit) as departure:
             self._abort_stream(our_move)

@@ -95,9 +95,15 @@ class Router(grpc.GenericRpcHandler):
             try:
                 lease_id = _header(context.invocation_metadata(), wire.LEASE_HEADER)
                 lease = self._leases.find(require_lease(lease_id, method.name))
-                requests = request if method.client_streaming else iter([request])
+                audience = Audience([context])
                 with lease:
-                    yield from lease.process.stream(index, requests, Audience([context]), False)
+                    if method.one_to_one:  # The lease is free for other calls between messages.
+                        for each in request:
+                            yield lease.process.call(index, each, audience)
+                    else:
+                        yield from lease.process.stream(index, iter([request]), audience)
+            except grpc.RpcError:
+                return  # The caller has left.
             except Exception as error:
                 _fail(context, error)
             finally:
@@ -127,7 +133,7 @@ class Router(grpc.GenericRpcHandler):
 
         def run(audience: Audience) -> bytes:
             if method.client_streaming:
-                (reply,) = lease.process.stream(index, request, audience, read_ahead=True)
+                (reply,) = lease.process.stream(index, request, audience)
                 return reply
             return lease.process.call(index, request, audience)
 

@@ -28,6 +28,8 @@ class Runtime:
     version: str
     #: Runs in each new process, before its first call.
     start: Callable[[], object] = lambda: None
+    #: Makes a resident tensor that takes over an array's memory.
+    hold: Callable[[Array], ResidentTensor] = ResidentTensor
 
 
 class Context:
@@ -62,7 +64,9 @@ class Context:
         if tensor.HasField("handle"):
             if tensor.data or tensor.numbers:
                 raise InvalidArgumentError(f"{what} has both a handle and elements; send one")
-            array = self.handles.get(tensor.handle, ResidentTensor).array
+            array = self.handles.get(tensor.handle, ResidentTensor).read()
+        elif tensor.shape_only:
+            raise InvalidArgumentError(f"{what} has only a shape, and this is not a dry run")
         elif tensor.numbers:
             array, untyped = _from_numbers(tensor, what), not tensor.dtype
         elif tensor.dtype:
@@ -90,9 +94,16 @@ class Context:
         return stored.path
 
     def resident(self, tensor: ResidentTensor, name: str = "") -> Tensor:
-        array = tensor.array
-        dtype = tensors.dtype_code(array.dtype)
-        return Tensor(name=name, dtype=dtype, shape=array.shape, handle=self.handles.add(tensor))
+        handle = self.handles.add(tensor)
+        return Tensor(name=name, dtype=tensor.dtype, shape=tensor.shape, handle=handle)
+
+    def file_result(self, stored: StoredFile) -> File:
+        """A file for the response: by value if it fits, or else by handle."""
+        if (size := stored.nbytes()) > self._inline_bytes_left:
+            return File(handle=self.handles.add(stored))
+        self._inline_bytes_left -= size
+        self._inline_files.append(stored)
+        return File(content=stored.path.read_bytes())
 
     def result(self, array: Array, name: str = "", keep: bool = False) -> Tensor:
         """A copy of an array for the response: by value if it fits, or else by handle."""
@@ -102,7 +113,7 @@ class Context:
             data = bytes(tensors.encode(array))
             return Tensor(name=name, dtype=dtype, shape=array.shape, data=data)
         self.handles.make_room(footprint(array))
-        return self.resident(ResidentTensor(np.array(array, order="C")), name)
+        return self.resident(self.runtime.hold(np.array(array, order="C")), name)
 
     def results(self, arrays: Iterable[tuple[str, Array]], keep: bool = False) -> list[Tensor]:
         return [self.result(array, name, keep) for name, array in arrays]

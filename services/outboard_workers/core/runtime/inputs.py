@@ -18,21 +18,35 @@ def bind_inputs(
     aliases: Mapping[str, int] | None = None,
 ) -> list[Array]:
     """An array for each spec, of its type and shape. ``aliases`` are more names for positions."""
+    arrays = []
+    for spec, tensor in zip(specs, match_inputs(specs, given, aliases), strict=True):
+        arrays.append(context.array(tensor, spec.dtype, f"input {spec.name!r}"))
+        check_shape(spec, arrays[-1].shape)
+    return arrays
+
+
+def match_inputs(
+    specs: Sequence[TensorSpec], given: Sequence[Tensor], aliases: Mapping[str, int] | None = None
+) -> list[Tensor]:
+    """The given tensors in the order of the specs."""
     positions = {**(aliases or {}), **{spec.name: index for index, spec in enumerate(specs)}}
-    names = listing(spec.name for spec in specs)
     bound: dict[int, Tensor] = {}
     for position, tensor in enumerate(given):
         index = positions.get(tensor.name, -1) if tensor.name else position
         if not 0 <= index < len(specs):
             wanted = repr(tensor.name) if tensor.name else f"number {position + 1}"
-            raise InvalidArgumentError(f"the model has no input {wanted}; its inputs are {names}")
+            raise InvalidArgumentError(
+                f"the model has no input {wanted}; its inputs are {_names(specs)}"
+            )
         if index in bound:
             raise InvalidArgumentError(f"input {specs[index].name!r} is given twice")
         bound[index] = tensor
     if len(bound) < len(specs):
         missing = listing(spec.name for index, spec in enumerate(specs) if index not in bound)
-        raise InvalidArgumentError(f"no tensor is given for {missing}; the inputs are {names}")
-    return [_checked(spec, bound[index], context) for index, spec in enumerate(specs)]
+        raise InvalidArgumentError(
+            f"no tensor is given for {missing}; the inputs are {_names(specs)}"
+        )
+    return [bound[index] for index in range(len(specs))]
 
 
 def choose(options: Mapping[str, T], name: str, noun: str) -> T:
@@ -47,14 +61,15 @@ def listing(names: Iterable[str]) -> str:
     return ", ".join(map(repr, names)) or "none"
 
 
-def _checked(spec: TensorSpec, tensor: Tensor, context: Context) -> Array:
-    array = context.array(tensor, spec.dtype, f"input {spec.name!r}")
+def check_shape(spec: TensorSpec, shape: Sequence[int]) -> None:
     if spec.unknown_rank or (
-        array.ndim == len(spec.shape)
-        and all(want in (-1, got) for want, got in zip(spec.shape, array.shape, strict=True))
+        len(shape) == len(spec.shape)
+        and all(want in (-1, got) for want, got in zip(spec.shape, shape, strict=True))
     ):
-        return array
+        return
     wanted = ", ".join("any" if size == -1 else str(size) for size in spec.shape)
-    raise InvalidArgumentError(
-        f"input {spec.name!r} must have shape [{wanted}], not {list(array.shape)}"
-    )
+    raise InvalidArgumentError(f"input {spec.name!r} must have shape [{wanted}], not {list(shape)}")
+
+
+def _names(specs: Sequence[TensorSpec]) -> str:
+    return listing(spec.name for spec in specs)

@@ -40,10 +40,22 @@ def stream_operation(request: type[Message]) -> Callable[[Stream], Stream]:
     return register
 
 
+def progress_operation(function: Callable[[Any, Context], Iterator[Message]]) -> Stream:
+    """Like ``operation``, for a generator of responses."""
+    kind = typing.get_type_hints(function)["request"]
+
+    @stream_operation(kind)
+    def serialized(requests: Iterator[Bytes], context: Context) -> Iterator[bytes]:
+        for response in function(parse(kind, next(requests)), context):
+            yield response.SerializeToString()
+
+    return serialized
+
+
 def invoke(method: Method, request: Any, context: Context) -> Any:
     """Serialized request to serialized response, or for a stream, iterators of them."""
     function = _functions[method.request]
-    if method.client_streaming or method.server_streaming:
+    if not method.one_to_one:
         return function(request, context)
     return function(parse(method.request, request), context).SerializeToString()
 

@@ -1,11 +1,13 @@
 """The two kinds of object that every worker holds: tensors and files."""
 
+import math
 import tempfile
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Self
 
-from outboard.wire.tensors import Array, Bytes, encoded_length
+from outboard.wire.tensors import Array, Bytes, DataTypeCode, dtype_code, encoded_length
 from outboard_workers.core.runtime.handles import Held
 
 
@@ -15,22 +17,49 @@ def footprint(array: Array) -> int:
 
 
 class ResidentTensor(Held):
-    """A writable, contiguous array in host memory, which frameworks use without a copy."""
+    """A writable, contiguous array in host memory. A worker may keep its own kind instead."""
 
     noun = "a tensor"
 
-    def __init__(self, array: Array, viewed: "ResidentTensor | None" = None) -> None:
-        self.array = array
-        self.parents = (viewed,) if viewed else ()
-        self._owner: ResidentTensor | None = viewed.owner if viewed else None
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    @property
+    def dtype(self) -> DataTypeCode:
+        return dtype_code(self._array.dtype)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._array.shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def read(self) -> Array:
+        """The elements, in the tensor's own memory where that is possible."""
+        return self._array
+
+    def write(self, source: Array) -> None:
+        """Overwrite with an array of the same type and shape, or with a scalar."""
+        self._array[...] = source
+
+    def view(self, position: int, limit: int, shape: tuple[int, ...]) -> "ResidentTensor":
+        return ResidentTensor(self._array.reshape(-1)[position:limit].reshape(shape)).sharing(self)
+
+    def sharing(self, other: "ResidentTensor") -> Self:
+        """Mark this tensor as living in the memory of another."""
+        self.parents = (other,)
+        self._owner = other.owner
+        return self
 
     @property
     def owner(self) -> "ResidentTensor":
         """The tensor that is charged for the memory."""
-        return self._owner or self
+        return self._owner if self.parents else self
 
     def nbytes(self) -> int:
-        return 0 if self._owner else footprint(self.array)
+        return 0 if self.parents else footprint(self._array)
 
 
 class StoredFile(Held):
@@ -38,8 +67,8 @@ class StoredFile(Held):
 
     noun = "a file"
 
-    def __init__(self, chunks: Iterable[Bytes]) -> None:
-        with tempfile.NamedTemporaryFile(prefix="upload-", delete=False) as file:
+    def __init__(self, chunks: Iterable[Bytes] = ()) -> None:
+        with tempfile.NamedTemporaryFile(delete=False) as file:
             self.path = Path(file.name)
             self._delete = weakref.finalize(self, self.path.unlink, missing_ok=True)
             try:
@@ -47,10 +76,9 @@ class StoredFile(Held):
             except BaseException:
                 self._delete()
                 raise
-            self.size = file.tell()
 
     def nbytes(self) -> int:
-        return self.size
+        return self.path.stat().st_size
 
     def close(self) -> None:
         self._delete()

@@ -31,7 +31,7 @@ def serve(table: OperationTable, front: Link) -> NoReturn:
 def _answer(method: Method, request: memoryview, context: Context, front: Link) -> None:
     context.begin_call()
     try:
-        if method.client_streaming or method.server_streaming:
+        if not method.one_to_one:
             for response in invoke(method, _requests(front), context):
                 _exchange(front, Kind.ITEM, response)
             reply = b""

@@ -7,153 +7,124 @@ import builtins
 import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import outboard.pytorch.v1.layers_pb2
 import outboard.v1.handle_pb2
 import outboard.v1.tensor_pb2
 import outboard.v1.transfer_pb2
+import sys
 import typing
+
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
-@typing.final
-class SgdOptions(google.protobuf.message.Message):
-    """SgdOptions holds the arguments of torch.optim.SGD. An absent field means the
-    runtime's default.
+class _ModelMode:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ModelModeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_ModelMode.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    MODEL_MODE_UNSPECIFIED: _ModelMode.ValueType  # 0
+    """Train mode for calls that record gradients and eval mode for the others, as
+    far as the model has them. Only the former change BatchNorm's statistics.
     """
+    MODEL_MODE_TRAIN: _ModelMode.ValueType  # 1
+    """Train mode for every call."""
+    MODEL_MODE_EVAL: _ModelMode.ValueType  # 2
+    """Eval mode for every call."""
+
+class ModelMode(_ModelMode, metaclass=_ModelModeEnumTypeWrapper):
+    """ModelMode decides how layers such as Dropout and BatchNorm behave."""
+
+MODEL_MODE_UNSPECIFIED: ModelMode.ValueType  # 0
+"""Train mode for calls that record gradients and eval mode for the others, as
+far as the model has them. Only the former change BatchNorm's statistics.
+"""
+MODEL_MODE_TRAIN: ModelMode.ValueType  # 1
+"""Train mode for every call."""
+MODEL_MODE_EVAL: ModelMode.ValueType  # 2
+"""Eval mode for every call."""
+global___ModelMode = ModelMode
+
+@typing.final
+class ModelOptions(google.protobuf.message.Message):
+    """ModelOptions says where and how a model runs."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    LR_FIELD_NUMBER: builtins.int
-    MOMENTUM_FIELD_NUMBER: builtins.int
-    DAMPENING_FIELD_NUMBER: builtins.int
-    WEIGHT_DECAY_FIELD_NUMBER: builtins.int
-    NESTEROV_FIELD_NUMBER: builtins.int
-    MAXIMIZE_FIELD_NUMBER: builtins.int
-    lr: builtins.float
-    """The learning rate."""
-    momentum: builtins.float
-    """How much of the previous update carries into the next."""
-    dampening: builtins.float
-    """How much of the gradient is withheld from the momentum."""
-    weight_decay: builtins.float
-    """The L2 penalty."""
-    nesterov: builtins.bool
-    """Use Nesterov momentum, which needs momentum and no dampening."""
-    maximize: builtins.bool
-    """Climb the loss instead of descending it."""
-    def __init__(
-        self,
-        *,
-        lr: builtins.float | None = ...,
-        momentum: builtins.float | None = ...,
-        dampening: builtins.float | None = ...,
-        weight_decay: builtins.float | None = ...,
-        nesterov: builtins.bool | None = ...,
-        maximize: builtins.bool | None = ...,
-    ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_dampening", b"_dampening", "_lr", b"_lr", "_maximize", b"_maximize", "_momentum", b"_momentum", "_nesterov", b"_nesterov", "_weight_decay", b"_weight_decay", "dampening", b"dampening", "lr", b"lr", "maximize", b"maximize", "momentum", b"momentum", "nesterov", b"nesterov", "weight_decay", b"weight_decay"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_dampening", b"_dampening", "_lr", b"_lr", "_maximize", b"_maximize", "_momentum", b"_momentum", "_nesterov", b"_nesterov", "_weight_decay", b"_weight_decay", "dampening", b"dampening", "lr", b"lr", "maximize", b"maximize", "momentum", b"momentum", "nesterov", b"nesterov", "weight_decay", b"weight_decay"]) -> None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_dampening", b"_dampening"]) -> typing.Literal["dampening"] | None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_lr", b"_lr"]) -> typing.Literal["lr"] | None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_maximize", b"_maximize"]) -> typing.Literal["maximize"] | None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_momentum", b"_momentum"]) -> typing.Literal["momentum"] | None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_nesterov", b"_nesterov"]) -> typing.Literal["nesterov"] | None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_weight_decay", b"_weight_decay"]) -> typing.Literal["weight_decay"] | None: ...
-
-global___SgdOptions = SgdOptions
-
-@typing.final
-class OptimizerOptions(google.protobuf.message.Message):
-    """OptimizerOptions picks an optimizer and sets its arguments."""
-
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    SGD_FIELD_NUMBER: builtins.int
-    @property
-    def sgd(self) -> global___SgdOptions:
-        """Stochastic gradient descent."""
-
-    def __init__(
-        self,
-        *,
-        sgd: global___SgdOptions | None = ...,
-    ) -> None: ...
-    def HasField(self, field_name: typing.Literal["kind", b"kind", "sgd", b"sgd"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["kind", b"kind", "sgd", b"sgd"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["sgd"] | None: ...
-
-global___OptimizerOptions = OptimizerOptions
-
-@typing.final
-class Loss(google.protobuf.message.Message):
-    """Loss picks a function of torch.nn.functional, applied to the model's first
-    output and the target.
+    DEVICE_FIELD_NUMBER: builtins.int
+    FROZEN_FIELD_NUMBER: builtins.int
+    AUTOCAST_FIELD_NUMBER: builtins.int
+    COMPILE_FIELD_NUMBER: builtins.int
+    device: builtins.str
+    """"cpu", "cuda:N", or "auto" for the first GPU if there is one. Empty: "cpu".
+    A GPU that does not exist fails with DEVICE_NOT_FOUND.
     """
-
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    NAME_FIELD_NUMBER: builtins.int
-    name: builtins.str
-    """Such as "cross_entropy" or "mse_loss". The suffix "_loss" may be left out."""
-    def __init__(
-        self,
-        *,
-        name: builtins.str = ...,
-    ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
-
-global___Loss = Loss
-
-@typing.final
-class LoadModelRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    FILE_FIELD_NUMBER: builtins.int
+    autocast: outboard.v1.tensor_pb2.DataType.ValueType
+    """BFLOAT16 or FLOAT16, to run under torch.autocast. Losses are not scaled, so
+    small gradients can vanish in FLOAT16.
+    """
+    compile: builtins.bool
+    """Use torch.compile. The first call, and the first with a new shape, are
+    slow, and the worker needs a C++ compiler.
+    """
     @property
-    def file(self) -> outboard.v1.transfer_pb2.File:
-        """A .pt2 file."""
+    def frozen(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Patterns of parameters not to train; see FreezeParametersRequest."""
 
     def __init__(
         self,
         *,
-        file: outboard.v1.transfer_pb2.File | None = ...,
+        device: builtins.str = ...,
+        frozen: collections.abc.Iterable[builtins.str] | None = ...,
+        autocast: outboard.v1.tensor_pb2.DataType.ValueType = ...,
+        compile: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["file", b"file"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["file", b"file"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["autocast", b"autocast", "compile", b"compile", "device", b"device", "frozen", b"frozen"]) -> None: ...
 
-global___LoadModelRequest = LoadModelRequest
+global___ModelOptions = ModelOptions
 
 @typing.final
-class LoadModelResponse(google.protobuf.message.Message):
+class ModelInfo(google.protobuf.message.Message):
+    """ModelInfo describes a model."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MODEL_FIELD_NUMBER: builtins.int
     INPUTS_FIELD_NUMBER: builtins.int
     OUTPUTS_FIELD_NUMBER: builtins.int
     PARAMETERS_FIELD_NUMBER: builtins.int
+    MODES_FIELD_NUMBER: builtins.int
+    DEVICE_FIELD_NUMBER: builtins.int
+    device: builtins.str
+    """Where it runs."""
     @property
     def model(self) -> outboard.v1.handle_pb2.Handle:
-        """The loaded model."""
+        """The model."""
 
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.TensorSpec]:
-        """The tensor arguments of the model's forward method."""
+        """The arguments of its forward method. TorchScript gives no types or shapes."""
 
     @property
     def outputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.TensorSpec]:
         """The results, named by their keys if the model returns a dict or a named
-        tuple, and otherwise "output", or "output_0", "output_1" and so on.
+        tuple, and otherwise "output", or "output_0", "output_1" and so on. Empty
+        for TorchScript, whose results are known only when it runs.
         """
 
     @property
     def parameters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.TensorSpec]:
         """The parameters. Tied ones appear once."""
+
+    @property
+    def modes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[global___ModelMode.ValueType]:
+        """The modes that it has."""
 
     def __init__(
         self,
@@ -162,11 +133,191 @@ class LoadModelResponse(google.protobuf.message.Message):
         inputs: collections.abc.Iterable[outboard.v1.tensor_pb2.TensorSpec] | None = ...,
         outputs: collections.abc.Iterable[outboard.v1.tensor_pb2.TensorSpec] | None = ...,
         parameters: collections.abc.Iterable[outboard.v1.tensor_pb2.TensorSpec] | None = ...,
+        modes: collections.abc.Iterable[global___ModelMode.ValueType] | None = ...,
+        device: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "model", b"model", "outputs", b"outputs", "parameters", b"parameters"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["device", b"device", "inputs", b"inputs", "model", b"model", "modes", b"modes", "outputs", b"outputs", "parameters", b"parameters"]) -> None: ...
+
+global___ModelInfo = ModelInfo
+
+@typing.final
+class LoadModelRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FILE_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    @property
+    def file(self) -> outboard.v1.transfer_pb2.File:
+        """The model."""
+
+    @property
+    def options(self) -> global___ModelOptions:
+        """Where and how it runs."""
+
+    def __init__(
+        self,
+        *,
+        file: outboard.v1.transfer_pb2.File | None = ...,
+        options: global___ModelOptions | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["file", b"file", "options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["file", b"file", "options", b"options"]) -> None: ...
+
+global___LoadModelRequest = LoadModelRequest
+
+@typing.final
+class LoadModelResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INFO_FIELD_NUMBER: builtins.int
+    @property
+    def info(self) -> global___ModelInfo:
+        """The loaded model."""
+
+    def __init__(
+        self,
+        *,
+        info: global___ModelInfo | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["info", b"info"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["info", b"info"]) -> None: ...
 
 global___LoadModelResponse = LoadModelResponse
+
+@typing.final
+class BuildModelRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INPUT_SHAPE_FIELD_NUMBER: builtins.int
+    LAYERS_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    @property
+    def input_shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The shape of one example, without the batch dimension."""
+
+    @property
+    def layers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.pytorch.v1.layers_pb2.Layer]:
+        """In order. Their weights are drawn, and named, as in a torch.nn.Sequential."""
+
+    @property
+    def options(self) -> global___ModelOptions:
+        """Where and how it runs."""
+
+    def __init__(
+        self,
+        *,
+        input_shape: collections.abc.Iterable[builtins.int] | None = ...,
+        layers: collections.abc.Iterable[outboard.pytorch.v1.layers_pb2.Layer] | None = ...,
+        options: global___ModelOptions | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["input_shape", b"input_shape", "layers", b"layers", "options", b"options"]) -> None: ...
+
+global___BuildModelRequest = BuildModelRequest
+
+@typing.final
+class BuildModelResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INFO_FIELD_NUMBER: builtins.int
+    @property
+    def info(self) -> global___ModelInfo:
+        """The new model."""
+
+    def __init__(
+        self,
+        *,
+        info: global___ModelInfo | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["info", b"info"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["info", b"info"]) -> None: ...
+
+global___BuildModelResponse = BuildModelResponse
+
+@typing.final
+class SetModelModeRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    MODE_FIELD_NUMBER: builtins.int
+    mode: global___ModelMode.ValueType
+    """The mode for later calls."""
+    @property
+    def model(self) -> outboard.v1.handle_pb2.Handle:
+        """The model."""
+
+    def __init__(
+        self,
+        *,
+        model: outboard.v1.handle_pb2.Handle | None = ...,
+        mode: global___ModelMode.ValueType = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["mode", b"mode", "model", b"model"]) -> None: ...
+
+global___SetModelModeRequest = SetModelModeRequest
+
+@typing.final
+class SetModelModeResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___SetModelModeResponse = SetModelModeResponse
+
+@typing.final
+class FreezeParametersRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    PATTERNS_FIELD_NUMBER: builtins.int
+    UNFREEZE_FIELD_NUMBER: builtins.int
+    unfreeze: builtins.bool
+    """Make the parameters trainable instead. An optimizer trains only those that
+    were trainable when it was made.
+    """
+    @property
+    def model(self) -> outboard.v1.handle_pb2.Handle:
+        """The model."""
+
+    @property
+    def patterns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Shell-style patterns of parameter names, such as "encoder.*". One that
+        matches nothing is an error.
+        """
+
+    def __init__(
+        self,
+        *,
+        model: outboard.v1.handle_pb2.Handle | None = ...,
+        patterns: collections.abc.Iterable[builtins.str] | None = ...,
+        unfreeze: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "patterns", b"patterns", "unfreeze", b"unfreeze"]) -> None: ...
+
+global___FreezeParametersRequest = FreezeParametersRequest
+
+@typing.final
+class FreezeParametersResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TRAINABLE_FIELD_NUMBER: builtins.int
+    @property
+    def trainable(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The names of all that are trainable now."""
+
+    def __init__(
+        self,
+        *,
+        trainable: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["trainable", b"trainable"]) -> None: ...
+
+global___FreezeParametersResponse = FreezeParametersResponse
 
 @typing.final
 class RunModelRequest(google.protobuf.message.Message):
@@ -176,10 +327,10 @@ class RunModelRequest(google.protobuf.message.Message):
     INPUTS_FIELD_NUMBER: builtins.int
     KEEP_OUTPUTS_FIELD_NUMBER: builtins.int
     keep_outputs: builtins.bool
-    """Return the outputs by handle."""
+    """Return the outputs by handle, on the model's device."""
     @property
     def model(self) -> outboard.v1.handle_pb2.Handle:
-        """A model from LoadModel."""
+        """The model."""
 
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.Tensor]:
@@ -222,7 +373,7 @@ class GetStateDictRequest(google.protobuf.message.Message):
     MODEL_FIELD_NUMBER: builtins.int
     @property
     def model(self) -> outboard.v1.handle_pb2.Handle:
-        """A model from LoadModel."""
+        """The model."""
 
     def __init__(
         self,
@@ -253,166 +404,126 @@ class GetStateDictResponse(google.protobuf.message.Message):
 global___GetStateDictResponse = GetStateDictResponse
 
 @typing.final
-class CreateOptimizerRequest(google.protobuf.message.Message):
+class ExportWeightsRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MODEL_FIELD_NUMBER: builtins.int
-    OPTIONS_FIELD_NUMBER: builtins.int
     @property
     def model(self) -> outboard.v1.handle_pb2.Handle:
-        """The model to train."""
-
-    @property
-    def options(self) -> global___OptimizerOptions:
-        """Which optimizer, with what arguments."""
+        """The model."""
 
     def __init__(
         self,
         *,
         model: outboard.v1.handle_pb2.Handle | None = ...,
-        options: global___OptimizerOptions | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["model", b"model", "options", b"options"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["model", b"model", "options", b"options"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model"]) -> None: ...
 
-global___CreateOptimizerRequest = CreateOptimizerRequest
+global___ExportWeightsRequest = ExportWeightsRequest
 
 @typing.final
-class CreateOptimizerResponse(google.protobuf.message.Message):
+class ExportWeightsResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    OPTIMIZER_FIELD_NUMBER: builtins.int
+    FILE_FIELD_NUMBER: builtins.int
     @property
-    def optimizer(self) -> outboard.v1.handle_pb2.Handle:
-        """The new optimizer."""
+    def file(self) -> outboard.v1.transfer_pb2.File:
+        """Tied weights are stored under each of their names."""
 
     def __init__(
         self,
         *,
-        optimizer: outboard.v1.handle_pb2.Handle | None = ...,
+        file: outboard.v1.transfer_pb2.File | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["optimizer", b"optimizer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["optimizer", b"optimizer"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["file", b"file"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["file", b"file"]) -> None: ...
 
-global___CreateOptimizerResponse = CreateOptimizerResponse
+global___ExportWeightsResponse = ExportWeightsResponse
 
 @typing.final
-class TrainStepRequest(google.protobuf.message.Message):
+class ImportWeightsRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    OPTIMIZER_FIELD_NUMBER: builtins.int
-    INPUTS_FIELD_NUMBER: builtins.int
-    TARGET_FIELD_NUMBER: builtins.int
-    LOSS_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    FILE_FIELD_NUMBER: builtins.int
+    TENSORS_FIELD_NUMBER: builtins.int
+    PARTIAL_FIELD_NUMBER: builtins.int
+    partial: builtins.bool
+    """Allow names to be missing, or unknown to the model. Shapes must still
+    match.
+    """
     @property
-    def optimizer(self) -> outboard.v1.handle_pb2.Handle:
-        """An optimizer from CreateOptimizer."""
+    def model(self) -> outboard.v1.handle_pb2.Handle:
+        """The model."""
 
     @property
-    def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.Tensor]:
-        """One tensor for each input of its model."""
+    def file(self) -> outboard.v1.transfer_pb2.File:
+        """A safetensors file, or a checkpoint."""
 
     @property
-    def target(self) -> outboard.v1.tensor_pb2.Tensor:
-        """What the model should have returned, or the class indices."""
-
-    @property
-    def loss(self) -> global___Loss:
-        """The function to minimize."""
+    def tensors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.Tensor]:
+        """In place of a file: tensors named as in the state_dict."""
 
     def __init__(
         self,
         *,
-        optimizer: outboard.v1.handle_pb2.Handle | None = ...,
-        inputs: collections.abc.Iterable[outboard.v1.tensor_pb2.Tensor] | None = ...,
-        target: outboard.v1.tensor_pb2.Tensor | None = ...,
-        loss: global___Loss | None = ...,
+        model: outboard.v1.handle_pb2.Handle | None = ...,
+        file: outboard.v1.transfer_pb2.File | None = ...,
+        tensors: collections.abc.Iterable[outboard.v1.tensor_pb2.Tensor] | None = ...,
+        partial: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["loss", b"loss", "optimizer", b"optimizer", "target", b"target"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "loss", b"loss", "optimizer", b"optimizer", "target", b"target"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["file", b"file", "model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["file", b"file", "model", b"model", "partial", b"partial", "tensors", b"tensors"]) -> None: ...
 
-global___TrainStepRequest = TrainStepRequest
+global___ImportWeightsRequest = ImportWeightsRequest
 
 @typing.final
-class TrainStepResponse(google.protobuf.message.Message):
+class ImportWeightsResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    LOSS_FIELD_NUMBER: builtins.int
-    loss: builtins.float
-    """The loss before the update."""
-    def __init__(
-        self,
-        *,
-        loss: builtins.float = ...,
-    ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["loss", b"loss"]) -> None: ...
-
-global___TrainStepResponse = TrainStepResponse
-
-@typing.final
-class GetLearningRateRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    OPTIMIZER_FIELD_NUMBER: builtins.int
+    MISSING_FIELD_NUMBER: builtins.int
+    UNEXPECTED_FIELD_NUMBER: builtins.int
     @property
-    def optimizer(self) -> outboard.v1.handle_pb2.Handle:
-        """An optimizer from CreateOptimizer."""
+    def missing(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The model's names that were not given."""
 
-    def __init__(
-        self,
-        *,
-        optimizer: outboard.v1.handle_pb2.Handle | None = ...,
-    ) -> None: ...
-    def HasField(self, field_name: typing.Literal["optimizer", b"optimizer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["optimizer", b"optimizer"]) -> None: ...
-
-global___GetLearningRateRequest = GetLearningRateRequest
-
-@typing.final
-class GetLearningRateResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    LR_FIELD_NUMBER: builtins.int
-    lr: builtins.float
-    """The current rate."""
-    def __init__(
-        self,
-        *,
-        lr: builtins.float = ...,
-    ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["lr", b"lr"]) -> None: ...
-
-global___GetLearningRateResponse = GetLearningRateResponse
-
-@typing.final
-class SetLearningRateRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    OPTIMIZER_FIELD_NUMBER: builtins.int
-    LR_FIELD_NUMBER: builtins.int
-    lr: builtins.float
-    """A finite rate, zero or more."""
     @property
-    def optimizer(self) -> outboard.v1.handle_pb2.Handle:
-        """An optimizer from CreateOptimizer."""
+    def unexpected(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The given names that the model lacks."""
 
     def __init__(
         self,
         *,
-        optimizer: outboard.v1.handle_pb2.Handle | None = ...,
-        lr: builtins.float = ...,
+        missing: collections.abc.Iterable[builtins.str] | None = ...,
+        unexpected: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["optimizer", b"optimizer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["lr", b"lr", "optimizer", b"optimizer"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["missing", b"missing", "unexpected", b"unexpected"]) -> None: ...
 
-global___SetLearningRateRequest = SetLearningRateRequest
+global___ImportWeightsResponse = ImportWeightsResponse
 
 @typing.final
-class SetLearningRateResponse(google.protobuf.message.Message):
+class SeedRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SEED_FIELD_NUMBER: builtins.int
+    seed: builtins.int
+    """The seed."""
+    def __init__(
+        self,
+        *,
+        seed: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["seed", b"seed"]) -> None: ...
+
+global___SeedRequest = SeedRequest
+
+@typing.final
+class SeedResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     def __init__(
         self,
     ) -> None: ...
 
-global___SetLearningRateResponse = SetLearningRateResponse
+global___SeedResponse = SeedResponse

@@ -20,7 +20,7 @@ def create(request: pb.CreateTensorRequest, context: Context) -> pb.CreateTensor
     dtype, shape = numpy_dtype(request.zeros.dtype), tuple(request.zeros.shape)
     context.handles.make_room(element_count(shape) * dtype.itemsize)
     zeros = np.full(shape, b"", object) if dtype.hasobject else np.zeros(shape, dtype)
-    return pb.CreateTensorResponse(tensor=context.resident(ResidentTensor(zeros)))
+    return pb.CreateTensorResponse(tensor=context.resident(context.runtime.hold(zeros)))
 
 
 @operation
@@ -31,30 +31,30 @@ def read(request: pb.ReadTensorRequest, context: Context) -> pb.ReadTensorRespon
 @operation
 def view(request: pb.ViewTensorRequest, context: Context) -> pb.ViewTensorResponse:
     viewed = context.handles.get(request.tensor, ResidentTensor)
-    capacity = viewed.array.size
+    capacity = viewed.size
     limit = request.limit if request.HasField("limit") else capacity
     if not 0 <= request.position <= limit <= capacity:
         raise InvalidArgumentError(
             f"a view needs 0 <= position <= limit <= capacity, and these are "
             f"{request.position}, {limit} and {capacity}"
         )
-    elements = viewed.array.reshape(-1)[request.position : limit]
-    if request.HasField("shape"):
-        shape = list(request.shape.dims)
-        element_count([1 if size == -1 else size for size in shape])
-        try:
-            elements = elements.reshape(shape)
-        except ValueError:
-            raise InvalidArgumentError(f"{elements.size} elements do not fill {shape}") from None
-    return pb.ViewTensorResponse(tensor=context.resident(ResidentTensor(elements, viewed)))
+    count = limit - request.position
+    shape = list(request.shape.dims) if request.HasField("shape") else [count]
+    known = element_count([1 if size == -1 else size for size in shape])
+    if shape.count(-1) == 1 and known and count % known == 0:
+        shape[shape.index(-1)] = count // known
+    elif -1 in shape or known != count:
+        raise InvalidArgumentError(f"{count} elements do not fill the shape {shape}")
+    elements = viewed.view(request.position, limit, tuple(shape))
+    return pb.ViewTensorResponse(tensor=context.resident(elements))
 
 
 @operation
 def fill(request: pb.FillTensorRequest, context: Context) -> pb.FillTensorResponse:
     tensor = context.handles.get(request.tensor, ResidentTensor)
-    dtype = tensor.array.dtype
+    dtype = numpy_dtype(tensor.dtype)
     if request.HasField("value"):
-        value = context.array(request.value, dtype_code(dtype), "the value")
+        value = context.array(request.value, tensor.dtype, "the value")
         if value.size != 1:
             raise InvalidArgumentError(f"the value must be one element, not {value.size}")
     else:
@@ -66,13 +66,13 @@ def fill(request: pb.FillTensorRequest, context: Context) -> pb.FillTensorRespon
 @operation
 def copy(request: pb.CopyTensorRequest, context: Context) -> pb.CopyTensorResponse:
     tensor = context.handles.get(request.destination, ResidentTensor)
-    source = context.array(request.source, dtype_code(tensor.array.dtype), "the source")
-    if source.size != tensor.array.size:
+    source = context.array(request.source, tensor.dtype, "the source")
+    if source.size != tensor.size:
         raise InvalidArgumentError(
-            f"the source has {source.size} elements and the destination {tensor.array.size}; "
+            f"the source has {source.size} elements and the destination {tensor.size}; "
             "take a view of the larger"
         )
-    _overwrite(tensor, source.reshape(tensor.array.shape), context)
+    _overwrite(tensor, source.reshape(tensor.shape), context)
     return pb.CopyTensorResponse()
 
 
@@ -102,9 +102,9 @@ def _units(array: Array) -> Array:
 
 def _overwrite(tensor: ResidentTensor, source: Array, context: Context) -> None:
     if not source.dtype.hasobject:
-        tensor.array[...] = source
+        tensor.write(source)
         return
-    repeats = tensor.array.size // max(source.size, 1)
-    context.handles.make_room(footprint(source) * repeats - footprint(tensor.array))
-    tensor.array[...] = source
+    repeats = tensor.size // max(source.size, 1)
+    context.handles.make_room(footprint(source) * repeats - footprint(tensor.read()))
+    tensor.write(source)
     context.handles.remeasure(tensor.owner)

@@ -25,7 +25,7 @@ def upload(requests: Iterator[Bytes], context: Context) -> Iterator[bytes]:
         context.handles.make_room(header.size)
         memory = np.empty(header.size, np.uint8).data
         chunks.gather(arriving, memory)
-        held = ResidentTensor(tensors.decode(dtype, shape, memory))
+        held = context.runtime.hold(tensors.decode(dtype, shape, memory))
     else:
         context.handles.make_room(header.size)
         held = StoredFile(arriving)
@@ -37,11 +37,11 @@ def download(requests: Iterator[Bytes], context: Context) -> Iterator[bytes]:
     request: pb.DownloadRequest = parse(pb.DownloadRequest, next(requests))
     held = context.handles.get(request.handle, Held)
     if isinstance(held, ResidentTensor):
-        data = tensors.encode(held.array)
-        spec = TensorSpec(dtype=tensors.dtype_code(held.array.dtype), shape=held.array.shape)
+        data = tensors.encode(held.read())
+        spec = TensorSpec(dtype=held.dtype, shape=held.shape)
         yield from chunks.send(pb.TransferHeader(size=len(data), tensor=spec), chunks.split(data))
     elif isinstance(held, StoredFile):
         with held.path.open("rb") as file:
-            yield from chunks.send(pb.TransferHeader(size=held.size), chunks.split_file(file))
+            yield from chunks.send(pb.TransferHeader(size=held.nbytes()), chunks.split_file(file))
     else:
         raise InvalidArgumentError(f"only tensors and files download, and this is {held.noun}")

@@ -1,0 +1,97 @@
+"""``outboard export``."""
+
+import importlib
+import re
+import runpy
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from outboard import pytorch
+from outboard.cli import data, display
+from outboard.errors import InvalidArgumentError, InvalidModelError, OutboardError
+
+_SHAPE = re.compile(r"(?:(?P<dtype>[a-z]\w*):)?(?P<dims>[0-9]{1,9}(?:[,x][0-9]{1,9})*)")
+
+
+@click.command()
+@click.argument("source", metavar="MODULE:NAME")
+@click.argument("output", type=click.Path(dir_okay=False, path_type=Path))
+@click.option(
+    "--input",
+    "examples",
+    multiple=True,
+    required=True,
+    metavar="[NAME=]EXAMPLE",
+    help="An example of one input: a shape such as 2,3,32,32 or int64:2,128, or a .npy file.",
+)
+@click.option(
+    "--weights",
+    type=click.Path(exists=True, dir_okay=False),
+    help="A state dict, as safetensors or .pth.",
+)
+@click.option("--static", is_flag=True, help="Fix the batch size at the example's.")
+def export(
+    source: str, output: Path, examples: tuple[str, ...], weights: str | None, static: bool
+) -> None:
+    """Write a PyTorch module's train and eval graphs into one bundle.
+
+    MODULE is a Python file or an importable name. NAME is a module in it, or a class or function
+    that makes one when called with no arguments.
+    """
+    pytorch.require_torch()
+    with display.working(f"Exporting {source}"):
+        named = [_example(each) for each in examples]
+        if len({bool(name) for name, _ in named}) > 1:
+            raise click.UsageError("name every --input, or none")
+        example = dict(named) if named[0][0] else tuple(value for _, value in named)
+        try:
+            module = _find_module(source)
+            if weights:
+                _load_weights(module, weights)
+        except OutboardError:
+            raise
+        except Exception as error:  # The user's own code can raise anything.
+            raise InvalidModelError(f"cannot make the module {source}: {error!r}") from error
+        pytorch.export(module, example, output, dynamic_shapes=() if static else None)
+    display.say(f"Wrote {output}, with train and eval mode.")
+
+
+def _example(text: str) -> tuple[str, Any]:
+    import torch
+
+    name, _, source = ("", "", text) if Path(text).exists() else text.rpartition("=")
+    if not (shape := _SHAPE.fullmatch(source)):
+        return name, data.read_data(source)
+    dtype = vars(torch).get(shape["dtype"] or "float32")
+    if not isinstance(dtype, torch.dtype):
+        raise InvalidArgumentError(f"PyTorch has no type {shape['dtype']!r}")
+    return name, torch.zeros([int(size) for size in re.split("[,x]", shape["dims"])], dtype=dtype)
+
+
+def _find_module(source: str) -> Any:
+    import torch
+
+    place, _, name = source.rpartition(":")
+    if not place:
+        raise InvalidArgumentError(
+            f"{source!r} should look like model.py:Net or package.module:make"
+        )
+    is_file = place.endswith(".py")
+    sys.path.insert(0, str(Path(place).parent if is_file else Path.cwd()))
+    names = runpy.run_path(place) if is_file else vars(importlib.import_module(place))
+    if name not in names:
+        raise InvalidArgumentError(f"{place} has nothing called {name!r}")
+    return names[name] if isinstance(names[name], torch.nn.Module) else names[name]()
+
+
+def _load_weights(module: Any, path: str) -> None:
+    import safetensors.torch
+    import torch
+
+    if path.endswith(".safetensors"):
+        safetensors.torch.load_model(module, path)
+    else:
+        module.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))

@@ -1,0 +1,180 @@
+"""``outboard train``."""
+
+import json
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from outboard import pytorch
+from outboard.cli import data, display
+from outboard.cli.connecting import client_for
+from outboard.errors import InvalidArgumentError
+from outboard.pytorch._options import OPTIMIZERS
+from outboard.pytorch.v1.training_pb2 import FitResponse, Metrics
+from outboard.wire.tensors import Array, dtype_named, numpy_dtype
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_NEW_FILE = click.Path(dir_okay=False, path_type=Path)
+_TARGET_NAMES = ("y", "target", "targets", "labels", "label", "arr_1")
+_OWN_LOSS = "own"
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        return name, value
+
+
+@click.command()
+@click.argument("model_file", metavar="MODEL", type=_FILE)
+@click.argument("data_file", metavar="DATA.npz", type=_FILE)
+@click.option("--target", help="The array of targets. Default: y, target or labels.")
+@click.option(
+    "--loss",
+    help=f"Default: cross_entropy for integer targets, mse for others, and '{_OWN_LOSS}' for none.",
+)
+@click.option(
+    "--optimizer",
+    "kind",
+    type=click.Choice(list(OPTIMIZERS), case_sensitive=False),
+    default="adamw",
+    show_default=True,
+)
+@click.option("--lr", type=float, help="Default: the optimizer's.")
+@click.option(
+    "--set",
+    "settings",
+    type=_setting,
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="Another option of the optimizer.",
+)
+@click.option("--epochs", type=click.IntRange(min=1), default=1, show_default=True)
+@click.option("--batch-size", type=click.IntRange(min=1), default=32, show_default=True)
+@click.option("--validation", type=_FILE, help="A second .npz, evaluated after each epoch.")
+@click.option("--freeze", multiple=True, metavar="PATTERN", help="Parameters not to train.")
+@click.option("--device", default="cpu", show_default=True, help="cpu, cuda:N or auto.")
+@click.option("--seed", type=click.IntRange(min=0))
+@click.option(
+    "--checkpoint", type=_NEW_FILE, help="Written after each epoch, and resumed from if it exists."
+)
+@click.option("-o", "--output", type=_NEW_FILE, help="Save the weights as safetensors.")
+@display.json_option
+def train(model_file: Path, data_file: Path, **given: Any) -> None:
+    """Train a PyTorch model on the arrays of a .npz file, named after the model's inputs."""
+    try:
+        settings = {"lr": given["lr"], **dict(given["settings"])}
+        options = OPTIMIZERS[given["kind"]](**settings)
+    except TypeError as error:
+        raise click.BadParameter(str(error), param_hint="--set") from None
+    checkpoint, output, batch_size = given["checkpoint"], given["output"], given["batch_size"]
+    for path in filter(None, (checkpoint, output)):
+        if not path.resolve().parent.is_dir():  # Better now than after the training.
+            raise InvalidArgumentError(f"cannot write {path}: its folder does not exist")
+
+    with client_for("pytorch") as client, display.working("Loading") as show:
+        worker = client.pytorch
+        if given["seed"] is not None:
+            worker.seed(given["seed"])
+        model = worker.load(model_file, device=given["device"], frozen=given["freeze"])
+        upload = partial(_upload, worker, model, given["target"])
+        inputs, target = examples = upload(data_file)
+        validation = upload(given["validation"]) if given["validation"] else None
+        loss = _loss_for(given["loss"], target)
+        optimizer = worker.optimizer(model, options)
+        if checkpoint and checkpoint.exists():
+            optimizer.load_checkpoint(checkpoint)
+        count = next(iter(inputs.values())).shape[0]
+        history: list[dict[str, Any]] = []
+        for epoch in range(optimizer.state().epochs + 1, given["epochs"] + 1):
+            (result,) = optimizer.fit(
+                inputs,
+                target,
+                loss=loss,
+                batch_size=batch_size,
+                drop_last=count > batch_size and count % batch_size == 1,  # For BatchNorm's sake.
+                validation=validation,
+                on_progress=partial(_show_progress, show, epoch, given["epochs"]),
+            )
+            measured = _metrics(result.validation) if validation else None
+            history.append({"epoch": epoch, "loss": result.loss, "validation": measured})
+            if checkpoint:
+                optimizer.save_checkpoint(checkpoint)
+        if output:
+            model.save_weights(output)
+        show(description="Evaluating", total=None)
+        final = _metrics(model.evaluate(*validation or examples, loss=loss, batch_size=batch_size))
+    if given["as_json"]:
+        display.print_json({"epochs": history, "evaluation": final})
+        return
+    rows = ((e["epoch"], f"{e['loss']:.4f}", _summary(e["validation"])) for e in history)
+    display.table(("Epoch", "Training loss", "Validation" if validation else ""), rows)
+    display.say(f"On the {'validation' if validation else 'training'} data: {_summary(final)}")
+    if not (output or checkpoint):
+        display.warn("the trained weights were not saved; pass -o or --checkpoint")
+
+
+def _upload(
+    worker: pytorch.PyTorch, model: pytorch.Model, target_name: str | None, path: Path
+) -> tuple[dict[str, Any], Any]:
+    arrays = data.read_data(str(path))
+    if not isinstance(arrays, dict):
+        arrays = {"x": arrays}
+    arrays = {name: np.asarray(array) for name, array in arrays.items()}
+    names = [spec.name for spec in model.inputs]
+    found = (
+        [target_name]
+        if target_name
+        else [n for n in _TARGET_NAMES if n in arrays and n not in names]
+    )
+    if found and found[0] not in arrays:
+        raise InvalidArgumentError(f"{path} holds {list(arrays)}, and no {found[0]!r}")
+    target = worker.tensor(arrays.pop(found[0])) if found else None
+    if len(arrays) == len(names) == 1:
+        arrays = dict(zip(names, arrays.values(), strict=True))
+    if not set(names) <= arrays.keys() or not all(arrays[name].ndim for name in names):
+        raise InvalidArgumentError(
+            f"{path} holds {list(arrays)}, and needs rows of {names} and a target; see --target"
+        )
+    return {s.name: worker.tensor(_as_type(arrays[s.name], s.dtype)) for s in model.inputs}, target
+
+
+def _as_type(array: Array, dtype: str) -> Array:
+    """NumPy's habit is float64, and a model's is not."""
+    wanted = np.dtype(np.float32) if dtype == "unknown" else numpy_dtype(dtype_named(dtype))
+    widens = array.dtype.kind == wanted.kind == "i" and np.can_cast(array.dtype, wanted)
+    return array.astype(wanted) if widens or array.dtype.kind == wanted.kind == "f" else array
+
+
+def _loss_for(chosen: str | None, target: Any) -> str | None:
+    if chosen or target is None:
+        return None if chosen == _OWN_LOSS else chosen
+    return "cross_entropy" if "int" in target.dtype else "mse"
+
+
+def _show_progress(show: Callable[..., None], epoch: int, epochs: int, now: FitResponse) -> None:
+    show(
+        description=f"Epoch {epoch} of {epochs}, loss {now.loss:.4f}",
+        completed=(epoch - 1) * now.batches + now.batches_done,
+        total=epochs * now.batches,
+    )
+
+
+def _metrics(metrics: Metrics) -> dict[str, float | None]:
+    return {
+        "loss": metrics.loss,
+        "accuracy": metrics.accuracy if metrics.HasField("accuracy") else None,
+    }
+
+
+def _summary(metrics: Mapping[str, Any] | None) -> str:
+    if not metrics:
+        return ""
+    accuracy = "" if metrics["accuracy"] is None else f", accuracy {metrics['accuracy']:.1%}"
+    return f"loss {metrics['loss']:.4f}{accuracy}"

@@ -1,0 +1,144 @@
+"""A model in the PyTorch worker."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+from outboard._client import transfer
+from outboard._client.arrays import specs
+from outboard._client.files import FilePath, FileSource
+from outboard._client.operands import Operands, fetch_named
+from outboard._client.operation import Driver, M, Steps, operation
+from outboard._client.tensor import Tensor, checked_arguments
+from outboard._client.worker import Runnable
+from outboard.pytorch import _messages as messages
+from outboard.pytorch.v1 import autograd_pb2, training_pb2
+from outboard.pytorch.v1 import pytorch_pb2 as pb
+from outboard.wire.tensors import Array
+
+_MODE_NAMES: dict[int, Literal["train", "eval"]] = {
+    pb.MODEL_MODE_TRAIN: "train",
+    pb.MODEL_MODE_EVAL: "eval",
+}
+
+
+class Model(Runnable[M]):
+    """Until ``train`` or ``eval`` is called, it trains in train mode and infers in eval mode."""
+
+    def __init__(self, driver: Driver, info: pb.ModelInfo) -> None:
+        super().__init__(driver, info.model)
+        self.inputs = specs(info.inputs)
+        self.outputs = specs(info.outputs)
+        self.parameters = specs(info.parameters)
+        self.modes = tuple(_MODE_NAMES[mode] for mode in info.modes)
+        self.device = info.device
+
+    @operation
+    def run(self, inputs: Any) -> Steps[dict[str, Array]]:
+        """Run on an array, or a dict of arrays by input name. Returns the outputs by name."""
+        return self._run(pb.RunModelRequest, inputs)
+
+    @operation
+    def run_resident(self, inputs: Any) -> Steps[dict[str, Tensor[M]]]:
+        """Like ``run``, but the outputs stay in the worker."""
+        return self._run_resident(pb.RunModelRequest, inputs)
+
+    @operation
+    def forward(self, inputs: Any) -> Steps[dict[str, Tensor[M]]]:
+        """Like ``run_resident``, but the outputs can be passed to ``backward``."""
+        with Operands(self._driver) as operands:
+            reply: autograd_pb2.ForwardResponse = yield autograd_pb2.ForwardRequest(
+                model=self._handle, inputs=operands.inputs(inputs)
+            )
+        return {output.name: Tensor(self._driver, output) for output in reply.outputs}
+
+    @operation
+    def gradients(self) -> Steps[dict[str, Array]]:
+        """By parameter name, for those that have one."""
+        reply: autograd_pb2.GetGradientsResponse = yield autograd_pb2.GetGradientsRequest(
+            owner=self._handle
+        )
+        return fetch_named(self._driver.lease, reply.gradients)
+
+    @operation
+    def evaluate(
+        self,
+        inputs: Any,
+        target: Any = None,
+        *,
+        loss: str | messages.Loss | None = None,
+        batch_size: int = 0,
+    ) -> Steps[training_pb2.Metrics]:
+        """The ``loss`` over a data set, and the ``accuracy`` if the targets are classes."""
+        with Operands(self._driver) as operands, checked_arguments():
+            reply: training_pb2.EvaluateResponse = yield training_pb2.EvaluateRequest(
+                model=self._handle,
+                data=messages.data_set(inputs, target, operands),
+                loss=messages.loss_message(loss, operands),
+                batch_size=batch_size,
+            )
+        return reply.metrics
+
+    @operation
+    def train(self) -> Steps[None]:
+        """Use train mode for every call."""
+        yield pb.SetModelModeRequest(model=self._handle, mode=pb.MODEL_MODE_TRAIN)
+
+    @operation
+    def eval(self) -> Steps[None]:
+        """Use eval mode for every call, training too."""
+        yield pb.SetModelModeRequest(model=self._handle, mode=pb.MODEL_MODE_EVAL)
+
+    @operation
+    def auto_mode(self) -> Steps[None]:
+        """Undo ``train`` or ``eval``."""
+        yield pb.SetModelModeRequest(model=self._handle)
+
+    @operation
+    def freeze(self, patterns: str | Iterable[str]) -> Steps[list[str]]:
+        """Stop training the parameters that match, as in "encoder.*". Returns the trainable."""
+        return self._freeze(patterns, unfreeze=False)
+
+    @operation
+    def unfreeze(self, patterns: str | Iterable[str]) -> Steps[list[str]]:
+        """An optimizer that was made while they were frozen still leaves them alone."""
+        return self._freeze(patterns, unfreeze=True)
+
+    @operation
+    def state_dict(self) -> Steps[dict[str, Array]]:
+        reply: pb.GetStateDictResponse = yield pb.GetStateDictRequest(model=self._handle)
+        return fetch_named(self._driver.lease, reply.tensors)
+
+    @operation
+    def load_state_dict(
+        self, state: Mapping[str, Any], *, strict: bool = True
+    ) -> Steps[pb.ImportWeightsResponse]:
+        """All or nothing. Without ``strict``, the reply lists ``missing`` and ``unexpected``."""
+        with Operands(self._driver) as operands:
+            reply: pb.ImportWeightsResponse = yield pb.ImportWeightsRequest(
+                model=self._handle, tensors=operands.inputs(state), partial=not strict
+            )
+        return reply
+
+    @operation
+    def save_weights(self, path: FilePath) -> Steps[None]:
+        """Write the state dict as a safetensors file."""
+        reply: pb.ExportWeightsResponse = yield pb.ExportWeightsRequest(model=self._handle)
+        transfer.save_file(self._driver.lease, reply.file, path)
+
+    @operation
+    def load_weights(
+        self, file: FileSource, *, strict: bool = True
+    ) -> Steps[pb.ImportWeightsResponse]:
+        """Like ``load_state_dict``, from a safetensors file or a checkpoint."""
+        with Operands(self._driver) as operands:
+            reply: pb.ImportWeightsResponse = yield pb.ImportWeightsRequest(
+                model=self._handle, file=operands.file(file), partial=not strict
+            )
+        return reply
+
+    def _freeze(self, patterns: str | Iterable[str], unfreeze: bool) -> Steps[list[str]]:
+        with checked_arguments():
+            reply: pb.FreezeParametersResponse = yield pb.FreezeParametersRequest(
+                model=self._handle, patterns=messages.patterns(patterns), unfreeze=unfreeze
+            )
+        return list(reply.trainable)

@@ -1,0 +1,204 @@
+"""Checkpoints: one safetensors file, with no pickle in it.
+
+The weights are under their own names, so plain PyTorch can load them. Every other tensor is under
+"outboard/N". The metadata holds the version, a JSON document that refers to those tensors, and a
+SHA-256 of the document and all tensors.
+"""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from google.protobuf.json_format import MessageToDict, ParseDict
+
+from outboard.errors import InvalidArgumentError, InvalidCheckpointError
+from outboard.pytorch.v1.training_pb2 import Recipe
+from outboard_workers.core.runtime.operations import failing_as
+from outboard_workers.core.runtime.residents import StoredFile
+from outboard_workers.pytorch import devices, options, weights
+from outboard_workers.pytorch.model import Model
+from outboard_workers.pytorch.optimizer import Optimizer
+
+VERSION = 1
+_VERSION_KEY, _DOCUMENT_KEY, _DIGEST_KEY = (
+    "outboard.checkpoint",
+    "outboard.state",
+    "outboard.sha256",
+)
+_PREFIX = "outboard/"
+_COUNTERS = ("steps", "batches", "epochs", "accumulated")
+
+
+def save(optimizer: Optimizer) -> StoredFile:
+    tensors = _weights_of(optimizer)
+    parameters = optimizer.parameters
+    state = {
+        "kind": optimizer.kind,
+        "groups": optimizer.groups,
+        "recipe": MessageToDict(optimizer.recipe, preserving_proto_field_name=True),
+        "counters": {name: getattr(optimizer, name) for name in _COUNTERS},
+        "options": [_without_params(group) for group in optimizer.native.param_groups],
+        "state": {
+            n: optimizer.native.state[p]
+            for n, p in parameters.items()
+            if p in optimizer.native.state
+        },
+        "gradients": {n: p.grad for n, p in parameters.items() if optimizer.accumulated},
+        "scheduler": optimizer.schedule and optimizer.schedule.native.state_dict(),
+        "random": devices.get_random_state(optimizer.device),
+    }
+    document = json.dumps(_flatten(state, tensors))
+    return weights.write(
+        tensors,
+        {
+            _VERSION_KEY: str(VERSION),
+            _DOCUMENT_KEY: document,
+            _DIGEST_KEY: _digest(document, tensors),
+        },
+    )
+
+
+def restore(optimizer: Optimizer, path: Path) -> None:
+    tensors, metadata = weights.read(path)
+    if _VERSION_KEY not in metadata:
+        raise InvalidCheckpointError(
+            "this file has weights but is no checkpoint; load it as weights"
+        )
+    given, targets = weights_in(tensors, metadata), _weights_of(optimizer)
+    weights.compare(targets, given)
+    with failing_as(InvalidCheckpointError, "the checkpoint's state is not valid"):
+        saved = _unflatten(json.loads(metadata[_DOCUMENT_KEY]), tensors)
+        for what, theirs, ours in (
+            ("kind of optimizer", saved["kind"], optimizer.kind),
+            ("grouping of parameters", saved["groups"], optimizer.groups),
+            (
+                "scheduler, clipping or accumulation",
+                ParseDict(saved["recipe"], Recipe()),
+                optimizer.recipe,
+            ),
+            (
+                "type of weights",
+                {n: t.dtype for n, t in given.items()},
+                {n: targets[n].dtype for n in given},
+            ),
+        ):
+            if theirs != ours:
+                raise InvalidCheckpointError(
+                    f"the checkpoint has another {what}; make the optimizer as it was made then"
+                )
+        groups = [_validated(optimizer, group) for group in saved["options"]]
+        state = {
+            optimizer.parameters[name]: _on_device(
+                saved["state"][name], optimizer.parameters[name], group
+            )
+            for names, group in zip(optimizer.groups, saved["options"], strict=True)
+            for name in names
+            if name in saved["state"]
+        }
+        counters = {name: int(saved["counters"][name]) for name in _COUNTERS}
+        devices.set_random_state(saved["random"], optimizer.device)  # The last step that can fail.
+
+    weights.overwrite(targets, given)
+    # Not load_state_dict, which would round float32 state to the type of its parameter.
+    optimizer.native.state.clear()
+    optimizer.native.state.update(state)
+    for number, group in enumerate(groups):
+        optimizer.group(number).update(saved["options"][number])
+        optimizer.set_group(number, group)
+    if optimizer.schedule:
+        optimizer.schedule.native.load_state_dict(saved["scheduler"])
+    for name, parameter in optimizer.parameters.items():
+        gradient = saved["gradients"].get(name)
+        parameter.grad = None if gradient is None else gradient.to(parameter.device)
+    vars(optimizer).update(counters)
+
+
+def weights_in(
+    tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]
+) -> dict[str, torch.Tensor]:
+    """The weights of a safetensors file. If it is a checkpoint, it is verified first."""
+    if _VERSION_KEY in metadata:
+        if metadata[_VERSION_KEY] != str(VERSION):
+            raise InvalidCheckpointError(
+                f"this worker reads checkpoints of version {VERSION}, and this one is of version "
+                f"{metadata[_VERSION_KEY]}; upgrade the worker"
+            )
+        if metadata.get(_DIGEST_KEY) != _digest(metadata.get(_DOCUMENT_KEY, ""), tensors):
+            raise InvalidCheckpointError("the checkpoint is damaged: its checksum does not match")
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith(_PREFIX)}
+
+
+def _weights_of(optimizer: Optimizer) -> dict[str, torch.Tensor]:
+    owner = optimizer.parents[0]
+    named = (
+        owner.module.state_dict(keep_vars=True)
+        if isinstance(owner, Model)
+        else optimizer.parameters
+    )
+    if any(name.startswith(_PREFIX) for name in named):
+        raise InvalidArgumentError(f"a checkpoint keeps names that start with {_PREFIX} for itself")
+    return dict(named)
+
+
+def _without_params(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in group.items() if name != "params"}
+
+
+def _validated(optimizer: Optimizer, group: Mapping[str, Any]) -> options.Options:
+    defaults = options.defaults_of(optimizer.kind)
+    arguments = {name: group.get(name, default) for name, default in defaults.items()}
+    return options.validate(optimizer.kind, arguments, optimizer.device)
+
+
+def _on_device(state: Any, parameter: torch.Tensor, group: Mapping[str, Any], key: str = "") -> Any:
+    if isinstance(state, dict):
+        return {k: _on_device(v, parameter, group, k) for k, v in state.items()}
+    if isinstance(state, list):
+        return [_on_device(each, parameter, group) for each in state]
+    # PyTorch counts on the CPU, unless a kernel does the counting.
+    stays = key in ("step", "mu_product") and not (group.get("fused") or group.get("capturable"))
+    return state.to(parameter.device) if torch.is_tensor(state) and not stays else state
+
+
+def _digest(document: str, tensors: Mapping[str, torch.Tensor]) -> str:
+    digest = hashlib.sha256(document.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(json.dumps([name, str(tensor.dtype), list(tensor.shape)]).encode())
+        flat = tensor.detach().cpu().contiguous().view(-1)
+        digest.update(flat.view(torch.uint8).numpy().data if flat.numel() else b"")
+    return digest.hexdigest()
+
+
+def _flatten(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    """As JSON in which each object is a tag, because JSON has no tuples or integer keys."""
+    if isinstance(value, torch.Tensor) and value.is_sparse:
+        sparse = value.coalesce()
+        return {"sparse": _flatten([sparse.indices(), sparse.values(), list(value.shape)], tensors)}
+    if isinstance(value, torch.Tensor):
+        tensors[name := f"{_PREFIX}{len(tensors)}"] = value
+        return {"tensor": name}
+    if isinstance(value, dict):
+        pairs = [[key, _flatten(item, tensors)] for key, item in value.items()]
+        return {"counter" if isinstance(value, Counter) else "dict": pairs}
+    if isinstance(value, list | tuple):
+        items = [_flatten(item, tensors) for item in value]
+        return {"tuple": items} if isinstance(value, tuple) else items
+    return value
+
+
+def _unflatten(value: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+    if isinstance(value, list):
+        return [_unflatten(item, tensors) for item in value]
+    if not isinstance(value, dict):
+        return value
+    ((tag, content),) = value.items()
+    if tag == "tensor":
+        return tensors[content].clone()  # Off the file's memory map.
+    items = _unflatten(content, tensors)
+    if tag == "sparse":
+        return torch.sparse_coo_tensor(*items, check_invariants=True)
+    return tuple(items) if tag == "tuple" else (Counter if tag == "counter" else dict)(dict(items))

@@ -1,0 +1,108 @@
+"""Turns an uploaded file into graphs for train and eval mode."""
+
+import json
+import logging
+import warnings
+import zipfile
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch.export.passes import move_to_device_pass
+
+from outboard.errors import InvalidModelError
+from outboard.pytorch import bundle
+from outboard.wire.chunks import split_file
+from outboard_workers.core.runtime.operations import failing_as
+from outboard_workers.core.runtime.residents import StoredFile
+from outboard_workers.pytorch.graphs import Exported, Graph, Scripted
+from outboard_workers.pytorch.screening import Kind, screen
+
+
+def load(
+    path: Path, device: torch.device, under_autocast: bool, make_room: Callable[[int], None]
+) -> dict[bool, Graph]:
+    """The graph for each mode that the file has, by whether it is train mode."""
+    with failing_as(InvalidModelError, "PyTorch cannot load this model"):
+        kind = screen(path, make_room)
+        load_export = partial(_load_export, device=device, under_autocast=under_autocast)
+        if kind is Kind.BUNDLE:
+            return _load_bundle(path, load_export, make_room)
+        graph = load_export(path) if kind is Kind.EXPORT else _load_script(path, device)
+    return {mode: graph for mode in (True, False) if graph.training in (None, mode)}
+
+
+def _load_script(path: Path, device: torch.device) -> Graph:
+    with warnings.catch_warnings(action="ignore"):  # That TorchScript is deprecated.
+        return Scripted(torch.jit.load(path, map_location=device))
+
+
+def _load_bundle(
+    path: Path, load_export: Callable[[Path], Graph], make_room: Callable[[int], None]
+) -> dict[bool, Graph]:
+    graphs = {}
+    with zipfile.ZipFile(path) as archive:
+        manifest = json.loads(archive.read(bundle.MANIFEST))
+        if (manifest.get("format"), manifest.get("version")) != (bundle.FORMAT, bundle.VERSION):
+            raise InvalidModelError(
+                f"this worker reads version {bundle.VERSION} of {bundle.FORMAT}, and the file is "
+                f"version {manifest.get('version')} of {manifest.get('format')}; upgrade the worker"
+            )
+        for training, name in bundle.GRAPHS.items():
+            with archive.open(name) as member:
+                inner = StoredFile(split_file(member))
+            if screen(inner.path, make_room) is not Kind.EXPORT:
+                raise InvalidModelError(f"the bundle's {name} is not a torch.export file")
+            graphs[training] = load_export(inner.path)
+    if graphs[True].inputs != graphs[False].inputs:
+        raise InvalidModelError("the bundle's two graphs take different inputs")
+    _share(graphs[False].module, named_state(graphs[True].module))
+    return graphs
+
+
+def _load_export(path: Path, device: torch.device, under_autocast: bool) -> Graph:
+    program = _read_program(path)
+    # Tied weights load as two tensors on one storage, of which one would get no gradient.
+    # They are found before the move, which gives each a storage of its own.
+    first_names: dict[object, str] = {}
+    ties = {
+        name: first_names.setdefault((t.data_ptr(), t.dtype, t.shape, t.stride()), name)
+        for name, t in program.state_dict.items()
+        if t.numel()
+    }
+    graph = Exported(move_to_device_pass(program, device), under_autocast)
+    state = named_state(graph.module)
+    _share(graph.module, {name: state[first] for name, first in ties.items() if first in state})
+    return graph
+
+
+def _read_program(path: Path) -> torch.export.ExportedProgram:
+    # torch.export.load logs the cause of a failure, and raises only "check the warnings".
+    causes: list[BaseException] = []
+
+    def note_cause(record: logging.LogRecord) -> bool:
+        if record.exc_info and record.exc_info[1]:
+            causes.append(record.exc_info[1])
+        return False
+
+    logger = logging.getLogger("torch.export")
+    logger.addFilter(note_cause)
+    try:
+        with path.open("rb") as file:
+            return torch.export.load(file)
+    except RuntimeError as error:
+        raise (*causes, error)[0] from None
+    finally:
+        logger.removeFilter(note_cause)
+
+
+def named_state(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    parameters = module.named_parameters(remove_duplicate=False)
+    return dict(parameters) | dict(module.named_buffers(remove_duplicate=False))
+
+
+def _share(module: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> None:
+    for name in named_state(module).keys() & tensors.keys():
+        owner, _, attribute = name.rpartition(".")
+        setattr(module.get_submodule(owner), attribute, tensors[name])

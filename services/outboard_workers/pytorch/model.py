@@ -1,0 +1,197 @@
+"""A model as an object of a lease: its modes, and the guard around what a call may change."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from fnmatch import fnmatchcase
+from itertools import islice
+from typing import Any, TypeVar
+
+import torch
+
+from outboard.errors import InvalidArgumentError, NotFiniteError, UnsupportedError
+from outboard.pytorch.v1 import pytorch_pb2 as pb
+from outboard.v1.tensor_pb2 import DATA_TYPE_BFLOAT16, DATA_TYPE_FLOAT16, Tensor, TensorSpec
+from outboard.wire.tensors import element_count
+from outboard_workers.core.runtime.context import Context
+from outboard_workers.core.runtime.handles import Held
+from outboard_workers.core.runtime.inputs import check_shape, listing, match_inputs
+from outboard_workers.pytorch import devices
+from outboard_workers.pytorch.arrays import spec_of, torch_dtype
+from outboard_workers.pytorch.graphs import Graph, Scripted
+from outboard_workers.pytorch.modes import STACK
+from outboard_workers.pytorch.resident import operand
+
+T = TypeVar("T")
+
+_MODES = {pb.MODEL_MODE_TRAIN: True, pb.MODEL_MODE_EVAL: False}
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+class Model(Held):
+    noun = "a model"
+
+    def __init__(
+        self, graphs: Mapping[bool, Graph], device: torch.device, options: pb.ModelOptions
+    ) -> None:
+        if options.autocast not in (0, DATA_TYPE_BFLOAT16, DATA_TYPE_FLOAT16):
+            raise InvalidArgumentError("autocast takes bfloat16 or float16")
+        self.device = device
+        self._graphs = graphs
+        self._main = graphs.get(False) or graphs[True]
+        self.module = self._main.module
+        self.inputs = self._main.inputs
+        self.parameters: dict[str, torch.Tensor] = dict(self.module.named_parameters())
+        self._buffers = dict(self.module.named_buffers())
+        self._statistics = {n: b for n, b in self._buffers.items() if n.endswith(_STATISTICS[:2])}
+        #: The mode that the client chose, or None to pick one for each call.
+        self._training: bool | None = None
+        self._autocast = torch_dtype(options.autocast) if options.autocast else None
+        if options.compile and isinstance(self._main, Scripted):
+            raise UnsupportedError("torch.compile does not take TorchScript; export the model")
+        self._runners = {
+            mode: torch.compile(graph.run) if options.compile else graph.run
+            for mode, graph in graphs.items()
+        }
+        self.freeze(options.frozen)
+
+    def nbytes(self) -> int:
+        return sum(t.nbytes for t in (*self.parameters.values(), *self._buffers.values()))
+
+    def describe(self) -> pb.ModelInfo:
+        return pb.ModelInfo(
+            inputs=self.inputs,
+            outputs=self._main.outputs,
+            parameters=[spec_of(name, value) for name, value in self.parameters.items()],
+            modes=[mode for mode, training in _MODES.items() if training in self._graphs],
+            device=str(self.device),
+        )
+
+    def set_mode(self, mode: pb.ModelMode.ValueType) -> None:
+        if mode and mode not in _MODES:
+            raise InvalidArgumentError(f"there is no model mode {mode}")
+        training = _MODES.get(mode)
+        if training is not None and training not in self._graphs:
+            has, lacks = ("eval", "train") if training else ("train", "eval")
+            raise UnsupportedError(
+                f"the file has {has} mode built in, so it has no {lacks} mode; write both with "
+                "'outboard export' or outboard.pytorch.export"
+            )
+        self._training = training
+
+    def freeze(self, patterns: Iterable[str], unfreeze: bool = False) -> None:
+        for name in matching(self.parameters, patterns):
+            parameter = self.parameters[name]
+            parameter.requires_grad_(
+                unfreeze and (parameter.is_floating_point() or parameter.is_complex())
+            )
+            if not unfreeze:
+                parameter.grad = None
+
+    def bind(self, given: Sequence[Tensor], context: Context) -> list[torch.Tensor]:
+        """A request's inputs, in order, checked, and on the model's device."""
+        inputs = []
+        for spec, message in zip(self.inputs, match_inputs(self.inputs, given), strict=True):
+            inputs.append(self.take(message, context, f"input {spec.name!r}", spec))
+            check_shape(spec, inputs[-1].shape)
+        return inputs
+
+    def take(
+        self, message: Tensor, context: Context, what: str, spec: TensorSpec | None = None
+    ) -> torch.Tensor:
+        fake = STACK.fake
+        if fake and message.shape_only:
+            element_count(message.shape)
+            with fake:
+                return torch.empty(
+                    tuple(message.shape), dtype=torch_dtype(message.dtype), device=self.device
+                )
+        tensor = operand(message, context, what, (spec or TensorSpec()).dtype).to(self.device)
+        return fake.from_tensor(tensor) if fake else tensor
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self._autocast) if self._autocast else nullcontext()
+
+    def __call__(self, inputs: Sequence[torch.Tensor], learning: bool) -> dict[str, torch.Tensor]:
+        training = self._mode_for(learning)
+        if not STACK.modes:
+            return self._runners[training](inputs, training)
+        with STACK.active("forward"):  # Never compiled, or the modes would see fused kernels.
+            return self._graphs[training].run(inputs, training, located=True)
+
+    @contextmanager
+    def transaction(self, learning: bool, commit: bool = True) -> Iterator[None]:
+        """Put the buffers and the random state back if the block fails, or without ``commit``."""
+        training = self._mode_for(learning)
+        if commit and not (learning or training):
+            yield
+            return
+        saved = {name: buffer.clone() for name, buffer in self._buffers.items()}
+        random_state = devices.get_random_state(self.device)
+        succeeded = False
+        try:
+            yield
+            succeeded = commit
+        finally:
+            # Inference that only fell back on train mode must not learn its inputs' statistics.
+            fell_back = not learning and self._training is None
+            for name, old in saved.items() if fell_back or not succeeded else ():
+                if not succeeded or name.endswith(_STATISTICS):
+                    self._buffers[name].data.copy_(
+                        old
+                    )  # .data: pending backward passes stay valid.
+            if not succeeded:
+                devices.set_random_state(random_state, self.device)
+
+    def check_statistics(self, learning: bool) -> None:
+        """Call this in a transaction, after the forward pass."""
+        changing = self._statistics and self._mode_for(learning) and (learning or self._training)
+        if (
+            changing
+            and not torch.cat([s.ravel() for s in self._statistics.values()]).isfinite().all()
+        ):
+            name = next(n for n, s in self._statistics.items() if not s.isfinite().all())
+            raise NotFiniteError(
+                f"this batch would leave {name} not finite, so nothing was changed; BatchNorm "
+                "needs finite inputs, and more than one value for each channel"
+            )
+
+    def dry_run(self, learning: bool, work: Callable[[], T]) -> T:
+        """Do ``work`` with fake tensors in place of the weights."""
+        fake, graph = STACK.fake, self._graphs[self._mode_for(learning)]
+        assert fake
+        if isinstance(graph, Scripted):
+            raise UnsupportedError("a TorchScript model has no dry run; export the model")
+        caller = _Caller(graph.module, work)
+        state = dict(caller.named_parameters()) | dict(caller.named_buffers())
+        stand_ins: dict[str, torch.Tensor] = {
+            name: fake.from_tensor(tensor) for name, tensor in state.items()
+        }
+        for stand_in in stand_ins.values():
+            stand_in.grad = None
+        result: T = torch.func.functional_call(caller, stand_ins)
+        return result
+
+    def _mode_for(self, learning: bool) -> bool:
+        if self._training is not None:
+            return self._training
+        return learning if learning in self._graphs else not learning
+
+
+class _Caller(torch.nn.Module):
+    def __init__(self, module: torch.nn.Module, work: Callable[[], Any]) -> None:
+        super().__init__()
+        self.module = module
+        self.forward = work
+
+
+def matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
+    """The names that match any of the patterns, in their own order."""
+    names, matched = list(names), set()
+    for pattern in patterns:
+        if not (found := [name for name in names if fnmatchcase(name, pattern)]):
+            raise InvalidArgumentError(
+                f"the pattern {pattern!r} matches no parameter; the first are "
+                f"{listing(islice(names, 8))}"
+            )
+        matched.update(found)
+    return [name for name in names if name in matched]

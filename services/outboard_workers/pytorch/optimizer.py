@@ -1,0 +1,185 @@
+"""An optimizer as an object of a lease: its groups, and the update with what surrounds it."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.nn import utils
+
+from outboard.errors import ExecutionError, InvalidArgumentError, NotFiniteError
+from outboard.pytorch.v1 import training_pb2 as pb
+from outboard.pytorch.v1.optimizers_pb2 import OptimizerOptions
+from outboard_workers.core.runtime.handles import Held
+from outboard_workers.core.runtime.operations import failing_as
+from outboard_workers.pytorch import options
+from outboard_workers.pytorch.model import Model, matching
+from outboard_workers.pytorch.modes import STACK
+from outboard_workers.pytorch.schedulers import Schedule
+
+_TAKE_SPARSE_GRADIENTS = ("sgd", "adagrad", "sparse_adam")
+# These decide on which device the state lives.
+_FIXED_ONCE_STEPPED = ("fused", "capturable")
+
+
+class Optimizer(Held):
+    noun = "an optimizer"
+
+    def __init__(
+        self,
+        parents: Sequence[Held],
+        named: Mapping[str, torch.Tensor],
+        request: pb.CreateOptimizerRequest,
+    ) -> None:
+        self.parents = parents
+        self.parameters = {name: named[name] for name in matching(named, request.only) or named}
+        if not self.parameters:
+            raise InvalidArgumentError("there is nothing to train: no parameter is trainable")
+        self.device = next(iter(self.parameters.values())).device
+        self.kind = options.kind_of(request.options)
+        self.recipe = _checked(request.recipe, self.kind)
+        self.steps = self.batches = self.epochs = 0
+        #: Batches whose gradients have been added up since the last update.
+        self.accumulated = 0
+        #: For each recent training stream, its last replies by index.
+        self.streams: dict[int, dict[int, pb.TrainStepResponse]] = {}
+
+        overall = options.resolve(
+            request.options, self.kind, options.defaults_of(self.kind), self.device
+        )
+        self.groups: list[list[str]] = []
+        self._options: list[options.Options] = []
+        left = dict.fromkeys(self.parameters)
+        for number, group in enumerate(request.groups):
+            if not (names := [n for n in matching(self.parameters, group.patterns) if n in left]):
+                raise InvalidArgumentError(
+                    f"group {number} has no parameter that is not in an earlier one"
+                )
+            self.groups.append(names)
+            self._options.append(
+                options.resolve(group.options, self.kind, overall.arguments, self.device)
+                if group.HasField("options")
+                else overall
+            )
+            for name in names:
+                del left[name]
+        if left:
+            self.groups.append(list(left))
+            self._options.append(overall)
+        with failing_as(InvalidArgumentError, "PyTorch refuses this optimizer"):
+            native_groups = [
+                {"params": [self.parameters[name] for name in names], **each.arguments}
+                for names, each in zip(self.groups, self._options, strict=True)
+            ]
+            self.native: Any = options.CLASSES[self.kind](native_groups, **overall.arguments)
+        self.schedule = None
+        if self.recipe.HasField("scheduler"):
+            self.schedule = Schedule(
+                self.recipe.scheduler, self.recipe.scheduler_interval, self.native
+            )
+
+    @property
+    def model(self) -> Model:
+        if not isinstance(self.parents[0], Model):
+            raise InvalidArgumentError("this optimizer trains tensors, not a model; use Step")
+        return self.parents[0]
+
+    def nbytes(self) -> int:
+        """The gradients and the state, counted from the start although they come with a step."""
+        return sum(
+            (1 + each.state_copies) * self.parameters[name].nbytes
+            for names, each in zip(self.groups, self._options, strict=True)
+            for name in names
+        )
+
+    def group(self, number: int) -> dict[str, Any]:
+        if not 0 <= number < len(self.groups):
+            raise InvalidArgumentError(f"there is no group {number} among {len(self.groups)}")
+        group: dict[str, Any] = self.native.param_groups[number]
+        return group
+
+    def assign(self, number: int, message: OptimizerOptions) -> None:
+        group = self.group(number)
+        new = options.resolve(message, self.kind, options.defaults_of(self.kind), self.device)
+        # SGD alone makes missing state when it finds that it needs it.
+        needs_more = self.kind != "sgd" and not new.state_keys <= self._options[number].state_keys
+        moved = any(bool(new.arguments.get(k)) != bool(group.get(k)) for k in _FIXED_ONCE_STEPPED)
+        if self.native.state and (needs_more or moved):
+            raise InvalidArgumentError(
+                "these options need other state than the optimizer has built up; make a new one"
+            )
+        self.set_group(number, new)
+
+    def set_group(self, number: int, new: options.Options) -> None:
+        self.group(number).update(new.arguments)
+        self._options[number] = new
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
+        self.accumulated = 0
+
+    def update(
+        self, loss: float | None = None, closure: Callable[[], torch.Tensor] | None = None
+    ) -> float | None:
+        """Clip, step, and advance the scheduler. Returns the gradients' norm if it was clipped."""
+        stepped_too = self.schedule if self.schedule and not self.schedule.per_epoch else None
+        if stepped_too and stepped_too.needs_metric and loss is None:
+            raise InvalidArgumentError(
+                "this update has no loss for the scheduler; step it by epoch"
+            )
+        if self.kind == "lbfgs" and not closure:
+            raise InvalidArgumentError("LBFGS evaluates the loss several times, so use TrainStep")
+        with failing_as(ExecutionError, "the update failed"):
+            trained = [] if closure else self._with_gradients()
+            with STACK.active("optimizer"):
+                norm = self._clip(trained)
+                self.native.step(closure)
+        self.steps += 1
+        self.accumulated = 0
+        if stepped_too:
+            stepped_too.step(loss)
+        return norm
+
+    def _with_gradients(self) -> list[torch.Tensor]:
+        """PyTorch checks each group as it comes to it, when it has already updated the earlier."""
+        trained = []
+        for name, parameter in self.parameters.items():
+            if parameter.grad is not None:
+                sparse = parameter.grad.is_sparse
+                if (
+                    self.kind not in _TAKE_SPARSE_GRADIENTS
+                    if sparse
+                    else self.kind == "sparse_adam"
+                ):
+                    layout = "sparse" if sparse else "dense"
+                    raise InvalidArgumentError(
+                        f"{self.kind} cannot use the {layout} gradient of {name!r}"
+                    )
+                trained.append(parameter)
+        if not trained:
+            raise InvalidArgumentError("no parameter has a gradient; call Backward, or send them")
+        return trained
+
+    def _clip(self, trained: list[torch.Tensor]) -> float | None:
+        if self.recipe.HasField("clip_value"):
+            utils.clip_grad_value_(trained, self.recipe.clip_value)
+        if not self.recipe.HasField("clip_norm"):
+            return None
+        norm = utils.get_total_norm([each.grad for each in trained if each.grad is not None])
+        if not math.isfinite(value := norm.item()):
+            raise NotFiniteError(f"the gradients' norm is {value}, so nothing was changed")
+        utils.clip_grads_with_norm_(trained, self.recipe.clip_norm, norm)
+        return value
+
+
+def _checked(recipe: pb.Recipe, kind: str) -> pb.Recipe:
+    clips = [name for name in ("clip_norm", "clip_value") if recipe.HasField(name)]
+    for name in clips:
+        if not getattr(recipe, name) > 0:
+            raise InvalidArgumentError(f"{name} must be above 0, not {getattr(recipe, name)}")
+    if kind == "lbfgs" and (clips or recipe.accumulate > 1):
+        raise InvalidArgumentError("LBFGS needs exact gradients, so it cannot clip or accumulate")
+    checked = pb.Recipe(accumulate=1)
+    checked.MergeFrom(recipe)
+    return checked

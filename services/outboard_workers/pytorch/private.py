@@ -1,0 +1,43 @@
+"""Every private PyTorch name that this worker uses. A test fails when one of them moves."""
+
+import importlib
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as without_modes
+
+__all__ = ["FakeTensorMode", "TorchDispatchMode", "without_modes"]
+
+_LAZILY_IMPORTED = (
+    "sympy.tensor.tensor",
+    "torch._dynamo",
+    "torch.export._trace",
+    "torch.export._unlift",
+    "torch.export.pt2_archive._package",
+)
+
+
+def preload() -> None:
+    """Import what loading a model would, so that each new lease does not spend seconds on it."""
+    for module in _LAZILY_IMPORTED:
+        importlib.import_module(module)
+
+
+def operator_names() -> list[str]:
+    """Such as "aten::add.Tensor". The JIT's longer list would add ``aten::save``."""
+    return [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+
+
+def schema_of(operator: Any) -> torch.FunctionSchema | None:
+    """None for a Python function, or an operator over graphs."""
+    return getattr(operator, "_schema", None)
+
+
+def parse_schema(text: str) -> torch.FunctionSchema:
+    return torch._C.parse_schema(text)
+
+
+def is_metadata_assertion(operator: Any) -> bool:
+    return bool(operator is torch.ops.aten._assert_tensor_metadata.default)

@@ -1,0 +1,87 @@
+"""Resident tensors that are torch tensors, so that they have a device and a history."""
+
+import torch
+
+from outboard.errors import InvalidArgumentError, NotFiniteError
+from outboard.v1.tensor_pb2 import DATA_TYPE_UNSPECIFIED, Tensor
+from outboard.wire.tensors import Array, DataTypeCode, dtype_code
+from outboard_workers.core.runtime.context import Context
+from outboard_workers.core.runtime.residents import ResidentTensor
+from outboard_workers.pytorch.arrays import DTYPES, code_of, to_numpy, to_torch
+
+
+class TorchTensor(ResidentTensor):
+    def __init__(self, tensor: torch.Tensor) -> None:
+        code_of(tensor.dtype)  # Refuses a type that cannot be sent.
+        self.tensor = tensor.resolve_conj().resolve_neg()
+
+    @property
+    def dtype(self) -> DataTypeCode:
+        return code_of(self.tensor.dtype)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.tensor.shape)
+
+    def read(self) -> Array:
+        return to_numpy(self.tensor)
+
+    def write(self, source: Array) -> None:
+        if self.tensor.layout != torch.strided:
+            raise InvalidArgumentError("a sparse tensor cannot be overwritten; call to_dense first")
+        if self.tensor.is_cpu:
+            self.read()[...] = source  # NumPy, unlike torch, allows the two to overlap.
+            # So that a backward pass that needs the old values fails, and does not use the new.
+            torch.autograd.graph.increment_version(self.tensor)
+        else:
+            self.tensor.detach().copy_(to_torch(source))
+
+    def view(self, position: int, limit: int, shape: tuple[int, ...]) -> ResidentTensor:
+        if self.tensor.layout != torch.strided or not self.tensor.is_contiguous():
+            raise InvalidArgumentError("only a contiguous tensor has views; copy this one first")
+        return TorchTensor(self.tensor.detach().view(-1)[position:limit].view(shape)).sharing(self)
+
+    def nbytes(self) -> int:
+        if self.parents:
+            return 0
+        if self.tensor.layout != torch.strided:
+            return self.tensor.numel() * self.tensor.itemsize
+        return self.tensor.untyped_storage().nbytes()
+
+
+def hold(array: Array) -> ResidentTensor:
+    if dtype_code(array.dtype) in DTYPES:
+        return TorchTensor(to_torch(array))
+    return ResidentTensor(array)
+
+
+def operand(
+    message: Tensor, context: Context, what: str, dtype: DataTypeCode = DATA_TYPE_UNSPECIFIED
+) -> torch.Tensor:
+    """A request's tensor. A resident one is the tensor itself, history and all."""
+    if message.HasField("handle"):
+        held = context.handles.get(message.handle, ResidentTensor)
+        if isinstance(held, TorchTensor) and dtype in (DATA_TYPE_UNSPECIFIED, held.dtype):
+            return held.tensor
+    tensor = to_torch(context.array(message, dtype, what))
+    untyped = not dtype and (message.convert or not message.dtype)
+    # As torch.tensor does with Python's floats.
+    return tensor.float() if untyped and tensor.dtype == torch.float64 else tensor
+
+
+def keep(tensor: torch.Tensor, context: Context, name: str = "") -> Tensor:
+    return context.resident(TorchTensor(tensor), name)
+
+
+def gradient_for(
+    tensor: torch.Tensor, message: Tensor, context: Context, what: str
+) -> torch.Tensor:
+    """A gradient that the client computed, checked against its tensor."""
+    gradient = operand(message, context, what, code_of(tensor.dtype)).detach()
+    if gradient.shape != tensor.shape:
+        raise InvalidArgumentError(
+            f"{what} has shape {list(gradient.shape)}, and its tensor {list(tensor.shape)}"
+        )
+    if not gradient.to_dense().isfinite().all():
+        raise NotFiniteError(f"{what} holds a NaN or an infinity, so nothing was changed")
+    return gradient.to(tensor.device, copy=True)  # Clipping would write to a resident one.

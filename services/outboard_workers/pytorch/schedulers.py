@@ -1,0 +1,58 @@
+"""Learning-rate schedulers from their messages."""
+
+import inspect
+import warnings
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.optim import lr_scheduler
+
+from outboard.errors import InvalidArgumentError
+from outboard.pytorch.v1 import schedulers_pb2 as pb
+from outboard_workers.core.runtime.operations import failing_as
+from outboard_workers.pytorch.options import check_number
+
+# PyTorch divides by these, some of them only after an update has been applied.
+_POSITIVE = ("step_size", "t_max", "total_iters", "step_size_up", "step_size_down")
+
+
+class Schedule:
+    def __init__(
+        self,
+        message: pb.Scheduler,
+        interval: pb.SchedulerInterval.ValueType,
+        optimizer: torch.optim.Optimizer,
+    ) -> None:
+        with failing_as(InvalidArgumentError, "PyTorch refuses this scheduler"):
+            self.native = _build(message, optimizer, nested=False)
+        self.needs_metric = message.HasField("on_plateau")
+        self.per_epoch = interval == pb.SCHEDULER_INTERVAL_EPOCH or (
+            self.needs_metric and not interval
+        )
+
+    def step(self, metric: float | None) -> None:
+        if self.needs_metric and metric is None:
+            raise InvalidArgumentError("ReduceLROnPlateau needs a metric, such as the loss")
+        # The warning is about stepping before the optimizer, which is the client's choice.
+        # The error is OneCycleLR's past its end, where the rate should just stay.
+        with warnings.catch_warnings(action="ignore"), suppress(ValueError):
+            self.native.step(*[metric] * self.needs_metric)
+
+
+def _build(message: pb.Scheduler, optimizer: torch.optim.Optimizer, nested: bool) -> Any:
+    kind = message.WhichOneof("kind")
+    if not kind or (nested and kind in ("sequential", "on_plateau")):
+        raise ValueError(f"{kind or 'a scheduler with no kind'} cannot be used here")
+    settings = getattr(message, kind)
+    native = getattr(lr_scheduler, settings.DESCRIPTOR.name)
+    spelling = {name.lower(): name for name in inspect.signature(native).parameters}
+    arguments = {}
+    for field, value in settings.ListFields():
+        check_number(field.name, value)
+        if field.name in _POSITIVE and not value:
+            raise ValueError(f"{field.name} must be above 0")
+        if field.name == "schedulers":
+            value = [_build(each, optimizer, nested=True) for each in value]
+        arguments[spelling[field.name]] = list(value) if field.name == "milestones" else value
+    return native(optimizer, **arguments)

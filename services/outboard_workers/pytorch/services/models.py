@@ -1,0 +1,107 @@
+"""PyTorchService."""
+
+import torch
+
+from outboard.errors import ExecutionError, InvalidArgumentError
+from outboard.pytorch.v1 import pytorch_pb2 as pb
+from outboard.v1.tensor_pb2 import Tensor
+from outboard_workers.core.runtime.context import Context
+from outboard_workers.core.runtime.operations import failing_as, operation
+from outboard_workers.pytorch import checkpoint, layers, loading, weights
+from outboard_workers.pytorch.arrays import code_of, to_numpy
+from outboard_workers.pytorch.devices import find_device
+from outboard_workers.pytorch.model import Model
+from outboard_workers.pytorch.modes import STACK
+from outboard_workers.pytorch.resident import keep, operand
+
+
+@operation
+def load_model(request: pb.LoadModelRequest, context: Context) -> pb.LoadModelResponse:
+    device, autocast = find_device(request.options.device), bool(request.options.autocast)
+    graphs = loading.load(context.file(request.file), device, autocast, context.handles.make_room)
+    return pb.LoadModelResponse(info=_register(Model(graphs, device, request.options), context))
+
+
+@operation
+def build_model(request: pb.BuildModelRequest, context: Context) -> pb.BuildModelResponse:
+    device = find_device(request.options.device)
+    graph = layers.build(request.input_shape, request.layers, device, context.handles.make_room)
+    model = Model({True: graph, False: graph}, device, request.options)
+    return pb.BuildModelResponse(info=_register(model, context))
+
+
+def _register(model: Model, context: Context) -> pb.ModelInfo:
+    info = model.describe()
+    info.model.CopyFrom(context.handles.add(model))
+    return info
+
+
+@operation
+def set_mode(request: pb.SetModelModeRequest, context: Context) -> pb.SetModelModeResponse:
+    context.handles.get(request.model, Model).set_mode(request.mode)
+    return pb.SetModelModeResponse()
+
+
+@operation
+def freeze(request: pb.FreezeParametersRequest, context: Context) -> pb.FreezeParametersResponse:
+    model = context.handles.get(request.model, Model)
+    model.freeze(request.patterns, request.unfreeze)
+    trainable = [name for name, value in model.parameters.items() if value.requires_grad]
+    return pb.FreezeParametersResponse(trainable=trainable)
+
+
+@operation
+def run_model(request: pb.RunModelRequest, context: Context) -> pb.RunModelResponse:
+    model = context.handles.get(request.model, Model)
+    inputs = model.bind(request.inputs, context)
+    with failing_as(ExecutionError, "the model failed"), torch.no_grad(), model.autocast():
+        if STACK.fake:
+            if request.keep_outputs:
+                raise InvalidArgumentError("a dry run has no outputs to keep")
+            fakes = model.dry_run(False, lambda: model(inputs, learning=False))
+            return pb.RunModelResponse(
+                outputs=[
+                    Tensor(name=name, dtype=code_of(fake.dtype), shape=fake.shape, shape_only=True)
+                    for name, fake in fakes.items()
+                ]
+            )
+        with model.transaction(learning=False):
+            outputs = model(inputs, learning=False)
+            model.check_statistics(learning=False)
+    if request.keep_outputs:  # Copied, because an output may be a view of an input or a weight.
+        kept = [keep(value.detach().clone(), context, name) for name, value in outputs.items()]
+        return pb.RunModelResponse(outputs=kept)
+    return pb.RunModelResponse(
+        outputs=context.results((n, to_numpy(v)) for n, v in outputs.items())
+    )
+
+
+@operation
+def get_state_dict(request: pb.GetStateDictRequest, context: Context) -> pb.GetStateDictResponse:
+    state = context.handles.get(request.model, Model).module.state_dict()
+    return pb.GetStateDictResponse(
+        tensors=context.results((n, to_numpy(v)) for n, v in state.items())
+    )
+
+
+@operation
+def export_weights(request: pb.ExportWeightsRequest, context: Context) -> pb.ExportWeightsResponse:
+    state = context.handles.get(request.model, Model).module.state_dict()
+    return pb.ExportWeightsResponse(file=context.file_result(weights.write(state, {})))
+
+
+@operation
+def import_weights(request: pb.ImportWeightsRequest, context: Context) -> pb.ImportWeightsResponse:
+    targets = context.handles.get(request.model, Model).module.state_dict(keep_vars=True)
+    given = {each.name: operand(each, context, repr(each.name)) for each in request.tensors}
+    if request.HasField("file"):
+        given |= checkpoint.weights_in(*weights.read(context.file(request.file)))
+    missing, unexpected = weights.compare(targets, given, request.partial)
+    weights.overwrite(targets, given)
+    return pb.ImportWeightsResponse(missing=missing, unexpected=unexpected)
+
+
+@operation
+def seed(request: pb.SeedRequest, context: Context) -> pb.SeedResponse:
+    torch.manual_seed(request.seed)
+    return pb.SeedResponse()
