@@ -9,26 +9,19 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import grpc
 import numpy as np
 import psutil
 
 import outboard
-from benchmarks.harness import Row, duration, peer, race, tcp_worker
+from benchmarks.harness import Row, duration, peer, race, stub, tcp_worker
 from benchmarks.peers import UPLOAD_BYTES
 from outboard import wire
 from outboard.v1 import lease_pb2, tensor_pb2
-from outboard.wire.methods import method_for
 
 _BATCH = 100
 _GIB = 1 << 30
-
-
-def _stub(channel: grpc.Channel, request: Any) -> Any:
-    method = method_for(request)
-    return channel.unary_unary(method.path, request.SerializeToString, method.response.FromString)
 
 
 def calls() -> Iterator[Row]:
@@ -41,11 +34,11 @@ def calls() -> Iterator[Row]:
         grpc.insecure_channel(f"127.0.0.1:{port}") as bare,
     ):
         token = ("authorization", f"Bearer {worker.token}")
-        grant = _stub(ours, lease_pb2.OpenLeaseRequest)(
+        grant = stub(ours, lease_pb2.OpenLeaseRequest)(
             lease_pb2.OpenLeaseRequest(), metadata=[token]
         )
         lease, sequence = (wire.LEASE_HEADER, grant.lease_id), itertools.count(1)
-        echo, bare_echo = (_stub(channel, type(request)) for channel in (ours, bare))
+        echo, bare_echo = (stub(channel, type(request)) for channel in (ours, bare))
         time_ours, time_bare = race(
             lambda: echo(
                 request, metadata=[token, lease, (wire.SEQUENCE_HEADER, str(next(sequence)))]

@@ -9,10 +9,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+import grpc
 
 from outboard._client import launcher
 from outboard._client.connection import Endpoint
+from outboard.wire.methods import method_for
 
 
 @dataclass(frozen=True)
@@ -69,3 +72,8 @@ def peer(kind: str) -> Iterator[int]:
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         assert process.stdout
         yield int(process.stdout.readline())
+
+
+def stub(channel: grpc.Channel, request: Any) -> Any:
+    method = method_for(request)
+    return channel.unary_unary(method.path, request.SerializeToString, method.response.FromString)

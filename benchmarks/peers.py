@@ -3,26 +3,49 @@
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import grpc
+from google.protobuf.message import Message
 
-from outboard.v1.tensor_pb2 import ReadTensorRequest, ReadTensorResponse
+from outboard.pytorch.v1.training_pb2 import TrainStepRequest, TrainStepResponse
+from outboard.v1.tensor_pb2 import ReadTensorRequest, ReadTensorResponse, Tensor
+from outboard.wire.methods import method_for
+from outboard.wire.tensors import decode
 
 UPLOAD_BYTES = 64 << 20
 
 
 def bare_grpc() -> None:
     """Echoes a tensor in its own process, with no token, lease or retry record."""
-    echo = grpc.unary_unary_rpc_method_handler(
-        lambda request, _: ReadTensorResponse(tensor=request.tensor),
-        ReadTensorRequest.FromString,
-        ReadTensorResponse.SerializeToString,
+    _serve(ReadTensorRequest, lambda request: ReadTensorResponse(tensor=request.tensor))
+
+
+def bare_training() -> None:
+    """Takes the MLP's step inside the handler: the least that a call through grpcio can cost."""
+    import torch
+
+    from benchmarks import torch_rpc
+
+    def tensor(message: Tensor) -> torch.Tensor:
+        return torch.tensor(decode(message.dtype, tuple(message.shape), message.data))
+
+    def step(request: TrainStepRequest) -> TrainStepResponse:
+        loss = torch_rpc.remote_step(tensor(request.inputs[0]), tensor(request.target))
+        return TrainStepResponse(loss=loss)
+
+    _serve(TrainStepRequest, step)
+
+
+def _serve(request: type[Message], respond: Callable[[Any], Message]) -> None:
+    method = method_for(request)
+    handler = grpc.unary_unary_rpc_method_handler(
+        lambda message, _: respond(message), request.FromString, method.response.SerializeToString
     )
-    service = grpc.method_handlers_generic_handler(
-        "outboard.v1.TensorService", {"ReadTensor": echo}
-    )
-    server = grpc.server(ThreadPoolExecutor(4), [service])
+    service = grpc.method_handlers_generic_handler(method.service, {method.name: handler})
+    server = grpc.server(ThreadPoolExecutor(1), [service])
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
     print(port, flush=True)
@@ -45,4 +68,4 @@ def raw_tcp() -> None:
 
 
 if __name__ == "__main__":
-    {"grpc": bare_grpc, "tcp": raw_tcp}[sys.argv[1]]()
+    {"grpc": bare_grpc, "training": bare_training, "tcp": raw_tcp}[sys.argv[1]]()

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -12,6 +13,10 @@ import torch
 from torch import nn
 from torch.distributed import rpc
 
+# So low that nothing is learned. Once a model has memorized its data, its gradients shrink to
+# denormal numbers, which slow whichever contender has trained longest.
+RATE = 1e-6
+
 
 def make_mlp() -> nn.Module:
     return nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10))
@@ -19,7 +24,7 @@ def make_mlp() -> nn.Module:
 
 def stepper(module: nn.Module) -> Callable[[torch.Tensor, torch.Tensor], float]:
     """The ordinary training step, in this process."""
-    optimizer = torch.optim.SGD(module.parameters(), lr=0.01, momentum=0.9)
+    optimizer = torch.optim.SGD(module.parameters(), lr=RATE, momentum=0.9)
 
     def step(x: torch.Tensor, y: torch.Tensor) -> float:
         optimizer.zero_grad()
@@ -43,7 +48,8 @@ def remote_step(x: torch.Tensor, y: torch.Tensor) -> float:
 def _join(rank: int, meeting_file: str) -> None:
     os.environ["TP_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{meeting_file}")
-    rpc.init_rpc(f"rank{rank}", rank=rank, world_size=2, rpc_backend_options=options)
+    with warnings.catch_warnings(action="ignore"):
+        rpc.init_rpc(f"rank{rank}", rank=rank, world_size=2, rpc_backend_options=options)
 
 
 @contextmanager
@@ -55,7 +61,8 @@ def connected() -> Iterator[Callable[[torch.Tensor, torch.Tensor], float]]:
             try:
                 yield lambda x, y: float(rpc.rpc_sync("rank1", remote_step, (x, y)))
             finally:
-                rpc.shutdown()
+                with warnings.catch_warnings(action="ignore"):
+                    rpc.shutdown()
 
 
 if __name__ == "__main__":

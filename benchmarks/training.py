@@ -5,11 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import grpc
 import torch
 
 import outboard
 from benchmarks import torch_rpc
-from benchmarks.harness import Row, duration, race, tcp_worker
+from benchmarks.harness import Row, duration, peer, race, stub, tcp_worker
+from outboard.pytorch.v1.training_pb2 import TrainStepRequest
+from outboard.v1.tensor_pb2 import Tensor
+from outboard.wire.tensors import Array, dtype_code
 from outboard_examples.resnet import ResNet18
 
 _STEPS = 100
@@ -26,13 +30,16 @@ def _remote(
         outboard.connect(pytorch=worker.address, token=worker.token) as ob,
     ):
         outboard.pytorch.export(module, x, path := Path(folder, "model"))
-        options = outboard.pytorch.SGD(lr=0.01, momentum=0.9)
+        options = outboard.pytorch.SGD(lr=torch_rpc.RATE, momentum=0.9)
         yield ob.pytorch, ob.pytorch.optimizer(ob.pytorch.load(path), options)
 
 
+def _request(*arrays: Array) -> TrainStepRequest:
+    x, y = (Tensor(dtype=dtype_code(a.dtype), shape=a.shape, data=a.tobytes()) for a in arrays)
+    return TrainStepRequest(inputs=[x], target=y)
+
+
 def mlp() -> Iterator[Row]:
-    # A fresh batch for each step and random labels, so that the gradients never shrink to
-    # denormal numbers, which would slow whichever contender had trained longest.
     inputs, labels = torch.randn(_STEPS * 64, 784), torch.randint(10, (_STEPS * 64,))
     # Cloned, because torch.distributed.rpc would send the whole storage of a view.
     batches = [
@@ -40,7 +47,12 @@ def mlp() -> Iterator[Row]:
     ]
     arrays = [(x.numpy(), y.numpy()) for x, y in batches]
     module = torch_rpc.make_mlp()
-    with _remote(module, inputs[:2]) as (worker, optimizer), torch_rpc.connected() as peer_step:
+    with (
+        _remote(module, inputs[:2]) as (worker, optimizer),
+        peer("training") as port,
+        grpc.insecure_channel(f"127.0.0.1:{port}") as channel,
+    ):
+        bare_step = stub(channel, TrainStepRequest)
         step = torch_rpc.stepper(module)
         resident = worker.tensor(inputs), worker.tensor(labels)
         local, *others = race(
@@ -48,13 +60,17 @@ def mlp() -> Iterator[Row]:
             lambda: [optimizer.train_step(x, y, loss=_LOSS) for x, y in arrays],
             lambda: optimizer.train_stream(arrays, loss=_LOSS),
             lambda: optimizer.fit(*resident, loss=_LOSS, batch_size=64, shuffle=False),
-            lambda: [peer_step(*batch) for batch in batches],
+            lambda: [bare_step(_request(x, y)) for x, y in arrays],
             rounds=15,
         )
+    # By itself, because its threads poll without pause, which would slow the others.
+    with torch_rpc.connected() as peer_step:
+        others += race(lambda: [peer_step(*batch) for batch in batches], rounds=15)
     ways = (
         ("one call each", 2.0),
         ("streamed", 1.35),
         ("on resident data", 1.1),
+        ("by a bare grpcio server", 0),
         ("by torch.distributed.rpc", 0),
     )
     for (way, target), seconds in zip(ways, others, strict=True):
