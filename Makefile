@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 GENERATOR := .tools/generator
+CONDA_TOOLS := grpcurl=1.9.3 mesa-lavapipe=26.2.3 libvulkan-loader=1.4.357.0
 
-.PHONY: install run test lint generate check-generated bench clean
+.PHONY: install run test test-tools lint generate check-generated bench clean
 
 install: .venv/.installed
 
@@ -10,7 +11,10 @@ run: install
 	@$(BIN)/outboard demo
 
 test: install
-	PATH="$(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest
+	PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.tools/conda/bin" $(BIN)/pytest
+
+# What some tests need beside Python packages, and skip without. It needs micromamba.
+test-tools: .tools/conda/.installed .tools/tflite-runtime/.installed
 
 lint: install
 	$(BIN)/ruff check .
@@ -42,4 +46,13 @@ clean:
 $(GENERATOR)/.installed: scripts/generator-requirements.txt
 	$(PYTHON) -m venv $(GENERATOR)
 	$(GENERATOR)/bin/pip install --quiet --requirement $<
+	@touch $@
+
+.tools/conda/.installed:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge $(CONDA_TOOLS)
+	@touch $@
+
+.tools/tflite-runtime/.installed: pyproject.toml constraints-tflite-runtime.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint constraints-tflite-runtime.txt --editable '.[tflite-runtime]'
 	@touch $@

@@ -2,7 +2,7 @@
 
 import click
 
-from benchmarks import core, training
+from benchmarks import core, tflite, training
 from outboard.cli import display
 
 GROUPS = {
@@ -15,6 +15,7 @@ GROUPS = {
         core.memory,
         training.mlp,
         training.resnet,
+        tflite.partitioning,
     )
 }
 

@@ -32,6 +32,12 @@ def tool(name):
     return shutil.which(name) or lacking(name)
 
 
+def installed(relative):
+    """Something that ``make test-tools`` puts in .tools."""
+    path = ROOT / ".tools" / relative
+    return path if path.exists() else lacking(f".tools/{relative}, from 'make test-tools',")
+
+
 def shared(relative):
     path = SHARED / relative
     return path if path.exists() else lacking(f"the corpus ../shared/{relative}")
@@ -77,12 +83,12 @@ def cli(*arguments, status=0, **options):
 
 
 class Served:
-    def __init__(self, worker, *flags, env=None, token=None):
+    def __init__(self, worker, *flags, env=None, token=None, command=COMMAND):
         self.worker, self.token = worker, token
         self._log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
         access = [] if token else ["--no-token"]
         self.process = subprocess.Popen(
-            [*COMMAND, "serve", worker, "--listen", "127.0.0.1:0", *access, *map(str, flags)],
+            [*command, "serve", worker, "--listen", "127.0.0.1:0", *access, *map(str, flags)],
             stderr=self._log,
             env={**os.environ, **({"OUTBOARD_TOKEN": token} if token else {}), **(env or {})},
         )

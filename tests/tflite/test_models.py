@@ -1,28 +1,20 @@
-import json
-
 import numpy as np
 import pytest
-from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import outboard
-from outboard.tflite.v1 import tflite_pb2
-from tests.support import Raw, corpus, fails, refused, shared
-
-MODELS = [name.rpartition("/")[2][:-7] for name in corpus("tflite/models/*.tflite")]
-NATIVE_TYPES = {"kTfPartition": 1, "kTfNonPartition": 2}
-
-
-def model_path(name):
-    return shared(f"tflite/models/{name}.tflite")
-
-
-def expected(name):
-    return json.loads(shared(f"tflite/expected/{name}.json").read_text())
-
-
-def sample(detail, seed=0):
-    values = np.random.default_rng(seed).uniform(0, 3, detail["shape"])
-    return values.astype(detail["dtype"])
+from outboard.tflite.v1 import partition_pb2
+from outboard_workers.tflite import names
+from tests.support import Raw, fails, refused
+from tests.tflite.corpus import (
+    MODELS,
+    assert_recorded_partitions,
+    expected,
+    inputs_for,
+    model_path,
+    sample,
+)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -33,11 +25,11 @@ def test_partitions_equal_the_native_runtimes(ob, name):
             ob.tflite.load(model_path(name))
         return
     model = ob.tflite.load(model_path(name))
-    assert [list(each.ops) for each in model.subgraphs] == [s["ops"] for s in recorded["subgraphs"]]
-    for case in recorded["cases"]:
-        plan = model.partition(case["supported"], subgraph=case["subgraph"], mode=case["mode"])
-        assert [vars(subset) for subset in plan.subsets] == [
-            {**subset, "type": NATIVE_TYPES[subset["type"]]} for subset in case["subsets"]
+    assert_recorded_partitions(model, recorded)
+    for index, subgraph in enumerate(recorded["subgraphs"]):
+        nodes = enumerate(model.inspect(index).nodes)
+        assert [i for i, node in nodes if node.might_have_side_effect] == subgraph[
+            "side_effect_nodes"
         ]
 
 
@@ -110,10 +102,16 @@ def test_a_batch_loads_runs_and_reads_in_one_call(ob):
 def test_a_file_sent_by_value_partitions_with_no_lease(workers):
     file = {"content": model_path("split_concat").read_bytes()}
     with Raw(workers.addresses["tflite"]) as raw:
-        reply = raw.call(tflite_pb2.PartitionRequest(file=file, nodes=[1]))
-        assert [(s.type, list(s.nodes)) for s in reply.subsets] == [(2, [0]), (1, [1]), (2, [2])]
+        reply = raw.call(
+            partition_pb2.PartitionRequest(question={"file": file, "support": {"nodes": [1]}})
+        )
+        assert [(s.type, list(s.nodes)) for s in reply.plan.subsets] == [
+            (2, [0]),
+            (1, [1]),
+            (2, [2]),
+        ]
         with refused("LEASE_REQUIRED"):
-            raw.call(tflite_pb2.PartitionRequest(model={"id": 1}))
+            raw.call(partition_pb2.PartitionRequest(question={"model": {"id": 1}}))
 
 
 def test_wrong_questions(ob):
@@ -151,3 +149,78 @@ def test_a_model_file_past_2_gib(ob, tmp_path):
     (sine,) = model.run([[1.0]]).values()
     assert sine.item() == pytest.approx(np.sin(1), abs=0.1)
     assert ob.tflite.memory().live_bytes == size
+
+
+def test_the_names_are_the_schemas():
+    for ours, theirs in ((names.OPS, schema.BuiltinOperator), (names.TYPES, schema.TensorType)):
+        numbered = {number: name for name, number in vars(theirs).items() if name.isupper()}
+        assert {number: name.upper() for number, name in ours.items()} == numbered
+
+
+def test_a_fixed_shape_resizes_on_request_with_threads(ob):
+    model = ob.tflite.load(model_path("hello_world_float"), threads=2)
+    x = np.float32([[[0.5]], [[1.5]]])
+    with fails("INVALID_ARGUMENT", "must have shape"):
+        model.run(x)
+    (sines,) = model.run(x, resize=True).values()
+    np.testing.assert_allclose(sines.ravel(), np.sin(x).ravel(), atol=0.1)
+
+
+def test_quantizing_and_dequantizing(ob):
+    path = model_path("kws_int8")
+    model, direct = ob.tflite.load(path), Interpreter(str(path))
+    (scale, zero), (out_scale, out_zero) = (
+        details[0]["quantization"]
+        for details in (direct.get_input_details(), direct.get_output_details())
+    )
+    real = np.random.default_rng(0).normal(0, 40, (1, 49, 10, 1)).astype(np.float32)
+    stored = np.clip(np.round(real / scale) + zero, -128, 127).astype(np.int8)
+    assert stored.max() == 127
+    (plain,), (scores,) = (
+        model.run(stored).values(),
+        model.run(real, quantize=True, dequantize=True).values(),
+    )
+    np.testing.assert_array_equal(
+        scores, (plain.astype(np.float32) - out_zero) * out_scale, strict=True
+    )
+
+
+@pytest.mark.parametrize("name", ["made_resource_vars", "keyword_scrambled_svdf"])
+def test_state_is_kept_until_it_is_reset(ob, name):
+    model = ob.tflite.load(model_path(name))
+
+    def state():
+        outputs = list(model.run(inputs_for(model)).values())
+        variables = (n for n, info in enumerate(model.inspect().tensors) if info.variable)
+        return [array.tolist() for array in (*outputs, *map(model.read_tensor, variables))]
+
+    first = state()
+    assert state() != first
+    model.reset()
+    assert state() == first
+
+
+def test_tensors_and_metadata_are_the_interpreters(ob):
+    path = model_path("kws_int8")
+    model = ob.tflite.load(path, keep_intermediates=True)
+    direct = Interpreter(
+        str(path),
+        experimental_preserve_all_tensors=True,
+        experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
+    )
+    details, (x,) = direct.get_tensor_details(), inputs_for(model).values()
+    direct.allocate_tensors()
+    direct.set_tensor(direct.get_input_details()[0]["index"], x)
+    direct.invoke()
+    model.run(x)
+    report = model.inspect()
+    for info, detail in zip(report.tensors, details, strict=True):
+        value = direct.get_tensor(detail["index"])
+        assert (info.spec.name, info.size) == (detail["name"], value.nbytes)
+        assert list(info.scales) == detail["quantization_parameters"]["scales"].tolist()
+        np.testing.assert_array_equal(model.read_tensor(detail["index"]), value, strict=True)
+    assert report.metadata["min_runtime_version"].startswith(b"1.")
+    plain = ob.tflite.load(path)
+    plain.run(x)
+    with fails("INVALID_ARGUMENT", "keep_intermediates"):
+        plain.read_tensor(report.nodes[0].outputs[0])

@@ -58,6 +58,7 @@ class Settings:
         0, "The resident set past which a runtime process is killed. 0: no limit.", **_SIZE
     )
     max_handles: int = _setting(1_000_000, "The most live handles in a lease.", **_COUNT)
+    delegates: str = _setting("", "TFLite delegate libraries that clients may name: NAME=PATH,...")
 
 
 def options() -> list[click.Option]:

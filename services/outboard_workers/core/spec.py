@@ -32,7 +32,7 @@ class WorkerSpec:
     name: str
     #: The files that hold the worker's own services.
     protos: tuple[FileDescriptor, ...]
-    #: Modules that the worker's extra installs.
+    #: Modules that the worker's extra installs. "a or b" is met by either.
     requires: tuple[str, ...] = ()
     #: Variables that the framework reads as it is imported. The operator's values win.
     environment: Mapping[str, str] = field(default_factory=dict)
@@ -50,8 +50,15 @@ class WorkerSpec:
 
     def check_installed(self) -> None:
         for module in (*self.requires, *_CORE_REQUIRES):
-            if not find_spec(module):
+            if not any(map(_is_installed, module.split(" or "))):
                 raise WorkerNotInstalledError(
                     f"the {self.name} worker needs {module}, which is not installed; "
                     f"pip install 'outboard[{self.name}]'"
                 )
+
+
+def _is_installed(module: str) -> bool:
+    try:
+        return bool(find_spec(module))
+    except ModuleNotFoundError:  # Its parent package is missing.
+        return False

@@ -1,6 +1,10 @@
 """The TFLite worker."""
 
-from outboard.tflite.v1 import tflite_pb2
+from outboard.tflite.v1 import partition_pb2, tflite_pb2
 from outboard_workers.core.spec import WorkerSpec
 
-SPEC = WorkerSpec("tflite", (tflite_pb2.DESCRIPTOR,), requires=("ai_edge_litert",))
+SPEC = WorkerSpec(
+    "tflite",
+    (tflite_pb2.DESCRIPTOR, partition_pb2.DESCRIPTOR),
+    requires=("ai_edge_litert or tflite_runtime",),
+)

@@ -1,151 +1,196 @@
-"""Reads the structure of a .tflite file that the runtime has accepted."""
+"""The structure of a .tflite file. The numbers passed to a Table are fields of TFLite's schema."""
 
+import math
 import mmap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from ai_edge_litert import schema_py_generated as schema
-
-from outboard.errors import UnsupportedError
+from outboard.errors import InvalidArgumentError, UnsupportedError
 from outboard.tflite.v1 import tflite_pb2 as pb
 from outboard.v1.tensor_pb2 import TensorSpec
-from outboard.wire.tensors import dtype_named
-from outboard_workers.tflite import control_edges
-from outboard_workers.tflite.partition import Graph, Node
+from outboard.wire.tensors import dtype_named, numpy_dtype
+from outboard_workers.tflite import control_edges, names
+from outboard_workers.tflite.partition import OMITTED, Graph, Node
+from outboard_workers.tflite.tables import DamageError, Reader, Table
 
-
-def _names(enumeration: type) -> dict[int, str]:
-    return {number: name for name, number in vars(enumeration).items() if name.isupper()}
-
-
-_OP_NAMES = _names(schema.BuiltinOperator)
-_TYPE_NAMES = _names(schema.TensorType)
 _OPS_WITH_SIDE_EFFECTS = ("IF", "WHILE", "CALL_ONCE")
+_OPS_THAT_UNPACK = ("DEQUANTIZE", "DENSIFY")
 
 
 class Flatbuffer:
     def __init__(self, path: Path) -> None:
         with path.open("rb") as file:
             self.content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self._root = root = schema.Model.GetRootAs(self.content)
-        self._op_names = [_op_name(code) for code in _vector(root, "OperatorCodes")]
-        self._subgraphs = _vector(root, "Subgraphs")
+        self._reader = Reader(self.content)
+        root = self._reader.root()
+        self.description = root.text(3)
+        #: Each op's name and version.
+        self.codes = [(_op_name(code), code.scalar(2, "i", 1)) for code in root.tables(1)]
+        #: Each buffer's start and length.
+        self.buffers = [self._locate(buffer) for buffer in root.tables(4)]
+        self._metadata = {entry.text(0): entry.scalar(1, "I") for entry in root.tables(6)}
+        self.subgraphs = [Subgraph(self, table, i) for i, table in enumerate(root.tables(2))]
+        self.signatures = [Signature(table, self.subgraphs) for table in root.tables(7)]
+        if not self.subgraphs:
+            raise DamageError("it has no graph")
 
-    def subgraphs(self) -> list[pb.Subgraph]:
-        return [
-            pb.Subgraph(
-                name=_text(subgraph.Name()),
-                ops=[self._op_names[op.OpcodeIndex()] for op in _vector(subgraph, "Operators")],
-                inputs=_tensor_specs(subgraph, "Inputs"),
-                outputs=_tensor_specs(subgraph, "Outputs"),
-            )
-            for subgraph in self._subgraphs
-        ]
+    def subgraph(self, index: int) -> "Subgraph":
+        if not 0 <= index < len(self.subgraphs):
+            raise InvalidArgumentError(f"there is no subgraph {index} among {len(self.subgraphs)}")
+        return self.subgraphs[index]
 
-    def signatures(self) -> list[pb.Signature]:
-        signatures = []
-        for definition in _vector(self._root, "SignatureDefs"):
-            subgraph = self._subgraphs[definition.SubgraphIndex()]
-            signatures.append(
-                pb.Signature(
-                    name=_text(definition.SignatureKey()),
-                    subgraph=definition.SubgraphIndex(),
-                    inputs=_signature_specs(definition, subgraph, "Inputs"),
-                    outputs=_signature_specs(definition, subgraph, "Outputs"),
-                )
-            )
-        return signatures
+    def buffer(self, index: int) -> bytes:
+        start, length = self.buffers[index]
+        return self.content[start : start + length]
 
-    def input_aliases(self) -> dict[str, int]:
-        """The position among the main subgraph's inputs of each name that a signature has."""
-        inputs = _integers(self._subgraphs[0], "Inputs")
+    @cached_property
+    def metadata(self) -> dict[str, bytes]:
+        known = range(len(self.buffers))
         return {
-            _text(entry.Name()): inputs.index(entry.TensorIndex())
-            for definition in _vector(self._root, "SignatureDefs")
-            if definition.SubgraphIndex() == 0
-            for entry in _vector(definition, "Inputs")
-            if entry.TensorIndex() in inputs
+            name: self.buffer(index) for name, index in self._metadata.items() if index in known
         }
 
-    def graph(self, index: int) -> Graph:
-        subgraph = self._subgraphs[index]
-        resources = {
-            number
-            for number, tensor in enumerate(_vector(subgraph, "Tensors"))
-            if tensor.Type() == schema.TensorType.RESOURCE
-        }
+    def verify(self) -> None:
+        """Read what is otherwise read only when needed, for a runtime that checks nothing."""
+        for subgraph in self.subgraphs:
+            subgraph.verify()
+
+    def _locate(self, buffer: Table) -> tuple[int, int]:
+        # In a model past 2 GiB, buffers follow the flatbuffer.
+        if (offset := buffer.scalar(1, "Q")) > 1:
+            self._reader.require(offset, size := buffer.scalar(2, "Q"))
+            return offset, size
+        return buffer.span(0)
+
+
+class Subgraph:
+    def __init__(self, file: Flatbuffer, table: Table, index: int) -> None:
+        self.index = index
+        self.name = table.text(4)
+        self.inputs: Sequence[int] = table.numbers(1)
+        self.outputs: Sequence[int] = table.numbers(2)
+        self._file = file
+        self._tensors = table.tables(0)
+        self._operators = table.tables(3)
+        #: Each node's op and version.
+        self.codes = [file.codes[operator.scalar(0, "I")] for operator in self._operators]
+        self.ops = [name for name, _ in self.codes]
+
+    @cached_property
+    def types(self) -> list[str]:
+        return [_type_name(tensor) for tensor in self._tensors]
+
+    @cached_property
+    def tensors(self) -> list[pb.TensorInfo]:
+        return [self.tensor(number) for number in range(len(self._tensors))]
+
+    @cached_property
+    def graph(self) -> Graph:
+        resources = {number for number, kind in enumerate(self.types) if kind == "resource"}
         nodes = []
-        for op in _vector(subgraph, "Operators"):
-            inputs, outputs = _integers(op, "Inputs"), _integers(op, "Outputs")
-            by_kind = self._op_names[op.OpcodeIndex()] in _OPS_WITH_SIDE_EFFECTS
-            nodes.append(
-                Node(inputs, outputs, by_kind or not resources.isdisjoint(inputs + outputs))
-            )
-        edges = control_edges.parse(
-            self._metadata(control_edges.METADATA_NAME), len(self._subgraphs)
+        for op, operator in zip(self.ops, self._operators, strict=True):
+            inputs, outputs = operator.numbers(1), operator.numbers(2)
+            touches_state = bool(resources) and not resources.isdisjoint(inputs + outputs)
+            nodes.append(Node(inputs, outputs, touches_state or op in _OPS_WITH_SIDE_EFFECTS))
+        entry = self._file.metadata.get(control_edges.METADATA_NAME, b"")
+        edges = control_edges.parse(entry, len(self._file.subgraphs))
+        return Graph(nodes, self.outputs, edges[self.index] if edges else None)
+
+    @cached_property
+    def unpackers(self) -> dict[int, int]:
+        """For each tensor that is a weight unpacked from a smaller form, the node that does it."""
+        found: dict[int, int] = {}
+        for index, (op, node) in enumerate(zip(self.ops, self.graph.nodes, strict=True)):
+            if op in _OPS_THAT_UNPACK and len(node.inputs) == len(node.outputs) == 1:
+                (source,), (result,) = node.inputs, node.outputs
+                if source in found or self.tensors[source].constant:
+                    found[result] = index
+        return found
+
+    def tensor(self, number: int) -> pb.TensorInfo:
+        table = self._tensors[number]
+        shape, buffer = table.numbers(0), table.scalar(2, "I")
+        spec = TensorSpec(name=table.text(3), shape=table.numbers(7) or shape)
+        spec.unknown_rank = not shape and not table.scalar(8, "B")
+        info = pb.TensorInfo(spec=spec, variable=bool(table.scalar(5, "B")))
+        with suppress(UnsupportedError):  # A resource or a variant.
+            info.spec.dtype = dtype_named(_type_name(table))
+            info.size = min(abs(math.prod(shape)) * numpy_dtype(info.spec.dtype).itemsize, 1 << 56)
+        if stored := buffer and self._file.buffers[buffer][1]:
+            info.constant, info.size = not info.variable, stored
+        if quantization := table.table(4):
+            info.scales.extend(quantization.numbers(2, "f"))
+            info.zero_points.extend(quantization.numbers(3, "q"))
+            info.quantized_dimension = quantization.scalar(6, "i")
+        return info
+
+    def ports(self, numbers: Sequence[int], side: str) -> list[pb.TensorInfo]:
+        """These tensors under distinct names, which results by name need and files may lack."""
+        infos, taken = [self.tensor(number) for number in numbers], set()
+        for position, info in enumerate(infos):
+            info.spec.name = info.spec.name or side
+            while info.spec.name in taken:
+                info.spec.name += f"_{position}"
+            taken.add(info.spec.name)
+        return infos
+
+    def describe(self) -> pb.Subgraph:
+        return pb.Subgraph(
+            name=self.name,
+            ops=self.ops,
+            inputs=specs_of(self.ports(self.inputs, "input")),
+            outputs=specs_of(self.ports(self.outputs, "output")),
         )
-        return Graph(nodes, _integers(subgraph, "Outputs"), edges[index] if edges else None)
 
-    def _metadata(self, name: str) -> bytes:
-        for entry in _vector(self._root, "Metadata"):
-            if _text(entry.Name()) == name:
-                buffer = self._root.Buffers(entry.Buffer())
-                if buffer.DataLength():
-                    return bytes(buffer.DataAsNumpy())
-                # In a model past 2 GiB, buffers follow the flatbuffer.
-                return self.content[buffer.Offset() : buffer.Offset() + buffer.Size()]
-        return b""
+    def verify(self) -> None:
+        known = range(OMITTED, len(self.tensors))
+        for node, operator in zip(self.graph.nodes, self._operators, strict=True):
+            if not all(number in known for number in (*node.inputs, *node.outputs)):
+                raise DamageError("a node names a tensor that does not exist")
+            operator.table(4)  # Its options.
+            operator.span(5)  # A custom op's.
 
 
-def _vector(table: Any, field: str) -> list[Any]:
-    return [getattr(table, field)(i) for i in range(getattr(table, f"{field}Length")())]
+class Signature:
+    def __init__(self, table: Table, subgraphs: Sequence[Subgraph]) -> None:
+        self.name = table.text(2)
+        self.subgraph = subgraph = subgraphs[table.scalar(4, "I")]
+        #: Each tensor's number by its name here, in the subgraph's order.
+        self.inputs = _by_name(table.tables(0), subgraph.inputs)
+        self.outputs = _by_name(table.tables(1), subgraph.outputs)
+
+    def ports(self, numbers: dict[str, int]) -> list[pb.TensorInfo]:
+        infos = [self.subgraph.tensor(number) for number in numbers.values()]
+        for info, name in zip(infos, numbers, strict=True):
+            info.spec.name = name
+        return infos
+
+    def describe(self) -> pb.Signature:
+        return pb.Signature(
+            name=self.name,
+            subgraph=self.subgraph.index,
+            inputs=specs_of(self.ports(self.inputs)),
+            outputs=specs_of(self.ports(self.outputs)),
+        )
 
 
-def _integers(table: Any, field: str) -> list[int]:
-    array = getattr(table, f"{field}AsNumpy")()
-    return [] if isinstance(array, int) else list(array.tolist())  # An absent vector reads as 0.
+def specs_of(infos: Iterable[pb.TensorInfo]) -> list[TensorSpec]:
+    return [info.spec for info in infos]
 
 
-def _text(value: bytes | None) -> str:
-    return (value or b"").decode(errors="replace")
+def _by_name(entries: list[Table], order: Sequence[int]) -> dict[str, int]:
+    places = {number: place for place, number in enumerate(order)}
+    pairs = [(entry.text(0), entry.scalar(1, "I")) for entry in entries]
+    return dict(sorted(pairs, key=lambda pair: places.get(pair[1], len(places))))
 
 
-def _op_name(code: Any) -> str:
-    number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
-    if number == schema.BuiltinOperator.CUSTOM:
-        return f"CUSTOM:{_text(code.CustomCode())}"
-    return _OP_NAMES.get(number, f"BUILTIN:{number}")
+def _type_name(tensor: Table) -> str:
+    return names.TYPES.get(tensor.scalar(1, "b"), "unknown")
 
 
-def _spec(name: str, tensor: Any) -> TensorSpec:
-    shape = _integers(tensor, "ShapeSignature") or _integers(tensor, "Shape")
-    spec = TensorSpec(name=name, shape=shape, unknown_rank=not shape and not tensor.HasRank())
-    with suppress(UnsupportedError):  # A resource or a variant.
-        spec.dtype = dtype_named(_TYPE_NAMES.get(tensor.Type(), "").lower())
-    return spec
-
-
-def _tensor_specs(subgraph: Any, side: str) -> list[TensorSpec]:
-    tensors = [subgraph.Tensors(number) for number in _integers(subgraph, side)]
-    names = _distinct(_text(tensor.Name()) or side[:-1].lower() for tensor in tensors)
-    return [_spec(name, tensor) for name, tensor in zip(names, tensors, strict=True)]
-
-
-def _signature_specs(definition: Any, subgraph: Any, side: str) -> list[TensorSpec]:
-    order = {number: position for position, number in enumerate(_integers(subgraph, side))}
-    entries = sorted(
-        _vector(definition, side), key=lambda e: order.get(e.TensorIndex(), len(order))
-    )
-    return [_spec(_text(entry.Name()), subgraph.Tensors(entry.TensorIndex())) for entry in entries]
-
-
-def _distinct(names: Iterable[str]) -> list[str]:
-    """Tensors may share a name, and results by name may not."""
-    distinct: dict[str, None] = {}
-    for position, name in enumerate(names):
-        while name in distinct:
-            name = f"{name}_{position}"
-        distinct[name] = None
-    return list(distinct)
+def _op_name(code: Table) -> str:
+    number = max(code.scalar(0, "b"), code.scalar(3, "i"))  # The first is too narrow for new ops.
+    name = names.OPS.get(number, f"BUILTIN:{number}")
+    return f"CUSTOM:{code.text(1)}" if name == "CUSTOM" else name

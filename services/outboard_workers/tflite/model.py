@@ -1,85 +1,148 @@
 """A .tflite file with the interpreter that runs it."""
 
-from collections.abc import Sequence
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter
 
 from outboard.errors import ExecutionError, InvalidArgumentError, InvalidModelError
-from outboard.tflite.v1.tflite_pb2 import Signature
+from outboard.tflite.v1.tflite_pb2 import InterpreterOptions, TensorInfo
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.handles import Held
+from outboard_workers.core.runtime.inputs import choose
 from outboard_workers.core.runtime.operations import failing_as
+from outboard_workers.core.runtime.residents import StoredFile
+from outboard_workers.tflite import backend
 from outboard_workers.tflite.flatbuffer import Flatbuffer
-from outboard_workers.tflite.partition import Graph
 
 _IDENTIFIER = b"TFL3"
 
 
-class Model(Held):
+@dataclass(frozen=True)
+class Interface:
+    inputs: Sequence[TensorInfo]
+    outputs: Sequence[TensorInfo]
+    #: More names for the positions of inputs.
+    aliases: Mapping[str, int] = field(default_factory=dict)
+
+
+class Runnable(Held, ABC):
     noun = "a model"
 
-    def __init__(self, path: Path) -> None:
+    @abstractmethod
+    def interface(self, signature: str) -> Interface: ...
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Array], signature: str = "") -> list[Array]: ...
+
+    @abstractmethod
+    def reset(self) -> None: ...
+
+
+class Model(Runnable):
+    def __init__(self, path: Path, options: InterpreterOptions) -> None:
         with path.open("rb") as file:
             if file.read(8)[4:] != _IDENTIFIER:
                 raise InvalidModelError("this is not a TFLite model: it lacks the TFL3 identifier")
-        with failing_as(InvalidModelError, "the TFLite runtime refuses this model"):
-            # Both map the file, so it may be deleted afterwards.
-            self._interpreter = Interpreter(model_path=str(path))
-            self._file = Flatbuffer(path)
-            self.subgraphs = self._file.subgraphs()
-            self.signatures = {each.name: each for each in self._file.signatures()}
-            self.input_aliases = self._file.input_aliases()
-        self._graphs: dict[int, Graph] = {}
-        #: The input shapes that the main subgraph is allocated for.
-        self._allocated_for: list[tuple[int, ...]] | None = None
-        self._inputs = [each["index"] for each in self._interpreter.get_input_details()]
-        self._outputs = [each["index"] for each in self._interpreter.get_output_details()]
+        # A name of its own for the file, which outlasts the upload.
+        self._stored = StoredFile()
+        self.path = self._stored.path
+        self.path.unlink()
+        os.link(path, self.path)
+        self.options = InterpreterOptions.FromString(options.SerializeToString())
+        with failing_as(InvalidModelError, "this TFLite model is damaged or cut short"):
+            self.file = Flatbuffer(self.path)
+            if backend.IS_LEGACY:
+                self.file.verify()
+                backend.rehearse_loading(self.path)
+            self._interfaces = self._find_interfaces()
+        self.reset()
+        #: What each real delegate said about each subgraph.
+        self.verdicts: dict[tuple[str, int], object] = {}
 
     def nbytes(self) -> int:
-        return len(self._file.content)
+        return len(self.file.content)
 
-    def graph(self, subgraph: int) -> Graph:
-        if not 0 <= subgraph < len(self.subgraphs):
-            raise InvalidArgumentError(
-                f"there is no subgraph {subgraph} in a model of {len(self.subgraphs)}"
-            )
-        if subgraph not in self._graphs:
-            self._graphs[subgraph] = self._file.graph(subgraph)
-        return self._graphs[subgraph]
+    def close(self) -> None:
+        self._stored.close()
 
-    def run(self, inputs: Sequence[Array]) -> list[tuple[str, Array]]:
-        interpreter, shapes = self._interpreter, [array.shape for array in inputs]
+    def reset(self) -> None:
+        """A new interpreter, because the runtime's own reset leaves resources as they are."""
+        with failing_as(InvalidModelError, "the TFLite runtime refuses this model"):
+            self._interpreter = backend.make_interpreter(self.path, self.options)
+        #: The input shapes that the main subgraph is allocated for.
+        self._allocated_for: list[tuple[int, ...]] | None = None
+
+    def aliases(self, subgraph: int) -> dict[str, int]:
+        """The position among a subgraph's inputs of each name that a signature gives them."""
+        inputs = self.file.subgraphs[subgraph].inputs
+        return {
+            name: inputs.index(number)
+            for signature in self.file.signatures
+            if signature.subgraph.index == subgraph
+            for name, number in signature.inputs.items()
+            if number in inputs
+        }
+
+    def interface(self, signature: str) -> Interface:
+        return choose(self._interfaces, signature, "signature") if signature else self._main
+
+    def run(self, inputs: Sequence[Array], signature: str = "") -> list[Array]:
+        if signature:
+            return self._run_signature(inputs, signature)
+        main, interpreter = self.file.subgraphs[0], self._interpreter
         with failing_as(ExecutionError, "the model failed"):
-            if shapes != self._allocated_for:
-                self._allocated_for = None
-                for index, shape in zip(self._inputs, shapes, strict=True):
-                    interpreter.resize_tensor_input(index, shape)
-                interpreter.allocate_tensors()
-                self._allocated_for = shapes
-            for index, array in zip(self._inputs, inputs, strict=True):
-                interpreter.set_tensor(index, array)
+            self._allocate([array.shape for array in inputs])
+            for number, array in zip(main.inputs, inputs, strict=True):
+                interpreter.set_tensor(number, array)
             interpreter.invoke()
-            return [
-                (spec.name, _as_array(interpreter.get_tensor(index)))
-                for spec, index in zip(self.subgraphs[0].outputs, self._outputs, strict=True)
-            ]
+            return [_as_array(interpreter.get_tensor(number)) for number in main.outputs]
 
-    def run_signature(
-        self, signature: Signature, inputs: Sequence[Array]
-    ) -> list[tuple[str, Array]]:
+    def read_tensor(self, number: int) -> Array:
+        tensors = self.file.subgraphs[0].tensors
+        if not 0 <= number < len(tensors):
+            raise InvalidArgumentError(f"there is no tensor {number} among {len(tensors)}")
+        info = tensors[number]
+        if not info.constant and not self._allocated_for:
+            raise InvalidArgumentError(f"tensor {number} has no value until the model has run")
+        if not (info.constant or info.variable or self.options.keep_intermediates):
+            raise InvalidArgumentError(f"tensor {number} is not kept; load with keep_intermediates")
+        with failing_as(ExecutionError, f"cannot read tensor {number}"):
+            return _as_array(self._interpreter.get_tensor(number))
+
+    def _find_interfaces(self) -> dict[str, Interface]:
+        main = self.file.subgraphs[0]
+        self._main = Interface(
+            main.ports(main.inputs, "input"), main.ports(main.outputs, "output"), self.aliases(0)
+        )
+        return {
+            each.name: Interface(each.ports(each.inputs), each.ports(each.outputs))
+            for each in self.file.signatures
+        }
+
+    def _allocate(self, shapes: list[tuple[int, ...]]) -> None:
+        if shapes != self._allocated_for:
+            self._allocated_for = None
+            for number, shape in zip(self.file.subgraphs[0].inputs, shapes, strict=True):
+                self._interpreter.resize_tensor_input(number, shape)
+            self._interpreter.allocate_tensors()
+            self._allocated_for = shapes
+
+    def _run_signature(self, inputs: Sequence[Array], name: str) -> list[Array]:
         self._allocated_for = None
-        arguments = {spec.name: array for spec, array in zip(signature.inputs, inputs, strict=True)}
-        # The interpreter refuses to run its main subgraph while a runner exists, so none is kept.
-        runner = self._interpreter.get_signature_runner(signature.name)
+        interface = self._interfaces[name]
+        arguments = {i.spec.name: array for i, array in zip(interface.inputs, inputs, strict=True)}
+        # The interpreter refuses to run its main subgraph while a runner exists, so none may be
+        # kept, even by a traceback.
         try:
-            results = runner(**arguments)
+            results = self._interpreter.get_signature_runner(name)(**arguments)
         except (RuntimeError, ValueError) as error:
             failure = str(error)
         else:
-            return [(spec.name, _as_array(results[spec.name])) for spec in signature.outputs]
-        del runner
+            return [_as_array(results[info.spec.name]) for info in interface.outputs]
         raise ExecutionError(f"the model failed: {failure}")
 
 

@@ -22,6 +22,7 @@ class Mode(enum.Enum):
     GREEDY = enum.auto()
     IN_ORDER = enum.auto()
     SINGLE_NODE = enum.auto()
+    FEWEST = enum.auto()
 
 
 class Node(NamedTuple):
@@ -40,7 +41,7 @@ class Graph:
     def edges_for(self, mode: Mode) -> Sequence[tuple[int, int]]:
         if self.control_edges is not None:
             return self.control_edges
-        if mode is not Mode.GREEDY:
+        if mode not in (Mode.GREEDY, Mode.FEWEST):
             return ()
         return list(pairwise(i for i, node in enumerate(self.nodes) if node.might_have_side_effect))
 
@@ -52,6 +53,26 @@ class Subset(NamedTuple):
     output_tensors: list[int]
 
 
+@dataclass(frozen=True)
+class Limits:
+    """What a delegate applies to the partitioner's answer. Zero means no limit."""
+
+    max_partitions: int = 0
+    min_nodes: int = 0
+
+
+def partition_within(
+    graph: Graph, supported: Collection[int], mode: Mode, limits: Limits
+) -> list[Subset]:
+    """Keep the largest delegated subsets, and partition again with only their nodes."""
+    subsets = partition(graph, supported, mode)
+    offered = sorted((s.nodes for s in subsets if s.delegated), key=len, reverse=True)
+    kept = [n for n in offered[: limits.max_partitions or None] if len(n) >= limits.min_nodes]
+    if len(kept) == len(offered):
+        return subsets
+    return partition(graph, [node for nodes in kept for node in nodes], mode)
+
+
 def partition(graph: Graph, supported: Collection[int], mode: Mode = Mode.GREEDY) -> list[Subset]:
     delegated = [False] * len(graph.nodes)
     for node in supported:
@@ -59,11 +80,16 @@ def partition(graph: Graph, supported: Collection[int], mode: Mode = Mode.GREEDY
             raise InvalidArgumentError(f"there is no node {node} in a graph of {len(delegated)}")
         delegated[node] = True
     groups = list(_Schedule(graph, delegated, mode).groups())
+    if mode is Mode.FEWEST:
+        # Starting on the CPU reaches the lower bound, which is the most separate supported runs
+        # along any one path. Where the runtime's answer reaches it too, that answer is kept.
+        other = list(_Schedule(graph, delegated, mode).groups(cpu_first=True))
+        groups = min(groups, other, key=lambda each: sum(delegated[nodes[0]] for nodes in each))
     if sum(map(len, groups)) < len(delegated):
         raise InvalidModelError("the graph's nodes depend on each other in a cycle")
     return [
         Subset(delegated[nodes[0]], nodes, sorted(inputs), sorted(outputs))
-        for nodes, inputs, outputs in zip(groups, *_boundaries(graph, groups), strict=True)
+        for nodes, inputs, outputs in zip(groups, *boundaries(graph, groups), strict=True)
     ]
 
 
@@ -93,8 +119,10 @@ class _Schedule:
             if not count:
                 self._ready[delegated[index]].append(index)
 
-    def groups(self) -> Iterator[list[int]]:
+    def groups(self, cpu_first: bool = False) -> Iterator[list[int]]:
         on_cpu, on_delegate = self._ready
+        if cpu_first and on_cpu:
+            yield self._fill(on_cpu)
         while on_cpu or on_delegate:
             delegate_first = not on_cpu or (bool(on_delegate) and on_delegate[0] < on_cpu[0])
             yield self._fill(self._ready[delegate_first])
@@ -131,7 +159,8 @@ class _Schedule:
                 yield waiter
 
 
-def _boundaries(graph: Graph, groups: list[list[int]]) -> tuple[list[set[int]], list[set[int]]]:
+def boundaries(graph: Graph, groups: list[list[int]]) -> tuple[list[set[int]], list[set[int]]]:
+    """What each group of nodes reads from outside itself, and what it makes for others."""
     inputs: list[set[int]] = [set() for _ in groups]
     outputs: list[set[int]] = [set() for _ in groups]
     made_in: dict[int, int] = {}

@@ -1,64 +1,61 @@
 """TfLiteService."""
 
-import ai_edge_litert
-
-from outboard.errors import InvalidArgumentError
 from outboard.tflite.v1 import tflite_pb2 as pb
 from outboard_workers.core.runtime.context import Context, Runtime
-from outboard_workers.core.runtime.inputs import bind_inputs, choose
 from outboard_workers.core.runtime.operations import operation
-from outboard_workers.tflite.model import Model
-from outboard_workers.tflite.partition import Mode, partition
+from outboard_workers.tflite import (
+    backend,
+    partition_service,  # noqa: F401 - registers its operations
+    quantization,
+)
+from outboard_workers.tflite.binding import bind
+from outboard_workers.tflite.model import Model, Runnable
 
-RUNTIME = Runtime("ai-edge-litert", ai_edge_litert.__version__)
-
-_MODES = {
-    pb.PARTITION_MODE_UNSPECIFIED: Mode.GREEDY,
-    pb.PARTITION_MODE_GREEDY: Mode.GREEDY,
-    pb.PARTITION_MODE_IN_ORDER: Mode.IN_ORDER,
-    pb.PARTITION_MODE_SINGLE_NODE: Mode.SINGLE_NODE,
-}
+RUNTIME = Runtime(backend.NAME, backend.VERSION)
 
 
 @operation
 def load_model(request: pb.LoadModelRequest, context: Context) -> pb.LoadModelResponse:
-    model = Model(context.file(request.file))
+    model = Model(context.file(request.file), request.options)
     return pb.LoadModelResponse(
         model=context.handles.add(model),
-        subgraphs=model.subgraphs,
-        signatures=model.signatures.values(),
+        subgraphs=[each.describe() for each in model.file.subgraphs],
+        signatures=[each.describe() for each in model.file.signatures],
     )
 
 
 @operation
 def run_model(request: pb.RunModelRequest, context: Context) -> pb.RunModelResponse:
-    model = context.handles.get(request.model, Model)
-    if request.signature:
-        signature = choose(model.signatures, request.signature, "signature")
-        inputs = bind_inputs(signature.inputs, request.inputs, context)
-        outputs = model.run_signature(signature, inputs)
-    else:
-        specs = model.subgraphs[0].inputs
-        outputs = model.run(bind_inputs(specs, request.inputs, context, model.input_aliases))
-    return pb.RunModelResponse(outputs=context.results(outputs, request.keep_outputs))
+    model = context.handles.get(request.model, Runnable)  # type: ignore[type-abstract]
+    interface = model.interface(request.signature)
+    inputs = bind(interface, request.inputs, context, request.resize, request.quantize)
+    outputs = []
+    for info, array in zip(interface.outputs, model.run(inputs, request.signature), strict=True):
+        if request.dequantize and quantization.is_quantized(info):
+            array = quantization.dequantize(array, info)
+        outputs.append(context.result(array, info.spec.name, request.keep_outputs))
+    return pb.RunModelResponse(outputs=outputs)
 
 
 @operation
-def partition_model(request: pb.PartitionRequest, context: Context) -> pb.PartitionResponse:
-    if request.mode not in _MODES:
-        raise InvalidArgumentError(f"there is no partition mode {request.mode}")
-    if request.HasField("model"):
-        model = context.handles.get(request.model, Model)
-    else:
-        model = Model(context.file(request.file, "the model"))
-    response = pb.PartitionResponse()
-    for subset in partition(model.graph(request.subgraph), request.nodes, _MODES[request.mode]):
-        response.subsets.add(
-            type=pb.NodeSubset.TYPE_PARTITION
-            if subset.delegated
-            else pb.NodeSubset.TYPE_NON_PARTITION,
-            nodes=subset.nodes,
-            input_tensors=subset.input_tensors,
-            output_tensors=subset.output_tensors,
-        )
+def reset_model(request: pb.ResetModelRequest, context: Context) -> pb.ResetModelResponse:
+    context.handles.get(request.model, Runnable).reset()  # type: ignore[type-abstract]
+    return pb.ResetModelResponse()
+
+
+@operation
+def inspect_model(request: pb.InspectModelRequest, context: Context) -> pb.InspectModelResponse:
+    file = context.handles.get(request.model, Model).file
+    subgraph = file.subgraph(request.subgraph)
+    response = pb.InspectModelResponse(
+        tensors=subgraph.tensors, description=file.description, metadata=file.metadata
+    )
+    for (op, version), node in zip(subgraph.codes, subgraph.graph.nodes, strict=True):
+        response.nodes.add(op=op, version=version, **node._asdict())
     return response
+
+
+@operation
+def read_tensor(request: pb.ReadModelTensorRequest, context: Context) -> pb.ReadModelTensorResponse:
+    array = context.handles.get(request.model, Model).read_tensor(request.tensor)
+    return pb.ReadModelTensorResponse(tensor=context.result(array))

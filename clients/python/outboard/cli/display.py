@@ -11,6 +11,7 @@ from typing import Any
 
 import click
 import numpy as np
+from google.protobuf.message import Message
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn
@@ -64,6 +65,11 @@ def ranges(numbers: Sequence[int]) -> str:
     return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
 
 
+def fields_of(message: Message) -> dict[str, Any]:
+    """Every field, with 64-bit integers as numbers, where protobuf's own JSON has strings."""
+    return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
+
+
 def print_json(value: Any) -> None:
     click.echo(json.dumps(_plain(value), allow_nan=False))
 
@@ -99,11 +105,13 @@ def _plain(value: Any) -> Any:
     """In the types that JSON has. It has no NaN or infinity, so those become strings."""
     if dataclasses.is_dataclass(value):
         value = vars(value)
+    if isinstance(value, Message):
+        value = fields_of(value)
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
         return [_plain(item) for item in value]
     if isinstance(value, complex):
         return _plain([value.real, value.imag])

@@ -51,6 +51,10 @@ def inspect(file: Path, weights: Path | None, as_json: bool) -> None:
 @click.argument("inputs", nargs=-1, metavar="[NAME=]INPUT...")
 @click.option("--signature", default="", help="The signature of a SavedModel or TFLite model.")
 @click.option("--device", default="", help="Such as cuda:0 for PyTorch, or GPU:0 for a SavedModel.")
+@click.option("--resize", is_flag=True, help="Let a TFLite model take any shapes.")
+@click.option(
+    "--real", is_flag=True, help="Quantize a TFLite model's inputs, and dequantize its outputs."
+)
 @click.option("-o", "--output", type=click.Path(path_type=Path), help="Save the outputs as .npz.")
 @display.json_option
 def run(
@@ -58,6 +62,8 @@ def run(
     inputs: tuple[str, ...],
     signature: str,
     device: str,
+    resize: bool,
+    real: bool,
     output: Path | None,
     as_json: bool,
 ) -> None:
@@ -65,18 +71,26 @@ def run(
     worker, file = identify(file)
     if worker == "caffe":
         raise UnsupportedError("the caffe worker does not run nets; 'outboard inspect' reads them")
-    if (signature and worker == "pytorch") or (device and worker == "tflite"):
-        raise click.UsageError(
-            f"--{'device' if worker == 'tflite' else 'signature'} is not for a {worker} model"
-        )
+    for flag, given, fits in (
+        ("--signature", signature, worker != "pytorch"),
+        ("--device", device, worker != "tflite"),
+        ("--resize", resize, worker == "tflite"),
+        ("--real", real, worker == "tflite"),
+    ):
+        if given and not fits:
+            raise click.UsageError(f"{flag} is not for a {worker} model")
     with client_for(worker) as client:
         model = _load(client, worker, file, **({"device": device} if device else {}))
         arrays = data.read_inputs(inputs, _input_names(model, signature))
         with display.working("Running"):
             if isinstance(model, pytorch.Model):
                 outputs = model.run(arrays)
-            else:
+            elif isinstance(model, tensorflow.Model):
                 outputs = model.run(arrays, signature=signature)
+            else:
+                outputs = model.run(
+                    arrays, signature=signature, resize=resize, quantize=real, dequantize=real
+                )
     if output:
         data.write_outputs(output, outputs)
     if as_json:

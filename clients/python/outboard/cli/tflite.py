@@ -1,15 +1,18 @@
 """``outboard tflite``."""
 
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
 from outboard.cli import display
 from outboard.cli.connecting import client_for
-from outboard.tflite import MODES, Plan, SubsetType
+from outboard.tflite import MODES, Model, Plan, SubsetType
+from outboard.tflite.v1.partition_pb2 import Explanation
+from outboard.wire.sizes import format_size
 
 _MAX_RANGE = 10_000_000
 
@@ -25,32 +28,170 @@ def _node_numbers(text: str) -> list[int]:
     return nodes
 
 
+def _op_names(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_SOURCES = ("nodes", "ops", "exclude_ops", "rules", "delegate")
+_EVIDENCE = {
+    "given": "as given",
+    "rules": "derived from the rules",
+    "measured": "measured with the real delegate",
+    "reported": "derived from the accelerator's log",
+}
+_QUESTION = (
+    click.argument("model", type=_FILE),
+    click.option(
+        "--nodes", type=_node_numbers, metavar="LIST", help="Supported nodes, such as 0,3,7-9."
+    ),
+    click.option(
+        "--ops", type=_op_names, metavar="LIST", help="Supported ops, such as CONV_2D,ADD."
+    ),
+    click.option(
+        "--exclude-ops", type=_op_names, metavar="LIST", help="Ops that are not supported."
+    ),
+    click.option("--rules", type=_FILE, help="A TOML or JSON file that describes an accelerator."),
+    click.option(
+        "--delegate", help="xnnpack (the default), gpu, or a library that the worker has."
+    ),
+    click.option("--subgraph", type=int, default=0, show_default=True),
+    click.option("--mode", type=click.Choice(list(MODES)), default="greedy", show_default=True),
+    click.option(
+        "--max-partitions", type=click.IntRange(min=0), help="The delegate keeps only this many."
+    ),
+    click.option(
+        "--min-nodes", type=click.IntRange(min=0), help="The delegate drops smaller partitions."
+    ),
+    display.json_option,
+)
+
+
+def _question(command: Callable[..., None]) -> Callable[..., None]:
+    for parameter in reversed(_QUESTION):
+        command = parameter(command)
+    return command
+
+
+def _plan(model: Model, question: dict[str, Any]) -> Plan:
+    given = {name: value for name, value in question.items() if value is not None}
+    if given.keys().isdisjoint(_SOURCES):
+        given["delegate"] = "xnnpack"
+    return model.partition(**given)
+
+
 @click.group()
 def tflite() -> None:
     """Work with TFLite models."""
 
 
 @tflite.command()
-@click.argument("model", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@_question
+@click.option("--time", "timed", is_flag=True, help="Run each subset on the CPU, and time it.")
+@click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Also draw the plan.")
 @click.option(
-    "--nodes",
-    type=_node_numbers,
-    required=True,
-    metavar="LIST",
-    help="The nodes that the delegate supports, such as 0,3,7-9.",
+    "--max-partitions-allowed",
+    "allowed",
+    type=click.IntRange(min=0),
+    help="Exit 1 if more are delegated.",
 )
-@click.option("--subgraph", type=int, default=0, show_default=True)
-@click.option("--mode", type=click.Choice(list(MODES)), default="greedy", show_default=True)
-@display.json_option
-def partition(model: Path, nodes: list[int], subgraph: int, mode: str, as_json: bool) -> None:
-    """Show the node subsets that the runtime makes for a delegate."""
+def partition(
+    model: Path, as_json: bool, timed: bool, html: Path | None, allowed: int | None, **question: Any
+) -> None:
+    """Show the node subsets that the runtime makes for a delegate, and why."""
     with client_for("tflite") as client, display.working(f"Partitioning {model.name}"):
         loaded = client.tflite.load(model)
-        plan = loaded.partition(nodes, subgraph=subgraph, mode=mode)
+        plan, seconds = _plan(loaded, question), {}
+        explanation = plan.explain()
+        if timed:
+            pieces = plan.split()
+            seconds = {p.subset: s for p, s in zip(pieces.pieces, pieces.time(), strict=True)}
+        if html:
+            plan.save_html(html, seconds=seconds)
     if as_json:
-        display.print_json(plan)
+        answer = {"subsets": plan.subsets, "evidence": plan.evidence, "notes": plan.notes}
+        display.print_json({**answer, **display.fields_of(explanation), "seconds": seconds})
     else:
-        show_plan(plan, loaded.subgraphs[subgraph].ops)
+        show_plan(plan, loaded.subgraphs[question["subgraph"]].ops)
+        _show_explanation(plan, explanation, seconds)
+    if allowed is not None and plan.partitions > allowed:
+        raise click.ClickException(
+            f"{plan.partitions} partitions are delegated, and {allowed} allowed"
+        )
+
+
+@tflite.command()
+@_question
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+@click.option(
+    "--at", multiple=True, metavar="TENSOR", help="Cut at this tensor, by name or number."
+)
+@click.option("--segments", type=click.IntRange(min=1), help="Cut into this many balanced pieces.")
+def split(
+    model: Path,
+    folder: Path,
+    at: tuple[str, ...],
+    segments: int | None,
+    as_json: bool,
+    **question: Any,
+) -> None:
+    """Write standalone .tflite files and a manifest: one for each subset, or as cut."""
+    if (at or segments) and (
+        question["subgraph"] or any(question[n] is not None for n in _SOURCES)
+    ):
+        raise click.UsageError("--at and --segments cut the main subgraph, and take no delegate")
+    with client_for("tflite") as client, display.working(f"Splitting {model.name}"):
+        loaded = client.tflite.load(model)
+        pieces = (
+            loaded.split(at=at, segments=segments)
+            if at or segments
+            else _plan(loaded, question).split()
+        )
+        paths = pieces.save(folder)
+    if as_json:
+        display.print_json(display.fields_of(pieces.manifest))
+        return
+    rows = (
+        (
+            path,
+            format_size(each.size),
+            *map(display.ranges, (each.nodes, each.inputs, each.outputs)),
+        )
+        for path, each in zip(paths, pieces.pieces, strict=True)
+    )
+    display.table(("File", "Size", "Nodes", "Reads", "Writes"), rows)
+
+
+def _show_explanation(plan: Plan, explanation: Explanation, seconds: dict[int, float]) -> None:
+    alike = defaultdict(list)
+    for each in explanation.cpu_nodes:
+        alike[each.op, each.reason or "none is known"].append(each.node)
+    tables: dict[tuple[str, ...], Sequence[Sequence[object]]] = {
+        ("On the CPU", "Op", "Reason"): [(display.ranges(n), *key) for key, n in alike.items()],
+        ("From subset", "To", "Tensors", "Activations", "Weights"): [
+            (
+                b.source,
+                b.destination,
+                display.ranges(b.tensors),
+                format_size(b.activation_bytes),
+                format_size(b.weight_bytes),
+            )
+            for b in explanation.boundaries
+        ],
+        ("If supported", "Nodes", "Partitions saved", "Bytes saved"): [
+            (s.op, s.nodes, s.partitions, format_size(s.activation_bytes))
+            for s in explanation.savings
+        ],
+        ("Subset", "Time on the CPU"): [(n, f"{s * 1000:.3g} ms") for n, s in seconds.items()],
+    }
+    for columns, rows in tables.items():
+        if rows:
+            display.table(columns, rows)
+    display.say(
+        f"Delegated partitions: {plan.partitions}. Supported nodes: {_EVIDENCE[plan.evidence]}."
+    )
+    for note in plan.notes:
+        display.say(f"Note: {note}")
 
 
 def show_plan(plan: Plan, ops: Sequence[str]) -> None:

@@ -9,7 +9,6 @@ from itertools import takewhile
 from typing import Any
 
 import click
-from google.protobuf.json_format import MessageToDict
 
 import outboard
 from outboard import wire
@@ -120,8 +119,8 @@ def _ask(worker: outboard.Worker) -> dict[str, Any]:
         answer = worker.status()
     except OutboardError as error:
         return {"state": "not answering", "error": error.message, "reason": error.reason}
-    fields = {field.name: getattr(answer, field.name) for field in answer.DESCRIPTOR.fields}
-    fields["uptime"] = MessageToDict(answer.uptime)
+    fields = display.fields_of(answer)
+    fields["uptime"] = answer.uptime.seconds
     return {"state": "ready" if answer.ready else "starting", **fields}
 
 

@@ -1,51 +1,44 @@
 """The client of the TFLite worker."""
 
-import enum
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from outboard._client.arrays import Spec, specs
-from outboard._client.files import FileSource
-from outboard._client.operands import Operands
+from outboard._client.files import FileSource, read_bytes
+from outboard._client.operands import Operands, fetch
 from outboard._client.operation import Driver, M, Steps, operation
-from outboard._client.tensor import Tensor, checked_arguments
-from outboard._client.worker import Runnable, Worker
+from outboard._client.tensor import checked_arguments
+from outboard._client.worker import Worker
 from outboard.errors import InvalidArgumentError
+from outboard.tflite._plan import Interpreted, NodeSubset, Pieces, Plan, SubsetType
+from outboard.tflite.v1 import partition_pb2
 from outboard.tflite.v1 import tflite_pb2 as pb
+from outboard.tflite.v1.partition_pb2 import Rule, Rules
+from outboard.tflite.v1.tflite_pb2 import Node
+from outboard.v1.transfer_pb2 import File
 from outboard.wire.tensors import Array
 
-__all__ = ["MODES", "Model", "NodeSubset", "Plan", "Signature", "Subgraph", "SubsetType", "TfLite"]
+__all__ = [
+    "MODES",
+    "Model",
+    "Node",
+    "NodeSubset",
+    "Pieces",
+    "Plan",
+    "Rule",
+    "Rules",
+    "Signature",
+    "Subgraph",
+    "SubsetType",
+    "TfLite",
+]
 
 MODES = {
     name.removeprefix("PARTITION_MODE_").lower(): number
-    for name, number in pb.PartitionMode.items()
+    for name, number in partition_pb2.PartitionMode.items()
     if number
 }
-
-
-class SubsetType(enum.IntEnum):
-    """The values of ``tflite::NodeSubset::Type``."""
-
-    UNEXPLORED = 0
-    PARTITION = 1
-    NON_PARTITION = 2
-
-
-@dataclass(frozen=True)
-class NodeSubset:
-    """Nodes that run together: on the delegate (``PARTITION``) or on the CPU."""
-
-    type: SubsetType
-    nodes: list[int]
-    input_tensors: list[int]
-    output_tensors: list[int]
-
-
-@dataclass(frozen=True)
-class Plan:
-    #: In the order that they run.
-    subsets: list[NodeSubset]
 
 
 @dataclass(frozen=True)
@@ -64,7 +57,7 @@ class Signature:
     outputs: tuple[Spec, ...]
 
 
-class Model(Runnable[M]):
+class Model(Interpreted[M]):
     def __init__(self, driver: Driver, loaded: pb.LoadModelResponse) -> None:
         super().__init__(driver, loaded.model)
         self.subgraphs = [
@@ -79,44 +72,159 @@ class Model(Runnable[M]):
         self.outputs = self.subgraphs[0].outputs
 
     @operation
-    def run(self, inputs: Any, *, signature: str = "") -> Steps[dict[str, Array]]:
-        """Run on an array, or a dict of arrays by input name. Returns the outputs by name.
-
-        With no signature it runs the main subgraph, and the names are its tensors'.
-        """
-        return self._run(pb.RunModelRequest, inputs, signature=signature)
-
-    @operation
-    def run_resident(self, inputs: Any, *, signature: str = "") -> Steps[dict[str, Tensor[M]]]:
-        """Like ``run``, but the outputs stay in the worker."""
-        return self._run_resident(pb.RunModelRequest, inputs, signature=signature)
-
-    @operation
     def partition(
-        self, nodes: Iterable[int], *, subgraph: int = 0, mode: str = "greedy"
-    ) -> Steps[Plan]:
-        """The subsets that the runtime makes for a delegate that supports ``nodes``."""
-        if mode not in MODES:
-            raise InvalidArgumentError(f"there is no mode {mode!r}; use {', '.join(MODES)}")
+        self,
+        nodes: Iterable[int] = (),
+        *,
+        ops: Iterable[str] = (),
+        exclude_ops: Iterable[str] = (),
+        rules: Rules | FileSource | None = None,
+        delegate: str = "",
+        subgraph: int = 0,
+        mode: str = "greedy",
+        max_partitions: int | None = None,
+        min_nodes: int = 0,
+    ) -> Steps[Plan[M]]:
+        """The subsets that the runtime makes for a delegate.
+
+        Say what it supports with ``nodes`` and ``ops``, with ``rules``, or by naming a real
+        ``delegate``. ``exclude_ops`` takes ops away from any of those, or alone, from all.
+        """
         with checked_arguments():
-            reply: pb.PartitionResponse = yield pb.PartitionRequest(
-                model=self._handle, subgraph=subgraph, nodes=nodes, mode=MODES[mode]
+            support = partition_pb2.Support(
+                nodes=nodes, ops=_names(ops), exclude_ops=_names(exclude_ops), delegate=delegate
             )
-        return Plan([_subset(each) for each in reply.subsets])
+            if isinstance(rules, Rules):
+                support.rules.CopyFrom(rules)
+            elif rules is not None:
+                support.rules_file.CopyFrom(
+                    File(content=rules if isinstance(rules, bytes) else read_bytes(rules))
+                )
+        return (
+            yield from _ask(
+                self._driver,
+                self,
+                mode,
+                model=self._handle,
+                subgraph=subgraph,
+                support=support,
+                max_partitions=max_partitions,
+                min_nodes=min_nodes,
+            )
+        )
 
+    @operation
+    def split(
+        self, *, at: Iterable[str | int] = (), segments: int | None = None
+    ) -> Steps[Pieces[M]]:
+        """Cut ``at`` tensors, by name or number, or into balanced ``segments``."""
+        tensors = [str(each) for each in ([at] if isinstance(at, str | int) else at)]
+        if tensors and segments is not None:
+            raise InvalidArgumentError("cut at tensors or into segments, not both")
+        with checked_arguments():
+            request = partition_pb2.SplitRequest(model=self._handle)
+            if segments is not None:
+                request.segments = segments
+        if tensors:
+            request.cuts.tensors.extend(tensors)
+        reply: partition_pb2.SplitResponse = yield request
+        return Pieces(self._driver, reply.pieces, reply.manifest)
 
-def _subset(message: pb.NodeSubset) -> NodeSubset:
-    return NodeSubset(
-        SubsetType(message.type),
-        list(message.nodes),
-        list(message.input_tensors),
-        list(message.output_tensors),
-    )
+    @operation
+    def inspect(self, subgraph: int = 0) -> Steps[pb.InspectModelResponse]:
+        """A subgraph's ``tensors`` and ``nodes``, with the ``description`` and ``metadata``."""
+        with checked_arguments():
+            reply: pb.InspectModelResponse = yield pb.InspectModelRequest(
+                model=self._handle, subgraph=subgraph
+            )
+        return reply
+
+    @operation
+    def read_tensor(self, number: int) -> Steps[Array]:
+        """A constant or a variable, or with ``keep_intermediates``, any tensor of the last run."""
+        with checked_arguments():
+            reply: pb.ReadModelTensorResponse = yield pb.ReadModelTensorRequest(
+                model=self._handle, tensor=number
+            )
+        return fetch(self._driver.lease, [reply.tensor])[0]
 
 
 class TfLite(Worker[M]):
     @operation
-    def load(self, file: FileSource) -> Steps[Model[M]]:
-        with Operands(self._driver) as operands:
-            reply: pb.LoadModelResponse = yield pb.LoadModelRequest(file=operands.file(file))
+    def load(
+        self,
+        file: FileSource,
+        *,
+        threads: int = 0,
+        builtin_kernels: bool = False,
+        keep_intermediates: bool = False,
+    ) -> Steps[Model[M]]:
+        """``builtin_kernels`` turns XNNPACK off."""
+        with Operands(self._driver) as operands, checked_arguments():
+            options = pb.InterpreterOptions(
+                threads=threads,
+                builtin_kernels=builtin_kernels,
+                keep_intermediates=keep_intermediates,
+            )
+            reply: pb.LoadModelResponse = yield pb.LoadModelRequest(
+                file=operands.file(file), options=options
+            )
         return Model(self._driver, reply)
+
+    @operation
+    def load_pieces(
+        self, folder: FileSource, *, threads: int = 0, builtin_kernels: bool = False
+    ) -> Steps[Pieces[M]]:
+        """Load what ``Pieces.save`` wrote."""
+        with Operands(self._driver) as operands, checked_arguments():
+            reply: partition_pb2.ImportPiecesResponse = yield partition_pb2.ImportPiecesRequest(
+                archive=operands.file(folder),
+                options=pb.InterpreterOptions(threads=threads, builtin_kernels=builtin_kernels),
+            )
+        return Pieces(self._driver, reply.pieces, reply.manifest)
+
+    @operation
+    def partition_graph(
+        self,
+        graph: Iterable[Node | tuple[Sequence[int], Sequence[int]]],
+        outputs: Iterable[int],
+        nodes: Iterable[int],
+        *,
+        control_edges: Iterable[tuple[int, int]] | None = None,
+        mode: str = "greedy",
+        max_partitions: int | None = None,
+        min_nodes: int = 0,
+    ) -> Steps[Plan[M]]:
+        """Like ``Model.partition``, for a graph of (inputs, outputs) pairs with no model."""
+        with checked_arguments():
+            listed = [n if isinstance(n, Node) else Node(inputs=n[0], outputs=n[1]) for n in graph]
+            bare = partition_pb2.Graph(nodes=listed, outputs=outputs)
+            if control_edges is not None:
+                bare.control_edges.SetInParent()
+                for before, after in control_edges:
+                    bare.control_edges.edges.add(before=before, after=after)
+            support = partition_pb2.Support(nodes=nodes)
+        return (
+            yield from _ask(
+                self._driver,
+                None,
+                mode,
+                graph=bare,
+                support=support,
+                max_partitions=max_partitions,
+                min_nodes=min_nodes,
+            )
+        )
+
+
+def _ask(driver: Driver, loaded: Model[Any] | None, mode: str, **fields: Any) -> Steps[Plan[Any]]:
+    if mode not in MODES:
+        raise InvalidArgumentError(f"there is no mode {mode!r}; use {', '.join(MODES)}")
+    with checked_arguments():
+        question = partition_pb2.Question(mode=MODES[mode], **fields)
+    reply: partition_pb2.PartitionResponse = yield partition_pb2.PartitionRequest(question=question)
+    return Plan(driver, question, reply.plan, loaded)
+
+
+def _names(given: Iterable[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)

@@ -19,6 +19,8 @@ def parse_size(text: str) -> int:
 
 
 def format_size(size: int) -> str:
+    if size < 0:
+        return f"-{format_size(-size)}"
     power = min(max(size.bit_length() - 1, 0) // 10, len(_UNITS) - 1)
     if power == 0:
         return f"{size} B"

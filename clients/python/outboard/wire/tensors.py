@@ -49,9 +49,10 @@ def numpy_dtype(code: DataTypeCode) -> np.dtype[Any]:
         return np.dtype(name)
     try:
         import ml_dtypes
-    except ImportError:
-        raise UnsupportedError(f"NumPy has no {name}; pip install ml-dtypes") from None
-    scalar: type[np.generic] = getattr(ml_dtypes, name)
+
+        scalar: type[np.generic] = getattr(ml_dtypes, name)
+    except (ImportError, AttributeError):
+        raise UnsupportedError(f"NumPy has no {name}; pip install --upgrade ml-dtypes") from None
     return np.dtype(scalar)
 
 

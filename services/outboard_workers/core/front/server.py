@@ -83,7 +83,7 @@ class Front:
         _prepare_process()
         scratch = Path(tempfile.mkdtemp(prefix=f"outboard-{self._spec.name}-"))
         self._cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
-        self._spawner = Spawner(self._spec, scratch, self._report_health)
+        self._spawner = Spawner(self._spec, self._settings.delegates, scratch, self._report_health)
         self._cleanup.callback(self._spawner.stop)
         host = Host(self._spawner, scratch, self._settings.call_grace, self._count_crash)
         self._leases = Leases(host, self._settings)

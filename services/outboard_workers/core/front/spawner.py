@@ -18,8 +18,11 @@ _RESTART_PAUSE_SECONDS = 1.0
 
 
 class Spawner:
-    def __init__(self, spec: WorkerSpec, scratch: Path, on_ready: Callable[[bool], None]) -> None:
+    def __init__(
+        self, spec: WorkerSpec, delegates: str, scratch: Path, on_ready: Callable[[bool], None]
+    ) -> None:
         self._spec = spec
+        self._delegates = delegates
         self._scratch = scratch
         self._on_ready = on_ready
         self._control: socket.socket | None = None
@@ -66,7 +69,11 @@ class Spawner:
                 stdin=subprocess.PIPE,  # Its lifeline.
                 stdout=sys.stderr,
                 pass_fds=[theirs.fileno()],
-                env={**self._spec.environment, **environment},
+                env={
+                    **self._spec.environment,
+                    **environment,
+                    "OUTBOARD_DELEGATES": self._delegates,
+                },
                 start_new_session=True,
             )
         with ours.makefile(errors="replace") as replies:

@@ -7,48 +7,43 @@ import builtins
 import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
-import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import outboard.v1.handle_pb2
 import outboard.v1.tensor_pb2
 import outboard.v1.transfer_pb2
-import sys
 import typing
-
-if sys.version_info >= (3, 10):
-    import typing as typing_extensions
-else:
-    import typing_extensions
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
-class _PartitionMode:
-    ValueType = typing.NewType("ValueType", builtins.int)
-    V: typing_extensions.TypeAlias = ValueType
+@typing.final
+class InterpreterOptions(google.protobuf.message.Message):
+    """InterpreterOptions says how a model runs."""
 
-class _PartitionModeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_PartitionMode.ValueType], builtins.type):
-    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
-    PARTITION_MODE_UNSPECIFIED: _PartitionMode.ValueType  # 0
-    """The same as GREEDY."""
-    PARTITION_MODE_GREEDY: _PartitionMode.ValueType  # 1
-    """The runtime's default: a subset takes every node of its type that can run."""
-    PARTITION_MODE_IN_ORDER: _PartitionMode.ValueType  # 2
-    """With delegate clustering disabled: nodes keep the file's order."""
-    PARTITION_MODE_SINGLE_NODE: _PartitionMode.ValueType  # 3
-    """With node fusion disabled: each node is a subset."""
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-class PartitionMode(_PartitionMode, metaclass=_PartitionModeEnumTypeWrapper):
-    """PartitionMode says when a subset ends."""
+    THREADS_FIELD_NUMBER: builtins.int
+    BUILTIN_KERNELS_FIELD_NUMBER: builtins.int
+    KEEP_INTERMEDIATES_FIELD_NUMBER: builtins.int
+    threads: builtins.int
+    """Zero: the runtime's default, which is one."""
+    builtin_kernels: builtins.bool
+    """Run without XNNPACK. It fuses neighbouring ops, so only these kernels are
+    sure to give the same bits for a model and for its pieces.
+    """
+    keep_intermediates: builtins.bool
+    """Give every tensor memory of its own, so that it can be read after a run.
+    Implies builtin_kernels.
+    """
+    def __init__(
+        self,
+        *,
+        threads: builtins.int = ...,
+        builtin_kernels: builtins.bool = ...,
+        keep_intermediates: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["builtin_kernels", b"builtin_kernels", "keep_intermediates", b"keep_intermediates", "threads", b"threads"]) -> None: ...
 
-PARTITION_MODE_UNSPECIFIED: PartitionMode.ValueType  # 0
-"""The same as GREEDY."""
-PARTITION_MODE_GREEDY: PartitionMode.ValueType  # 1
-"""The runtime's default: a subset takes every node of its type that can run."""
-PARTITION_MODE_IN_ORDER: PartitionMode.ValueType  # 2
-"""With delegate clustering disabled: nodes keep the file's order."""
-PARTITION_MODE_SINGLE_NODE: PartitionMode.ValueType  # 3
-"""With node fusion disabled: each node is a subset."""
-global___PartitionMode = PartitionMode
+global___InterpreterOptions = InterpreterOptions
 
 @typing.final
 class Subgraph(google.protobuf.message.Message):
@@ -121,80 +116,118 @@ class Signature(google.protobuf.message.Message):
 global___Signature = Signature
 
 @typing.final
-class NodeSubset(google.protobuf.message.Message):
-    """NodeSubset mirrors tflite::NodeSubset."""
+class TensorInfo(google.protobuf.message.Message):
+    """TensorInfo describes a tensor of a subgraph."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    class _Type:
-        ValueType = typing.NewType("ValueType", builtins.int)
-        V: typing_extensions.TypeAlias = ValueType
-
-    class _TypeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[NodeSubset._Type.ValueType], builtins.type):
-        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
-        TYPE_UNSPECIFIED: NodeSubset._Type.ValueType  # 0
-        """kTfUnexplored: a working state that no result holds."""
-        TYPE_PARTITION: NodeSubset._Type.ValueType  # 1
-        """kTfPartition: the delegate runs these nodes."""
-        TYPE_NON_PARTITION: NodeSubset._Type.ValueType  # 2
-        """kTfNonPartition: these nodes stay on the CPU."""
-
-    class Type(_Type, metaclass=_TypeEnumTypeWrapper):
-        """Type has the native enum's numbers."""
-
-    TYPE_UNSPECIFIED: NodeSubset.Type.ValueType  # 0
-    """kTfUnexplored: a working state that no result holds."""
-    TYPE_PARTITION: NodeSubset.Type.ValueType  # 1
-    """kTfPartition: the delegate runs these nodes."""
-    TYPE_NON_PARTITION: NodeSubset.Type.ValueType  # 2
-    """kTfNonPartition: these nodes stay on the CPU."""
-
-    TYPE_FIELD_NUMBER: builtins.int
-    NODES_FIELD_NUMBER: builtins.int
-    INPUT_TENSORS_FIELD_NUMBER: builtins.int
-    OUTPUT_TENSORS_FIELD_NUMBER: builtins.int
-    type: global___NodeSubset.Type.ValueType
-    """Who runs the subset."""
+    SPEC_FIELD_NUMBER: builtins.int
+    CONSTANT_FIELD_NUMBER: builtins.int
+    VARIABLE_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    SCALES_FIELD_NUMBER: builtins.int
+    ZERO_POINTS_FIELD_NUMBER: builtins.int
+    QUANTIZED_DIMENSION_FIELD_NUMBER: builtins.int
+    constant: builtins.bool
+    """The file holds its value."""
+    variable: builtins.bool
+    """It is state that an op updates in place."""
+    size: builtins.int
+    """Its bytes: as stored for a constant, and otherwise at the shape in the
+    file.
+    """
+    quantized_dimension: builtins.int
+    """The axis that several scales run along."""
     @property
-    def nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """The nodes, in the order that they run."""
+    def spec(self) -> outboard.v1.tensor_pb2.TensorSpec:
+        """Its name, type and shape."""
 
     @property
-    def input_tensors(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """What the nodes read and do not produce, weights included. Ascending."""
+    def scales(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """A real value is scale * (stored - zero point). One, or one for each index
+        of quantized_dimension. Empty if not quantized.
+        """
 
     @property
-    def output_tensors(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """What the nodes produce for another subset or as a graph output. Ascending."""
+    def zero_points(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """One for each scale."""
 
     def __init__(
         self,
         *,
-        type: global___NodeSubset.Type.ValueType = ...,
-        nodes: collections.abc.Iterable[builtins.int] | None = ...,
-        input_tensors: collections.abc.Iterable[builtins.int] | None = ...,
-        output_tensors: collections.abc.Iterable[builtins.int] | None = ...,
+        spec: outboard.v1.tensor_pb2.TensorSpec | None = ...,
+        constant: builtins.bool = ...,
+        variable: builtins.bool = ...,
+        size: builtins.int = ...,
+        scales: collections.abc.Iterable[builtins.float] | None = ...,
+        zero_points: collections.abc.Iterable[builtins.int] | None = ...,
+        quantized_dimension: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["input_tensors", b"input_tensors", "nodes", b"nodes", "output_tensors", b"output_tensors", "type", b"type"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["spec", b"spec"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["constant", b"constant", "quantized_dimension", b"quantized_dimension", "scales", b"scales", "size", b"size", "spec", b"spec", "variable", b"variable", "zero_points", b"zero_points"]) -> None: ...
 
-global___NodeSubset = NodeSubset
+global___TensorInfo = TensorInfo
+
+@typing.final
+class Node(google.protobuf.message.Message):
+    """Node is one call of an op."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OP_FIELD_NUMBER: builtins.int
+    INPUTS_FIELD_NUMBER: builtins.int
+    OUTPUTS_FIELD_NUMBER: builtins.int
+    MIGHT_HAVE_SIDE_EFFECT_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    op: builtins.str
+    """Such as "CONV_2D". Optional in a bare graph."""
+    might_have_side_effect: builtins.bool
+    """It touches a resource, or is an IF, a WHILE or a CALL_ONCE."""
+    version: builtins.int
+    """The version of the op that the file asks for."""
+    @property
+    def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Tensor numbers, with -1 for an operand that is left out."""
+
+    @property
+    def outputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Tensor numbers."""
+
+    def __init__(
+        self,
+        *,
+        op: builtins.str = ...,
+        inputs: collections.abc.Iterable[builtins.int] | None = ...,
+        outputs: collections.abc.Iterable[builtins.int] | None = ...,
+        might_have_side_effect: builtins.bool = ...,
+        version: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "might_have_side_effect", b"might_have_side_effect", "op", b"op", "outputs", b"outputs", "version", b"version"]) -> None: ...
+
+global___Node = Node
 
 @typing.final
 class LoadModelRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     FILE_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
     @property
     def file(self) -> outboard.v1.transfer_pb2.File:
         """A .tflite file."""
+
+    @property
+    def options(self) -> global___InterpreterOptions:
+        """How it runs."""
 
     def __init__(
         self,
         *,
         file: outboard.v1.transfer_pb2.File | None = ...,
+        options: global___InterpreterOptions | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["file", b"file"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["file", b"file"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["file", b"file", "options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["file", b"file", "options", b"options"]) -> None: ...
 
 global___LoadModelRequest = LoadModelRequest
 
@@ -237,15 +270,26 @@ class RunModelRequest(google.protobuf.message.Message):
     INPUTS_FIELD_NUMBER: builtins.int
     KEEP_OUTPUTS_FIELD_NUMBER: builtins.int
     SIGNATURE_FIELD_NUMBER: builtins.int
+    RESIZE_FIELD_NUMBER: builtins.int
+    QUANTIZE_FIELD_NUMBER: builtins.int
+    DEQUANTIZE_FIELD_NUMBER: builtins.int
     keep_outputs: builtins.bool
     """Return the outputs by handle."""
     signature: builtins.str
     """Run this signature, with its names. Empty: run the main subgraph, whose
     outputs have their tensors' names and whose inputs take either name.
     """
+    resize: builtins.bool
+    """Take inputs of any shape. Without this, only dimensions that the model
+    leaves open may differ.
+    """
+    quantize: builtins.bool
+    """Take real values for quantized inputs, and round and clamp them."""
+    dequantize: builtins.bool
+    """Return quantized outputs as FLOAT32."""
     @property
     def model(self) -> outboard.v1.handle_pb2.Handle:
-        """A model from LoadModel."""
+        """A model, or pieces from PartitionService."""
 
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.Tensor]:
@@ -258,9 +302,12 @@ class RunModelRequest(google.protobuf.message.Message):
         inputs: collections.abc.Iterable[outboard.v1.tensor_pb2.Tensor] | None = ...,
         keep_outputs: builtins.bool = ...,
         signature: builtins.str = ...,
+        resize: builtins.bool = ...,
+        quantize: builtins.bool = ...,
+        dequantize: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "keep_outputs", b"keep_outputs", "model", b"model", "signature", b"signature"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dequantize", b"dequantize", "inputs", b"inputs", "keep_outputs", b"keep_outputs", "model", b"model", "quantize", b"quantize", "resize", b"resize", "signature", b"signature"]) -> None: ...
 
 global___RunModelRequest = RunModelRequest
 
@@ -283,59 +330,145 @@ class RunModelResponse(google.protobuf.message.Message):
 global___RunModelResponse = RunModelResponse
 
 @typing.final
-class PartitionRequest(google.protobuf.message.Message):
+class ResetModelRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MODEL_FIELD_NUMBER: builtins.int
-    FILE_FIELD_NUMBER: builtins.int
-    SUBGRAPH_FIELD_NUMBER: builtins.int
-    NODES_FIELD_NUMBER: builtins.int
-    MODE_FIELD_NUMBER: builtins.int
-    subgraph: builtins.int
-    """The subgraph to split."""
-    mode: global___PartitionMode.ValueType
-    """When a subset ends."""
     @property
     def model(self) -> outboard.v1.handle_pb2.Handle:
-        """A model from LoadModel."""
-
-    @property
-    def file(self) -> outboard.v1.transfer_pb2.File:
-        """A .tflite file, which needs no lease when sent by value."""
-
-    @property
-    def nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """The nodes that the delegate supports. Order and repeats do not matter."""
+        """A model, or pieces."""
 
     def __init__(
         self,
         *,
         model: outboard.v1.handle_pb2.Handle | None = ...,
-        file: outboard.v1.transfer_pb2.File | None = ...,
-        subgraph: builtins.int = ...,
-        nodes: collections.abc.Iterable[builtins.int] | None = ...,
-        mode: global___PartitionMode.ValueType = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["file", b"file", "model", b"model", "source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["file", b"file", "mode", b"mode", "model", b"model", "nodes", b"nodes", "source", b"source", "subgraph", b"subgraph"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["source", b"source"]) -> typing.Literal["model", "file"] | None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model"]) -> None: ...
 
-global___PartitionRequest = PartitionRequest
+global___ResetModelRequest = ResetModelRequest
 
 @typing.final
-class PartitionResponse(google.protobuf.message.Message):
+class ResetModelResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    SUBSETS_FIELD_NUMBER: builtins.int
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ResetModelResponse = ResetModelResponse
+
+@typing.final
+class InspectModelRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    SUBGRAPH_FIELD_NUMBER: builtins.int
+    subgraph: builtins.int
+    """Whose tensors and nodes to return."""
     @property
-    def subsets(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NodeSubset]:
-        """In the order that they run. Each node is in exactly one."""
+    def model(self) -> outboard.v1.handle_pb2.Handle:
+        """The model."""
 
     def __init__(
         self,
         *,
-        subsets: collections.abc.Iterable[global___NodeSubset] | None = ...,
+        model: outboard.v1.handle_pb2.Handle | None = ...,
+        subgraph: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["subsets", b"subsets"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "subgraph", b"subgraph"]) -> None: ...
 
-global___PartitionResponse = PartitionResponse
+global___InspectModelRequest = InspectModelRequest
+
+@typing.final
+class InspectModelResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class MetadataEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.bytes = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    TENSORS_FIELD_NUMBER: builtins.int
+    NODES_FIELD_NUMBER: builtins.int
+    DESCRIPTION_FIELD_NUMBER: builtins.int
+    METADATA_FIELD_NUMBER: builtins.int
+    description: builtins.str
+    """What the converter wrote about the model."""
+    @property
+    def tensors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TensorInfo]:
+        """By number."""
+
+    @property
+    def nodes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Node]:
+        """By number."""
+
+    @property
+    def metadata(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.bytes]:
+        """The model's named entries."""
+
+    def __init__(
+        self,
+        *,
+        tensors: collections.abc.Iterable[global___TensorInfo] | None = ...,
+        nodes: collections.abc.Iterable[global___Node] | None = ...,
+        description: builtins.str = ...,
+        metadata: collections.abc.Mapping[builtins.str, builtins.bytes] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["description", b"description", "metadata", b"metadata", "nodes", b"nodes", "tensors", b"tensors"]) -> None: ...
+
+global___InspectModelResponse = InspectModelResponse
+
+@typing.final
+class ReadModelTensorRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    TENSOR_FIELD_NUMBER: builtins.int
+    tensor: builtins.int
+    """The tensor's number."""
+    @property
+    def model(self) -> outboard.v1.handle_pb2.Handle:
+        """The model."""
+
+    def __init__(
+        self,
+        *,
+        model: outboard.v1.handle_pb2.Handle | None = ...,
+        tensor: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "tensor", b"tensor"]) -> None: ...
+
+global___ReadModelTensorRequest = ReadModelTensorRequest
+
+@typing.final
+class ReadModelTensorResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENSOR_FIELD_NUMBER: builtins.int
+    @property
+    def tensor(self) -> outboard.v1.tensor_pb2.Tensor:
+        """A copy."""
+
+    def __init__(
+        self,
+        *,
+        tensor: outboard.v1.tensor_pb2.Tensor | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["tensor", b"tensor"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["tensor", b"tensor"]) -> None: ...
+
+global___ReadModelTensorResponse = ReadModelTensorResponse

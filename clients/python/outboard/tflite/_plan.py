@@ -1,0 +1,186 @@
+"""Plans and pieces."""
+
+import enum
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from outboard._client import transfer
+from outboard._client.arrays import specs
+from outboard._client.files import FilePath, replacing
+from outboard._client.operands import Operands
+from outboard._client.operation import Driver, M, Remote, Steps, operation
+from outboard._client.resource import Resource
+from outboard._client.tensor import Tensor, checked_arguments
+from outboard._client.worker import Runnable
+from outboard.errors import InvalidArgumentError
+from outboard.tflite.v1 import partition_pb2 as pb
+from outboard.tflite.v1 import tflite_pb2
+from outboard.v1.handle_pb2 import Handle
+from outboard.wire.tensors import Array
+
+
+class SubsetType(enum.IntEnum):
+    """The values of ``tflite::NodeSubset::Type``."""
+
+    UNEXPLORED = 0
+    PARTITION = 1
+    NON_PARTITION = 2
+
+
+@dataclass(frozen=True)
+class NodeSubset:
+    """Nodes that run together: on the delegate (``PARTITION``) or on the CPU."""
+
+    type: SubsetType
+    nodes: list[int]
+    input_tensors: list[int]
+    output_tensors: list[int]
+
+
+class Interpreted(Runnable[M]):
+    """What a model and its pieces both do."""
+
+    @operation
+    def run(
+        self,
+        inputs: Any,
+        *,
+        signature: str = "",
+        resize: bool = False,
+        quantize: bool = False,
+        dequantize: bool = False,
+    ) -> Steps[dict[str, Array]]:
+        """Run on an array, or a dict of arrays by input name. Returns the outputs by name.
+
+        With no signature it runs the main subgraph, and the names are its tensors'. ``resize``
+        allows any shapes. ``quantize`` and ``dequantize`` take and give real values.
+        """
+        return self._run(
+            tflite_pb2.RunModelRequest,
+            inputs,
+            signature=signature,
+            resize=resize,
+            quantize=quantize,
+            dequantize=dequantize,
+        )
+
+    @operation
+    def run_resident(
+        self,
+        inputs: Any,
+        *,
+        signature: str = "",
+        resize: bool = False,
+        quantize: bool = False,
+        dequantize: bool = False,
+    ) -> Steps[dict[str, Tensor[M]]]:
+        """Like ``run``, but the outputs stay in the worker."""
+        return self._run_resident(
+            tflite_pb2.RunModelRequest,
+            inputs,
+            signature=signature,
+            resize=resize,
+            quantize=quantize,
+            dequantize=dequantize,
+        )
+
+    @operation
+    def reset(self) -> Steps[None]:
+        """Put variables and resources back as they were loaded."""
+        yield tflite_pb2.ResetModelRequest(model=self._handle)
+
+
+class Pieces(Interpreted[M]):
+    """Standalone models that, run in order, compute the whole."""
+
+    def __init__(self, driver: Driver, handle: Handle, manifest: pb.Manifest) -> None:
+        super().__init__(driver, handle)
+        self.manifest = manifest
+        self.pieces = list(manifest.pieces)
+        self.inputs = specs([port.info.spec for port in manifest.inputs])
+        self.outputs = specs([port.info.spec for port in manifest.outputs])
+
+    @operation
+    def time(self, inputs: Any = None, *, runs: int = 10) -> Steps[list[float]]:
+        """Each piece's median seconds on the worker's CPU, by default on zeros. Resets state."""
+        with Operands(self._driver) as operands, checked_arguments():
+            reply: pb.TimePiecesResponse = yield pb.TimePiecesRequest(
+                pieces=self._handle,
+                inputs=None if inputs is None else operands.inputs(inputs),
+                runs=runs,
+            )
+        return list(reply.seconds)
+
+    @operation
+    def save(self, folder: FilePath) -> Steps[list[Path]]:
+        """Write the .tflite files and manifest.json into a folder. Returns the files, in order."""
+        reply: pb.ExportPiecesResponse = yield pb.ExportPiecesRequest(pieces=self._handle)
+        with tempfile.TemporaryDirectory() as scratch:
+            transfer.save_file(self._driver.lease, reply.archive, path := Path(scratch, "pieces"))
+            try:
+                Path(folder).mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise InvalidArgumentError(f"cannot make {folder}: {error.strerror}") from None
+            with zipfile.ZipFile(path) as archive:
+                for name in reversed(archive.namelist()):  # The manifest last, when all is there.
+                    with (
+                        replacing(Path(folder, Path(name).name)) as file,
+                        archive.open(name) as member,
+                    ):
+                        shutil.copyfileobj(member, file)
+        return [Path(folder, Path(piece.file).name) for piece in self.manifest.pieces]
+
+
+class Plan(Remote[M]):
+    """How a delegate divides a graph."""
+
+    def __init__(
+        self, driver: Driver, question: pb.Question, answer: pb.Plan, model: Resource[M] | None
+    ) -> None:
+        super().__init__(driver)
+        self._question = question
+        self._model = model  # The question names it, so it must not be garbage collected.
+        #: In the order that they run.
+        self.subsets = [
+            NodeSubset(SubsetType(s.type), s.nodes[:], s.input_tensors[:], s.output_tensors[:])
+            for s in answer.subsets
+        ]
+        #: Where the supported nodes came from: "given", "rules", "measured" or "reported".
+        self.evidence = pb.Evidence.Name(answer.evidence).removeprefix("EVIDENCE_").lower()
+        self.notes = list(answer.notes)
+
+    @property
+    def partitions(self) -> int:
+        """How many subsets are delegated."""
+        return sum(subset.type is SubsetType.PARTITION for subset in self.subsets)
+
+    @operation
+    def explain(self) -> Steps[pb.Explanation]:
+        """``cpu_nodes`` with reasons, ``boundaries`` with bytes, and ``savings``, best first."""
+        reply: pb.ExplainResponse = yield pb.ExplainRequest(question=self._question)
+        return reply.explanation
+
+    @operation
+    def save_html(
+        self, path: FilePath, *, seconds: Mapping[int, float] | None = None
+    ) -> Steps[None]:
+        """Draw the plan as one self-contained page, with times by subset if given."""
+        reply: pb.ExplainResponse = yield pb.ExplainRequest(
+            question=self._question, html=True, seconds=seconds
+        )
+        transfer.save_file(self._driver.lease, reply.html, path)
+
+    @operation
+    def split(self) -> Steps[Pieces[M]]:
+        """A standalone model for each subset."""
+        if not self._model:
+            raise InvalidArgumentError("a bare graph has no model to split")
+        reply: pb.SplitResponse = yield pb.SplitRequest(
+            model=self._question.model, plan=self._question
+        )
+        return Pieces(self._driver, reply.pieces, reply.manifest)

@@ -1,0 +1,34 @@
+"""A request's tensors as a model's inputs."""
+
+from collections.abc import Sequence
+
+from outboard.v1.tensor_pb2 import DATA_TYPE_FLOAT32, Tensor, TensorSpec
+from outboard.wire.tensors import Array
+from outboard_workers.core.runtime.context import Context
+from outboard_workers.core.runtime.inputs import bind_inputs
+from outboard_workers.tflite import quantization
+from outboard_workers.tflite.model import Interface
+
+
+def bind(
+    interface: Interface,
+    given: Sequence[Tensor],
+    context: Context,
+    resize: bool = False,
+    quantize: bool = False,
+) -> list[Array]:
+    real = [quantize and quantization.is_quantized(info) for info in interface.inputs]
+    specs = [
+        TensorSpec(
+            name=info.spec.name,
+            dtype=DATA_TYPE_FLOAT32 if is_real else info.spec.dtype,
+            shape=info.spec.shape,
+            unknown_rank=resize or info.spec.unknown_rank,
+        )
+        for info, is_real in zip(interface.inputs, real, strict=True)
+    ]
+    arrays = bind_inputs(specs, given, context, interface.aliases)
+    return [
+        quantization.quantize(array, info) if is_real else array
+        for array, info, is_real in zip(arrays, interface.inputs, real, strict=True)
+    ]

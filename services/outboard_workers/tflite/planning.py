@@ -1,0 +1,114 @@
+"""Answers a Question, and explains the answer."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from functools import cached_property
+
+from outboard.errors import InvalidArgumentError
+from outboard.tflite.v1 import partition_pb2 as pb
+from outboard_workers.core.runtime.context import Context
+from outboard_workers.tflite import support
+from outboard_workers.tflite.model import Model
+from outboard_workers.tflite.partition import Graph, Limits, Mode, Node, Subset, partition_within
+
+_MODES = {pb.PartitionMode.Value(f"PARTITION_MODE_{mode.name}"): mode for mode in Mode}
+# Each costs a partitioning, and a bare graph may call every node something else.
+_MAX_SAVINGS = 250
+
+
+class Planning:
+    def __init__(self, question: pb.Question, model: Model | None, context: Context) -> None:
+        if question.mode and question.mode not in _MODES:
+            raise InvalidArgumentError(f"there is no partition mode {question.mode}")
+        self._mode = _MODES.get(question.mode, Mode.GREEDY)
+        self.subgraph = model.file.subgraph(question.subgraph) if model else None
+        self.graph = self.subgraph.graph if self.subgraph else _bare(question.graph)
+        self.ops = self.subgraph.ops if self.subgraph else [n.op for n in question.graph.nodes]
+        self.verdict = support.find(question.support, self.ops, model, question.subgraph, context)
+        most = (
+            question.max_partitions
+            if question.HasField("max_partitions")
+            else self.verdict.max_partitions
+        )
+        self._limits = Limits(most, question.min_nodes)
+        self.subsets = self._partition(self.verdict.supported)
+
+    def plan(self) -> pb.Plan:
+        plan = pb.Plan(evidence=self.verdict.evidence, notes=self.verdict.notes)
+        kinds = (pb.NodeSubset.TYPE_NON_PARTITION, pb.NodeSubset.TYPE_PARTITION)
+        for delegated, nodes, inputs, outputs in self.subsets:
+            plan.subsets.add(
+                type=kinds[delegated], nodes=nodes, input_tensors=inputs, output_tensors=outputs
+            )
+        return plan
+
+    @cached_property
+    def explanation(self) -> pb.Explanation:
+        on_cpu = sorted(node for each in self.subsets if not each.delegated for node in each.nodes)
+        tensors = self.subgraph.tensors if self.subgraph else []
+        constants = {number: info.size for number, info in enumerate(tensors) if info.constant}
+        return pb.Explanation(
+            cpu_nodes=[pb.CpuNode(node=n, op=self.ops[n], reason=self._reason(n)) for n in on_cpu],
+            boundaries=self._boundaries(self.subsets),
+            weight_bytes=[sum(constants.get(n, 0) for n in s.input_tensors) for s in self.subsets],
+            savings=self._savings(),
+        )
+
+    def _partition(self, supported: Collection[int]) -> list[Subset]:
+        return partition_within(self.graph, supported, self._mode, self._limits)
+
+    def _reason(self, node: int) -> str:
+        if node in self.verdict.supported:
+            return "supported, but the limits on the number and size of partitions dropped it"
+        unlisted = "not among those supported" if self.verdict.evidence == pb.EVIDENCE_GIVEN else ""
+        return self.verdict.reasons.get(node, unlisted)
+
+    def _boundaries(self, subsets: Sequence[Subset]) -> list[pb.Boundary]:
+        made_in = {n: place for place, each in enumerate(subsets) for n in each.output_tensors}
+        crossing = defaultdict(list)
+        for place, subset in enumerate(subsets):
+            for number in subset.input_tensors:
+                if number in made_in:
+                    crossing[made_in[number], place].append(number)
+        found = []
+        for (source, destination), numbers in sorted(crossing.items()):
+            found.append(pb.Boundary(source=source, destination=destination, tensors=numbers))
+            for number in numbers if self.subgraph else ():
+                assert self.subgraph
+                if number in self.subgraph.unpackers:
+                    found[-1].weight_bytes += self.subgraph.tensors[number].size
+                else:
+                    found[-1].activation_bytes += self.subgraph.tensors[number].size
+        return found
+
+    def _cost(self, subsets: Sequence[Subset]) -> tuple[int, int]:
+        """Delegated subsets, and the bytes that pass between them and others."""
+        moved = sum(
+            each.activation_bytes
+            for each in self._boundaries(subsets)
+            if subsets[each.source].delegated or subsets[each.destination].delegated
+        )
+        return sum(subset.delegated for subset in subsets), moved
+
+    def _savings(self) -> list[pb.Saving]:
+        supported = self.verdict.supported
+        unsupported = Counter(
+            op for node, op in enumerate(self.ops) if op and node not in supported
+        )
+        partitions, moved = self._cost(self.subsets)
+        savings = []
+        for op, count in unsupported.most_common(_MAX_SAVINGS):
+            more = supported.union(node for node, each in enumerate(self.ops) if each == op)
+            fewer, less = self._cost(self._partition(more))
+            savings.append(
+                pb.Saving(
+                    op=op, nodes=count, partitions=partitions - fewer, activation_bytes=moved - less
+                )
+            )
+        return sorted(savings, key=lambda s: (-s.partitions, -s.activation_bytes, -s.nodes, s.op))
+
+
+def _bare(message: pb.Graph) -> Graph:
+    nodes = [Node(list(n.inputs), list(n.outputs), n.might_have_side_effect) for n in message.nodes]
+    edges = [(edge.before, edge.after) for edge in message.control_edges.edges]
+    return Graph(nodes, list(message.outputs), edges if message.HasField("control_edges") else None)
