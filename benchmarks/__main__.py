@@ -1,22 +1,18 @@
 """``python -m benchmarks [GROUP...]``. A missed target is reported, and is not a failure."""
 
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
 import click
 
-from benchmarks import core, tflite, training
+from benchmarks.harness import measure
 from outboard.cli import display
 
+#: The module of each group.
 GROUPS = {
-    group.__name__: group
-    for group in (
-        core.calls,
-        core.uploads,
-        core.batches,
-        core.leases,
-        core.memory,
-        training.mlp,
-        training.resnet,
-        tflite.partitioning,
-    )
+    **dict.fromkeys(("calls", "uploads", "batches", "leases", "memory"), "core"),
+    **dict.fromkeys(("mlp", "resnet"), "training"),
+    "partitioning": "tflite",
 }
 
 
@@ -26,11 +22,14 @@ def main(groups: tuple[str, ...]) -> None:
     rows = []
     for name in groups or GROUPS:
         click.echo(f"Measuring {name}", err=True)  # A spinner would take time from the work.
-        for row in GROUPS[name]():
-            target = f"{row.bound} {row.target:g}" if row.bound else ""
-            verdict = ("met" if row.met else "MISSED") if row.bound else ""
-            rows.append((row.work, f"{row.value:.2f}", target, verdict, row.detail))
+        # Each in a new process, so that none inherits another's framework, threads or heap.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            for row in process.submit(measure, GROUPS[name], name).result():
+                target = f"{row.bound} {row.target:g}" if row.bound else ""
+                verdict = ("met" if row.met else "MISSED") if row.bound else ""
+                rows.append((row.work, f"{row.value:.2f}", target, verdict, row.detail))
     display.table(("Work", "Result", "Target", "", "Measured"), rows)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -1,5 +1,6 @@
 """Timing, and the processes that benchmarks talk to."""
 
+import importlib
 import os
 import secrets
 import statistics
@@ -30,6 +31,10 @@ class Row:
     @property
     def met(self) -> bool:
         return self.value <= self.target if self.bound == "at most" else self.value >= self.target
+
+
+def measure(module: str, group: str) -> list[Row]:
+    return list(getattr(importlib.import_module(f"benchmarks.{module}"), group)())
 
 
 def race(*contenders: Callable[[], object], rounds: int, calls: int = 1) -> list[float]:

@@ -19,7 +19,7 @@ def partitioning() -> Iterator[Row]:
     supported = range(0, _NODES, 2)
     with outboard.local("tflite") as ob:
         (ours,) = race(lambda: ob.tflite.load(content).partition(supported), rounds=3)
-    start = time.perf_counter()  # Once, because it takes about a minute.
+    start = time.perf_counter()  # Once, because it takes half a minute or more.
     native.preview(Interpreter(model_content=content), 0, supported)
     theirs = time.perf_counter() - start
     work = "Loading and partitioning 50,000 nodes, speed-up over native"

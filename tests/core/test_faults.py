@@ -186,3 +186,14 @@ def test_local_workers_do_not_outlive_a_killed_application():
         application.kill()
     eventually(lambda: all(map(is_gone, family)))
     assert not folder.exists()
+
+
+def test_blocks_do_not_hold_a_caller_whose_deadline_has_passed(ob):
+    pid = ob.tflite.info().lease_pid
+    with pytest.raises(KeyError), ob.tflite.tensor([1]) as tensor:
+        os.kill(pid, signal.SIGSTOP)
+        with fails("DEADLINE_EXCEEDED"), outboard.deadline(0.1):
+            tensor.numpy()
+        raise KeyError
+    os.kill(pid, signal.SIGCONT)
+    assert ob.tflite.memory().live_handles == 0

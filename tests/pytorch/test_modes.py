@@ -201,3 +201,10 @@ def test_a_dry_run_of_an_exported_model_changes_nothing(ob, bundle):
         optimizer.train_step(*images(), **CE)
     np.testing.assert_equal(model.state_dict(), before)
     assert optimizer.train_step(*images(), **CE).steps == 1
+
+
+def test_a_mode_is_popped_when_a_deadline_ends_its_block(ob, bundle):
+    optimizer = ob.pytorch.optimizer(ob.pytorch.load(bundle), SGD())
+    with fails("DEADLINE_EXCEEDED"), outboard.deadline(1), ob.pytorch.mode("flops"):
+        optimizer.fit(*images(), epochs=10**9, **CE)
+    assert ob.pytorch.modes() == []

@@ -15,7 +15,7 @@ from google.protobuf.message import Message
 
 from outboard import wire
 from outboard._client.connection import Connection, Endpoint, Headers
-from outboard._client.patience import deadline, time_left
+from outboard._client.patience import cleaning_up, deadline, time_left
 from outboard.errors import (
     DeadlineExceededError,
     InvalidArgumentError,
@@ -28,7 +28,6 @@ from outboard.wire.methods import Method, method_for
 
 T = TypeVar("T")
 
-_CLOSE_SECONDS = 2.0
 _streaming: ContextVar["Lease | None"] = ContextVar("outboard_streaming", default=None)
 
 
@@ -128,7 +127,7 @@ class Lease:
         self._lose(LeaseClosedError("the client is closed; connect again"))
         if was_open:
             # A worker that cannot be told lets the lease expire.
-            with suppress(OutboardError), deadline(_CLOSE_SECONDS):
+            with suppress(OutboardError), cleaning_up():
                 self.connection.call(lease_pb2.CloseLeaseRequest(), self._headers)
         self.connection.close()
         if self._replaced:

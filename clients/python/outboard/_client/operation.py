@@ -14,9 +14,9 @@ keeps file reads and checksums off the event loop too. A batch collects the requ
 import asyncio
 import contextvars
 import functools
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeAlias, overload
 
@@ -25,7 +25,7 @@ from typing_extensions import TypeVar
 
 from outboard._client import patience
 from outboard._client.lease import Lease
-from outboard.errors import DeadlineExceededError, InvalidArgumentError
+from outboard.errors import DeadlineExceededError, InvalidArgumentError, OutboardError
 
 
 class Blocking:
@@ -125,8 +125,23 @@ def require_form(is_async: bool, *, used_async: bool) -> None:
         raise InvalidArgumentError(f"this belongs to {form} client; use '{block}'")
 
 
+@contextmanager
+def leaving(failure: object, seconds: float | None = patience.CLEANUP_SECONDS) -> Iterator[None]:
+    """After a failure, cleaning up must not hide it, nor wait long behind a call that is stuck.
+
+    A handle that could not be released meanwhile goes with a later call.
+    """
+    if not failure:
+        yield
+        return
+    with suppress(OutboardError), patience.cleaning_up(seconds):
+        yield
+
+
 class Block(Remote[M]):
     """Usable in ``with`` or ``async with``, whichever matches its client."""
+
+    _cleanup_seconds: float | None = patience.CLEANUP_SECONDS
 
     def _finish(self, failed: bool) -> Steps[None]:
         """What leaving the block does."""
@@ -137,11 +152,13 @@ class Block(Remote[M]):
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._driver.run(self._finish(kind is not None))
+        with leaving(kind, self._cleanup_seconds):
+            self._driver.run(self._finish(kind is not None))
 
     async def __aenter__(self) -> Self:
         require_form(self._driver.asynchronous, used_async=True)
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        await self._driver.run_async(self._finish(kind is not None))
+        with leaving(kind, self._cleanup_seconds):
+            await self._driver.run_async(self._finish(kind is not None))

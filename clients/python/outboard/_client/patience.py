@@ -9,6 +9,8 @@ from typing import Any, Protocol
 
 from outboard.errors import CancelledError
 
+CLEANUP_SECONDS = 2.0
+
 _deadline: ContextVar[float | None] = ContextVar("outboard_deadline", default=None)
 
 
@@ -20,6 +22,16 @@ def deadline(seconds: float) -> Iterator[None]:
     """
     left = time_left()
     token = _deadline.set(time.monotonic() + (seconds if left is None else min(seconds, left)))
+    try:
+        yield
+    finally:
+        _deadline.reset(token)
+
+
+@contextmanager
+def cleaning_up(seconds: float | None = CLEANUP_SECONDS) -> Iterator[None]:
+    """Replace the deadline, which may be what just failed, with a short one of its own."""
+    token = _deadline.set(None if seconds is None else time.monotonic() + seconds)
     try:
         yield
     finally:

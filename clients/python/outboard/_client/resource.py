@@ -6,7 +6,7 @@ from contextlib import suppress
 from contextvars import ContextVar, Token
 from typing import Any, Self, TypeVar
 
-from outboard._client.operation import Block, Driver, M, Steps, operation, require_form
+from outboard._client.operation import Block, Driver, M, Steps, leaving, operation, require_form
 from outboard.errors import InvalidArgumentError, LeaseLostError
 from outboard.v1 import handle_pb2
 
@@ -121,16 +121,18 @@ class Scope:
     def __enter__(self) -> Self:
         return self._open(used_async=False)
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
         for driver in self._close():
-            driver.run(_nothing())
+            with leaving(failure):
+                driver.run(_nothing())
 
     async def __aenter__(self) -> Self:
         return self._open(used_async=True)
 
-    async def __aexit__(self, *_: object) -> None:
+    async def __aexit__(self, failure: object, *_: object) -> None:
         for driver in self._close():
-            await driver.run_async(_nothing())
+            with leaving(failure):
+                await driver.run_async(_nothing())
 
     def _adopt(self, resource: Resource[Any]) -> None:
         # A task started in the block inherits the scope, and may outlast it.

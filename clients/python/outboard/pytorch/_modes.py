@@ -8,7 +8,7 @@ from outboard._client import transfer
 from outboard._client.files import FilePath
 from outboard._client.operation import Driver, M, Steps, operation
 from outboard._client.resource import Resource
-from outboard.errors import LeaseLostError, OutboardError
+from outboard.errors import LeaseLostError
 from outboard.pytorch.v1 import modes_pb2 as pb
 from outboard.v1.handle_pb2 import Handle
 
@@ -19,6 +19,8 @@ KINDS = {
 
 class Mode(Resource[M]):
     """Leaving its ``with`` block pops it. Its report can be read until it is released."""
+
+    _cleanup_seconds = None  # Unlike a release, a pop cannot be left for later.
 
     def __init__(self, driver: Driver, pushed: pb.Mode, unpopped: "dict[int, Mode[Any]]") -> None:
         super().__init__(driver, pushed.handle)
@@ -39,8 +41,7 @@ class Mode(Resource[M]):
 
     def _finish(self, failed: bool) -> Steps[None]:
         if self.id in self._unpopped:
-            # After a failure, a second one here would hide it.
-            with suppress(OutboardError if failed else LeaseLostError):
+            with suppress(LeaseLostError):
                 yield pb.PopModeRequest(expected=self._handle)
                 del self._unpopped[self.id]
 

@@ -32,7 +32,7 @@ class SubsetType(enum.IntEnum):
     NON_PARTITION = 2
 
 
-@dataclass(frozen=True)
+@dataclass
 class NodeSubset:
     """Nodes that run together: on the delegate (``PARTITION``) or on the CPU."""
 
@@ -145,9 +145,10 @@ class Plan(Remote[M]):
         super().__init__(driver)
         self._question = question
         self._model = model  # The question names it, so it must not be garbage collected.
+        types = list(SubsetType)
         #: In the order that they run.
         self.subsets = [
-            NodeSubset(SubsetType(s.type), s.nodes[:], s.input_tensors[:], s.output_tensors[:])
+            NodeSubset(types[s.type], s.nodes[:], s.input_tensors[:], s.output_tensors[:])
             for s in answer.subsets
         ]
         #: Where the supported nodes came from: "given", "rules", "measured" or "reported".

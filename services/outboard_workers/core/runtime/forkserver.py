@@ -12,6 +12,7 @@ import shutil
 import signal
 import socket
 import sys
+import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -111,6 +112,9 @@ def main(worker: str, control_fd: str, scratch: str) -> NoReturn:
         control.sendall(" ".join(repr(error).split()).encode() + b"\n")
         os._exit(1)
     gc.freeze()  # Or the children's collections would touch, and so copy, every shared page.
+    gc.set_threshold(20_000)  # At the usual 700, reading a large graph is mostly collecting.
+    # The only other threads are OpenBLAS's, which it stops for a fork.
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
     with suppress(ConnectionError):
         control.sendall(b"OK\n")
         ForkServer(table, control).run()
