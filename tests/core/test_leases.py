@@ -116,6 +116,8 @@ def test_closed_leases_leave_nothing_in_the_front(serve, tmp_path):
     def use_a_lease():
         with worker.connect() as ob:
             ob.caffe.load(b'input: "x" input_shape { dim: 1 }\n' + b"#" * (4 << 20))
+            with fails("INVALID_ARGUMENT"):
+                ob.caffe.zeros(-1)
 
     use_a_lease()
     descriptors = front.num_fds()

@@ -214,6 +214,8 @@ def test_the_command_line(cli_workers, tmp_path):
         "activation_bytes": 64000,
     }
     assert "5 partitions" in done.stderr
+    stateful = cli("tflite", "partition", model_path("made_resource_vars"), "--nodes", 0, "--time")
+    assert "cannot be timed" in stateful.stderr
 
 
 MEASURE = """<iframe src="plan.html" width="1100" onload="

@@ -6,6 +6,7 @@ _LIBC = ctypes.CDLL(None)
 _IS_GLIBC = hasattr(_LIBC, "gnu_get_libc_version")
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
 
 
 def reuse_large_blocks() -> None:
@@ -13,6 +14,12 @@ def reuse_large_blocks() -> None:
     if _IS_GLIBC:
         _LIBC.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         _LIBC.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+
+
+def share_one_arena() -> None:
+    """``trim`` cannot shrink the arenas that other threads get, and the front has many threads."""
+    if _IS_GLIBC:
+        _LIBC.mallopt(_M_ARENA_MAX, 1)
 
 
 def trim() -> None:

@@ -120,3 +120,9 @@ class Link:
         if self._high_water > _KEPT_BYTES and sys.platform == "linux":
             self._memory.madvise(mmap.MADV_REMOVE, _PAYLOAD_START + _KEPT_BYTES)
         self._high_water = 0
+
+    def close(self) -> None:
+        """No payload may still be in use."""
+        self.socket.close()
+        self._payload.release()
+        self._memory.close()

@@ -10,6 +10,7 @@ import click
 
 from outboard.cli import display
 from outboard.cli.connecting import client_for
+from outboard.errors import ExecutionError, InvalidArgumentError, UnsupportedError
 from outboard.tflite import MODES, Model, Plan, SubsetType
 from outboard.tflite.v1.partition_pb2 import Explanation
 from outboard.wire.sizes import format_size
@@ -101,11 +102,8 @@ def partition(
     """Show the node subsets that the runtime makes for a delegate, and why."""
     with client_for("tflite") as client, display.working(f"Partitioning {model.name}"):
         loaded = client.tflite.load(model)
-        plan, seconds = _plan(loaded, question), {}
-        explanation = plan.explain()
-        if timed:
-            pieces = plan.split()
-            seconds = {p.subset: s for p, s in zip(pieces.pieces, pieces.time(), strict=True)}
+        plan = _plan(loaded, question)
+        explanation, seconds = plan.explain(), _time_subsets(plan) if timed else {}
         if html:
             plan.save_html(html, seconds=seconds)
     if as_json:
@@ -160,6 +158,15 @@ def split(
         for path, each in zip(paths, pieces.pieces, strict=True)
     )
     display.table(("File", "Size", "Nodes", "Reads", "Writes"), rows)
+
+
+def _time_subsets(plan: Plan) -> dict[int, float]:
+    try:
+        pieces = plan.split()
+        return {each.subset: s for each, s in zip(pieces.pieces, pieces.time(), strict=True)}
+    except (ExecutionError, InvalidArgumentError, UnsupportedError) as error:
+        display.warn(f"the subsets cannot be timed: {error.message}")  # The plan still stands.
+        return {}
 
 
 def _show_explanation(plan: Plan, explanation: Explanation, seconds: dict[int, float]) -> None:

@@ -12,7 +12,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -107,7 +107,7 @@ class RuntimeProcess:
             kind, payload, _ = self._receive(audience)
             if kind == Kind.ERROR:
                 raise link.unpack_error(payload)
-            return bytes(payload)
+            return payload
         finally:
             self._leave_turn()
 
@@ -128,9 +128,8 @@ class RuntimeProcess:
                 if kind == Kind.ERROR:
                     raise link.unpack_error(payload)
                 if kind == Kind.ITEM:
-                    response = bytes(payload)
                     self._send(Kind.NEXT)
-                    yield response
+                    yield payload
                     continue
                 our_move = True
                 request = ahead.pop() if ahead else next(requests, None)
@@ -211,11 +210,11 @@ class RuntimeProcess:
         with suppress(ConnectionError):  # The next receive finds out how the process ended.
             self._link.send(kind, payload, number)
 
-    def _receive(self, audience: Audience) -> tuple[int, memoryview, int]:
+    def _receive(self, audience: Audience) -> tuple[int, bytes, int]:
         deserted_at = None
         while True:
             try:
-                frame = self._link.receive()
+                kind, view, number = self._link.receive()
             except TimeoutError:
                 deserted_at = None if audience.present() else deserted_at or time.monotonic()
                 if deserted_at:
@@ -225,9 +224,11 @@ class RuntimeProcess:
                 continue
             except ConnectionError:
                 self._died(None)
-            if frame[0] == Kind.EXIT:
-                self._died(frame[2])
-            return frame
+            with view:  # A view that lived on in a traceback would keep the buffer mapped.
+                payload = bytes(view)
+            if kind == Kind.EXIT:
+                self._died(number)
+            return kind, payload, number
 
     def _press(self, deserted_for: float, audience: Audience) -> None:
         """Ask a call that nobody waits for to stop, and in the end insist."""
@@ -271,10 +272,9 @@ class RuntimeProcess:
         if not self._turn.acquire(blocking=False):
             return
         self._link.socket.settimeout(_EXIT_SECONDS)
-        with self._link.socket, suppress(OSError):
+        with closing(self._link), suppress(OSError):
             while not self._exited:
                 self._exited = self._link.receive()[0] == Kind.EXIT
-        del self._link  # Unmaps the buffer once no payload refers to it.
         shutil.rmtree(self._scratch, ignore_errors=True)
 
 

@@ -1,5 +1,6 @@
 """Puts the front together, and starts and stops it."""
 
+import gc
 import logging
 import os
 import resource
@@ -125,6 +126,7 @@ class Front:
             idle_sweeps = idle_sweeps + 1 if activity == self._router.activity else 0
             activity = self._router.activity
             if idle_sweeps == _TRIM_AFTER_IDLE_SWEEPS:
+                gc.collect()  # Failed calls leave their messages in cycles, through tracebacks.
                 allocator.trim()
 
     def _report_health(self, ready: bool) -> None:
@@ -165,6 +167,7 @@ class Front:
 def _prepare_process() -> None:
     os.umask(0o077)  # For the socket, and for what leases store.
     allocator.reuse_large_blocks()
+    allocator.share_one_arena()
     with suppress(ValueError, OSError):  # Each lease takes three descriptors.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
