@@ -78,6 +78,13 @@ def test_a_file_with_one_mode_refuses_the_other(ob, twin, form, has, lacks):
         getattr(model, lacks)()
 
 
+def test_a_frozen_script_has_only_eval_mode(ob, twin):
+    model = ob.pytorch.load(scripted(lambda: torch.jit.freeze(torch.jit.script(twin.eval()))))
+    assert model.modes == ("eval",)
+    x = images()[0]
+    np.testing.assert_allclose(model.run(x)["output"], twin(x).detach(), atol=1e-6)
+
+
 class Outputs(OrderedDict):
     """Like Hugging Face's output classes, which only their own library can rebuild."""
 

@@ -121,13 +121,15 @@ class Scripted(Graph):
                 )
         graph = module.inlined_graph
         # A scripted module reads its flag. A traced one has the flag's value in its operators.
-        if 'name="training"' not in str(graph):
+        if not hasattr(module, "training"):  # It was frozen, which only eval mode can be.
+            self.training = False
+        elif 'name="training"' not in str(graph):
             self.training = _combined(set(map(_mode_of_node, graph.nodes())))
 
     def run(
         self, inputs: Sequence[torch.Tensor], training: bool, located: bool = False
     ) -> dict[str, torch.Tensor]:
-        if getattr(self.module, "training", training) != training:  # A frozen module has no flag.
+        if self.training is None and self.module.training != training:
             self.module.train(training)
         arguments = {
             spec.name: tensor.item() if spec.name in self._scalars else tensor
