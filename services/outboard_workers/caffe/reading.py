@@ -1,6 +1,5 @@
 """Reads a NetParameter from text or binary, whichever the file holds."""
 
-import codecs
 import re
 
 from google.protobuf import text_format
@@ -8,14 +7,14 @@ from google.protobuf.message import DecodeError
 
 from outboard.caffe.v1.schema_pb2 import NetParameter
 from outboard.errors import InvalidModelError
+from outboard_workers.core.runtime.text import UTF16_MARKS, decode_text
 
-_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 # A binary net has tags and lengths below 0x20 from its first bytes on.
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]")
 
 
 def is_text(content: bytes) -> bool:
-    return content.startswith(_UTF16_MARKS) or not _CONTROL_BYTE.search(content, 0, 4096)
+    return content.startswith(UTF16_MARKS) or not _CONTROL_BYTE.search(content, 0, 4096)
 
 
 def read_net(content: bytes, what: str) -> NetParameter:
@@ -28,10 +27,8 @@ def read_net(content: bytes, what: str) -> NetParameter:
 
 
 def _from_text(content: bytes, what: str) -> NetParameter:
-    # Bytes that are not UTF-8 turn up in comments, where replacing them loses nothing.
-    text = content.decode("utf-16" if content.startswith(_UTF16_MARKS) else "utf-8-sig", "replace")
     try:
-        return text_format.Parse(re.sub(r"\r\n?", "\n", text), NetParameter())
+        return text_format.Parse(decode_text(content), NetParameter())
     except text_format.ParseError as error:
         # The parser's own message starts with the position and may quote a line of any length.
         problem = re.sub(r"^\d+:\d+ : ('.*': )?", "", str(error)).replace("outboard.caffe.v1.", "")

@@ -2,7 +2,6 @@
 
 from functools import cache
 
-import numpy as np
 import torch
 
 from outboard.errors import UnsupportedError
@@ -13,6 +12,7 @@ from outboard.wire.tensors import (
     dtype_code,
     dtype_name,
     dtype_named,
+    is_numpy_type,
     numpy_dtype,
 )
 
@@ -48,7 +48,7 @@ def to_torch(array: Array) -> torch.Tensor:
     dtype = torch_dtype(dtype_code(array.dtype))
     if not array.flags.writeable:
         array = array.copy()
-    if _is_numpy_type(array.dtype):
+    if is_numpy_type(array.dtype):
         return torch.from_numpy(array)
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
 
@@ -57,11 +57,7 @@ def to_numpy(tensor: torch.Tensor) -> Array:
     if tensor.layout != torch.strided:
         tensor = tensor.to_dense()
     dtype = numpy_dtype(code_of(tensor.dtype))
-    if _is_numpy_type(dtype):
+    if is_numpy_type(dtype):
         return tensor.numpy(force=True)
     bits = tensor.detach().resolve_conj().view(_SAME_WIDTH[dtype.itemsize])
     return bits.numpy(force=True).view(dtype)
-
-
-def _is_numpy_type(dtype: np.dtype[np.generic]) -> bool:
-    return dtype.type.__module__ == "numpy"

@@ -127,20 +127,23 @@ class Model(Held):
             return
         saved = {name: buffer.clone() for name, buffer in self._buffers.items()}
         random_state = devices.get_random_state(self.device)
+
+        def restore(names: Iterable[str]) -> None:
+            for name in names:
+                # Through .data, so that pending backward passes stay valid.
+                self._buffers[name].data.copy_(saved[name])
+
         succeeded = False
         try:
             yield
             succeeded = commit
         finally:
-            # Inference that only fell back on train mode must not learn its inputs' statistics.
-            fell_back = not learning and self._training is None
-            for name, old in saved.items() if fell_back or not succeeded else ():
-                if not succeeded or name.endswith(_STATISTICS):
-                    self._buffers[name].data.copy_(
-                        old
-                    )  # .data: pending backward passes stay valid.
             if not succeeded:
+                restore(saved)
                 devices.set_random_state(random_state, self.device)
+            elif not learning and self._training is None:
+                # Inference that only fell back on train mode must not learn its inputs' statistics.
+                restore(name for name in saved if name.endswith(_STATISTICS))
 
     def check_statistics(self, learning: bool) -> None:
         """Call this in a transaction, after the forward pass."""

@@ -41,8 +41,7 @@ def train_step(optimizer: Optimizer, batch: Batch, objective: Objective) -> pb.T
     def differentiate() -> torch.Tensor:
         for parameter in parameters:
             parameter.grad = None
-        with model.autocast():
-            loss = objective.of_outputs(model(batch.inputs, learning=True), batch.target)
+        loss = _training_loss(model, batch, objective)
         if not math.isfinite(value := loss.item()):
             raise NotFiniteError(
                 f"the loss is {value}, so nothing was changed; look for NaN in the batch, lower "
@@ -84,14 +83,18 @@ def dry_step(optimizer: Optimizer, batch: Batch, objective: Objective) -> pb.Tra
     model = optimizer.model
 
     def differentiate() -> None:
-        with model.autocast():
-            loss = objective.of_outputs(model(batch.inputs, learning=True), batch.target)
+        loss = _training_loss(model, batch, objective)
         with STACK.active("backward"):
             loss.backward()
 
     with failing_as(ExecutionError, "the dry run failed"):
         model.dry_run(True, differentiate)
     return pb.TrainStepResponse(loss=math.nan, steps=optimizer.steps)
+
+
+def _training_loss(model: Model, batch: Batch, objective: Objective) -> torch.Tensor:
+    with model.autocast():
+        return objective.of_outputs(model(batch.inputs, learning=True), batch.target)
 
 
 def _add_gradients(parameters: list[torch.Tensor], earlier: list[torch.Tensor | None]) -> None:

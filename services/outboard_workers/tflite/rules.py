@@ -1,6 +1,5 @@
 """Judges nodes by a user's description of an accelerator."""
 
-import codecs
 import json
 import tomllib
 from collections import defaultdict
@@ -11,15 +10,14 @@ from google.protobuf import json_format
 
 from outboard.errors import InvalidArgumentError
 from outboard.tflite.v1.partition_pb2 import Rule, Rules
+from outboard_workers.core.runtime.text import decode_text
 from outboard_workers.tflite import names
 from outboard_workers.tflite.flatbuffer import Subgraph
 from outboard_workers.tflite.partition import OMITTED
 
 
 def parse(content: bytes) -> Rules:
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16" if wide else "utf-8-sig", "replace")
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    text = decode_text(content)
     try:
         fields = json.loads(text) if text.lstrip().startswith("{") else tomllib.loads(text)
         return json_format.ParseDict(fields, Rules())

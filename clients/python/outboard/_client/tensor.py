@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +27,10 @@ def checked_arguments() -> Iterator[None]:
         yield
     except (TypeError, ValueError) as error:
         raise InvalidArgumentError(f"an argument has the wrong type or range: {error}") from None
+
+
+def as_names(given: str | Iterable[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
 
 
 def as_dims(shape: int | Sequence[int]) -> list[int]:

@@ -11,8 +11,8 @@ import numpy as np
 from outboard.caffe import Layer, Net
 from outboard.cli import display
 from outboard.cli.connecting import client_for
+from outboard.cli.paths import EXISTING_FILE
 
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _BATCH_NORM_FIELDS = ("use_global_stats", "moving_average_fraction", "eps")
 
 
@@ -29,8 +29,8 @@ def caffe() -> None:
 
 
 @caffe.command()
-@click.argument("prototxt", type=_FILE)
-@click.option("--weights", type=_FILE, help="A .caffemodel to check against the net.")
+@click.argument("prototxt", type=EXISTING_FILE)
+@click.option("--weights", type=EXISTING_FILE, help="A .caffemodel to check against the net.")
 @click.option(
     "--input-shape",
     "shapes",

@@ -10,7 +10,7 @@ import numpy as np
 
 from outboard._client.files import reading, replacing
 from outboard.errors import InvalidArgumentError
-from outboard.wire.tensors import Array
+from outboard.wire.tensors import Array, is_numpy_type
 
 _JSON_OPENINGS = tuple('[{"-0123456789')
 _NUMPY_MARKS = (b"\x93NUMPY", b"PK")
@@ -71,7 +71,7 @@ def _storable(array: Array) -> Array:
     """The .npy format has no variable-length strings and none of the types of ml_dtypes."""
     if array.dtype.hasobject:
         return array.astype(bytes)
-    if array.dtype.type.__module__ == "numpy":
+    if is_numpy_type(array.dtype):
         return array
     return array.astype(np.complex64 if "complex" in array.dtype.name else np.float32)
 

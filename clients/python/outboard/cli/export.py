@@ -11,6 +11,7 @@ import click
 
 from outboard import pytorch
 from outboard.cli import data, display
+from outboard.cli.paths import NEW_FILE
 from outboard.errors import InvalidArgumentError, InvalidModelError, OutboardError
 
 _SHAPE = re.compile(r"(?:(?P<dtype>[a-z]\w*):)?(?P<dims>[0-9]{1,9}(?:[,x][0-9]{1,9})*)")
@@ -18,7 +19,7 @@ _SHAPE = re.compile(r"(?:(?P<dtype>[a-z]\w*):)?(?P<dims>[0-9]{1,9}(?:[,x][0-9]{1
 
 @click.command()
 @click.argument("source", metavar="MODULE:NAME")
-@click.argument("output", type=click.Path(dir_okay=False, path_type=Path))
+@click.argument("output", type=NEW_FILE)
 @click.option(
     "--input",
     "examples",

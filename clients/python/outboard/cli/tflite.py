@@ -10,6 +10,7 @@ import click
 
 from outboard.cli import display
 from outboard.cli.connecting import client_for
+from outboard.cli.paths import EXISTING_FILE, NEW_FILE
 from outboard.errors import ExecutionError, InvalidArgumentError, UnsupportedError
 from outboard.tflite import MODES, Model, Plan, SubsetType
 from outboard.tflite.v1.partition_pb2 import Explanation
@@ -33,7 +34,6 @@ def _op_names(text: str) -> list[str]:
     return text.replace(",", " ").split()
 
 
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _SOURCES = ("nodes", "ops", "exclude_ops", "rules", "delegate")
 _EVIDENCE = {
     "given": "as given",
@@ -42,7 +42,7 @@ _EVIDENCE = {
     "reported": "derived from the accelerator's log",
 }
 _QUESTION = (
-    click.argument("model", type=_FILE),
+    click.argument("model", type=EXISTING_FILE),
     click.option(
         "--nodes", type=_node_numbers, metavar="LIST", help="Supported nodes, such as 0,3,7-9."
     ),
@@ -52,7 +52,9 @@ _QUESTION = (
     click.option(
         "--exclude-ops", type=_op_names, metavar="LIST", help="Ops that are not supported."
     ),
-    click.option("--rules", type=_FILE, help="A TOML or JSON file that describes an accelerator."),
+    click.option(
+        "--rules", type=EXISTING_FILE, help="A TOML or JSON file that describes an accelerator."
+    ),
     click.option(
         "--delegate", help="xnnpack (the default), gpu, or a library that the worker has."
     ),
@@ -89,7 +91,7 @@ def tflite() -> None:
 @tflite.command()
 @_question
 @click.option("--time", "timed", is_flag=True, help="Run each subset on the CPU, and time it.")
-@click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Also draw the plan.")
+@click.option("--html", type=NEW_FILE, help="Also draw the plan.")
 @click.option(
     "--max-partitions-allowed",
     "allowed",

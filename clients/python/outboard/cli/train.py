@@ -12,13 +12,12 @@ import numpy as np
 from outboard import pytorch
 from outboard.cli import data, display
 from outboard.cli.connecting import client_for
+from outboard.cli.paths import EXISTING_FILE, NEW_FILE
 from outboard.errors import InvalidArgumentError
 from outboard.pytorch._options import OPTIMIZERS
 from outboard.pytorch.v1.training_pb2 import FitResponse, Metrics
 from outboard.wire.tensors import Array, dtype_named, numpy_dtype
 
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_NEW_FILE = click.Path(dir_okay=False, path_type=Path)
 _TARGET_NAMES = ("y", "target", "targets", "labels", "label", "arr_1")
 _OWN_LOSS = "own"
 
@@ -32,8 +31,8 @@ def _setting(text: str) -> tuple[str, Any]:
 
 
 @click.command()
-@click.argument("model_file", metavar="MODEL", type=_FILE)
-@click.argument("data_file", metavar="DATA.npz", type=_FILE)
+@click.argument("model_file", metavar="MODEL", type=EXISTING_FILE)
+@click.argument("data_file", metavar="DATA.npz", type=EXISTING_FILE)
 @click.option("--target", help="The array of targets. Default: y, target or labels.")
 @click.option(
     "--loss",
@@ -57,14 +56,14 @@ def _setting(text: str) -> tuple[str, Any]:
 )
 @click.option("--epochs", type=click.IntRange(min=1), default=1, show_default=True)
 @click.option("--batch-size", type=click.IntRange(min=1), default=32, show_default=True)
-@click.option("--validation", type=_FILE, help="A second .npz, evaluated after each epoch.")
+@click.option("--validation", type=EXISTING_FILE, help="A second .npz, evaluated after each epoch.")
 @click.option("--freeze", multiple=True, metavar="PATTERN", help="Parameters not to train.")
 @click.option("--device", default="cpu", show_default=True, help="cpu, cuda:N or auto.")
 @click.option("--seed", type=click.IntRange(min=0))
 @click.option(
-    "--checkpoint", type=_NEW_FILE, help="Written after each epoch, and resumed from if it exists."
+    "--checkpoint", type=NEW_FILE, help="Written after each epoch, and resumed from if it exists."
 )
-@click.option("-o", "--output", type=_NEW_FILE, help="Save the weights as safetensors.")
+@click.option("-o", "--output", type=NEW_FILE, help="Save the weights as safetensors.")
 @display.json_option
 def train(model_file: Path, data_file: Path, **given: Any) -> None:
     """Train a PyTorch model on the arrays of a .npz file, named after the model's inputs."""

@@ -56,10 +56,6 @@ def data_set(inputs: Any, target: Any, operands: Operands) -> training_pb2.DataS
     return training_pb2.DataSet(inputs=operands.inputs(inputs), target=operands.optional(target))
 
 
-def patterns(given: str | Iterable[str]) -> list[str]:
-    return [given] if isinstance(given, str) else list(given)
-
-
 def one_of(wrapper: type[MessageT], choice: Message) -> MessageT:
     """The wrapper whose ``kind`` is this message."""
     if isinstance(choice, wrapper):

@@ -8,7 +8,7 @@ from outboard._client.arrays import specs
 from outboard._client.files import FilePath, FileSource
 from outboard._client.operands import Operands, fetch_named
 from outboard._client.operation import Driver, M, Steps, operation
-from outboard._client.tensor import Tensor, checked_arguments
+from outboard._client.tensor import Tensor, as_names, checked_arguments
 from outboard._client.worker import Runnable
 from outboard.pytorch import _messages as messages
 from outboard.pytorch.v1 import autograd_pb2, training_pb2
@@ -139,6 +139,6 @@ class Model(Runnable[M]):
     def _freeze(self, patterns: str | Iterable[str], unfreeze: bool) -> Steps[list[str]]:
         with checked_arguments():
             reply: pb.FreezeParametersResponse = yield pb.FreezeParametersRequest(
-                model=self._handle, patterns=messages.patterns(patterns), unfreeze=unfreeze
+                model=self._handle, patterns=as_names(patterns), unfreeze=unfreeze
             )
         return list(reply.trainable)

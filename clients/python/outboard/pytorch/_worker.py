@@ -8,7 +8,7 @@ from google.protobuf.message import Message
 from outboard._client.files import FileSource
 from outboard._client.operands import Operands, fetch
 from outboard._client.operation import Driver, M, Steps, operation
-from outboard._client.tensor import Tensor, as_dims, checked_arguments
+from outboard._client.tensor import Tensor, as_dims, as_names, checked_arguments
 from outboard._client.worker import Worker
 from outboard.errors import InvalidArgumentError
 from outboard.pytorch import _messages as messages
@@ -98,7 +98,7 @@ class PyTorch(Worker[M]):
             interval = f"SCHEDULER_INTERVAL_{(scheduler_interval or 'unspecified').upper()}"
             request = training_pb2.CreateOptimizerRequest(
                 options=options.to_message(),
-                only=messages.patterns(only),
+                only=as_names(only),
                 recipe=training_pb2.Recipe(
                     scheduler=None
                     if scheduler is None
@@ -111,7 +111,7 @@ class PyTorch(Worker[M]):
             )
             for group in groups:
                 request.groups.add(
-                    patterns=messages.patterns(group.patterns), options=group.options.to_message()
+                    patterns=as_names(group.patterns), options=group.options.to_message()
                 )
             if isinstance(trained, Model):
                 request.model.CopyFrom(trained._handle)
@@ -239,9 +239,7 @@ def _model_options(
     device: str, frozen: str | Iterable[str], autocast: str | None, compiled: bool
 ) -> pb.ModelOptions:
     with checked_arguments():
-        options = pb.ModelOptions(
-            device=str(device), frozen=messages.patterns(frozen), compile=compiled
-        )
+        options = pb.ModelOptions(device=str(device), frozen=as_names(frozen), compile=compiled)
     if autocast:
         options.autocast = dtype_named(autocast)
     return options

@@ -8,7 +8,7 @@ from outboard._client.arrays import Spec, specs
 from outboard._client.files import FileSource, read_bytes
 from outboard._client.operands import Operands, fetch
 from outboard._client.operation import Driver, M, Steps, operation
-from outboard._client.tensor import checked_arguments
+from outboard._client.tensor import as_names, checked_arguments
 from outboard._client.worker import Worker
 from outboard.errors import InvalidArgumentError
 from outboard.tflite._plan import Interpreted, NodeSubset, Pieces, Plan, SubsetType
@@ -92,7 +92,7 @@ class Model(Interpreted[M]):
         """
         with checked_arguments():
             support = partition_pb2.Support(
-                nodes=nodes, ops=_names(ops), exclude_ops=_names(exclude_ops), delegate=delegate
+                nodes=nodes, ops=as_names(ops), exclude_ops=as_names(exclude_ops), delegate=delegate
             )
             if isinstance(rules, Rules):
                 support.rules.CopyFrom(rules)
@@ -224,7 +224,3 @@ def _ask(driver: Driver, loaded: Model[Any] | None, mode: str, **fields: Any) ->
         question = partition_pb2.Question(mode=MODES[mode], **fields)
     reply: partition_pb2.PartitionResponse = yield partition_pb2.PartitionRequest(question=question)
     return Plan(driver, question, reply.plan, loaded)
-
-
-def _names(given: Iterable[str]) -> list[str]:
-    return [given] if isinstance(given, str) else list(given)

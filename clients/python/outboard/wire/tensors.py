@@ -56,6 +56,11 @@ def numpy_dtype(code: DataTypeCode) -> np.dtype[Any]:
     return np.dtype(scalar)
 
 
+def is_numpy_type(dtype: np.dtype[Any]) -> bool:
+    """False for the types of ml_dtypes."""
+    return dtype.type.__module__ == "numpy"
+
+
 def element_count(shape: Sequence[int]) -> int:
     if len(shape) > MAX_RANK:
         raise InvalidArgumentError(f"a tensor has at most {MAX_RANK} dimensions, not {len(shape)}")

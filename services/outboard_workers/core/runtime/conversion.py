@@ -3,7 +3,14 @@
 import numpy as np
 
 from outboard.errors import InvalidArgumentError
-from outboard.wire.tensors import Array, DataTypeCode, dtype_code, dtype_name, numpy_dtype
+from outboard.wire.tensors import (
+    Array,
+    DataTypeCode,
+    dtype_code,
+    dtype_name,
+    is_numpy_type,
+    numpy_dtype,
+)
 
 
 def type_name(array: Array) -> str:
@@ -20,7 +27,7 @@ def convert(array: Array, code: DataTypeCode, what: str) -> Array:
         raise InvalidArgumentError(f"{what} must be {target}, and {source} does not convert to it")
     widest = np.complex128 if "complex" in target else np.float64
     with np.errstate(all="ignore"):
-        if array.dtype.type.__module__ == "ml_dtypes":  # Some pairs of its types have no cast.
+        if not is_numpy_type(array.dtype):  # Some pairs of the other types have no cast.
             array = array.astype(widest)
         converted = array.astype(numpy_dtype(code))
         if "float" in target or "complex" in target:
