@@ -3,7 +3,7 @@ BIN := .venv/bin
 GENERATOR := .tools/generator
 CONDA_TOOLS := grpcurl=1.9.3 mesa-lavapipe=26.2.3 libvulkan-loader=1.4.357.0
 
-.PHONY: install run test test-tools lint generate check-generated bench clean
+.PHONY: install run test test-large test-tools lint generate check-generated bench clean
 
 install: .venv/.installed
 
@@ -11,7 +11,10 @@ run: install
 	@$(BIN)/outboard demo
 
 test: install
-	PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.tools/conda/bin" $(BIN)/pytest
+	PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.tools/conda/bin" $(BIN)/pytest -m "not large"
+
+test-large: install
+	PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.tools/conda/bin" $(BIN)/pytest -m large
 
 # What some tests need beside Python packages, and skip without. It needs micromamba.
 test-tools: .tools/conda/.installed .tools/tflite-runtime/.installed

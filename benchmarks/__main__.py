@@ -13,6 +13,8 @@ GROUPS = {
     **dict.fromkeys(("calls", "uploads", "batches", "leases", "memory"), "core"),
     **dict.fromkeys(("mlp", "resnet"), "training"),
     "partitioning": "tflite",
+    "savedmodel": "tensorflow",
+    "caffe": "caffe",
 }
 
 
