@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -112,7 +113,7 @@ class Served:
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def stop(self):
-        self.process.terminate()
+        self.process.send_signal(signal.SIGINT)  # SIGTERM would wait for open leases.
         self.process.wait()
         self._log.close()
 
@@ -131,11 +132,7 @@ class Raw:
 
     def method(self, kind):
         method = method_for(kind)
-        shape = "_".join(
-            "stream" if streams else "unary"
-            for streams in (method.client_streaming, method.server_streaming)
-        )
-        return getattr(self.channel, shape)(
+        return getattr(self.channel, method.shape)(
             method.path, kind.SerializeToString, method.response.FromString
         )
 

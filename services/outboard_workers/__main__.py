@@ -3,6 +3,7 @@
 import signal
 import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -24,29 +25,44 @@ def serve(worker: str, supervised: bool, **values: Any) -> None:
     """Run one worker in the foreground."""
     spec = WorkerSpec.named(worker)
     spec.check_installed()
-    from outboard_workers.core.front.server import Front  # Needs what was just checked for.
+    # These need what was just checked for.
+    from outboard_workers.core.front.server import Front
+    from outboard_workers.serving.extension import Serving
 
-    logs.configure(worker)
+    chosen = settings.Settings(**values)
+    logs.configure(worker, chosen.log_format)
     for request in (signal.SIGINT, signal.SIGTERM):  # A shell's "&" leaves SIGINT ignored.
         signal.signal(request, signal.default_int_handler)
     if supervised:
         threading.Thread(target=_stop_with_supervisor, daemon=True).start()
-    chosen = settings.Settings(**values)
-    with suppress(KeyboardInterrupt), Front(spec, chosen) as front:
+    with suppress(KeyboardInterrupt), Front(spec, chosen, Serving) as front:
         if supervised:
             print("OK", front.address, flush=True)
-        while True:
-            signal.pause()
+        _await_sigterm()
+        if not supervised:
+            front.drain()  # A second signal cuts it short.
     if supervised and chosen.listen.startswith("unix:"):
         with suppress(OSError):  # A supervisor that was killed cannot remove its private folder.
             Path(chosen.listen.removeprefix("unix:")).parent.rmdir()
+
+
+def _await_sigterm() -> None:
+    received: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        signal.signal(number, signal.default_int_handler)
+        received.append(number)
+
+    signal.signal(signal.SIGTERM, note)
+    while not received:
+        time.sleep(0.1)  # Unlike pause(), this ends when another thread took the signal.
 
 
 def _stop_with_supervisor() -> None:
     assert sys.__stdin__
     with open(sys.__stdin__.fileno(), "rb", buffering=0, closefd=False) as pipe:
         pipe.read()
-    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
 
 def main() -> int:

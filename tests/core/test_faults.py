@@ -158,7 +158,7 @@ def test_leases_survive_the_fork_server(serve):
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
 def test_nothing_outlives_the_front(serve, tmp_path, blow):
-    worker = serve("caffe", env={"TMPDIR": str(tmp_path)})
+    worker = serve("caffe", "--drain-seconds", 0.2, env={"TMPDIR": str(tmp_path)})
     with worker.connect(retry_for=0) as idle, worker.connect(retry_for=0) as stuck:
         idle.caffe.info()
         os.kill(stuck.caffe.info().lease_pid, signal.SIGSTOP)  # It cannot react to anything.

@@ -94,6 +94,36 @@ class HandleUnknownError(OutboardError):
     reason, code = "HANDLE_UNKNOWN", StatusCode.NOT_FOUND
 
 
+class ModelNotFoundError(OutboardError):
+    """No model of this name and version is published."""
+
+    reason, code = "MODEL_NOT_FOUND", StatusCode.NOT_FOUND
+
+
+class ModelNotReadyError(OutboardError):
+    """The published model is loading, restarting or unloaded, or could not load."""
+
+    reason, code = "MODEL_NOT_READY", StatusCode.UNAVAILABLE
+    #: The metadata of one that should end by itself.
+    PASSING: ClassVar[dict[str, str]] = {"passing": "true"}
+
+    @property
+    def passing(self) -> bool:
+        return "passing" in self.metadata
+
+
+class QueueFullError(OutboardError):
+    """The published model has as many requests waiting as it may. This one did not run."""
+
+    reason, code = "QUEUE_FULL", StatusCode.RESOURCE_EXHAUSTED
+
+
+class AlreadyExistsError(OutboardError):
+    """The name is taken."""
+
+    reason, code = "ALREADY_EXISTS", StatusCode.ALREADY_EXISTS
+
+
 class LeaseRequiredError(OutboardError):
     """The call keeps or uses state, and named no lease."""
 
@@ -192,6 +222,18 @@ class UnauthenticatedError(OutboardError):
     """The token is missing or wrong."""
 
     reason, code = "UNAUTHENTICATED", StatusCode.UNAUTHENTICATED
+
+
+class PermissionDeniedError(OutboardError):
+    """The token does not allow this, or the operator has not turned it on."""
+
+    reason, code = "PERMISSION_DENIED", StatusCode.PERMISSION_DENIED
+
+
+class WorkerDrainingError(OutboardError):
+    """The replica is shutting down, and opens no more leases."""
+
+    reason, code = "DRAINING", StatusCode.UNAVAILABLE
 
 
 class WorkerUnavailableError(OutboardError):

@@ -5,6 +5,8 @@ mapped, so one buffer serves both directions and its pages are reused from call 
 
 A unary call is CALL, then REPLY or ERROR. In a stream, whoever wants a message sends NEXT and gets
 ITEM or END; the front may send ABORT instead. REPLY or ERROR ends a stream too.
+
+An ERRAND is a unary call that the front makes for itself, to a function that it names.
 """
 
 import enum
@@ -33,6 +35,7 @@ _KEPT_BYTES = 4 << 20
 class Kind(enum.IntEnum):
     START = enum.auto()
     CALL = enum.auto()
+    ERRAND = enum.auto()
     NEXT = enum.auto()
     ITEM = enum.auto()
     END = enum.auto()
@@ -54,16 +57,16 @@ class Start:
     max_handles: int
 
 
-def create_buffer() -> int:
+def create_buffer(workspace_bytes: int = 0) -> int:
     """A descriptor for the shared memory. It has no name, and only touched pages take space."""
     if sys.platform == "linux":
         descriptor = os.memfd_create("outboard-link", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        os.ftruncate(descriptor, _BUFFER_BYTES)
+        os.ftruncate(descriptor, _BUFFER_BYTES + workspace_bytes)
         # If the runtime could shrink it, the front would die of SIGBUS.
         fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
         return descriptor
     with tempfile.TemporaryFile() as file:
-        file.truncate(_BUFFER_BYTES)
+        file.truncate(_BUFFER_BYTES + workspace_bytes)
         return os.dup(file.fileno())
 
 
@@ -85,6 +88,10 @@ class Link:
         self._memory = mmap.mmap(buffer, _BUFFER_BYTES)
         self._payload = memoryview(self._memory)[_PAYLOAD_START:]
         self._high_water = 0
+        #: More shared memory, if the buffer has any, which lasts as long as it is referred to.
+        self.workspace: mmap.mmap | None = None
+        if beyond := os.fstat(buffer).st_size - _BUFFER_BYTES:
+            self.workspace = mmap.mmap(buffer, beyond, offset=_BUFFER_BYTES)
 
     def send(self, kind: Kind, payload: Bytes = b"", number: int = 0) -> None:
         length = len(payload)
@@ -126,3 +133,4 @@ class Link:
         self.socket.close()
         self._payload.release()
         self._memory.close()
+        self.workspace = None

@@ -27,6 +27,7 @@ def _setting(default: Any, text: str, **option: Any) -> Any:
 _FILE = {"type": click.Path(exists=True, dir_okay=False, path_type=Path)}
 _COUNT = {"type": click.IntRange(min=1), "metavar": "N"}
 _SECONDS = {"type": click.FloatRange(MIN_TTL_SECONDS, 1e7), "metavar": "SECONDS"}
+_SECONDS_OR_ZERO = {"type": click.FloatRange(0, 1e7), "metavar": "SECONDS"}
 _SIZE = {"type": _size, "metavar": "SIZE"}
 
 
@@ -39,6 +40,8 @@ class Settings:
     token: str = _setting("", "The token that clients must send. Other users can see a flag.")
     token_file: Path | None = _setting(None, "A file that holds the token.", **_FILE)
     no_token: bool = _setting(False, "Let anyone who reaches the port run code.", is_flag=True)
+    inference_token: str = _setting("", "A second token, which can only call published models.")
+    inference_token_file: Path | None = _setting(None, "A file that holds that token.", **_FILE)
     tls_cert: Path | None = _setting(None, "Serve TLS with this PEM certificate chain.", **_FILE)
     tls_key: Path | None = _setting(None, "The certificate's PEM key.", **_FILE)
     tls_client_ca: Path | None = _setting(
@@ -59,6 +62,36 @@ class Settings:
     )
     max_handles: int = _setting(1_000_000, "The most live handles in a lease.", **_COUNT)
     delegates: str = _setting("", "TFLite delegate libraries that clients may name: NAME=PATH,...")
+    models: Path | None = _setting(
+        None,
+        "Publish the models in this folder.",
+        type=click.Path(exists=True, file_okay=False, path_type=Path),
+    )
+    models_poll: float = _setting(
+        5.0, "How often to look for changes in that folder. 0: never.", **_SECONDS_OR_ZERO
+    )
+    shared_memory: bool = _setting(
+        False, "Let clients on this host pass tensors in shared memory.", is_flag=True
+    )
+    drain_seconds: float = _setting(
+        25.0, "How long open leases are served after SIGTERM.", **_SECONDS_OR_ZERO
+    )
+    health_listen: str = _setting("", "HOST:PORT for health checks alone, without TLS.")
+    metrics_listen: str = _setting("", "HOST:PORT for Prometheus metrics.")
+    log_format: str = _setting(
+        "text", "The form of log lines.", type=click.Choice(["text", "json"])
+    )
+    log_calls: str = _setting(
+        "failures", "The calls to log.", type=click.Choice(["none", "failures", "all"])
+    )
+
+    def runtime_variables(self) -> dict[str, str]:
+        """The settings that runtime processes read from their environment."""
+        return {_variable(name): str(getattr(self, name)) for name in ("delegates", "log_format")}
+
+
+def _variable(setting: str) -> str:
+    return f"OUTBOARD_{setting.upper()}"
 
 
 def options() -> list[click.Option]:
@@ -66,7 +99,7 @@ def options() -> list[click.Option]:
         click.Option(
             [f"--{each.name.replace('_', '-')}"],
             default=each.default,
-            envvar=f"OUTBOARD_{each.name.upper()}",
+            envvar=_variable(each.name),
             show_default=bool(each.default),
             show_envvar=True,
             **each.metadata,

@@ -1,7 +1,9 @@
 """Gives each kind of module the same flat signature: tensors in, named tensors out."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from outboard.errors import InvalidModelError
 from outboard.v1 import tensor_pb2
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard_workers.pytorch import private
-from outboard_workers.pytorch.arrays import spec_of
+from outboard_workers.pytorch.arrays import spec_of, torch_dtype
 from outboard_workers.pytorch.tracking import LOCATION
 
 _SCALAR_TYPES = {
@@ -35,9 +37,14 @@ class Graph(ABC):
     ) -> dict[str, torch.Tensor]:
         """With ``located``, it keeps LOCATION up to date, which is slower."""
 
+    @abstractmethod
+    def save(self, folder: Path) -> None:
+        """Write a file that loads as this graph, with its present weights."""
+
 
 class Exported(Graph):
     def __init__(self, program: torch.export.ExportedProgram, under_autocast: bool) -> None:
+        self._program = program
         self.module = self._module = program.module()
         examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
         signature = program.graph_signature
@@ -85,6 +92,13 @@ class Exported(Graph):
                 flat.append(tensor if isinstance(argument, TensorArgument) else tensor.item())
         results = (_Locating(self._module).run if located else self._module.forward)(*flat)
         return {name: _as_tensor(results[place]) for name, place in self._places.items()}
+
+    def save(self, folder: Path) -> None:
+        # Tying and sharing have replaced some of the module's tensors since it was made.
+        state = named_state(self._module)
+        for stored in (self._program.state_dict, self._program.constants):
+            stored.update({name: state[name] for name in stored.keys() & state.keys()})
+        torch.export.save(self._program, folder / "model.pt2")
 
 
 class _Locating(torch.fx.Interpreter):
@@ -138,6 +152,10 @@ class Scripted(Graph):
         outputs = name_outputs(self.module(**arguments))
         return {name: _as_tensor(value) for name, value in outputs.items()}
 
+    def save(self, folder: Path) -> None:
+        with warnings.catch_warnings(action="ignore"):  # That TorchScript is deprecated.
+            torch.jit.save(self.module, folder / "model.pt")
+
 
 class Layers(Graph):
     def __init__(self, module: torch.nn.Sequential, takes: TensorSpec, gives: TensorSpec) -> None:
@@ -157,6 +175,19 @@ class Layers(Graph):
             if located:
                 LOCATION.label_history(value)
         return {"output": value}
+
+    def save(self, folder: Path) -> None:
+        (spec,) = self.inputs
+        device = next(iter(named_state(self.module).values()), torch.empty(0)).device
+        example = torch.zeros((2, *spec.shape[1:]), dtype=torch_dtype(spec.dtype), device=device)
+        free_batch = ({0: torch.export.Dim.DYNAMIC},)
+        program = torch.export.export(self.module.eval(), (example,), dynamic_shapes=free_batch)
+        torch.export.save(program, folder / "model.pt2")
+
+
+def named_state(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    parameters = module.named_parameters(remove_duplicate=False)
+    return dict(parameters) | dict(module.named_buffers(remove_duplicate=False))
 
 
 def name_outputs(result: Any) -> dict[str, Any]:

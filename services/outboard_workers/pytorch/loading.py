@@ -16,7 +16,7 @@ from outboard.pytorch import bundle
 from outboard.wire.chunks import split_file
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.core.runtime.residents import StoredFile
-from outboard_workers.pytorch.graphs import Exported, Graph, Scripted
+from outboard_workers.pytorch.graphs import Exported, Graph, Scripted, named_state
 from outboard_workers.pytorch.screening import Kind, screen
 
 
@@ -95,11 +95,6 @@ def _read_program(path: Path) -> torch.export.ExportedProgram:
         raise (*causes, error)[0] from None
     finally:
         logger.removeFilter(note_cause)
-
-
-def named_state(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    parameters = module.named_parameters(remove_duplicate=False)
-    return dict(parameters) | dict(module.named_buffers(remove_duplicate=False))
 
 
 def _share(module: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> None:

@@ -37,6 +37,7 @@ class Model(Held):
             raise InvalidArgumentError("autocast takes bfloat16 or float16")
         self.device = device
         self._graphs = graphs
+        self.eval_graph = graphs.get(False)
         self._main = graphs.get(False) or graphs[True]
         self.module = self._main.module
         self.inputs = self._main.inputs

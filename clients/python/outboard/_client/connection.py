@@ -1,11 +1,15 @@
 """A channel to one worker: credentials, retries, and gRPC statuses turned into exceptions."""
 
+import json
 import os
 import random
+import re
+import socket
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from queue import SimpleQueue
 from typing import Any, TypeAlias, TypeVar
@@ -30,6 +34,9 @@ _CHANNEL_OPTIONS = (
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.keepalive_time_ms", 30_000),
 )
+# For a name with several addresses: a lease keeps to one, and calls with no state go to all.
+_ONE_REPLICA = json.dumps({"loadBalancingConfig": [{"pick_first": {"shuffleAddressList": True}}]})
+_EVERY_REPLICA = json.dumps({"loadBalancingConfig": [{"round_robin": {}}]})
 _TRANSPORT_ERRORS = {
     kind.code: kind
     for kind in (
@@ -72,10 +79,33 @@ class Endpoint:
     address: str
     token: str | None = field(default=None, repr=False)
     tls: Tls | None = None
+    #: The name that the worker's certificate must have, if it is not the address's.
+    authority: str = ""
+
+    @property
+    def is_nearby(self) -> bool:
+        return self.address.startswith(("unix:", "127.", "localhost:", "[::1]"))
+
+    def is_tunnel_to(self, address: str) -> bool:
+        """Whether this is a forwarded port of the replica that advertises ``address``."""
+        host, _, port = address.rpartition(":")
+        if not (self.is_nearby and port.isdecimal()):
+            return False
+        try:
+            return not socket.getaddrinfo(host.strip("[]"), None)
+        except (OSError, UnicodeError):  # Its name means something only inside its cluster.
+            return True
+
+    def replica(self, address: str) -> "Endpoint":
+        """One replica behind this address. All share the certificate of the name in front."""
+        dialled = re.sub(r"^dns:(//[^/]*/)?|^ipv[46]:", "", self.address).partition(",")[0]
+        return replace(self, address=address, authority=dialled if self.tls else "")
 
 
 class Connection:
-    def __init__(self, worker: str, endpoint: Endpoint, retry_for: float) -> None:
+    def __init__(
+        self, worker: str, endpoint: Endpoint, retry_for: float, balanced: bool = False
+    ) -> None:
         self._description = f"the {worker} worker at {endpoint.address}"
         self._retry_for = retry_for
         self._callables: dict[Method, Any] = {}
@@ -84,9 +114,14 @@ class Connection:
         if not (token.isascii() and token.isprintable()):
             raise errors.InvalidArgumentError("a token must be one line of ASCII text")
         self._headers: Headers = (("authorization", f"Bearer {token}"),) if token else ()
-        # A worker on this machine is never behind the proxy that http_proxy names.
-        nearby = endpoint.address.startswith(("unix:", "127.", "localhost:", "[::1]"))
-        options = (*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not nearby)))
+        options = [
+            *_CHANNEL_OPTIONS,
+            # A worker on this machine is never behind the proxy that http_proxy names.
+            ("grpc.enable_http_proxy", int(not endpoint.is_nearby)),
+            ("grpc.service_config", _EVERY_REPLICA if balanced else _ONE_REPLICA),
+        ]
+        if endpoint.authority:
+            options.append(("grpc.ssl_target_name_override", endpoint.authority))
         if endpoint.tls:
             credentials = endpoint.tls.credentials()
             self._channel = grpc.secure_channel(endpoint.address, credentials, options)
@@ -180,22 +215,20 @@ class Connection:
 
     def _callable(self, method: Method) -> Any:
         if method not in self._callables:
-            sides = (method.client_streaming, method.server_streaming)
-            shape = "_".join("stream" if streams else "unary" for streams in sides)
-            self._callables[method] = getattr(self._channel, shape)(method.path)
+            self._callables[method] = getattr(self._channel, method.shape)(method.path)
         return self._callables[method]
 
     def _start(self, method: Method, payload: Any, headers: Headers) -> Any:
         """Begin a call whose responses stream."""
         call = self._callable(method)(
-            payload, timeout=time_left(), metadata=self._headers + headers
+            payload, timeout=time_left(), metadata=self._headers + headers + _trace_headers()
         )
         if watcher := cancellation.get():
             watcher.watch(call)
         return call
 
     def _await_reply(self, method: Method, payload: Any, headers: Headers) -> Message:
-        invoke, metadata = self._callable(method), self._headers + headers
+        invoke, metadata = self._callable(method), self._headers + headers + _trace_headers()
         if watcher := cancellation.get():
             future = invoke.future(payload, timeout=time_left(), metadata=metadata)
             watcher.watch(future)
@@ -219,8 +252,10 @@ class Connection:
             if self._closed:
                 raise errors.LeaseClosedError("the client is closed; connect again")
             give_up_at = give_up_at or time.monotonic() + self._retry_for
-            passing = isinstance(error, errors.WorkerBusyError) or (
-                retry and isinstance(error, errors.WorkerUnavailableError)
+            passing = (
+                isinstance(error, errors.WorkerBusyError)
+                or (retry and isinstance(error, errors.WorkerUnavailableError))
+                or (isinstance(error, errors.ModelNotReadyError) and error.passing)
             )
             wait = random.uniform(pause / 2, pause)
             left = time_left()
@@ -247,3 +282,14 @@ class Connection:
                 f"TLS ({failure.details()})"
             )
         return kind(f"{self._description}: {failure.details()}")
+
+
+def _trace_headers() -> Headers:
+    """The current span, if the application uses OpenTelemetry."""
+    if "opentelemetry.trace" not in sys.modules:
+        return ()
+    from opentelemetry import propagate
+
+    carrier: dict[str, str] = {}
+    propagate.inject(carrier)
+    return tuple((key.lower(), value) for key, value in carrier.items())

@@ -2,12 +2,13 @@
 
 import itertools
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -16,17 +17,23 @@ from google.protobuf.message import Message
 from outboard import wire
 from outboard._client.connection import Connection, Endpoint, Headers
 from outboard._client.patience import cleaning_up, deadline, time_left
+from outboard._client.replicas import Replicas
 from outboard.errors import (
     DeadlineExceededError,
     InvalidArgumentError,
     LeaseClosedError,
     LeaseLostError,
     OutboardError,
+    TooManyLeasesError,
+    WorkerDrainingError,
 )
 from outboard.v1 import handle_pb2, lease_pb2
 from outboard.wire.methods import Method, method_for
 
 T = TypeVar("T")
+
+# With one replica of three free and a balancer that picks at random, this fails 1 time in 3,000.
+_REPLICAS_TRIED = 20
 
 _streaming: ContextVar["Lease | None"] = ContextVar("outboard_streaming", default=None)
 
@@ -42,6 +49,8 @@ class Options:
         max_handles: The most live handles.
         timeout: Seconds that each operation may take. ``outboard.deadline`` can shorten it.
         retry_for: Seconds to keep retrying a worker that is unreachable or busy.
+        on_drain: Called once for each lease whose worker begins to shut down, on a thread of its
+            own, with the worker's name and the seconds that the lease has left.
     """
 
     ttl: float | None = None
@@ -50,6 +59,7 @@ class Options:
     max_handles: int | None = None
     timeout: float | None = None
     retry_for: float = 5.0
+    on_drain: Callable[[str, float], object] | None = None
 
     def open_request(self) -> lease_pb2.OpenLeaseRequest:
         try:
@@ -71,16 +81,24 @@ class Lease:
     def __init__(self, worker: str, endpoint: Endpoint, options: Options) -> None:
         self.options = options
         self.connection = Connection(worker, endpoint, options.retry_for)
+        self.replicas = Replicas(worker, endpoint, options.retry_for)
         #: Ids of handles that nothing needs any more, waiting for a call to release them.
         self.garbage: deque[int] = deque()
         self._worker = worker
         self._endpoint = endpoint
-        self._replaced: Connection | None = None
+        #: Earlier connections, which another thread may still be using.
+        self._replaced: list[Connection] = []
+        self._ends_at: float | None = None
         self._opening = threading.Lock()
         self._headers: Headers = ()
         self._sequence = itertools.count(1)
         self._lost: LeaseLostError | None = None
         self._ended = threading.Event()
+
+    @property
+    def seconds_left(self) -> float | None:
+        """Until a worker that is draining ends the lease."""
+        return None if self._ends_at is None else max(self._ends_at - time.monotonic(), 0)
 
     def call(self, request: Message) -> Any:
         return self._within(method_for(type(request)), lambda h: self.connection.call(request, h))
@@ -129,9 +147,9 @@ class Lease:
             # A worker that cannot be told lets the lease expire.
             with suppress(OutboardError), cleaning_up():
                 self.connection.call(lease_pb2.CloseLeaseRequest(), self._headers)
-        self.connection.close()
-        if self._replaced:
-            self._replaced.close()
+        self.replicas.close()
+        for connection in (self.connection, *self._replaced):
+            connection.close()
 
     def _within(self, method: Method, send: Callable[[Headers], T]) -> T:
         if self._lost:
@@ -155,21 +173,42 @@ class Lease:
             raise DeadlineExceededError("the lease was not open before the deadline")
         try:
             if not self._headers:
-                self._adopt(self.connection.call(self.options.open_request()))
+                self._adopt(self._ask_replicas())
             return self._headers
         finally:
             self._opening.release()
 
+    def _ask_replicas(self) -> lease_pb2.OpenLeaseResponse:
+        """A lease from the first replica that has room. Each new connection may reach another."""
+        request = self.options.open_request()
+        for tried in itertools.count(1):
+            try:
+                grant: lease_pb2.OpenLeaseResponse = self.connection.call(request)
+                break
+            except (WorkerDrainingError, TooManyLeasesError):
+                if tried == _REPLICAS_TRIED:
+                    raise
+            self._redial(self._endpoint)
+        return grant
+
+    def _redial(self, endpoint: Endpoint) -> None:
+        if self._ended.is_set():
+            raise LeaseClosedError("the client is closed; connect again")
+        self._replaced.append(self.connection)
+        self.connection = Connection(self._worker, endpoint, self.options.retry_for)
+        while len(self._replaced) > 1:
+            self._replaced.pop().close()
+
     def _adopt(self, grant: lease_pb2.OpenLeaseResponse) -> None:
-        if grant.address and grant.address != self._endpoint.address:
-            replica = replace(self._endpoint, address=grant.address)
-            self._replaced = self.connection  # Another thread may be using it.
-            self.connection = Connection(self._worker, replica, self.options.retry_for)
+        first = self._endpoint
+        if grant.address not in ("", first.address) and not first.is_tunnel_to(grant.address):
+            self._redial(first.replica(grant.address))
         self._headers = ((wire.LEASE_HEADER, grant.lease_id),)
-        interval = grant.ttl.ToTimedelta().total_seconds() / 3
+        interval = grant.heartbeat_interval.ToTimedelta().total_seconds()
+        patience = grant.ttl.ToTimedelta().total_seconds() / 3
         threading.Thread(
             target=self._keep_alive,
-            args=(weakref.ref(self), self._ended, interval),
+            args=(weakref.ref(self), self._ended, interval, patience),
             name=f"outboard-heartbeat-{self._worker}",
             daemon=True,
         ).start()
@@ -178,11 +217,22 @@ class Lease:
         self._lost = self._lost or type(cause)(cause.message)
         self._ended.set()
 
+    def _hear_of_drain(self, seconds: float) -> None:
+        if self._ends_at is None:
+            self._ends_at = time.monotonic() + seconds
+            if self.options.on_drain:
+                threading.Thread(target=self.options.on_drain, args=(self._worker, seconds)).start()
+
     @staticmethod
-    def _keep_alive(lease: "weakref.ref[Lease]", ended: threading.Event, interval: float) -> None:
+    def _keep_alive(
+        lease: "weakref.ref[Lease]", ended: threading.Event, interval: float, patience: float
+    ) -> None:
         # The reference is weak so that a client that was dropped lets its leases expire.
         while not ended.wait(interval) and (alive := lease()):
-            with suppress(OutboardError), deadline(interval):
-                alive.call(lease_pb2.HeartbeatRequest())
-                alive.collect_garbage()
+            with suppress(OutboardError), deadline(patience):
+                reply = alive.call(lease_pb2.HeartbeatRequest())
+                if reply.HasField("draining"):
+                    alive._hear_of_drain(reply.draining.ToTimedelta().total_seconds())
+                with deadline(interval):  # A release waits for the lease's running call.
+                    alive.collect_garbage()
             del alive

@@ -84,19 +84,26 @@ class OpenLeaseResponse(google.protobuf.message.Message):
     TTL_FIELD_NUMBER: builtins.int
     ADDRESS_FIELD_NUMBER: builtins.int
     QUOTA_FIELD_NUMBER: builtins.int
+    HEARTBEAT_INTERVAL_FIELD_NUMBER: builtins.int
     lease_id: builtins.str
     """The value for the `outboard-lease` header. It is a secret: whoever has it
     and the worker's token can use the lease.
     """
     address: builtins.str
-    """The replica to dial for this lease from now on. Empty: stay on this channel."""
+    """The replica to dial for this lease from now on. Empty: stay on this channel.
+    With TLS, check its certificate against the name that was dialled first.
+    """
     @property
     def ttl(self) -> google.protobuf.duration_pb2.Duration:
-        """The time to live that the worker granted. Send a heartbeat every third of it."""
+        """The time to live that the worker granted."""
 
     @property
     def quota(self) -> global___Quota:
         """The limits in force."""
+
+    @property
+    def heartbeat_interval(self) -> google.protobuf.duration_pb2.Duration:
+        """How often to send a heartbeat: at most a third of the time to live."""
 
     def __init__(
         self,
@@ -105,9 +112,10 @@ class OpenLeaseResponse(google.protobuf.message.Message):
         ttl: google.protobuf.duration_pb2.Duration | None = ...,
         address: builtins.str = ...,
         quota: global___Quota | None = ...,
+        heartbeat_interval: google.protobuf.duration_pb2.Duration | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["quota", b"quota", "ttl", b"ttl"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "lease_id", b"lease_id", "quota", b"quota", "ttl", b"ttl"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["heartbeat_interval", b"heartbeat_interval", "quota", b"quota", "ttl", b"ttl"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "heartbeat_interval", b"heartbeat_interval", "lease_id", b"lease_id", "quota", b"quota", "ttl", b"ttl"]) -> None: ...
 
 global___OpenLeaseResponse = OpenLeaseResponse
 
@@ -125,9 +133,20 @@ global___HeartbeatRequest = HeartbeatRequest
 class HeartbeatResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    DRAINING_FIELD_NUMBER: builtins.int
+    @property
+    def draining(self) -> google.protobuf.duration_pb2.Duration:
+        """Present when the worker is shutting down: the time until it ends the lease.
+        Save what matters, close the lease, and open one on another replica.
+        """
+
     def __init__(
         self,
+        *,
+        draining: google.protobuf.duration_pb2.Duration | None = ...,
     ) -> None: ...
+    def HasField(self, field_name: typing.Literal["draining", b"draining"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["draining", b"draining"]) -> None: ...
 
 global___HeartbeatResponse = HeartbeatResponse
 

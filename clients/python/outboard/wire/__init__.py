@@ -5,8 +5,15 @@ from typing import Final
 #: Each worker and its usual port.
 WORKERS: Final = {"pytorch": 7701, "tensorflow": 7702, "tflite": 7703, "caffe": 7704}
 
+#: Where Linux keeps POSIX shared memory.
+SHARED_MEMORY_FOLDER: Final = "/dev/shm"
+
 LEASE_HEADER: Final = "outboard-lease"
 SEQUENCE_HEADER: Final = "outboard-sequence"
+#: A caller may send one. A failure returns it, or the worker's own, as a trailer.
+REQUEST_ID_HEADER: Final = "x-request-id"
+#: To the health service, "" is readiness and this is liveness.
+LIVENESS_SERVICE: Final = "liveness"
 REASON_TRAILER: Final = "outboard-reason"
 #: Followed by a key of the ErrorInfo's metadata.
 METADATA_TRAILER_PREFIX: Final = "outboard-error-"

@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 
 from outboard.errors import ChecksumMismatchError, InvalidArgumentError
 from outboard.v1.transfer_pb2 import TransferHeader, UploadRequest
+from outboard.wire.fields import field_prefix
 from outboard.wire.tensors import Bytes
 
 try:
@@ -19,7 +20,6 @@ except ImportError:
     from zlib import crc32
 
 CHUNK_BYTES: Final = 1 << 20
-_CHUNK_TAG: Final = UploadRequest.CHUNK_FIELD_NUMBER << 3 | 2
 
 
 def split(data: memoryview) -> Iterator[memoryview]:
@@ -74,11 +74,7 @@ def _verified_chunks(messages: Iterator[Bytes], size: int) -> Iterator[Bytes]:
 
 
 def _chunk_prefix(length: int) -> bytes:
-    prefix = [_CHUNK_TAG]
-    while length > 0x7F:
-        prefix.append(length & 0x7F | 0x80)
-        length >>= 7
-    return bytes([*prefix, length])
+    return field_prefix(UploadRequest.CHUNK_FIELD_NUMBER, length)
 
 
 def _parse(message: Bytes) -> TransferHeader | Bytes | int | None:

@@ -27,6 +27,12 @@ class Method:
     repeatable: bool
 
     @property
+    def shape(self) -> str:
+        """As gRPC's functions name it, such as "unary_stream"."""
+        sides = (self.client_streaming, self.server_streaming)
+        return "_".join("stream" if streams else "unary" for streams in sides)
+
+    @property
     def one_to_one(self) -> bool:
         """Each request has one response. A stream both ways is served as a run of such calls."""
         return self.client_streaming == self.server_streaming
@@ -60,7 +66,7 @@ def methods_in(file: FileDescriptor) -> tuple[Method, ...]:
 
 
 def method_for(request: type[Message]) -> Method:
-    """The method that takes this request. ``buf lint`` ensures that no two share one."""
+    """The first method that takes this request. Only the inference protocol has a second."""
     if request not in _by_request:
-        _by_request.update({m.request: m for m in methods_in(request.DESCRIPTOR.file)})
+        _by_request.update({m.request: m for m in methods_in(request.DESCRIPTOR.file)[::-1]})
     return _by_request[request]

@@ -1,5 +1,6 @@
 """Where the worker listens, and whom it lets in."""
 
+import enum
 import errno
 import hmac
 import socket
@@ -12,49 +13,73 @@ from outboard.errors import InvalidArgumentError, WorkerUnavailableError
 from outboard_workers.core.settings import Settings
 
 
+class Role(enum.IntEnum):
+    """Each may do all that the one before may."""
+
+    STRANGER = enum.auto()
+    INFERENCE = enum.auto()
+    OWNER = enum.auto()
+
+
 class Access:
     """Checks the settings when it is made, so that a mistake is reported before anything starts."""
 
     def __init__(self, worker: str, settings: Settings) -> None:
         self._listen = settings.listen or f"127.0.0.1:{wire.WORKERS[worker]}"
-        self._is_socket = self._listen.startswith("unix:")
-        host, _, port = self._listen.rpartition(":")
-        if not (self._is_socket or (host and port.isdecimal() and int(port) < 1 << 16)):
-            raise InvalidArgumentError(
-                f"--listen takes HOST:PORT or unix:PATH, not {self._listen!r}"
-            )
-        token = _token(settings)
-        if not (token or settings.no_token or self._is_socket):
+        is_socket = self._listen.startswith("unix:")
+        if not is_socket:
+            split_address(self._listen, "--listen", "HOST:PORT or unix:PATH")
+        self._owner = b"" if settings.no_token else _bearer(settings.token, settings.token_file)
+        self._inference = _bearer(settings.inference_token, settings.inference_token_file)
+        if not (self._owner or settings.no_token or is_socket):
             raise InvalidArgumentError(
                 "whoever reaches this port can run code as you, so it needs a token: set "
                 "OUTBOARD_TOKEN or --token-file, use 'outboard up', or pass --no-token"
             )
-        self._expected = f"Bearer {token}".encode() if token else None
+        if self._inference and self._owner in (b"", self._inference):
+            raise InvalidArgumentError(
+                "an inference token restricts nothing unless the worker has another, full token"
+            )
         self._credentials = _credentials(settings)
 
-    def admits(self, authorization: str) -> bool:
-        return not self._expected or hmac.compare_digest(authorization.encode(), self._expected)
+    def role(self, authorization: str) -> Role:
+        given = authorization.encode()
+        if not self._owner or hmac.compare_digest(given, self._owner):
+            return Role.OWNER
+        if self._inference and hmac.compare_digest(given, self._inference):
+            return Role.INFERENCE
+        return Role.STRANGER
 
     def bind(self, server: grpc.Server) -> str:
-        """Returns the address, with the port that the system chose in place of 0."""
-        if not self._is_socket:
-            _check_free(self._listen)
-        try:
-            if self._credentials:
-                port = server.add_secure_port(self._listen, self._credentials)
-            else:
-                port = server.add_insecure_port(self._listen)
-        except RuntimeError:
-            cause = "check its folder" if self._is_socket else "check the address"
-            if self._credentials:
-                cause = "check that the TLS key is the certificate's"
-            raise WorkerUnavailableError(f"cannot listen on {self._listen}; {cause}") from None
-        return self._listen if self._is_socket else f"{self._listen.rpartition(':')[0]}:{port}"
+        return bind(server, self._listen, "--listen", self._credentials)
 
 
-def _check_free(address: str) -> None:
-    """gRPC tells only its log why it could not bind."""
+def split_address(address: str, flag: str, form: str = "HOST:PORT") -> tuple[str, int]:
     host, _, port = address.rpartition(":")
+    if not (host and port.isdecimal() and int(port) < 1 << 16):
+        raise InvalidArgumentError(f"{flag} takes {form}, not {address!r}")
+    return host, int(port)
+
+
+def bind(
+    server: grpc.Server, address: str, flag: str, tls: grpc.ServerCredentials | None = None
+) -> str:
+    """Returns the address, with the port that the system chose in place of 0."""
+    is_socket = address.startswith("unix:")
+    if not is_socket:
+        _check_free(*split_address(address, flag))
+    try:
+        port = server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
+    except RuntimeError:
+        cause = "check its folder" if is_socket else "check the address"
+        if tls:
+            cause = "check that the TLS key is the certificate's"
+        raise WorkerUnavailableError(f"cannot listen on {address}; {cause}") from None
+    return address if is_socket else f"{address.rpartition(':')[0]}:{port}"
+
+
+def _check_free(host: str, port: int) -> None:
+    """gRPC tells only its log why it could not bind."""
     try:
         family, kind, _, _, place = socket.getaddrinfo(
             host.strip("[]"), port, type=socket.SOCK_STREAM
@@ -64,20 +89,19 @@ def _check_free(address: str) -> None:
             probe.bind(place)
     except OSError as error:
         if error.errno != errno.EAFNOSUPPORT:  # gRPC serves [::] over IPv4 where there is no IPv6.
-            raise WorkerUnavailableError(f"cannot listen on {address}: {error.strerror}") from None
+            raise WorkerUnavailableError(
+                f"cannot listen on {host}:{port}: {error.strerror}"
+            ) from None
 
 
-def _token(settings: Settings) -> str:
-    if settings.no_token:
-        return ""
-    token = settings.token.strip()
-    if settings.token_file:
-        token = settings.token_file.read_text("utf-8-sig", "replace").strip()
-        if not token:
-            raise InvalidArgumentError(f"the token file {settings.token_file} is empty")
+def _bearer(token: str, file: Path | None) -> bytes:
+    """The header's value for a token, or nothing."""
+    token = (file.read_text("utf-8-sig", "replace") if file else token).strip()
+    if file and not token:
+        raise InvalidArgumentError(f"the token file {file} is empty")
     if not (token.isascii() and token.isprintable()):
         raise InvalidArgumentError("a token must be one line of ASCII text")
-    return token
+    return f"Bearer {token}".encode() if token else b""
 
 
 def _credentials(settings: Settings) -> grpc.ServerCredentials | None:

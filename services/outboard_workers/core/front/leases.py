@@ -16,6 +16,7 @@ from outboard.errors import (
     LeaseUnknownError,
     TooManyLeasesError,
     WorkerBusyError,
+    WorkerDrainingError,
     WrongReplicaError,
 )
 from outboard.v1.lease_pb2 import OpenLeaseRequest, OpenLeaseResponse, Quota
@@ -27,6 +28,7 @@ from outboard_workers.core.settings import MIN_TTL_SECONDS, Settings
 #: Each holds a thread, so a stuck lease must not be able to gather them all.
 MAX_CALLS_PER_LEASE = 32
 _REMEMBERED_ENDS = 10_000
+_MIN_HEARTBEAT_SECONDS = 0.5
 
 
 def default_quota(settings: Settings) -> Quota:
@@ -77,7 +79,9 @@ class Lease:
 class Leases:
     def __init__(self, host: Host, settings: Settings) -> None:
         self.instance = secrets.token_hex(6)
-        self._host = host
+        self.host = host
+        self.capacity = settings.max_leases
+        self._closes_at: float | None = None
         self._settings = settings
         self._lock = threading.Lock()
         self._open: dict[str, Lease] = {}
@@ -87,23 +91,40 @@ class Leases:
     def __len__(self) -> int:
         return sum(not lease.process.failure for lease in list(self._open.values()))
 
+    @property
+    def seconds_left(self) -> float | None:
+        """Until a draining worker ends its leases."""
+        return None if self._closes_at is None else max(self._closes_at - time.monotonic(), 0)
+
+    def drain(self) -> None:
+        with self._lock:
+            self._closes_at = time.monotonic() + self._settings.drain_seconds
+
+    def physical_bytes(self) -> int:
+        return sum(lease.process.physical_bytes() for lease in list(self._open.values()))
+
     def open(self, request: OpenLeaseRequest) -> OpenLeaseResponse:
         ttl, quota = self._grant_ttl(request), self._grant_quota(request)
         with self._lock:
-            if len(self) + self._opening >= self._settings.max_leases:
+            if self._closes_at is not None:
+                raise WorkerDrainingError("this replica is shutting down; connect to another")
+            if len(self) + self._opening >= self.capacity:
                 raise TooManyLeasesError(
-                    f"the worker already holds its {self._settings.max_leases} leases; close one, "
+                    f"the worker already holds its {self.capacity} leases; close one, "
                     "try another replica, or raise --max-leases"
                 )
             self._opening += 1
         lease_id = f"{self.instance}-{secrets.token_hex(16)}"
         try:
-            self._open[lease_id] = Lease(RuntimeProcess(self._host, quota, leased=True), ttl)
+            self._open[lease_id] = Lease(RuntimeProcess(self.host, quota, leased=True), ttl)
         finally:
             with self._lock:
                 self._opening -= 1
         grant = OpenLeaseResponse(lease_id=lease_id, address=self._settings.advertise, quota=quota)
         grant.ttl.FromTimedelta(timedelta(seconds=ttl))
+        # Often enough that a client hears of a drain with most of its time left.
+        interval = min(ttl / 3, max(self._settings.drain_seconds / 10, _MIN_HEARTBEAT_SECONDS))
+        grant.heartbeat_interval.FromTimedelta(timedelta(seconds=interval))
         return grant
 
     def find(self, lease_id: str) -> Lease:

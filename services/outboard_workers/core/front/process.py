@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import mmap
 import os
 import select
 import shutil
@@ -11,7 +12,7 @@ import socket
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,7 +45,7 @@ _START_SECONDS = 30.0
 _EXIT_SECONDS = 5.0
 # Reading ahead after a header would hold back the error that the header may cause.
 _CHUNK_AT_LEAST_BYTES = 16 << 10
-_ADVICE = "its handles are gone, so open a new lease"
+_ADVICE = "; its handles are gone, so open a new lease"
 
 
 class CallerLeftError(CancelledError):
@@ -59,27 +60,30 @@ class Audience:
     may_retry: bool = False
     #: Until this time, the front itself wants the answer.
     waits_until: float = 0.0
+    #: How long the call may run on for nobody, if not as long as the worker's setting.
+    grace: float | None = None
 
     def present(self) -> bool:
         return any(c.is_active() for c in self.callers) or time.monotonic() < self.waits_until
 
 
-@dataclass(frozen=True)
+@dataclass
 class Host:
     """What all of a worker's runtime processes have in common."""
 
     spawner: Spawner
     scratch: Path
     call_grace: float
-    on_crash: Callable[[], None]
+    crashes: int = 0
 
 
 class RuntimeProcess:
-    def __init__(self, host: Host, quota: Quota, leased: bool) -> None:
+    def __init__(self, host: Host, quota: Quota, leased: bool, workspace_bytes: int = 0) -> None:
         #: Why the process is no more.
         self.failure: LeaseLostError | None = None
         self.pid = 0
         self._host = host
+        self._advice = _ADVICE if leased else ""
         self._max_physical_bytes = quota.max_physical_bytes
         self._turn = threading.Lock()
         self._ending = threading.Lock()
@@ -89,7 +93,7 @@ class RuntimeProcess:
             leased, self._scratch, quota.max_bytes, quota.max_physical_bytes, quota.max_handles
         )
         try:
-            self._fork()
+            self._fork(workspace_bytes)
         except BaseException:
             shutil.rmtree(self._scratch, ignore_errors=True)
             raise
@@ -100,10 +104,18 @@ class RuntimeProcess:
         finally:
             self._leave_turn()
 
-    def call(self, method: int, request: bytes, audience: Audience) -> bytes:
+    @property
+    def workspace(self) -> mmap.mmap | None:
+        return self._link.workspace
+
+    def errand(self, function: bytes, argument: bytes, audience: Audience) -> bytes:
+        """Call ``b"module:name"`` in the process. See ``runtime.serve.Errand``."""
+        return self.call(len(function), function + argument, audience, Kind.ERRAND)
+
+    def call(self, method: int, request: bytes, audience: Audience, how: Kind = Kind.CALL) -> bytes:
         self._take_turn(audience)
         try:
-            self._send(Kind.CALL, request, method)
+            self._send(how, request, method)
             kind, payload, _ = self._receive(audience)
             if kind == Kind.ERROR:
                 raise link.unpack_error(payload)
@@ -147,16 +159,21 @@ class RuntimeProcess:
 
     def check(self) -> None:
         """Notice a death between calls, and enforce the limit on physical memory."""
-        if self._max_physical_bytes and not self.failure:
-            with suppress(psutil.Error):
-                used = psutil.Process(self.pid).memory_info().rss
-                if used > self._max_physical_bytes:
-                    self.end(
-                        MemoryLimitExceededError(
-                            f"the runtime process grew to {format_size(used)}, past its quota of "
-                            f"{format_size(self._max_physical_bytes)}, and was killed; {_ADVICE}"
-                        )
-                    )
+        if self._max_physical_bytes and (used := self.physical_bytes()) > self._max_physical_bytes:
+            self.end(
+                MemoryLimitExceededError(
+                    f"the runtime process grew to {format_size(used)}, past its quota of "
+                    f"{format_size(self._max_physical_bytes)}, and was killed{self._advice}"
+                )
+            )
+        self.notice_death()
+
+    def physical_bytes(self) -> int:
+        with suppress(psutil.Error):
+            return 0 if self.failure else psutil.Process(self.pid).memory_info().rss
+        return 0
+
+    def notice_death(self) -> None:
         if not self.failure and self._turn.acquire(blocking=False):
             try:
                 # Between calls, the only thing to read is the news of its end.
@@ -171,12 +188,12 @@ class RuntimeProcess:
         self._kill(cause)
         self._dispose_if_idle()
 
-    def _fork(self) -> None:
+    def _fork(self, workspace_bytes: int) -> None:
         with ExitStack() as handed_over, ExitStack() as on_failure:
             ours, theirs = socket.socketpair()
             on_failure.enter_context(ours)
             handed_over.enter_context(theirs)
-            handed_over.callback(os.close, buffer := link.create_buffer())
+            handed_over.callback(os.close, buffer := link.create_buffer(workspace_bytes))
             lifeline, self._lifeline = os.pipe()
             handed_over.callback(os.close, lifeline)
             on_failure.callback(os.close, self._lifeline)
@@ -205,7 +222,7 @@ class RuntimeProcess:
             self._dispose_if_idle()
 
     def _send(self, kind: Kind, payload: bytes = b"", number: int = 0) -> None:
-        if kind == Kind.CALL:
+        if kind in (Kind.CALL, Kind.ERRAND):
             self._link.cancelled = False
         with suppress(ConnectionError):  # The next receive finds out how the process ended.
             self._link.send(kind, payload, number)
@@ -232,14 +249,14 @@ class RuntimeProcess:
 
     def _press(self, deserted_for: float, audience: Audience) -> None:
         """Ask a call that nobody waits for to stop, and in the end insist."""
-        grace = self._host.call_grace
+        grace = self._host.call_grace if audience.grace is None else audience.grace
         if deserted_for >= (min(_RETRY_SECONDS, grace / 2) if audience.may_retry else 0):
             self._link.cancelled = True
         if deserted_for > grace:
             self._kill(
                 RuntimeUnresponsiveError(
                     f"a call was still running {grace:g} s after its caller had left, so the "
-                    f"runtime process was killed; {_ADVICE}"
+                    f"runtime process was killed{self._advice}"
                 )
             )
 
@@ -251,8 +268,8 @@ class RuntimeProcess:
 
     def _died(self, exit_code: int | None) -> NoReturn:
         self._exited = True
-        if self._kill(RuntimeCrashedError(f"the runtime process {_fate(exit_code)}; {_ADVICE}")):
-            self._host.on_crash()
+        if self._kill(RuntimeCrashedError(f"the runtime process {_fate(exit_code)}{self._advice}")):
+            self._host.crashes += 1
         assert self.failure
         raise self.failure.copy() from None
 

@@ -1,203 +1,131 @@
-"""Takes each call from gRPC to whoever serves it: the front, a lease's process or the pool."""
+"""The table of methods: who may call each, how many may run, and what a failure becomes."""
 
 import errno
 import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeAlias
 
 import grpc
-from google.protobuf.message import DecodeError, Message
-from grpc_reflection.v1alpha import reflection, reflection_pb2
+from google.protobuf.message import DecodeError
 
-from outboard import wire
 from outboard.errors import (
     InvalidArgumentError,
-    LeaseRequiredError,
     OutboardError,
     OutOfSpaceError,
+    PermissionDeniedError,
     UnauthenticatedError,
     UnsupportedError,
     WorkerBusyError,
 )
 from outboard.wire.methods import Method
 from outboard_workers.core.front import status
-from outboard_workers.core.front.access import Access
-from outboard_workers.core.front.leases import Leases
-from outboard_workers.core.front.pool import Pool
-from outboard_workers.core.front.process import Audience
-from outboard_workers.core.spec import WorkerSpec
+from outboard_workers.core.front.access import Access, Role
+from outboard_workers.core.front.observing import Observers, header
 
 log = logging.getLogger(__name__)
 
-#: Calls that may be running in runtimes or waiting for them. Each holds a thread.
-MAX_RELAYED_CALLS = 480
-HEALTH_SERVICE = "grpc.health.v1.Health"
-# The two versions are the same on the wire.
-_REFLECTION_SERVICES = ("grpc.reflection.v1.ServerReflection", reflection.SERVICE_NAME)
+#: Calls that may be running or waiting in one lane. Each holds a thread.
+LANE_WIDTH = 480
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.EDQUOT)
 
 Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
-#: Takes the request and the lease header.
-FrontOperation: TypeAlias = Callable[[Any, str], Message]
+#: From a serialized request to a serialized response. Either is an iterator if it streams.
+Responder: TypeAlias = Callable[[Any, grpc.ServicerContext], Any]
+
+
+class Lane:
+    """Counts the calls of one kind that can wait, so that they cannot take every thread."""
+
+    def __init__(self) -> None:
+        self.running = 0
+        self.admitted = 0
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self.running >= LANE_WIDTH:
+                raise WorkerBusyError("too many calls are waiting; try again soon")
+            self.running += 1
+            self.admitted += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self.running -= 1
 
 
 class Router(grpc.GenericRpcHandler):
-    def __init__(
-        self,
-        spec: WorkerSpec,
-        access: Access,
-        leases: Leases,
-        pool: Pool,
-        front_operations: Mapping[type[Message], FrontOperation],
-    ) -> None:
+    def __init__(self, worker: str, access: Access, observers: Observers) -> None:
+        self.services: set[str] = set()
         self._access = access
-        self._leases = leases
-        self._pool = pool
-        self._relaying = threading.Semaphore(MAX_RELAYED_CALLS)
-        #: Counts relayed calls, so that the front can tell when it has gone idle.
-        self.activity = 0
-        self.services = sorted({method.service for method in spec.methods})
-        self._handlers = _reflection_handlers([*self.services, HEALTH_SERVICE])
-        for index, method in enumerate(spec.methods):
-            if operation := front_operations.get(method.request):
-                self._handlers[method.path] = _front_handler(method, operation)
-            else:
-                self._handlers[method.path] = self._relay_handler(index, method)
-        self._stranger = _refusal(
+        self._observers = observers
+        self._routes: dict[str, tuple[Handler, Role]] = {}
+        self._stranger = self._refusal(
             UnauthenticatedError(
                 "the token is missing or wrong; send it as 'authorization: Bearer TOKEN', "
                 "or set OUTBOARD_TOKEN"
             )
         )
-        self._unknown = _refusal(
-            UnsupportedError(f"this is the {spec.name} worker, and it has no such method")
+        self._denied = self._refusal(
+            PermissionDeniedError("the inference token can only call published models")
+        )
+        self._unknown = self._refusal(
+            UnsupportedError(f"this is the {worker} worker, and it has no such method")
         )
 
-    def service(self, details: grpc.HandlerCallDetails) -> Handler:
-        # Decided from the headers alone, so that no stranger's message is ever read.
-        if not self._access.admits(_header(details.invocation_metadata, "authorization")):
-            return self._stranger
-        return self._handlers.get(details.method, self._unknown)
-
-    def _relay_handler(self, index: int, method: Method) -> Handler:
-        def respond(request: Any, context: grpc.ServicerContext) -> bytes:
-            self._admit(context)
+    def add(self, method: Method, respond: Responder, role: Role = Role.OWNER) -> None:
+        def respond_once(request: Any, context: grpc.ServicerContext) -> bytes:
             try:
-                return self._relay(index, method, request, context)
+                reply: bytes = respond(request, context)
+                return reply
             except Exception as error:
                 _fail(context, error)
-            finally:
-                self._relaying.release()
 
         def respond_in_stream(request: Any, context: grpc.ServicerContext) -> Iterator[bytes]:
-            self._admit(context)
             try:
-                lease_id = _header(context.invocation_metadata(), wire.LEASE_HEADER)
-                lease = self._leases.find(require_lease(lease_id, method.name))
-                audience = Audience([context])
-                with lease:
-                    if method.one_to_one:  # The lease is free for other calls between messages.
-                        for each in request:
-                            yield lease.process.call(index, each, audience)
-                    else:
-                        yield from lease.process.stream(index, iter([request]), audience)
+                yield from respond(request, context)
             except grpc.RpcError:
                 return  # The caller has left.
             except Exception as error:
                 _fail(context, error)
-            finally:
-                self._relaying.release()
 
-        if method.server_streaming and method.client_streaming:
-            return grpc.stream_stream_rpc_method_handler(respond_in_stream)
         if method.server_streaming:
-            return grpc.unary_stream_rpc_method_handler(respond_in_stream)
-        if method.client_streaming:
-            return grpc.stream_unary_rpc_method_handler(respond)
-        return grpc.unary_unary_rpc_method_handler(respond)
-
-    def _admit(self, context: grpc.ServicerContext) -> None:
-        self.activity += 1
-        if not self._relaying.acquire(blocking=False):
-            status.abort(context, WorkerBusyError("too many calls are waiting; try again soon"))
-
-    def _relay(
-        self, index: int, method: Method, request: Any, context: grpc.ServicerContext
-    ) -> bytes:
-        headers = context.invocation_metadata()
-        lease_id = _header(headers, wire.LEASE_HEADER)
-        if not lease_id and method.lease_optional:
-            return self._pool.call(index, request, Audience([context]))
-        lease = self._leases.find(require_lease(lease_id, method.name))
-
-        def run(audience: Audience) -> bytes:
-            if method.client_streaming:
-                (reply,) = lease.process.stream(index, request, audience)
-                return reply
-            return lease.process.call(index, request, audience)
-
-        with lease:
-            if sequence := _header(headers, wire.SEQUENCE_HEADER):
-                return lease.replies.once(_sequence_number(sequence), method, context, run)
-            return run(Audience([context]))
-
-
-def require_lease(lease_id: str, method_name: str) -> str:
-    if not lease_id:
-        raise LeaseRequiredError(
-            f"{method_name} needs a lease; call OpenLease, and send its lease_id in the "
-            f"{wire.LEASE_HEADER} header"
+            behaviour: Responder = self._observers.around_stream(method.path, respond_in_stream)
+        else:
+            behaviour = self._observers.around(method.path, respond_once)
+        self.services.add(method.service)
+        self.add_handler(
+            method.path, getattr(grpc, f"{method.shape}_rpc_method_handler")(behaviour), role
         )
-    return lease_id
+
+    def add_handler(self, path: str, handler: Handler, role: Role = Role.OWNER) -> None:
+        self._routes[path] = (handler, role)
+
+    def service(self, details: grpc.HandlerCallDetails) -> Handler:
+        # Decided from the headers alone, so that no stranger's message is ever read.
+        role = self._access.role(header(details.invocation_metadata, "authorization"))
+        if role is Role.STRANGER:
+            return self._stranger
+        handler, needed = self._routes.get(details.method) or (self._unknown, Role.INFERENCE)
+        return handler if role >= needed else self._denied
+
+    def _refusal(self, error: OutboardError) -> Handler:
+        # As a stream it fits a method of any shape, and starts without waiting for a request.
+        return grpc.stream_stream_rpc_method_handler(
+            self._observers.around_stream("/refused", lambda _, context: _fail(context, error))
+        )
 
 
-def _header(headers: Any, name: str) -> str:
-    for key, value in headers:
-        if key == name:
-            return str(value)
-    return ""
-
-
-def _sequence_number(text: str) -> int:
-    if not (text.isdecimal() and len(text) <= 20):
-        raise InvalidArgumentError(f"{wire.SEQUENCE_HEADER} must be a whole number, not {text!r}")
-    return int(text)
-
-
-def _front_handler(method: Method, operation: FrontOperation) -> Handler:
-    def respond(payload: bytes, context: grpc.ServicerContext) -> bytes:
-        try:
-            lease_id = _header(context.invocation_metadata(), wire.LEASE_HEADER)
-            if not method.lease_optional:
-                require_lease(lease_id, method.name)
-            return operation(method.request.FromString(payload), lease_id).SerializeToString()
-        except Exception as error:
-            _fail(context, error)
-
-    return grpc.unary_unary_rpc_method_handler(respond)
-
-
-def _reflection_handlers(services: list[str]) -> dict[str, Handler]:
-    handler: Handler = grpc.stream_stream_rpc_method_handler(
-        reflection.ReflectionServicer([*services, reflection.SERVICE_NAME]).ServerReflectionInfo,
-        reflection_pb2.ServerReflectionRequest.FromString,
-        reflection_pb2.ServerReflectionResponse.SerializeToString,
-    )
-    return {f"/{service}/ServerReflectionInfo": handler for service in _REFLECTION_SERVICES}
-
-
-def _refusal(error: OutboardError) -> Handler:
-    # As a stream it fits a method of any shape, and starts without waiting for a request.
-    return grpc.stream_stream_rpc_method_handler(lambda _, context: status.abort(context, error))
+def explain(error: Exception) -> OutboardError:
+    if isinstance(error, OutboardError):
+        return error
+    if isinstance(error, DecodeError):
+        return InvalidArgumentError(f"the request does not parse: {error}")
+    if isinstance(error, OSError) and error.errno in _EXHAUSTED:
+        return OutOfSpaceError(f"the worker's host has run short: {error.strerror}")
+    log.error("a call failed in the front", exc_info=error)
+    return OutboardError(f"the worker failed with {error!r}; its log has the traceback")
 
 
 def _fail(context: grpc.ServicerContext, error: Exception) -> NoReturn:
-    if isinstance(error, DecodeError):
-        error = InvalidArgumentError(f"the request does not parse: {error}")
-    elif isinstance(error, OSError) and error.errno in _EXHAUSTED:
-        error = OutOfSpaceError(f"the worker's host has run short: {error.strerror}")
-    elif not isinstance(error, OutboardError):
-        log.exception("a call failed in the front")
-        error = OutboardError(f"the worker failed with {error!r}; its log has the traceback")
-    status.abort(context, error)
+    status.abort(context, explain(error))

@@ -1,4 +1,4 @@
-"""Puts the front together, and starts and stops it."""
+"""Puts the front together, and starts, drains and stops it."""
 
 import gc
 import logging
@@ -9,25 +9,29 @@ import signal
 import tempfile
 import threading
 import time
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from datetime import timedelta
 from pathlib import Path
-from typing import Self
+from typing import Protocol, Self
 
 import grpc
-import psutil
+from google.protobuf.descriptor_pool import DescriptorPool
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from outboard import __version__, wire
+from outboard import wire
 from outboard.errors import LeaseClosedError
-from outboard.v1 import lease_pb2, worker_pb2
 from outboard_workers.core import allocator
-from outboard_workers.core.front.access import Access
+from outboard_workers.core.front.access import Access, bind
+from outboard_workers.core.front.control import Control
 from outboard_workers.core.front.leases import Leases, default_quota
+from outboard_workers.core.front.metrics import Metrics, Reading
+from outboard_workers.core.front.observing import Observer, Observers
 from outboard_workers.core.front.pool import Pool
 from outboard_workers.core.front.process import Host
-from outboard_workers.core.front.router import MAX_RELAYED_CALLS, Router
+from outboard_workers.core.front.reflection import add_reflection
+from outboard_workers.core.front.relay import Relay
+from outboard_workers.core.front.router import LANE_WIDTH, Lane, Router
 from outboard_workers.core.front.spawner import Spawner
 from outboard_workers.core.settings import Settings
 from outboard_workers.core.spec import WorkerSpec
@@ -36,8 +40,10 @@ log = logging.getLogger(__name__)
 
 _SWEEP_SECONDS = 0.2
 _TRIM_AFTER_IDLE_SWEEPS = 10
+# A draining worker that has had no call for this long is no longer being sent any.
+_QUIET_SECONDS = 1.0
 # Heartbeats, health checks and refusals find a thread however many calls are stuck.
-_THREADS = MAX_RELAYED_CALLS + 64
+_THREADS = 3 * LANE_WIDTH + 64
 _SERVER_OPTIONS = (
     ("grpc.max_receive_message_length", wire.MAX_MESSAGE_BYTES),
     # Otherwise a second worker binds the same port in silence.
@@ -48,24 +54,62 @@ _SERVER_OPTIONS = (
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.keepalive_permit_without_calls", 1),
 )
+# Clients then dial again, and so find new replicas. Safe only when leases name their own address.
+_REBALANCING = (("grpc.max_connection_age_ms", 60_000),)
+
+
+class Extension(Protocol):
+    """Methods beside the worker's own, which it adds to ``front.router`` as it is made."""
+
+    lane: Lane
+    #: For reflection: its descriptors that are not in the default pool.
+    descriptors: DescriptorPool
+
+    def start(self) -> None:
+        """The worker is ready when this returns."""
+
+    def readings(self) -> Iterable[Reading]: ...
+    def close(self) -> None: ...
 
 
 class Front:
-    """Serves for the length of a ``with`` block, which is entered when the runtime is ready."""
+    """Serves for the length of a ``with`` block, which is entered when the worker is ready."""
 
-    def __init__(self, spec: WorkerSpec, settings: Settings) -> None:
+    def __init__(
+        self, spec: WorkerSpec, settings: Settings, extend: Callable[["Front"], Extension]
+    ) -> None:
         self.address = ""
-        self._spec = spec
-        self._settings = settings
-        self._access = Access(spec.name, settings)
+        self.spec = spec
+        self.settings = settings
+        self.access = Access(spec.name, settings)
+        self._extend = extend
         self._health = health.HealthServicer()
-        self._started_at = time.monotonic()
-        self._crashes = 0
+        self._health_lock = threading.Lock()
+        self._serving = False
+        self._last_call_at = 0.0
         self._stopping = threading.Event()
         self._cleanup = ExitStack()
 
+    @property
+    def ready(self) -> bool:
+        return self._serving and self.host.spawner.ready
+
+    def drain(self) -> None:
+        """Refuse new leases, and return when no one needs the worker or the time is up."""
+        self._leases.drain()
+        self._serving = False
+        self._report_health()
+        log.info(
+            "draining %d leases for up to %g s", len(self._leases), self.settings.drain_seconds
+        )
+        while self._leases.seconds_left and (
+            len(self._leases) or time.monotonic() < self._last_call_at + _QUIET_SECONDS
+        ):
+            time.sleep(_SWEEP_SECONDS / 4)
+
     def __enter__(self) -> Self:
         try:
+            self._assemble()
             self._start()
         except BaseException:
             self.__exit__()
@@ -80,88 +124,102 @@ class Front:
         self._health.enter_graceful_shutdown()
         self._cleanup.close()
 
-    def _start(self) -> None:
+    def _assemble(self) -> None:
+        spec, settings = self.spec, self.settings
         _prepare_process()
-        scratch = Path(tempfile.mkdtemp(prefix=f"outboard-{self._spec.name}-"))
+        scratch = Path(tempfile.mkdtemp(prefix=f"outboard-{spec.name}-"))
         self._cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
-        self._spawner = Spawner(self._spec, self._settings.delegates, scratch, self._report_health)
-        self._cleanup.callback(self._spawner.stop)
-        host = Host(self._spawner, scratch, self._settings.call_grace, self._count_crash)
-        self._leases = Leases(host, self._settings)
-        self._pool = Pool(host, default_quota(self._settings), self._settings.pool_size)
-        self._router = Router(
-            self._spec,
-            self._access,
-            self._leases,
-            self._pool,
-            {
-                lease_pb2.OpenLeaseRequest: lambda request, _: self._leases.open(request),
-                lease_pb2.HeartbeatRequest: self._heartbeat,
-                lease_pb2.CloseLeaseRequest: self._close_lease,
-                worker_pb2.GetStatusRequest: self._status,
-            },
-        )
+        spawner = Spawner(spec, settings.runtime_variables(), scratch, self._report_health)
+        self._cleanup.callback(spawner.stop)
+        self.host = Host(spawner, scratch, settings.call_grace)
+        self._leases = Leases(self.host, settings)
+        self._pool = Pool(self.host, default_quota(settings), settings.pool_size)
+        self.relay = Relay(self._leases, self._pool)
+        self._control = Control(spec.name, self._leases, lambda: self.ready)
+        self._metrics = Metrics(spec.name, self._readings) if settings.metrics_listen else None
+        observers = Observers([*self._observers()], settings.log_calls)
+        self.router = Router(spec.name, self.access, observers)
+        for index, method in enumerate(spec.methods):
+            respond = self._control.responder(method) or self.relay.responder(index, method)
+            self.router.add(method, respond)
+        self._extension = self._extend(self)
+        self._cleanup.callback(self._extension.close)
+        services = [*sorted(self.router.services), health.SERVICE_NAME]
+        add_reflection(self.router, services, self._extension.descriptors)
 
-        server = grpc.server(ThreadPoolExecutor(_THREADS, "call"), options=_SERVER_OPTIONS)
+    def _start(self) -> None:
+        self._report_health()
+        self._health.set(wire.LIVENESS_SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        options = (*_SERVER_OPTIONS, *(_REBALANCING if self.settings.advertise else ()))
+        server = grpc.server(ThreadPoolExecutor(_THREADS, "call"), options=options)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)  # First: no token.
-        server.add_generic_rpc_handlers([self._router])
-        self._report_health(False)
-        self.address = self._access.bind(server)
+        server.add_generic_rpc_handlers([self.router])
+        self.address = self.access.bind(server)
         server.start()
         self._cleanup.callback(lambda: server.stop(grace=1).wait())
+        if self.settings.health_listen:
+            self._serve_probes(self.settings.health_listen)
+        if self._metrics:
+            self._cleanup.callback(self._metrics.serve(self.settings.metrics_listen))
+            log.info("metrics are at http://%s/metrics", self._metrics.address)
         shut_down = LeaseClosedError("the worker shut down; open a new lease when it is back")
         self._cleanup.callback(self._leases.close_all, shut_down)
         self._cleanup.callback(self._pool.close_all, shut_down)
         threading.Thread(target=self._sweep, name="sweeper", daemon=True).start()
-        self._spawner.start()
+        self.host.spawner.start()
+        self._extension.start()
+        self._serving = True
+        self._report_health()
+
+    def _serve_probes(self, address: str) -> None:
+        """Kubernetes' gRPC probes cannot speak TLS."""
+        server = grpc.server(ThreadPoolExecutor(4, "probe"), options=[("grpc.so_reuseport", 0)])
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        log.info("health checks are at %s", bind(server, address, "--health-listen"))
+        server.start()
+        self._cleanup.callback(lambda: server.stop(grace=0).wait())
+
+    def _observers(self) -> Iterator[Observer]:
+        if any(os.getenv(f"OTEL_EXPORTER_OTLP_{each}ENDPOINT") for each in ("", "TRACES_")):
+            try:
+                from outboard_workers.core.front.tracing import Tracing
+            except ImportError:  # A platform may set the variable for every container.
+                log.warning("no traces will be sent; pip install 'outboard[otel]'")
+            else:
+                tracing = Tracing(self.spec.name)
+                self._cleanup.callback(tracing.close)
+                yield tracing.observe
+        if self._metrics:
+            yield self._metrics.observe
+
+    def _readings(self) -> Iterator[Reading]:
+        running = self.relay.lane.running + self._extension.lane.running
+        yield Reading("calls_in_flight", "Calls running in runtimes or waiting for them.", running)
+        yield from self._control.readings()
+        yield from self._extension.readings()
 
     def _sweep(self) -> None:
-        activity = idle_sweeps = 0
+        lanes = (self.relay.lane, self._extension.lane)
+        admitted = idle_sweeps = 0
         while not self._stopping.wait(_SWEEP_SECONDS):
-            try:
-                self._leases.sweep()
-                self._pool.sweep()
-            except Exception:  # If this thread ended, no lease would ever expire again.
-                log.exception("a sweep failed")
-            idle_sweeps = idle_sweeps + 1 if activity == self._router.activity else 0
-            activity = self._router.activity
+            for part in (self._leases, self._pool):
+                try:
+                    part.sweep()
+                except Exception:  # If this thread ended, no lease would ever expire again.
+                    log.exception("a sweep failed")
+            before, admitted = admitted, sum(lane.admitted for lane in lanes)
+            idle_sweeps = idle_sweeps + 1 if before == admitted else 0
+            if before != admitted or any(lane.running for lane in lanes):
+                self._last_call_at = time.monotonic()
             if idle_sweeps == _TRIM_AFTER_IDLE_SWEEPS:
                 gc.collect()  # Failed calls leave their messages in cycles, through tracebacks.
                 allocator.trim()
 
-    def _report_health(self, ready: bool) -> None:
+    def _report_health(self) -> None:
         states = health_pb2.HealthCheckResponse
-        for service in ("", *self._router.services):
-            self._health.set(service, states.SERVING if ready else states.NOT_SERVING)
-
-    def _count_crash(self) -> None:
-        self._crashes += 1
-
-    def _heartbeat(self, _: object, lease_id: str) -> lease_pb2.HeartbeatResponse:
-        lease = self._leases.find(lease_id)
-        lease.renew()
-        lease.process.check()
-        self._leases.find(lease_id)  # Raises what the check found.
-        return lease_pb2.HeartbeatResponse()
-
-    def _close_lease(self, _: object, lease_id: str) -> lease_pb2.CloseLeaseResponse:
-        self._leases.close(lease_id)
-        return lease_pb2.CloseLeaseResponse()
-
-    def _status(self, *_: object) -> worker_pb2.GetStatusResponse:
-        status = worker_pb2.GetStatusResponse(
-            worker=self._spec.name,
-            version=__version__,
-            instance=self._leases.instance,
-            ready=self._spawner.ready,
-            leases=len(self._leases),
-            max_leases=self._settings.max_leases,
-            crashes=self._crashes,
-            front_pid=os.getpid(),
-            front_physical_bytes=psutil.Process().memory_info().rss,
-        )
-        status.uptime.FromTimedelta(timedelta(seconds=time.monotonic() - self._started_at))
-        return status
+        with self._health_lock:
+            for service in ("", *self.router.services):
+                self._health.set(service, states.SERVING if self.ready else states.NOT_SERVING)
 
 
 def _prepare_process() -> None:

@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from outboard.errors import WorkerUnavailableError
@@ -15,16 +15,22 @@ from outboard_workers.core.spec import WorkerSpec
 log = logging.getLogger(__name__)
 
 _RESTART_PAUSE_SECONDS = 1.0
+# Models are code, and have no business with these variables.
+_SECRETS = ("OUTBOARD_TOKEN", "OUTBOARD_INFERENCE_TOKEN", "OTEL_EXPORTER_")
 
 
 class Spawner:
     def __init__(
-        self, spec: WorkerSpec, delegates: str, scratch: Path, on_ready: Callable[[bool], None]
+        self,
+        spec: WorkerSpec,
+        variables: Mapping[str, str],
+        scratch: Path,
+        on_change: Callable[[], None],
     ) -> None:
         self._spec = spec
-        self._delegates = delegates
+        self._variables = variables
         self._scratch = scratch
-        self._on_ready = on_ready
+        self._on_change = on_change
         self._control: socket.socket | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
@@ -58,8 +64,7 @@ class Spawner:
 
     def _launch(self) -> None:
         ours, theirs = socket.socketpair()
-        # Models are code, and have no business with the token.
-        environment = {k: v for k, v in os.environ.items() if not k.startswith("OUTBOARD_TOKEN")}
+        environment = {k: v for k, v in os.environ.items() if not k.startswith(_SECRETS)}
         command = [sys.executable, "-P", "-m", "outboard_workers.core.runtime.forkserver"]
         with theirs, self._lock:
             if self._stopped.is_set():
@@ -69,11 +74,7 @@ class Spawner:
                 stdin=subprocess.PIPE,  # Its lifeline.
                 stdout=sys.stderr,
                 pass_fds=[theirs.fileno()],
-                env={
-                    **self._spec.environment,
-                    **environment,
-                    "OUTBOARD_DELEGATES": self._delegates,
-                },
+                env={**self._spec.environment, **environment, **self._variables},
                 start_new_session=True,
             )
         with ours.makefile(errors="replace") as replies:
@@ -85,7 +86,7 @@ class Spawner:
                 f"the {self._spec.name} runtime did not start: {report or f'exit status {status}'}"
             )
         self._control = ours
-        self._on_ready(True)
+        self._on_change()
 
     def _reap(self) -> int:
         assert self._process
@@ -103,7 +104,7 @@ class Spawner:
                 self._control = None
             if self._stopped.is_set():
                 return
-            self._on_ready(False)
+            self._on_change()
             log.error("the fork server ended with status %d; open leases are unaffected", status)
             try:
                 self._launch()

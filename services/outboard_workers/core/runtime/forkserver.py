@@ -101,7 +101,7 @@ def main(worker: str, control_fd: str, scratch: str) -> NoReturn:
         os._exit(0)
 
     lifeline.call_on_close(_STDIN, leave)
-    logs.configure(worker)
+    logs.configure(worker, os.environ[logs.FORMAT_VARIABLE])
     faulthandler.enable()
     allocator.reuse_large_blocks()
     control = socket.socket(fileno=int(control_fd))

@@ -5,10 +5,13 @@ or a version's folder, and an empty device for the worker's default. ``save_mode
 folder: Path) -> None`` fills an empty folder with what ``open_model`` reads back.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Protocol
 
+from outboard.errors import InvalidModelError
 from outboard.v1.tensor_pb2 import TensorSpec
+from outboard.wire.impostors import HEAD_BYTES, refuse_impostor
 from outboard.wire.tensors import Array
 
 
@@ -26,3 +29,16 @@ class Servable(Protocol):
         The inputs fit their specs, may be read-only, and last only for this call. The outputs need
         last only until the next one.
         """
+
+
+def only_file(folder: Path, suffixes: tuple[str, ...]) -> Path:
+    """The model in a version's folder."""
+    found = sorted(path for path in folder.iterdir() if path.name.lower().endswith(suffixes))
+    if len(found) != 1:
+        names = ", ".join(path.name for path in found) or "none"
+        raise InvalidModelError(
+            f"a version must have one {' or '.join(suffixes)} file, and has {names}"
+        )
+    with found[0].open("rb") as file:
+        refuse_impostor(file.read(HEAD_BYTES), found[0].name)
+    return found[0]

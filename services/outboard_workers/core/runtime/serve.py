@@ -2,9 +2,11 @@
 
 import json
 import os
+import pkgutil
 import tempfile
-from collections.abc import Iterator
-from typing import NoReturn
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import NoReturn, TypeAlias
 
 import numpy.random
 
@@ -15,6 +17,9 @@ from outboard_workers.core.link import Kind, Link
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.operations import OperationTable, as_outboard_error, invoke
 
+#: What the front can have a process do that is no client's method.
+Errand: TypeAlias = Callable[[bytes, Context, Link], bytes]
+
 
 def serve(table: OperationTable, front: Link) -> NoReturn:
     start = link.Start(**json.loads(bytes(front.receive()[1])))
@@ -24,8 +29,24 @@ def serve(table: OperationTable, front: Link) -> NoReturn:
     context = Context(table.spec, table.runtime, start, front)
     front.send(Kind.REPLY, number=os.getpid())
     while True:
-        _, request, index = front.receive()
-        _answer(table.methods[index], request, context, front)
+        kind, request, number = front.receive()
+        if kind == Kind.ERRAND:
+            _run_errand(bytes(request[:number]), bytes(request[number:]), context, front)
+        else:
+            _answer(table.methods[number], request, context, front)
+
+
+@cache
+def _errand_named(name: bytes) -> Errand:
+    errand: Errand = pkgutil.resolve_name(name.decode())
+    return errand
+
+
+def _run_errand(name: bytes, argument: bytes, context: Context, front: Link) -> None:
+    try:
+        front.send(Kind.REPLY, _errand_named(name)(argument, context, front))
+    except Exception as error:
+        front.send(Kind.ERROR, link.pack_error(as_outboard_error(error)))
 
 
 def _answer(method: Method, request: memoryview, context: Context, front: Link) -> None:

@@ -1,0 +1,129 @@
+"""Published models, which belong to the worker and need no lease."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from google.protobuf.message import Message
+
+from outboard._client.arrays import Spec, as_array, to_numpy
+from outboard._client.operation import Driver, M, Remote, Steps, operation
+from outboard._client.resource import Resource
+from outboard._client.tensor import checked_arguments
+from outboard.inference.v1 import inference_pb2 as pb
+from outboard.v1.publish_pb2 import ModelSettings, PublishRequest, PublishResponse
+from outboard.wire import tensors
+from outboard.wire.datatypes import datatype_code, datatype_name
+from outboard.wire.tensors import Array
+
+
+@dataclass(frozen=True)
+class PublishedInfo:
+    #: Those being served, oldest first.
+    versions: tuple[int, ...]
+    inputs: tuple[Spec, ...]
+    outputs: tuple[Spec, ...]
+
+
+class Published(Remote[M]):
+    """A name, and perhaps a version. With none, each call goes to the newest that is ready."""
+
+    def __init__(self, driver: Driver, name: str, version: int | None) -> None:
+        super().__init__(driver)
+        self.name = name
+        self.version = version
+        self._version = "" if version is None else str(version)
+
+    @operation
+    def run(self, inputs: Any, outputs: Sequence[str] = ()) -> Steps[dict[str, Array]]:
+        """Takes an array, or a mapping of arrays by name. Their types must be the model's."""
+        yield from ()
+        with checked_arguments():
+            request = pb.ModelInferRequest(model_name=self.name, model_version=self._version)
+            for name, value in inputs.items() if isinstance(inputs, Mapping) else [("", inputs)]:
+                dtype, array = as_array(value)
+                request.inputs.add(name=name, datatype=datatype_name(dtype), shape=array.shape)
+                request.raw_input_contents.append(bytes(tensors.encode(array)))
+            for name in [outputs] if isinstance(outputs, str) else outputs:
+                request.outputs.add(name=name)
+        reply: pb.ModelInferResponse = self._driver.lease.replicas.call(request)
+        return {
+            each.name: to_numpy(datatype_code(each.datatype), tuple(each.shape), data)
+            for each, data in zip(reply.outputs, reply.raw_output_contents, strict=True)
+        }
+
+    @operation
+    def info(self) -> Steps[PublishedInfo]:
+        reply = yield from self._ask(pb.ModelMetadataRequest, version=self._version)
+        versions = tuple(map(int, reply.versions))
+        return PublishedInfo(versions, _specs(reply.inputs), _specs(reply.outputs))
+
+    @operation
+    def is_ready(self) -> Steps[bool]:
+        reply = yield from self._ask(pb.ModelReadyRequest, version=self._version)
+        return bool(reply.ready)
+
+    @operation
+    def statistics(self) -> Steps[list[pb.ModelStatistics]]:
+        """Of one replica, for each version."""
+        reply = yield from self._ask(pb.ModelStatisticsRequest, version=self._version)
+        return list(reply.model_stats)
+
+    @operation
+    def load(self) -> Steps[None]:
+        """Read the model again from the worker's folder. Returns when it is warm."""
+        yield from self._ask(pb.RepositoryModelLoadRequest, "model_name")
+
+    @operation
+    def unload(self) -> Steps[None]:
+        """End every version's processes."""
+        yield from self._ask(pb.RepositoryModelUnloadRequest, "model_name")
+
+    def _ask(self, kind: type[Message], name_field: str = "name", **fields: str) -> Steps[Any]:
+        yield from ()
+        with checked_arguments():
+            request = kind(**{name_field: self.name}, **fields)
+        return self._driver.lease.connection.call(request)
+
+    def __repr__(self) -> str:
+        return f"<Published {self.name!r}{self._version and f' version {self._version}'}>"
+
+
+class Publisher(Remote[M]):
+    """The part of a worker that reaches its published models."""
+
+    def published(self, name: str, version: int | None = None) -> Published[M]:
+        """Makes no call."""
+        return Published(self._driver, name, version)
+
+    @operation
+    def published_models(self) -> Steps[list[pb.ModelIndex]]:
+        """Each version's ``name``, ``version`` and ``state``, and the ``reason`` if not ready."""
+        yield from ()
+        return list(self._driver.lease.connection.call(pb.RepositoryIndexRequest()).models)
+
+
+class Publishable(Resource[M]):
+    @operation
+    def publish(self, /, name: str, **settings: Any) -> Steps[Published[M]]:
+        """Serve a copy, with the present weights, as the next version of ``name``.
+
+        The settings are the fields of ModelSettings, such as ``instances`` and ``max_batch_size``.
+        With none, those of the last version carry over.
+        """
+        with checked_arguments():
+            chosen = ModelSettings(**settings) if settings else None
+            request = PublishRequest(model=self._handle, name=name, settings=chosen)
+        reply: PublishResponse = yield request
+        return Published(self._driver, name, reply.version)
+
+
+def _specs(described: Sequence[pb.TensorMetadata]) -> tuple[Spec, ...]:
+    return tuple(
+        Spec(
+            each.name,
+            tensors.dtype_name(datatype_code(each.datatype)) if each.datatype else "unknown",
+            tuple(each.shape),
+        )
+        for each in described
+    )

@@ -1,0 +1,37 @@
+"""Spreads calls that need no lease over all the replicas behind an address."""
+
+import itertools
+import threading
+from functools import partial
+from typing import Any
+
+from google.protobuf.message import Message
+
+from outboard._client.connection import Connection, Endpoint
+from outboard.errors import LeaseClosedError
+
+# A load balancer chooses a replica for a connection, not for a call.
+_CONNECTIONS = 4
+
+
+class Replicas:
+    def __init__(self, worker: str, endpoint: Endpoint, retry_for: float) -> None:
+        self._dial = partial(Connection, worker, endpoint, retry_for, balanced=True)
+        self._turns = itertools.count()
+        self._lock = threading.Lock()
+        self._connections: list[Connection] = []
+        self._closed = False
+
+    def call(self, request: Message) -> Any:
+        with self._lock:
+            if self._closed:
+                raise LeaseClosedError("the client is closed; connect again")
+            if (turn := next(self._turns) % _CONNECTIONS) == len(self._connections):
+                self._connections.append(self._dial())
+        return self._connections[turn].call(request)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        for connection in self._connections:
+            connection.close()

@@ -1,0 +1,78 @@
+"""The methods that the front answers itself, however busy its runtimes are."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import grpc
+import psutil
+from google.protobuf.message import Message
+
+from outboard import __version__
+from outboard.v1 import lease_pb2, worker_pb2
+from outboard.wire.methods import Method
+from outboard_workers.core.front.leases import Leases
+from outboard_workers.core.front.metrics import Reading
+from outboard_workers.core.front.relay import lease_id
+from outboard_workers.core.front.router import Responder
+
+
+class Control:
+    def __init__(self, worker: str, leases: Leases, is_ready: Callable[[], bool]) -> None:
+        self._worker = worker
+        self._leases = leases
+        self._is_ready = is_ready
+        self._started_at = time.monotonic()
+        self._operations: dict[type[Message], Callable[[Any, str], Message]] = {
+            lease_pb2.OpenLeaseRequest: lambda request, _: leases.open(request),
+            lease_pb2.HeartbeatRequest: self._heartbeat,
+            lease_pb2.CloseLeaseRequest: self._close_lease,
+            worker_pb2.GetStatusRequest: self._status,
+        }
+
+    def responder(self, method: Method) -> Responder | None:
+        def respond(payload: bytes, context: grpc.ServicerContext) -> bytes:
+            lease = lease_id(method, context.invocation_metadata())
+            operation = self._operations[method.request]
+            return operation(method.request.FromString(payload), lease).SerializeToString()
+
+        return respond if method.request in self._operations else None
+
+    def readings(self) -> Iterator[Reading]:
+        leases = self._leases
+        yield Reading("leases", "Open leases.", len(leases))
+        yield Reading("max_leases", "The most leases that may be open.", leases.capacity)
+        yield Reading("lease_physical_bytes", "The leases' resident sets.", leases.physical_bytes())
+        yield Reading("crashes", "Runtime processes that died.", leases.host.crashes, "counter")
+        yield Reading("draining", "1 after SIGTERM.", int(leases.seconds_left is not None))
+
+    def _heartbeat(self, _: object, lease_id: str) -> lease_pb2.HeartbeatResponse:
+        lease = self._leases.find(lease_id)
+        lease.renew()
+        lease.process.check()
+        self._leases.find(lease_id)  # Raises what the check found.
+        reply = lease_pb2.HeartbeatResponse()
+        if (left := self._leases.seconds_left) is not None:
+            reply.draining.FromTimedelta(timedelta(seconds=left))
+        return reply
+
+    def _close_lease(self, _: object, lease_id: str) -> lease_pb2.CloseLeaseResponse:
+        self._leases.close(lease_id)
+        return lease_pb2.CloseLeaseResponse()
+
+    def _status(self, *_: object) -> worker_pb2.GetStatusResponse:
+        status = worker_pb2.GetStatusResponse(
+            worker=self._worker,
+            version=__version__,
+            instance=self._leases.instance,
+            ready=self._is_ready(),
+            leases=len(self._leases),
+            max_leases=self._leases.capacity,
+            crashes=self._leases.host.crashes,
+            front_pid=os.getpid(),
+            front_physical_bytes=psutil.Process().memory_info().rss,
+        )
+        status.uptime.FromTimedelta(timedelta(seconds=time.monotonic() - self._started_at))
+        return status

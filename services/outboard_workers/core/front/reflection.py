@@ -1,0 +1,43 @@
+"""gRPC server reflection, which lets grpcurl work with no proto files."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import grpc
+from google.protobuf import descriptor_pool
+from grpc_reflection.v1alpha import reflection, reflection_pb2
+
+from outboard_workers.core.front.router import Router
+
+# The two versions are the same on the wire.
+_SERVICES = ("grpc.reflection.v1.ServerReflection", reflection.SERVICE_NAME)
+
+
+def add_reflection(
+    router: Router, services: Iterable[str], more: descriptor_pool.DescriptorPool
+) -> None:
+    """``more`` holds what cannot be in the default pool."""
+    servicer = reflection.ReflectionServicer([*services, reflection.SERVICE_NAME], _Pools(more))
+    handler: Any = grpc.stream_stream_rpc_method_handler(
+        servicer.ServerReflectionInfo,
+        reflection_pb2.ServerReflectionRequest.FromString,
+        reflection_pb2.ServerReflectionResponse.SerializeToString,
+    )
+    for service in _SERVICES:
+        router.add_handler(f"/{service}/ServerReflectionInfo", handler)
+
+
+class _Pools:
+    """Looks in the default pool, and then in another."""
+
+    def __init__(self, other: descriptor_pool.DescriptorPool) -> None:
+        self._other = other
+
+    def __getattr__(self, lookup: str) -> Any:
+        def find(*key: Any) -> Any:
+            try:
+                return getattr(descriptor_pool.Default(), lookup)(*key)
+            except KeyError:
+                return getattr(self._other, lookup)(*key)
+
+        return find

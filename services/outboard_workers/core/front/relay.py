@@ -1,0 +1,85 @@
+"""Takes a call to its lease's process, or to the pool, without parsing it."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import grpc
+
+from outboard import wire
+from outboard.errors import InvalidArgumentError, LeaseRequiredError
+from outboard.wire.methods import Method
+from outboard_workers.core.front.leases import Leases
+from outboard_workers.core.front.observing import header
+from outboard_workers.core.front.pool import Pool
+from outboard_workers.core.front.process import Audience, RuntimeProcess
+from outboard_workers.core.front.router import Lane, Responder
+
+
+class Relay:
+    def __init__(self, leases: Leases, pool: Pool) -> None:
+        self.lane = Lane()
+        self._leases = leases
+        self._pool = pool
+
+    def responder(self, index: int, method: Method) -> Responder:
+        return partial(self._stream if method.server_streaming else self._call, index, method)
+
+    def on_lease(
+        self,
+        method: Method,
+        context: grpc.ServicerContext,
+        run: Callable[[RuntimeProcess, Audience], bytes],
+    ) -> bytes:
+        """The result of ``run`` on the caller's lease, or of the call that this one repeats."""
+        headers = context.invocation_metadata()
+        lease = self._leases.find(lease_id(method, headers))
+        with self.lane, lease:
+            if sequence := header(headers, wire.SEQUENCE_HEADER):
+                number = _sequence_number(sequence)
+                return lease.replies.once(number, method, context, partial(run, lease.process))
+            return run(lease.process, Audience([context]))
+
+    def _call(
+        self, index: int, method: Method, request: Any, context: grpc.ServicerContext
+    ) -> bytes:
+        if method.lease_optional and not lease_id(method, context.invocation_metadata()):
+            with self.lane:
+                return self._pool.call(index, request, Audience([context]))
+
+        def run(process: RuntimeProcess, audience: Audience) -> bytes:
+            if method.client_streaming:
+                (reply,) = process.stream(index, request, audience)
+                return reply
+            return process.call(index, request, audience)
+
+        return self.on_lease(method, context, run)
+
+    def _stream(
+        self, index: int, method: Method, request: Any, context: grpc.ServicerContext
+    ) -> Iterator[bytes]:
+        lease = self._leases.find(lease_id(method, context.invocation_metadata()))
+        audience = Audience([context])
+        with self.lane, lease:
+            if method.one_to_one:  # The lease is free for other calls between messages.
+                for each in request:
+                    yield lease.process.call(index, each, audience)
+            else:
+                yield from lease.process.stream(index, iter([request]), audience)
+
+
+def lease_id(method: Method, headers: Any) -> str:
+    """Empty only for a method that needs none."""
+    given = header(headers, wire.LEASE_HEADER)
+    if not (given or method.lease_optional):
+        raise LeaseRequiredError(
+            f"{method.name} needs a lease; call OpenLease, and send its lease_id in the "
+            f"{wire.LEASE_HEADER} header"
+        )
+    return given
+
+
+def _sequence_number(text: str) -> int:
+    if not (text.isdecimal() and len(text) <= 20):
+        raise InvalidArgumentError(f"{wire.SEQUENCE_HEADER} must be a whole number, not {text!r}")
+    return int(text)

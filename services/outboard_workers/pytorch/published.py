@@ -1,0 +1,59 @@
+"""PyTorch models, published. See ``core.runtime.servable``."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from outboard.errors import InvalidArgumentError, InvalidModelError
+from outboard.v1.tensor_pb2 import TensorSpec
+from outboard.wire.tensors import Array
+from outboard_workers.core.runtime.handles import Held
+from outboard_workers.core.runtime.servable import Servable, only_file
+from outboard_workers.pytorch import loading
+from outboard_workers.pytorch.arrays import to_numpy, to_torch
+from outboard_workers.pytorch.devices import CPU, find_device
+from outboard_workers.pytorch.graphs import Graph
+from outboard_workers.pytorch.model import Model
+
+_TRAIN_ONLY = (
+    "the model has train mode built in, so its answers would be random or depend on other "
+    "requests; export it in eval mode, or write both modes with 'outboard export'"
+)
+
+
+class Published:
+    def __init__(self, graph: Graph, device: torch.device) -> None:
+        self._graph = graph
+        self._device = device
+        self.inputs = graph.inputs
+        self.outputs = graph.outputs
+
+    def infer(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        tensors = list(map(to_torch, inputs))
+        if self._device is not CPU:
+            tensors = [tensor.to(self._device) for tensor in tensors]
+        results = self._graph.run(tensors, training=False)
+        if len(results) != len(self.outputs):  # TorchScript does not declare them.
+            self.outputs = [TensorSpec(name=name, unknown_rank=True) for name in results]
+        return list(map(to_numpy, results.values()))
+
+
+def open_model(folder: Path, device: str, threads: int = 0) -> Servable:
+    if threads:
+        torch.set_num_threads(threads)
+    place = find_device(device)
+    file = only_file(folder, (".pt2", ".pt", ".pth", ".bundle"))
+    graphs = loading.load(file, place, under_autocast=False, make_room=lambda _: None)
+    if False not in graphs:
+        raise InvalidModelError(_TRAIN_ONLY)
+    torch.set_grad_enabled(False)  # The process does nothing else.
+    return Published(graphs[False], place)
+
+
+def save_model(held: Held, folder: Path) -> None:
+    if not isinstance(held, Model):
+        raise InvalidArgumentError(f"only a model can be published, and this is {held.noun}")
+    if not held.eval_graph:
+        raise InvalidModelError(_TRAIN_ONLY)
+    held.eval_graph.save(folder)

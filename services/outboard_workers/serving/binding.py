@@ -1,0 +1,74 @@
+"""Holds a request to a model's inputs, in the front, so that a wrong one never joins a batch."""
+
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from outboard.errors import InvalidArgumentError
+from outboard.v1.tensor_pb2 import DATA_TYPE_STRING, Tensor, TensorSpec
+from outboard.wire import tensors
+from outboard.wire.datatypes import datatype_name
+from outboard_workers.core.runtime.inputs import check_shape, choose, match_inputs
+from outboard_workers.serving.codec import Header, Input, Request
+
+
+class Binding(NamedTuple):
+    #: For each of the model's inputs, its position in the request.
+    order: tuple[int, ...]
+    #: The bytes that each input of the request must have. None for strings.
+    sizes: tuple[int | None, ...]
+    #: The length of the inputs' first axis, or zero if they share none.
+    rows: int
+    #: Requests for which this is equal can be joined.
+    kind: Hashable
+
+
+class Signature:
+    def __init__(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> None:
+        self.inputs = inputs
+        self.outputs = outputs
+        self._binding = lru_cache(64)(self._work_out)
+
+    def bind(self, request: Request) -> Binding:
+        binding = self._binding(request.header)
+        for given, elements, size in zip(
+            request.header.inputs, request.elements, binding.sizes, strict=True
+        ):
+            if (length := given.shared.size if given.shared else len(elements or b"")) != size:
+                _check_length(given, length)
+        return binding
+
+    def _work_out(self, header: Header) -> Binding:
+        given = header.inputs
+        # Each stand-in's one size is its position.
+        stand_ins = [Tensor(name=each.name, shape=[at]) for at, each in enumerate(given)]
+        order = tuple(each.shape[0] for each in match_inputs(self.inputs, stand_ins))
+        for spec, at in zip(self.inputs, order, strict=True):
+            if spec.dtype and spec.dtype != given[at].dtype:
+                raise InvalidArgumentError(
+                    f"input {spec.name!r} must be {datatype_name(spec.dtype)}, not "
+                    f"{datatype_name(given[at].dtype)}"
+                )
+            check_shape(spec, given[at].shape)
+        for name, _ in header.outputs if self.outputs else ():
+            choose({spec.name: spec for spec in self.outputs}, name, "output")
+        first = {each.shape[0] if each.shape else 0 for each in given}
+        return Binding(
+            order,
+            tuple(map(_size, given)),
+            rows=first.pop() if len(first) == 1 else 0,
+            kind=tuple((given[at].dtype, given[at].shape[1:]) for at in order),
+        )
+
+
+def _size(given: Input) -> int | None:
+    count = tensors.element_count(given.shape)
+    is_text = given.dtype == DATA_TYPE_STRING
+    return None if is_text else count * tensors.numpy_dtype(given.dtype).itemsize
+
+
+def _check_length(given: Input, length: int) -> None:
+    try:
+        tensors.check_length(given.dtype, given.shape, length)
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"input {given.name!r}: {error.message}") from None

@@ -1,0 +1,203 @@
+"""Reads ModelInferRequest and writes ModelInferResponse, without protobuf's copies of the elements.
+
+What is left of a request once its id and raw elements are cut out is the same from call to call,
+so it is parsed and checked once.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from outboard.errors import InvalidArgumentError, UnsupportedError
+from outboard.inference.v1 import inference_pb2 as pb
+from outboard.wire import tensors
+from outboard.wire.datatypes import datatype_code, datatype_name
+from outboard.wire.fields import field_prefix, spans
+from outboard.wire.tensors import Bytes, DataTypeCode
+from outboard_workers.core.runtime.conversion import convert
+from outboard_workers.serving.manifest import Placed
+from outboard_workers.serving.regions import Slice
+
+_ID = pb.ModelInferRequest.ID_FIELD_NUMBER
+_RAW_INPUT = pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
+_RAW_OUTPUT = pb.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
+_REMEMBERED_HEADER_BYTES = 2048
+_MAX_FIELDS = 4096
+_FINAL = pb.ModelInferResponse(
+    parameters={"triton_final_response": pb.InferParameter(bool_param=True)}
+).SerializeToString()
+#: The field of InferTensorContents for each datatype that has one, and the type of that field.
+_TYPED = {
+    "BOOL": ("bool_contents", "bool"),
+    **dict.fromkeys(("INT8", "INT16", "INT32"), ("int_contents", "int32")),
+    "INT64": ("int64_contents", "int64"),
+    **dict.fromkeys(("UINT8", "UINT16", "UINT32"), ("uint_contents", "uint32")),
+    "UINT64": ("uint64_contents", "uint64"),
+    "FP32": ("fp32_contents", "float32"),
+    "FP64": ("fp64_contents", "float64"),
+    "BYTES": ("bytes_contents", "object"),
+}
+
+
+class Input(NamedTuple):
+    name: str
+    dtype: DataTypeCode
+    shape: tuple[int, ...]
+    #: None if the elements are in the request.
+    shared: Slice | None
+
+
+class Header(NamedTuple):
+    model: str
+    version: str
+    inputs: tuple[Input, ...]
+    outputs: tuple[tuple[str, Slice | None], ...]
+    #: All the shared memory that they name.
+    slices: tuple[Slice, ...]
+
+
+class Request(NamedTuple):
+    header: Header
+    #: The whole field, which a response repeats as it is.
+    id_field: bytes
+    #: The elements of each input. None for one in shared memory.
+    elements: Sequence[Bytes | None]
+
+
+def read_request(message: bytes) -> Request:
+    rest, id_field, raw = _cut(message)
+    small = len(rest) <= _REMEMBERED_HEADER_BYTES
+    header, elements = (_parse_remembering if small else _parse)(rest, bool(raw))
+    if raw:
+        if len(raw) != (inline := sum(not each.shared for each in header.inputs)):
+            raise InvalidArgumentError(
+                f"the request has {len(raw)} raw_input_contents for {inline} inputs"
+            )
+        given = iter(raw)
+        elements = [None if each.shared else next(given) for each in header.inputs]
+    return Request(header, id_field, elements)
+
+
+def write_response(
+    model: str, version: int, id_field: bytes, outputs: tuple[Placed, ...], workspace: memoryview
+) -> bytes:
+    pieces: list[Bytes] = [id_field]
+    for prefix, start, end in _response_layout(model, version, outputs):
+        pieces += (prefix, workspace[start:end])
+    return b"".join(pieces)
+
+
+def stream_response(response: bytes) -> bytes:
+    number = pb.ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER
+    return b"".join((field_prefix(number, len(_FINAL) + len(response)), _FINAL, response))
+
+
+def stream_failure(request: bytes, problem: str) -> bytes:
+    failure = pb.ModelStreamInferResponse(error_message=problem)
+    failure.infer_response.MergeFromString(_FINAL + _cut(request)[1])
+    return failure.SerializeToString()
+
+
+def _cut(message: bytes) -> tuple[bytes, bytes, Sequence[Bytes]]:
+    """The message without its id and raw elements; the id's field; and those elements."""
+    rest, id_field, raw, view = [], b"", [], memoryview(message)
+    try:
+        end = 0
+        for number, start, payload, end in islice(spans(message), _MAX_FIELDS):
+            if number == _RAW_INPUT:
+                raw.append(view[payload:end])
+            elif number == _ID:
+                message[payload:end].decode()  # Or the response would not parse.
+                id_field = message[start:end]
+            else:
+                rest.append(view[start:end])
+        if end == len(message):
+            return b"".join(rest), id_field, raw
+    except ValueError:
+        pass
+    # It has a field from a later version of the protocol, or is damaged: protobuf will know.
+    parsed = pb.ModelInferRequest.FromString(message)
+    copies = list(parsed.raw_input_contents)
+    parsed.ClearField("raw_input_contents")
+    return (
+        parsed.SerializeToString(),
+        pb.ModelInferResponse(id=parsed.id).SerializeToString(),
+        copies,
+    )
+
+
+def _parse(message: bytes, has_raw: bool) -> tuple[Header, Sequence[Bytes | None]]:
+    request = pb.ModelInferRequest.FromString(message)
+    inputs, typed = [], []
+    for given in request.inputs:
+        each = Input(
+            given.name, datatype_code(given.datatype), tuple(given.shape), _slice(given.parameters)
+        )
+        if given.contents.ListFields() and (has_raw or each.shared):
+            raise InvalidArgumentError(
+                f"input {each.name!r} has contents, and the request also sends elements raw or "
+                "puts that input in shared memory; choose one"
+            )
+        inputs.append(each)
+        typed.append(None if has_raw or each.shared else _encode_typed(given, each))
+    for output in request.outputs:
+        if "classification" in output.parameters:
+            raise UnsupportedError("the classification extension is not offered; take the scores")
+    outputs = tuple((each.name, _slice(each.parameters)) for each in request.outputs)
+    if len(dict(outputs)) < len(outputs):
+        raise InvalidArgumentError("the request asks for an output twice")
+    slices = filter(None, [each.shared for each in inputs] + [at for _, at in outputs])
+    model, version = request.model_name, request.model_version
+    return Header(model, version, tuple(inputs), outputs, tuple(slices)), typed
+
+
+_parse_remembering = lru_cache(256)(_parse)
+
+
+def _slice(parameters: Mapping[str, pb.InferParameter]) -> Slice | None:
+    def number(name: str) -> int:
+        value = parameters.get(f"shared_memory_{name}") or pb.InferParameter()
+        return value.int64_param or value.uint64_param
+
+    if "shared_memory_region" not in parameters:
+        return None
+    if "shared_memory_byte_size" not in parameters:
+        raise InvalidArgumentError("shared_memory_region needs shared_memory_byte_size beside it")
+    return Slice(
+        parameters["shared_memory_region"].string_param, number("offset"), number("byte_size")
+    )
+
+
+def _encode_typed(given: pb.InferTensor, described: Input) -> Bytes:
+    what = f"input {given.name!r}"
+    field, stored_as = _TYPED.get(given.datatype, ("raw_input_contents", ""))
+    values = getattr(given.contents, field, ())
+    if len(values) != (count := tensors.element_count(described.shape)):
+        raise InvalidArgumentError(
+            f"{what} has shape {list(described.shape)}, which takes {count} elements in {field}, "
+            f"not {len(values)}"
+        )
+    if not count:
+        return b""
+    array = np.array(list(values) if stored_as == "object" else values, stored_as)
+    if tensors.dtype_code(array.dtype) != described.dtype:
+        array = convert(array, described.dtype, what)
+    return tensors.encode(array)
+
+
+@lru_cache(256)
+def _response_layout(
+    model: str, version: int, outputs: tuple[Placed, ...]
+) -> list[tuple[bytes, int, int]]:
+    """Bytes to write, each followed by a range of the workspace."""
+    header = pb.ModelInferResponse(model_name=model, model_version=str(version))
+    layout = []
+    for name, dtype, shape, place in outputs:
+        assert place
+        header.outputs.add(name=name, datatype=datatype_name(dtype), shape=shape)
+        size = 0 if place.key else place.size
+        layout.append((field_prefix(_RAW_OUTPUT, size), place.offset, place.offset + size))
+    return [(header.SerializeToString(), 0, 0), *layout]

@@ -1,0 +1,56 @@
+"""A published model in the protocol's words."""
+
+from collections.abc import Iterable
+
+from outboard.inference.v1 import inference_pb2 as pb
+from outboard.v1.tensor_pb2 import TensorSpec
+from outboard.wire.datatypes import datatype_name
+from outboard_workers.serving.deployment import Deployment
+
+
+def metadata(
+    deployment: Deployment, versions: Iterable[str], worker: str
+) -> pb.ModelMetadataResponse:
+    return pb.ModelMetadataResponse(
+        name=deployment.blueprint.name,
+        versions=sorted(versions, key=int),
+        platform=worker,
+        inputs=map(_tensor, deployment.signature.inputs),
+        outputs=map(_tensor, deployment.signature.outputs),
+    )
+
+
+def config(deployment: Deployment, worker: str) -> pb.ModelConfig:
+    settings, signature = deployment.blueprint.settings, deployment.signature
+    described = pb.ModelConfig(
+        name=deployment.blueprint.name,
+        platform=worker,
+        backend="outboard",
+        max_batch_size=settings.max_batch_size,
+        instance_group=[pb.InstanceGroup(count=settings.instances)],
+    )
+    if batched := bool(settings.max_batch_size):
+        described.dynamic_batching.max_queue_delay_microseconds = round(settings.max_wait_ms * 1000)
+    for ports, specs in (
+        (described.input, signature.inputs),
+        (described.output, signature.outputs),
+    ):
+        for tensor in map(_tensor, specs):
+            kind = {"BYTES": "STRING", "": "INVALID"}.get(tensor.datatype, tensor.datatype)
+            ports.add(name=tensor.name, data_type=f"TYPE_{kind}", dims=tensor.shape[batched:])
+    return described
+
+
+def statistics(deployment: Deployment) -> pb.ModelStatistics:
+    described = deployment.statistics.describe()
+    described.name, described.version = deployment.blueprint.name, str(deployment.blueprint.version)
+    described.memory_usage.add(type="CPU", byte_size=deployment.physical_bytes())
+    return described
+
+
+def _tensor(spec: TensorSpec) -> pb.TensorMetadata:
+    return pb.TensorMetadata(
+        name=spec.name,
+        datatype=datatype_name(spec.dtype) if spec.dtype else "",
+        shape=[-1] if spec.unknown_rank else spec.shape,
+    )

@@ -1,0 +1,107 @@
+"""Runs a batch of requests in an instance, so that one that is bad fails alone."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from outboard import wire
+from outboard.errors import ExecutionError, InvalidArgumentError, LimitExceededError
+from outboard.wire import tensors
+from outboard.wire.sizes import format_size
+from outboard.wire.tensors import Array
+from outboard_workers.core.runtime.inputs import choose
+from outboard_workers.core.runtime.operations import as_outboard_error, failing_as
+from outboard_workers.core.runtime.servable import Servable
+from outboard_workers.serving import regions
+from outboard_workers.serving.manifest import Manifest, Part, Place, Placed, after
+
+# Room in a response for all but its elements.
+_MAX_OUTPUT_BYTES = wire.MAX_MESSAGE_BYTES - (1 << 20)
+
+
+class Executor:
+    def __init__(self, model: Servable, workspace: memoryview) -> None:
+        self._model = model
+        self._workspace = workspace
+        self._names = [spec.name for spec in model.outputs]
+        #: Outputs go after the inputs, since an output may be a view of one.
+        self._free = 0
+
+    def run(self, batch: Manifest) -> Manifest:
+        places = (each.place for part in batch for each in part.inputs)
+        self._free = max((after(at) for at in places if at and not at.key), default=0)
+        return tuple(self._run_or_halve(batch))
+
+    def _run_or_halve(self, batch: Manifest) -> list[Part]:
+        try:
+            results = self._run_together(batch)
+        except Exception as error:
+            if len(batch) == 1:
+                return [_failure(error)]
+            middle = len(batch) // 2
+            return self._run_or_halve(batch[:middle]) + self._run_or_halve(batch[middle:])
+        return list(map(self._answer, batch, results))
+
+    def _run_together(self, batch: Manifest) -> list[Sequence[Array]]:
+        inputs = [list(map(self._read, part.inputs)) for part in batch]
+        if len(batch) == 1:
+            return [self._infer(inputs[0])]
+        results = self._infer([np.concatenate(each) for each in zip(*inputs, strict=True)])
+        bounds = list(accumulate((len(each[0]) for each in inputs), initial=0))
+        if any(result.shape[:1] != (bounds[-1],) for result in results):
+            raise ExecutionError("an output does not have a row for each row of the inputs")
+        return [[result[start:end] for result in results] for start, end in pairwise(bounds)]
+
+    def _infer(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        with failing_as(ExecutionError, "the model failed"):
+            results = self._model.infer(inputs)
+        if len(results) != len(self._names):  # Some models learn their outputs only by running.
+            self._names = [spec.name for spec in self._model.outputs]
+        return results
+
+    def _read(self, tensor: Placed) -> Array:
+        at = tensor.place
+        assert at
+        data = regions.read(at) if at.key else self._workspace[at.offset : at.offset + at.size]
+        array = tensors.decode(tensor.dtype, tensor.shape, data)
+        return array if array.flags.aligned else array.copy()
+
+    def _answer(self, request: Part, results: Sequence[Array]) -> Part:
+        named = dict(zip(self._names, results, strict=True))
+        wanted = {each.name: each.place for each in request.outputs} or dict.fromkeys(named)
+        limit = min(self._free + _MAX_OUTPUT_BYTES, len(self._workspace))
+        try:
+            return Part(
+                (),
+                tuple(
+                    self._write(name, choose(named, name, "output"), at, limit)
+                    for name, at in wanted.items()
+                ),
+            )
+        except Exception as error:
+            return _failure(error)
+
+    def _write(self, name: str, array: Array, at: Place | None, limit: int) -> Placed:
+        data = tensors.encode(array)
+        if at:
+            if len(data) > at.size:
+                raise InvalidArgumentError(
+                    f"output {name!r} has {len(data)} bytes, and its shared memory only {at.size}"
+                )
+            regions.write(at, data)
+        else:
+            at = Place(self._free, len(data))
+            if at.offset + at.size > limit:
+                raise LimitExceededError(
+                    f"output {name!r}, of {format_size(at.size)}, would take the response past "
+                    f"{format_size(_MAX_OUTPUT_BYTES)}; send less, or use shared memory"
+                )
+            self._workspace[at.offset : at.offset + at.size] = data
+            self._free = after(at)
+        return Placed(name, tensors.dtype_code(array.dtype), array.shape, at)
+
+
+def _failure(error: Exception) -> Part:
+    explained = as_outboard_error(error)
+    return Part((), (), (explained.reason, explained.message))

@@ -1,0 +1,95 @@
+"""Joins published models to a worker's front."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import grpc
+from google.protobuf.descriptor_pb2 import FileDescriptorProto
+from google.protobuf.descriptor_pool import DescriptorPool
+from google.protobuf.message import Message
+from google.protobuf.text_format import MessageToString, Parse
+
+from outboard.inference.v1 import inference_pb2 as pb
+from outboard.v1 import publish_pb2
+from outboard.wire.methods import Method, methods_in
+from outboard_workers.core.front.access import Role
+from outboard_workers.core.front.leases import default_quota
+from outboard_workers.core.front.metrics import Reading
+from outboard_workers.core.front.router import Lane, Responder
+from outboard_workers.core.front.server import Front
+from outboard_workers.serving.repository import Repository
+from outboard_workers.serving.service import Service
+
+#: The protocol's own name for the package.
+_PACKAGE = "inference"
+_SERIALIZED = (pb.ModelInferRequest, publish_pb2.PublishRequest)
+_SUFFIXES = {
+    "pytorch": (".pt2", ".pt", ".pth", ".bundle"),
+    "tensorflow": (".keras", ".pb", ".zip", ".tar.gz", ".tgz", ".tar"),
+    "tflite": (".tflite",),
+    "caffe": (".prototxt", ".caffemodel"),
+}
+
+
+class Serving:
+    def __init__(self, front: Front) -> None:
+        self.lane = Lane()
+        self.descriptors = _under_protocol_name()
+        self._settings = settings = front.settings
+        self._repository = Repository(
+            settings.models, _SUFFIXES[front.spec.name], front.host, default_quota(settings)
+        )
+        service = Service(front, self._repository, self.lane)
+        for method in methods_in(publish_pb2.DESCRIPTOR):
+            front.router.add(method, _responder(service, method))
+        for method in methods_in(pb.DESCRIPTOR):
+            role = Role.INFERENCE if method.name.startswith(("Server", "Model")) else Role.OWNER
+            name = method.service.replace(pb.DESCRIPTOR.package, _PACKAGE)
+            alias = dataclasses.replace(method, service=name, path=f"/{name}/{method.name}")
+            for each in (method, alias):
+                front.router.add(each, _responder(service, method), role)
+
+    def start(self) -> None:
+        self._repository.start(self._settings.models_poll)
+
+    def close(self) -> None:
+        self._repository.close()
+
+    def readings(self) -> Iterator[Reading]:
+        ready, depth, requests = [], [], []
+        for model in self._repository.models():
+            label, versions = {"model": model.name}, model.serving.values()
+            ready.append((label, float(any(each.ready for each in versions))))
+            depth.append((label, sum(each.scheduler.depth for each in versions)))
+            successes, failures = model.requests()
+            requests += [
+                ({**label, "outcome": "success"}, successes),
+                ({**label, "outcome": "failure"}, failures),
+            ]
+        yield Reading("model_ready", "1 if a version of the model can take a request.", ready)
+        yield Reading("model_queue_depth", "Requests waiting for an instance.", depth)
+        yield Reading("model_requests", "Finished requests to the model.", requests, "counter")
+
+
+def _responder(service: Service, method: Method) -> Responder:
+    respond: Callable[..., Any] = getattr(
+        service, re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower()
+    )
+
+    def parse_and_respond(request: bytes, _: grpc.ServicerContext) -> bytes:
+        response: Message = respond(method.request.FromString(request))
+        return response.SerializeToString()
+
+    return respond if method.request in _SERIALIZED else parse_and_respond
+
+
+def _under_protocol_name() -> DescriptorPool:
+    """In a pool of its own, since the default one may hold another library's copy."""
+    text = MessageToString(FileDescriptorProto.FromString(pb.DESCRIPTOR.serialized_pb))
+    file = Parse(text.replace(pb.DESCRIPTOR.package, _PACKAGE), FileDescriptorProto())
+    file.name = f"{_PACKAGE}.proto"
+    pool = DescriptorPool()
+    pool.Add(file)
+    return pool

@@ -1,0 +1,122 @@
+"""Clients' shared memory.
+
+The front only checks a region's bounds, and never maps it, so no client can crash it by shrinking
+one. An instance opens the object afresh for each tensor, so it holds on to nothing.
+"""
+
+import mmap
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from outboard.errors import (
+    AlreadyExistsError,
+    InvalidArgumentError,
+    LimitExceededError,
+    PermissionDeniedError,
+)
+from outboard.inference.v1 import inference_pb2 as pb
+from outboard.wire.tensors import Bytes
+from outboard_workers.core.shared_memory import UPLOAD_PREFIX, open_object
+from outboard_workers.serving.manifest import Place
+
+MAX_REGIONS = 4096
+_MAX_NAME_LENGTH = 256
+# What Outboard, the C library, PyTorch, OpenMP and the GPU's libraries make for themselves.
+_RESERVED = (UPLOAD_PREFIX, "sem.", "torch_", "__KMP_", "cuda.shm.", "nccl-")
+
+
+class Slice(NamedTuple):
+    """What a request says of a tensor in shared memory."""
+
+    region: str
+    offset: int
+    size: int
+
+
+class Regions:
+    def __init__(self, enabled: bool) -> None:
+        self.enabled = enabled
+        self._lock = threading.Lock()
+        self._registered: dict[str, Place] = {}
+
+    def register(self, name: str, key: str, offset: int, size: int) -> None:
+        if not self.enabled:
+            raise PermissionDeniedError(
+                "shared memory is off; start the worker with --shared-memory"
+            )
+        if not 0 < len(name) <= _MAX_NAME_LENGTH:
+            raise InvalidArgumentError(
+                f"a region needs a name of 1 to {_MAX_NAME_LENGTH} characters"
+            )
+        if key.lstrip("/").startswith(_RESERVED):
+            raise PermissionDeniedError(f"the key {key!r} is of a kind that the worker itself uses")
+        with _opened(Place(offset, size, key)) as descriptor, self._lock:
+            if name in self._registered:
+                raise AlreadyExistsError(f"the region {name!r} is registered; unregister it first")
+            if len(self._registered) >= MAX_REGIONS:
+                raise LimitExceededError(f"{MAX_REGIONS} regions are registered; unregister some")
+            self._registered[name] = Place(offset, size, key, os.fstat(descriptor).st_ino)
+
+    def unregister(self, name: str) -> None:
+        with self._lock:
+            self._registered = {k: v for k, v in self._registered.items() if name not in ("", k)}
+
+    def status(self, name: str) -> dict[str, pb.RegionStatus]:
+        regions = {name: self._find(name)} if name else dict(self._registered)
+        return {
+            name: pb.RegionStatus(name=name, key=at.key, offset=at.offset, byte_size=at.size)
+            for name, at in regions.items()
+        }
+
+    def locate(self, wanted: Slice) -> Place:
+        region = self._find(wanted.region)
+        if min(wanted.offset, wanted.size) < 0 or wanted.offset + wanted.size > region.size:
+            raise InvalidArgumentError(
+                f"{wanted.size} bytes at offset {wanted.offset} do not lie within the "
+                f"{region.size} of the region {wanted.region!r}"
+            )
+        return region._replace(offset=region.offset + wanted.offset, size=wanted.size)
+
+    def _find(self, name: str) -> Place:
+        if not (region := self._registered.get(name)):
+            raise InvalidArgumentError(f"no shared-memory region {name!r} is registered")
+        return region
+
+
+def read(place: Place) -> Bytes:
+    """A private view, so a model that writes to its input leaves the client's as it was."""
+    with _opened(place) as descriptor:
+        if not place.size:
+            return b""
+        skipped = place.offset % mmap.ALLOCATIONGRANULARITY
+        length, start = skipped + place.size, place.offset - skipped
+        return memoryview(mmap.mmap(descriptor, length, access=mmap.ACCESS_COPY, offset=start))[
+            skipped:
+        ]
+
+
+def write(place: Place, data: memoryview) -> None:
+    with _opened(place) as descriptor:
+        written = 0
+        while written < len(data):
+            written += os.pwrite(descriptor, data[written:], place.offset + written)
+
+
+@contextmanager
+def _opened(place: Place) -> Iterator[int]:
+    descriptor = open_object(place.key, os.O_RDWR)
+    try:
+        found = os.fstat(descriptor)
+        if place.inode not in (0, found.st_ino):
+            raise InvalidArgumentError(f"{place.key!r} has been replaced; register it again")
+        if place.offset + place.size > found.st_size:
+            raise InvalidArgumentError(
+                f"{place.key!r} has {found.st_size} bytes, too few for {place.size} at offset "
+                f"{place.offset}"
+            )
+        yield descriptor
+    finally:
+        os.close(descriptor)

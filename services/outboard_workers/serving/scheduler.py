@@ -1,0 +1,192 @@
+"""Gives waiting requests to free instances, in order, joining those that can run together.
+
+It has no thread of its own. The first request of a batch runs it on its caller's thread and wakes
+the others, so a request that finds an instance free never changes threads.
+"""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from outboard import wire
+from outboard.errors import ModelNotReadyError, OutboardError, QueueFullError
+from outboard.v1.publish_pb2 import ModelSettings
+from outboard_workers.core.front.process import POLL_SECONDS, CallerLeftError
+from outboard_workers.core.front.router import explain
+from outboard_workers.serving.instance import Instance, Job
+from outboard_workers.serving.statistics import Statistics
+
+
+class RetiredError(ModelNotReadyError):
+    """The version was replaced or unloaded a moment ago. Look the model up again."""
+
+
+@dataclass(slots=True, eq=False)
+class _Ticket:
+    job: Job
+    arrived: int
+    #: Released when the ticket has an outcome, or a batch to run.
+    called: threading.Lock = field(default_factory=threading.Lock)
+    work: "tuple[Instance, list[_Ticket]] | None" = None
+    outcome: bytes | OutboardError = b""
+
+
+class Scheduler:
+    def __init__(self, title: str, settings: ModelSettings, statistics: Statistics) -> None:
+        self._title = title
+        self._statistics = statistics
+        self._max_rows = settings.max_batch_size
+        self._max_wait_ns = int(settings.max_wait_ms * 1e6) if self._max_rows else 0
+        self._max_queue = settings.max_queue
+        self._lock = threading.Lock()
+        self._waiting: list[_Ticket] = []
+        # Last in, first out, so that light traffic keeps to one warm process.
+        self._idle: list[Instance] = []
+        self._busy = 0
+        self._retired = False
+
+    @property
+    def depth(self) -> int:
+        return len(self._waiting)
+
+    @property
+    def drained(self) -> bool:
+        with self._lock:
+            return not (self._waiting or self._busy)
+
+    def add(self, instance: Instance) -> None:
+        with self._lock:
+            self._idle.append(instance)
+            self._dispatch()
+
+    def remove(self, instance: Instance) -> None:
+        """Forget an instance that has ended."""
+        with self._lock:
+            self._idle = [each for each in self._idle if each is not instance]
+            self._dispatch()
+
+    def retire(self) -> None:
+        """Take no more requests, and finish those already taken."""
+        with self._lock:
+            self._retired = True
+
+    def submit(self, job: Job) -> bytes:
+        ticket = _Ticket(job, time.perf_counter_ns())
+        ticket.called.acquire()
+        with self._lock:
+            if self._retired:
+                raise RetiredError(f"{self._title} was unloaded")
+            if len(self._waiting) >= self._max_queue:
+                raise QueueFullError(
+                    f"{self._title} has {self._max_queue} requests waiting; slow down, or give it "
+                    "more instances"
+                )
+            self._waiting.append(ticket)
+            self._dispatch()
+        if not ticket.work:
+            self._await_call(ticket)
+        if ticket.work:
+            self._run(*ticket.work)
+            ticket.work = None  # It is in its own batch, and a cycle would keep the request.
+        if isinstance(ticket.outcome, OutboardError):
+            raise ticket.outcome.copy()
+        return ticket.outcome
+
+    @contextmanager
+    def borrow(self, instance: Instance) -> Iterator[bool]:
+        """Whether the instance was idle. If so, no request gets it until the block ends."""
+        with self._lock:
+            if borrowed := instance in self._idle:
+                self._idle.remove(instance)
+                self._busy += 1
+        try:
+            yield borrowed
+        finally:
+            if borrowed:
+                self._give_back(instance)
+
+    def _await_call(self, ticket: _Ticket) -> None:
+        while True:
+            due_in = (ticket.arrived + self._max_wait_ns - time.perf_counter_ns()) / 1e9
+            if due_in <= 0:
+                with self._lock:
+                    self._dispatch()
+            if ticket.called.acquire(timeout=due_in if 0 < due_in < POLL_SECONDS else POLL_SECONDS):
+                return
+            if not ticket.job.caller.is_active():
+                with self._lock:
+                    if ticket in self._waiting:
+                        self._waiting.remove(ticket)
+                        raise CallerLeftError("the caller left before its turn")
+
+    def _dispatch(self) -> None:
+        """With the lock held, start every batch that can start."""
+        while self._waiting and self._idle:
+            process = self._idle[-1].process
+            process.notice_death()
+            if process.failure:
+                self._idle.pop()
+                continue
+            if not (batch := self._next_batch()):
+                return
+            for ticket in batch:
+                self._waiting.remove(ticket)
+            self._busy += 1
+            batch[0].work = (self._idle.pop(), batch)
+            batch[0].called.release()
+        while self._waiting and not self._busy:
+            ticket = self._waiting.pop()
+            ticket.outcome = ModelNotReadyError(
+                f"{self._title} crashed, and is restarting", ModelNotReadyError.PASSING
+            )
+            ticket.called.release()
+
+    def _next_batch(self) -> list[_Ticket]:
+        """The oldest request and those that can join it, or nothing if it should wait for more."""
+        first = self._waiting[0]
+        rows, size = first.job.binding.rows, _size(first)
+        batch = [first]
+        if not 0 < rows < self._max_rows:
+            return batch
+        for ticket in self._waiting[1:]:
+            binding = ticket.job.binding
+            if binding.rows and binding.kind == first.job.binding.kind:
+                rows, size = rows + binding.rows, size + _size(ticket)
+                if rows > self._max_rows or size > wire.MAX_MESSAGE_BYTES:
+                    return batch
+                batch.append(ticket)
+        is_full = rows == self._max_rows or len(self._waiting) >= self._max_queue
+        return (
+            batch if is_full or time.perf_counter_ns() >= first.arrived + self._max_wait_ns else []
+        )
+
+    def _run(self, instance: Instance, batch: list[_Ticket]) -> None:
+        started = time.perf_counter_ns()
+        try:
+            outcomes, timing = instance.run([ticket.job for ticket in batch])
+            served = [
+                (ticket.job.binding.rows if self._max_rows else 1, started - ticket.arrived)
+                for ticket, outcome in zip(batch, outcomes, strict=True)
+                if isinstance(outcome, bytes)
+            ]
+            self._statistics.count_batch(served, timing)
+        except Exception as error:
+            outcomes = [explain(error)] * len(batch)
+        self._give_back(instance)
+        for ticket, outcome in zip(batch, outcomes, strict=True):
+            ticket.outcome = outcome
+        for ticket in batch[1:]:
+            ticket.called.release()
+
+    def _give_back(self, instance: Instance) -> None:
+        with self._lock:
+            self._busy -= 1
+            if not instance.process.failure:
+                self._idle.append(instance)
+            self._dispatch()
+
+
+def _size(ticket: _Ticket) -> int:
+    return sum(len(elements) for elements in ticket.job.request.elements if elements)

@@ -1,0 +1,187 @@
+"""GRPCInferenceService and PublishService."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import grpc
+
+from outboard import __version__
+from outboard.errors import (
+    InvalidArgumentError,
+    ModelNotFoundError,
+    ModelNotReadyError,
+    PermissionDeniedError,
+)
+from outboard.inference.v1 import inference_pb2 as pb
+from outboard.v1.publish_pb2 import PublishRequest, PublishResponse
+from outboard.wire.methods import method_for
+from outboard_workers.core.front.access import Role
+from outboard_workers.core.front.observing import header
+from outboard_workers.core.front.process import Audience, RuntimeProcess
+from outboard_workers.core.front.router import Lane, explain
+from outboard_workers.core.front.server import Front
+from outboard_workers.serving import codec, describing
+from outboard_workers.serving.instance import errand
+from outboard_workers.serving.manifest import Place
+from outboard_workers.serving.model import READY
+from outboard_workers.serving.regions import Regions
+from outboard_workers.serving.repository import Repository
+from outboard_workers.serving.scheduler import RetiredError
+
+_EXTENSIONS = ("model_configuration", "model_repository", "statistics")
+
+
+class Service:
+    """Each method is named after its RPC. One that takes a context works on serialized messages."""
+
+    def __init__(self, front: Front, repository: Repository, lane: Lane) -> None:
+        self._front = front
+        self._repository = repository
+        self._lane = lane
+        self._streams = Lane()  # An open stream holds a thread, but is not work in flight.
+        self._regions = Regions(front.settings.shared_memory)
+
+    def model_infer(self, message: bytes, context: grpc.ServicerContext) -> bytes:
+        with self._lane:
+            request = codec.read_request(message)
+            asked = request.header
+            places = self._locate(asked, context)
+            while True:
+                try:
+                    deployment = self._repository.model(asked.model).find(asked.version)
+                    return deployment.infer(request, places, context)
+                except RetiredError:
+                    if deployment in self._repository.model(asked.model).serving.values():
+                        raise  # Nothing took its place: the worker is stopping.
+
+    def model_stream_infer(
+        self, messages: Iterator[bytes], context: grpc.ServicerContext
+    ) -> Iterator[bytes]:
+        with self._streams:
+            for message in messages:
+                try:
+                    response = codec.stream_response(self.model_infer(message, context))
+                except Exception as error:
+                    failure = explain(error)
+                    response = codec.stream_failure(
+                        message, f"{failure.message} ({failure.reason})"
+                    )
+                yield response
+
+    def publish(self, message: bytes, context: grpc.ServicerContext) -> bytes:
+        request = PublishRequest.FromString(message)
+
+        def run(lease: RuntimeProcess, audience: Audience) -> bytes:
+            def save(folder: Path) -> None:
+                argument = json.dumps([request.model.id, str(folder)])
+                lease.errand(errand("save"), argument.encode(), audience)
+
+            settings = request.settings if request.HasField("settings") else None
+            deployment = self._repository.publish(request.name, save, settings)
+            return PublishResponse(
+                version=deployment.blueprint.version,
+                inputs=deployment.signature.inputs,
+                outputs=deployment.signature.outputs,
+            ).SerializeToString()
+
+        return self._front.relay.on_lease(method_for(PublishRequest), context, run)
+
+    def server_live(self, _: pb.ServerLiveRequest) -> pb.ServerLiveResponse:
+        return pb.ServerLiveResponse(live=True)
+
+    def server_ready(self, _: pb.ServerReadyRequest) -> pb.ServerReadyResponse:
+        return pb.ServerReadyResponse(ready=self._front.ready)
+
+    def server_metadata(self, _: pb.ServerMetadataRequest) -> pb.ServerMetadataResponse:
+        return pb.ServerMetadataResponse(
+            name=f"outboard-{self._front.spec.name}",
+            version=__version__,
+            extensions=[*_EXTENSIONS, *["system_shared_memory"] * self._regions.enabled],
+        )
+
+    def model_ready(self, request: pb.ModelReadyRequest) -> pb.ModelReadyResponse:
+        try:
+            deployment = self._repository.model(request.name).find(request.version)
+        except (ModelNotFoundError, ModelNotReadyError):
+            return pb.ModelReadyResponse(ready=False)
+        return pb.ModelReadyResponse(ready=deployment.ready)
+
+    def model_metadata(self, request: pb.ModelMetadataRequest) -> pb.ModelMetadataResponse:
+        model = self._repository.model(request.name)
+        return describing.metadata(
+            model.find(request.version), model.serving, self._front.spec.name
+        )
+
+    def model_config(self, request: pb.ModelConfigRequest) -> pb.ModelConfigResponse:
+        deployment = self._repository.model(request.name).find(request.version)
+        return pb.ModelConfigResponse(config=describing.config(deployment, self._front.spec.name))
+
+    def model_statistics(self, request: pb.ModelStatisticsRequest) -> pb.ModelStatisticsResponse:
+        models = (
+            [self._repository.model(request.name)] if request.name else self._repository.models()
+        )
+        if request.name and request.version:
+            deployments = [models[0].find(request.version)]
+        else:
+            deployments = [each for model in models for each in list(model.serving.values())[::-1]]
+        return pb.ModelStatisticsResponse(model_stats=map(describing.statistics, deployments))
+
+    def repository_index(self, request: pb.RepositoryIndexRequest) -> pb.RepositoryIndexResponse:
+        entries = (entry for model in self._repository.models() for entry in model.index())
+        return pb.RepositoryIndexResponse(
+            models=(entry for entry in entries if entry.state == READY or not request.ready)
+        )
+
+    def repository_model_load(
+        self, request: pb.RepositoryModelLoadRequest
+    ) -> pb.RepositoryModelLoadResponse:
+        name = request.model_name or request.repository_name
+        files = {
+            key.removeprefix("file:"): value.bytes_param
+            for key, value in request.parameters.items()
+            if key.startswith("file:")
+        }
+        if len(files) + ("config" in request.parameters) < len(request.parameters):
+            raise InvalidArgumentError("the only parameters are 'config' and 'file:VERSION/NAME'")
+        with self._lane:
+            self._repository.load(name, request.parameters["config"].string_param, files)
+        return pb.RepositoryModelLoadResponse(model_name=name, is_loaded=True)
+
+    def repository_model_unload(
+        self, request: pb.RepositoryModelUnloadRequest
+    ) -> pb.RepositoryModelUnloadResponse:
+        name = request.model_name or request.repository_name
+        with self._lane:
+            self._repository.unload(name)
+        return pb.RepositoryModelUnloadResponse(model_name=name, is_unloaded=True)
+
+    def system_shared_memory_status(
+        self, request: pb.SystemSharedMemoryStatusRequest
+    ) -> pb.SystemSharedMemoryStatusResponse:
+        return pb.SystemSharedMemoryStatusResponse(regions=self._regions.status(request.name))
+
+    def system_shared_memory_register(
+        self, request: pb.SystemSharedMemoryRegisterRequest
+    ) -> pb.SystemSharedMemoryRegisterResponse:
+        self._regions.register(request.name, request.key, request.offset, request.byte_size)
+        return pb.SystemSharedMemoryRegisterResponse()
+
+    def system_shared_memory_unregister(
+        self, request: pb.SystemSharedMemoryUnregisterRequest
+    ) -> pb.SystemSharedMemoryUnregisterResponse:
+        self._regions.unregister(request.name)
+        return pb.SystemSharedMemoryUnregisterResponse()
+
+    def cuda_shared_memory_unregister(
+        self, _: pb.CudaSharedMemoryUnregisterRequest
+    ) -> pb.CudaSharedMemoryUnregisterResponse:
+        return pb.CudaSharedMemoryUnregisterResponse()
+
+    def _locate(self, asked: codec.Header, context: grpc.ServicerContext) -> dict[object, Place]:
+        if not asked.slices:
+            return {}
+        token = header(context.invocation_metadata(), "authorization")
+        if self._front.access.role(token) is not Role.OWNER:
+            raise PermissionDeniedError("the inference token cannot use shared memory")
+        return {each: self._regions.locate(each) for each in asked.slices}
