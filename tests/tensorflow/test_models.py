@@ -112,7 +112,7 @@ def test_a_failing_op_is_named(ob, saved):
 def test_archives(ob, saved, tmp_path):
     nested = shutil.make_archive(tmp_path / "nested", "zip", saved.parent)
     assert "twice" in ob.tensorflow.load(nested).signatures
-    with fails("INVALID_MODEL", "zip archive"):
+    with fails("INVALID_MODEL", "zip or tar archive"):
         ob.tensorflow.load(b"something else")
     with fails("INVALID_MODEL", "no saved_model.pb"):
         ob.tensorflow.load(saved / "variables")

@@ -5,8 +5,36 @@ import re
 import torch
 
 from outboard.errors import DeviceNotFoundError
+from outboard.v1.device_pb2 import Card, Device, ListDevicesResponse
+from outboard_workers.core.runtime import nvidia
 
 CPU = torch.device("cpu")
+
+
+def list_devices(host: Device) -> ListDevicesResponse:
+    gpus = [_describe_gpu(index) for index in range(torch.cuda.device_count())]
+    return ListDevicesResponse(devices=[host, *gpus], why_no_gpu=[] if gpus else _why_no_gpu())
+
+
+def _describe_gpu(index: int) -> Device:
+    facts = torch.cuda.get_device_properties(index)
+    card = Card(model=facts.name, compute_capability=f"{facts.major}.{facts.minor}")
+    for known in nvidia.survey().cards:
+        if known.uuid.endswith(str(facts.uuid)):
+            card = known
+    return Device(
+        name=f"cuda:{index}",
+        type="GPU",
+        gpu_id=index,
+        memory_limit=facts.total_memory,
+        memory_used=torch.cuda.memory_allocated(index),
+        memory_peak=torch.cuda.max_memory_allocated(index),
+        card=card,
+    )
+
+
+def _why_no_gpu() -> list[str]:
+    return nvidia.why_no_gpu("PyTorch", built_with_cuda=bool(torch.version.cuda))
 
 
 def find_device(name: str) -> torch.device:

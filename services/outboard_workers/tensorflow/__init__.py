@@ -1,11 +1,17 @@
 """The TensorFlow worker."""
 
-from outboard.tensorflow.v1 import tensorflow_pb2
+from outboard.tensorflow.v1 import devices_pb2, streams_pb2, tensorflow_pb2
 from outboard_workers.core.spec import WorkerSpec
 
 SPEC = WorkerSpec(
     "tensorflow",
-    (tensorflow_pb2.DESCRIPTOR,),
-    requires=("tensorflow",),
-    environment={"TF_CPP_MIN_LOG_LEVEL": "2", "TF_FORCE_GPU_ALLOW_GROWTH": "true"},
+    (tensorflow_pb2.DESCRIPTOR, devices_pb2.DESCRIPTOR, streams_pb2.DESCRIPTOR),
+    requires=("tensorflow", "pynvml"),
+    environment={
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # CUDA then numbers the cards as NVML does.
+        "KERAS_BACKEND": "tensorflow",
+        "TF_CPP_MIN_LOG_LEVEL": "2",
+        "TF_CPU_ALLOCATOR_USE_BFC": "true",  # The default allocator has no figures and no limit.
+        "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+    },
 )

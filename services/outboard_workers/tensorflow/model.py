@@ -1,89 +1,160 @@
-"""A SavedModel on one device."""
+"""A model on one device."""
 
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from outboard.errors import ExecutionError, InvalidModelError, UnsupportedError
-from outboard.tensorflow.v1.tensorflow_pb2 import Signature
-from outboard.v1.tensor_pb2 import TensorSpec
-from outboard.wire.tensors import Array, dtype_named
+from outboard.errors import (
+    ExecutionError,
+    InvalidArgumentError,
+    InvalidModelError,
+    OutboardError,
+    UnsupportedError,
+)
 from outboard_workers.core.runtime.handles import Held
 from outboard_workers.core.runtime.inputs import choose
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.tensorflow.archive import unpack
+from outboard_workers.tensorflow import devices, formats, graphs, snapshot
+from outboard_workers.tensorflow.archive import MakeRoom
+from outboard_workers.tensorflow.executor import Executor, Function
+from outboard_workers.tensorflow.program import CHECKPOINT, EntryPoint, Program
+from outboard_workers.tensorflow.variables import Variables
 
 _DEFAULT_SIGNATURE = "serving_default"
+
+
+@dataclass(frozen=True)
+class Options:
+    device: str = ""
+    xla: bool = False
+    clear_devices: bool = False
+    selection: formats.Selection = field(default_factory=formats.Selection)
 
 
 class Model(Held):
     noun = "a model"
 
-    def __init__(self, archive: Path, device: str, make_room: Callable[[int], None]) -> None:
-        self.device = device
-        # The folder lasts as long as the model, whose ops may read its assets at any time.
-        folder = Path(tempfile.mkdtemp(prefix="saved-model-"))
-        self._delete = weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        root = unpack(archive, folder, make_room)
-        self._size = sum(path.stat().st_size for path in root.rglob("*") if path.is_file())
-        with failing_as(InvalidModelError, "TensorFlow cannot load this model"), tf.device(device):
-            self._loaded = tf.saved_model.load(str(root))
-        self.signatures = {
-            name: Signature(
-                name=name,
-                inputs=_specs(function.structured_input_signature[1]),
-                outputs=_specs(function.structured_outputs),
-            )
-            for name, function in sorted(self._loaded.signatures.items())
-        }
-        if not self.signatures:
-            raise InvalidModelError(
-                "the SavedModel has no signatures; pass signatures= to tf.saved_model.save"
-            )
-        only = len(self.signatures) == 1
-        self.default_signature = next(iter(self.signatures)) if only else _DEFAULT_SIGNATURE
+    def __init__(self, path: Path, options: Options, make_room: MakeRoom) -> None:
+        self.device = devices.claim(options.device)
+        self._options = options
+        self._functions: dict[str, Function] = {}
+        self._executor: Executor | None = None
+        # It lasts as long as the model, whose ops may read its assets at any time.
+        scratch = Path(tempfile.mkdtemp(prefix="model-")).resolve()
+        self._delete = weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
+        try:
+            with failing_as(InvalidModelError, "TensorFlow cannot load this model"):
+                self._load(path.resolve(), scratch, make_room)
+        except BaseException:
+            self.close()
+            raise
 
     def nbytes(self) -> int:
         return self._size
 
     def close(self) -> None:
+        if self._executor:
+            with suppress(AttributeError, OutboardError):  # Loading may not have got that far.
+                self.variables.close()
+            self._executor.close()
+        self._functions.clear()
         self._delete()
 
-    def signature(self, name: str) -> Signature:
-        return choose(self.signatures, name or self.default_signature, "signature")
+    @property
+    def entry_points(self) -> Mapping[str, EntryPoint]:
+        return self._program.entry_points
 
-    def run(self, signature: Signature, inputs: Sequence[Array]) -> list[tuple[str, Array]]:
-        function = self._loaded.signatures[signature.name]
-        with failing_as(ExecutionError, "the model failed"), tf.device(self.device):
-            # Copied, or a variable could come to share memory with a resident tensor.
-            arguments = {
-                spec.name: tf.constant(array.copy(), tf.as_dtype(array.dtype))
-                for spec, array in zip(signature.inputs, inputs, strict=True)
-            }
-            results = function(**arguments)
-            return [(spec.name, _to_numpy(results[spec.name])) for spec in signature.outputs]
+    def entry_point(self, signature: str) -> EntryPoint:
+        return choose(self.entry_points, signature or self.default_signature, "signature")
 
+    def function(self, entry: EntryPoint) -> Function:
+        """Built on first use, since a model may have many signatures."""
+        if entry.name not in self._functions:
+            assert self._executor
+            feeds = {port.tensor: tf.TensorSpec(None, port.dtype) for port in entry.inputs}
+            for port in entry.inputs:
+                if not port.spec.unknown_rank:
+                    shape = [None if size < 0 else size for size in port.spec.shape]
+                    feeds[port.tensor] = tf.TensorSpec(shape, port.dtype)
+            if len(feeds) < len(entry.inputs):
+                raise InvalidModelError(f"signature {entry.name!r} feeds one tensor twice")
+            with failing_as(InvalidModelError, f"signature {entry.name!r} is not a valid graph"):
+                function = self._executor.compile(feeds, entry.fetches, xla=self._options.xla)
+            self._functions[entry.name] = function
+        return self._functions[entry.name]
 
-def _to_numpy(tensor: Any) -> Array:
-    if isinstance(tensor, tf.SparseTensor):
-        tensor = tf.sparse.to_dense(tf.sparse.reorder(tensor))
-    return np.asarray(tensor.numpy(), object if tensor.dtype == tf.string else None)
+    def save(self, folder: Path) -> None:
+        """Fill an empty folder with the SavedModel, as it came but for its variables' values."""
+        if self.variables.specs and not self._program.saver:
+            raise UnsupportedError("the model has variables and no saver, so it cannot be saved")
+        for name in ("assets", "assets.extra"):
+            if (self._folder / name).is_dir():
+                shutil.copytree(self._folder / name, folder / name)
+        meta_graph = formats.read_graph(self._folder, self._options.selection.tags)
+        if self._options.clear_devices:
+            for node in graphs.every_node(meta_graph.graph_def):
+                node.device = ""
+        formats.write_graph(folder, meta_graph)
+        self._save_variables(folder)
 
+    @contextmanager
+    def copy(
+        self, entry: EntryPoint, device: str = "", shapes: Mapping[str, Sequence[int]] | None = None
+    ) -> Iterator[Path]:
+        """A temporary SavedModel of one signature, with nothing in it that was not screened."""
+        with tempfile.TemporaryDirectory(prefix="copy-") as name:
+            formats.write_graph(Path(name), snapshot.of(self._program, entry, device, shapes or {}))
+            self._save_variables(Path(name))
+            yield Path(name)
 
-def _specs(tensors: Mapping[str, Any]) -> list[TensorSpec]:
-    specs = []
-    for name, tensor in sorted(tensors.items()):
-        spec = TensorSpec(name=name, unknown_rank=tensor.shape.rank is None)
-        if not spec.unknown_rank:
-            spec.shape.extend(-1 if size is None else size for size in tensor.shape.as_list())
-        with suppress(UnsupportedError):  # Other signatures may still be usable.
-            spec.dtype = dtype_named(tensor.dtype.name)
-        specs.append(spec)
-    return specs
+    def _load(self, path: Path, scratch: Path, make_room: MakeRoom) -> None:
+        selection = self._options.selection
+        source = formats.locate(path, scratch, selection, make_room)
+        if source.format != "GraphDef" and (selection.inputs or selection.outputs):
+            raise InvalidArgumentError("only a frozen GraphDef takes names of inputs and outputs")
+        self.format, self._folder = source.format, source.folder
+        self._size = formats.size_of(source.folder)
+        make_room(self._size)
+        meta_graph = formats.read_graph(source.folder, selection.tags)
+        program = Program(meta_graph, source.folder, source.order, self._options.clear_devices)
+        self._program = program
+        has_checkpoint = (source.folder / CHECKPOINT).with_suffix(".index").is_file()
+        if program.saver and program.variables and not has_checkpoint:
+            raise InvalidModelError(
+                f"the SavedModel has variables and no {CHECKPOINT}.index; send its whole folder"
+            )
+        if not has_checkpoint:
+            program.saver = None
+        self._executor = Executor(program, self.device)
+        try:
+            if program.saver:
+                self._run_saver(program.saver.restore_op_name, source.folder)
+            self._executor.compile({}, program.initializers)([])
+        except ExecutionError as error:
+            message = f"the model cannot be initialized: {error.message}"
+            raise InvalidModelError(message, error.metadata) from None
+        self.variables = Variables(program.variables, self._executor)
+        only = len(self.entry_points) == 1
+        self.default_signature = next(iter(self.entry_points)) if only else _DEFAULT_SIGNATURE
+        if self.default_signature in self.entry_points:
+            self.function(self.entry_point(""))
+
+    def _save_variables(self, folder: Path) -> None:
+        if self._program.saver:
+            (folder / CHECKPOINT).parent.mkdir()
+            with failing_as(InvalidModelError, "the model's saver is not a valid graph"):
+                self._run_saver(self._program.saver.save_tensor_name, folder)
+
+    def _run_saver(self, op: str, folder: Path) -> None:
+        assert self._executor
+        assert self._program.saver
+        prefix = graphs.full_name(self._program.saver.filename_tensor_name)
+        feeds = {prefix: tf.TensorSpec([], tf.string)}
+        function = self._executor.compile(feeds, [f"^{graphs.node_of(op)}"])
+        function([tf.constant(str(folder / CHECKPOINT))])

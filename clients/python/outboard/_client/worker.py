@@ -12,7 +12,7 @@ from outboard._client.operands import Operands, batch_budget, fetch_named
 from outboard._client.operation import M, Remote, Steps, operation
 from outboard._client.resource import Resource
 from outboard._client.tensor import Tensor, as_dims, checked_arguments
-from outboard.v1 import handle_pb2, tensor_pb2, worker_pb2
+from outboard.v1 import device_pb2, handle_pb2, tensor_pb2, worker_pb2
 from outboard.wire.tensors import Array, DataTypeCode, dtype_code, dtype_named
 
 
@@ -33,6 +33,18 @@ class Worker(Remote[M]):
             worker_pb2.GetStatusRequest()
         )
         return reply
+
+    @operation
+    def devices(self) -> Steps[list[device_pb2.Device]]:
+        """The lease's devices, CPUs first. Each has a ``name``, a ``gpu_id`` and memory figures."""
+        reply: device_pb2.ListDevicesResponse = yield device_pb2.ListDevicesRequest()
+        return list(reply.devices)
+
+    @operation
+    def why_no_gpu(self) -> Steps[list[str]]:
+        """Every cause of there being no GPU among ``devices``. Empty when there is one."""
+        reply: device_pb2.ListDevicesResponse = yield device_pb2.ListDevicesRequest()
+        return list(reply.why_no_gpu)
 
     @operation
     def tensor(self, value: Any) -> Steps[Tensor[M]]:

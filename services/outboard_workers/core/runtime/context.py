@@ -1,5 +1,6 @@
 """What an operation is given beside its request: the lease's handles, and tensors in and out."""
 
+import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ import numpy as np
 
 from outboard import wire
 from outboard.errors import CancelledError, InvalidArgumentError
+from outboard.v1.device_pb2 import Device, ListDevicesResponse
 from outboard.v1.tensor_pb2 import DATA_TYPE_UNSPECIFIED, Tensor
 from outboard.v1.transfer_pb2 import File
 from outboard.wire import tensors
@@ -20,6 +22,10 @@ from outboard_workers.core.runtime.residents import ResidentTensor, StoredFile, 
 from outboard_workers.core.spec import WorkerSpec
 
 
+def _host_only(host: Device) -> ListDevicesResponse:
+    return ListDevicesResponse(devices=[host], why_no_gpu=["this worker runs models on the CPU"])
+
+
 @dataclass(frozen=True)
 class Runtime:
     """Each worker's ``service`` module has one, called ``RUNTIME``."""
@@ -30,6 +36,8 @@ class Runtime:
     start: Callable[[], object] = lambda: None
     #: Makes a resident tensor that takes over an array's memory.
     hold: Callable[[Array], ResidentTensor] = ResidentTensor
+    #: Lists the lease's devices, given the host's CPU with the process's memory figures.
+    devices: Callable[[Device], ListDevicesResponse] = _host_only
 
 
 class Context:
@@ -41,8 +49,13 @@ class Context:
         self._front = front
         self._inline_bytes_left = 0
         self._inline_files: list[StoredFile] = []
+        self._chores: list[Callable[[], None]] = []
+        self._chores_lock = threading.Lock()
+        self._in_call = False
 
     def begin_call(self) -> None:
+        with self._chores_lock:
+            self._in_call = True
         self._inline_bytes_left = wire.INLINE_BYTES
         self.handles.issued_in_call = []
 
@@ -50,6 +63,25 @@ class Context:
         self.handles.issued_by_step = None
         while self._inline_files:
             self._inline_files.pop().close()
+        with self._chores_lock:
+            self._do_chores()
+            self._in_call = False
+
+    def defer(self, chore: Callable[[], None]) -> None:
+        """How another thread changes the handle table: at once, or when the running call allows."""
+        with self._chores_lock:
+            self._chores.append(chore)
+            if not self._in_call:
+                self._do_chores()
+
+    def catch_up(self) -> None:
+        """Do what was deferred. An operation calls this while it waits for another thread."""
+        with self._chores_lock:
+            self._do_chores()
+
+    def _do_chores(self) -> None:
+        while self._chores:
+            self._chores.pop()()
 
     def check_cancelled(self) -> None:
         """Long operations call this where they can stop cleanly."""

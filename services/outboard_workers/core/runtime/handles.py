@@ -41,6 +41,7 @@ class _Record:
     nbytes: int
     ids: set[int] = field(default_factory=set)
     dependents: set[Held] = field(default_factory=set)
+    pinned: bool = False
 
 
 class HandleTable:
@@ -77,19 +78,21 @@ class HandleTable:
                 f"the lease already has its {self._limits.max_handles} handles; release some, "
                 "or raise max_handles"
             )
-        if held not in self._records:
-            nbytes = held.nbytes()
-            if nbytes:
-                self.make_room(nbytes)
-            self._records[held] = _Record(nbytes)
-            self._charge(nbytes)
-            for parent in held.parents:
-                self._records[parent].dependents.add(held)
+        self._admit(held)
         issued, self._next_id = self._next_id, self._next_id + 1
         self._objects[issued] = held
         self._records[held].ids.add(issued)
         self.issued_in_call.append(issued)
         return Handle(id=issued)
+
+    def pin(self, held: Held) -> None:
+        """Keep an object and its parents until ``unpin``, though no handle names them."""
+        self._admit(held)
+        self._records[held].pinned = True
+
+    def unpin(self, held: Held) -> None:
+        self._records[held].pinned = False
+        self._free_if_unused(held)
 
     def get(self, handle: Handle, kind: type[HeldT]) -> HeldT:
         issued = self.resolve(handle)
@@ -143,6 +146,16 @@ class HandleTable:
         self._charge(nbytes - record.nbytes)
         record.nbytes = nbytes
 
+    def _admit(self, held: Held) -> None:
+        if held not in self._records:
+            nbytes = held.nbytes()
+            if nbytes:
+                self.make_room(nbytes)
+            self._records[held] = _Record(nbytes)
+            self._charge(nbytes)
+            for parent in held.parents:
+                self._records[parent].dependents.add(held)
+
     def _charge(self, nbytes: int) -> None:
         self.live_bytes += nbytes
         self.peak_bytes = max(self.peak_bytes, self.live_bytes)
@@ -152,7 +165,7 @@ class HandleTable:
         while candidates:  # Not recursive: a client may chain any number of views.
             held = candidates.pop()
             record = self._records.get(held)
-            if record and not record.ids and not record.dependents:
+            if record and not (record.ids or record.dependents or record.pinned):
                 del self._records[held]
                 self._charge(-record.nbytes)
                 for parent in held.parents:

@@ -6,59 +6,82 @@ isort:skip_file
 import builtins
 import collections.abc
 import google.protobuf.descriptor
+import google.protobuf.duration_pb2
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import outboard.v1.handle_pb2
 import outboard.v1.tensor_pb2
 import outboard.v1.transfer_pb2
+import sys
 import typing
+
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
-@typing.final
-class Device(google.protobuf.message.Message):
-    """Device is one of TensorFlow's logical devices."""
+class _Quantization:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+class _QuantizationEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Quantization.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    QUANTIZATION_UNSPECIFIED: _Quantization.ValueType  # 0
+    """None: the model's own types."""
+    QUANTIZATION_FLOAT16: _Quantization.ValueType  # 1
+    """Weights are stored as float16."""
+    QUANTIZATION_DYNAMIC_RANGE: _Quantization.ValueType  # 2
+    """Weights are stored as int8, and activations are quantized as the model runs."""
+    QUANTIZATION_INT8: _Quantization.ValueType  # 3
+    """Weights and activations are int8, with ranges calibrated on the samples. An
+    op that has no int8 kernel stays in floating point.
+    """
 
-    NAME_FIELD_NUMBER: builtins.int
-    TYPE_FIELD_NUMBER: builtins.int
-    GPU_ID_FIELD_NUMBER: builtins.int
-    name: builtins.str
-    """Such as "/device:CPU:0"."""
-    type: builtins.str
-    """"CPU" or "GPU"."""
-    gpu_id: builtins.int
-    """The index of a GPU, and -1 for any other device."""
-    def __init__(
-        self,
-        *,
-        name: builtins.str = ...,
-        type: builtins.str = ...,
-        gpu_id: builtins.int = ...,
-    ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["gpu_id", b"gpu_id", "name", b"name", "type", b"type"]) -> None: ...
+class Quantization(_Quantization, metaclass=_QuantizationEnumTypeWrapper):
+    """Quantization is what a TFLite model stores and computes in. Its inputs and
+    outputs keep their types.
+    """
 
-global___Device = Device
+QUANTIZATION_UNSPECIFIED: Quantization.ValueType  # 0
+"""None: the model's own types."""
+QUANTIZATION_FLOAT16: Quantization.ValueType  # 1
+"""Weights are stored as float16."""
+QUANTIZATION_DYNAMIC_RANGE: Quantization.ValueType  # 2
+"""Weights are stored as int8, and activations are quantized as the model runs."""
+QUANTIZATION_INT8: Quantization.ValueType  # 3
+"""Weights and activations are int8, with ranges calibrated on the samples. An
+op that has no int8 kernel stays in floating point.
+"""
+global___Quantization = Quantization
 
 @typing.final
 class Signature(google.protobuf.message.Message):
-    """Signature is one entry point of a SavedModel."""
+    """Signature is one entry point of a model. A sparse or ragged tensor appears as
+    its components, such as "y/indices" or "y/0".
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     NAME_FIELD_NUMBER: builtins.int
     INPUTS_FIELD_NUMBER: builtins.int
     OUTPUTS_FIELD_NUMBER: builtins.int
+    OPTIONAL_INPUTS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The key that RunModel takes."""
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.TensorSpec]:
-        """The inputs, sorted by name."""
+        """A SavedModel's are sorted by name, with the optional ones last."""
 
     @property
     def outputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.TensorSpec]:
-        """The outputs, sorted by name."""
+        """A SavedModel's are sorted by name."""
+
+    @property
+    def optional_inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The inputs that have a default value, and may be left out."""
 
     def __init__(
         self,
@@ -66,61 +89,186 @@ class Signature(google.protobuf.message.Message):
         name: builtins.str = ...,
         inputs: collections.abc.Iterable[outboard.v1.tensor_pb2.TensorSpec] | None = ...,
         outputs: collections.abc.Iterable[outboard.v1.tensor_pb2.TensorSpec] | None = ...,
+        optional_inputs: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "name", b"name", "outputs", b"outputs"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "name", b"name", "optional_inputs", b"optional_inputs", "outputs", b"outputs"]) -> None: ...
 
 global___Signature = Signature
 
 @typing.final
-class ListDevicesRequest(google.protobuf.message.Message):
+class Sample(google.protobuf.message.Message):
+    """Sample is the inputs of one call."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    def __init__(
-        self,
-    ) -> None: ...
-
-global___ListDevicesRequest = ListDevicesRequest
-
-@typing.final
-class ListDevicesResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    DEVICES_FIELD_NUMBER: builtins.int
+    INPUTS_FIELD_NUMBER: builtins.int
     @property
-    def devices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Device]:
-        """CPUs first."""
+    def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.Tensor]:
+        """As in RunModelRequest."""
 
     def __init__(
         self,
         *,
-        devices: collections.abc.Iterable[global___Device] | None = ...,
+        inputs: collections.abc.Iterable[outboard.v1.tensor_pb2.Tensor] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["devices", b"devices"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["inputs", b"inputs"]) -> None: ...
 
-global___ListDevicesResponse = ListDevicesResponse
+global___Sample = Sample
+
+@typing.final
+class OpPlacement(google.protobuf.message.Message):
+    """OpPlacement says where one op ran, after TensorFlow's graph optimizations."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    OP_FIELD_NUMBER: builtins.int
+    DEVICE_FIELD_NUMBER: builtins.int
+    TIME_FIELD_NUMBER: builtins.int
+    RUNS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The node's name."""
+    op: builtins.str
+    """Its type, such as "MatMul"."""
+    device: builtins.str
+    """The full name of its device."""
+    runs: builtins.int
+    """How often it ran, which in a loop is more than once."""
+    @property
+    def time(self) -> google.protobuf.duration_pb2.Duration:
+        """The sum over its runs. On a GPU, its kernels' time where TensorFlow can
+        trace them, and otherwise the time to launch them.
+        """
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        op: builtins.str = ...,
+        device: builtins.str = ...,
+        time: google.protobuf.duration_pb2.Duration | None = ...,
+        runs: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["time", b"time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["device", b"device", "name", b"name", "op", b"op", "runs", b"runs", "time", b"time"]) -> None: ...
+
+global___OpPlacement = OpPlacement
+
+@typing.final
+class DeviceCopy(google.protobuf.message.Message):
+    """DeviceCopy is a tensor that crossed from one device to another."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENSOR_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    DESTINATION_FIELD_NUMBER: builtins.int
+    BYTES_FIELD_NUMBER: builtins.int
+    tensor: builtins.str
+    """The node that made the tensor."""
+    source: builtins.str
+    """The full name of the device that it left."""
+    destination: builtins.str
+    """The full name of the device that it went to."""
+    bytes: builtins.int
+    """The sum of its sizes, over every crossing."""
+    def __init__(
+        self,
+        *,
+        tensor: builtins.str = ...,
+        source: builtins.str = ...,
+        destination: builtins.str = ...,
+        bytes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "destination", b"destination", "source", b"source", "tensor", b"tensor"]) -> None: ...
+
+global___DeviceCopy = DeviceCopy
+
+@typing.final
+class OutputError(google.protobuf.message.Message):
+    """OutputError compares one output of a converted model with the original's,
+    over all the samples. A NaN or an infinity that only one has counts as
+    an infinite error.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    MAX_ABSOLUTE_FIELD_NUMBER: builtins.int
+    MEAN_ABSOLUTE_FIELD_NUMBER: builtins.int
+    RELATIVE_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The output's name."""
+    max_absolute: builtins.float
+    """The largest absolute difference. Two strings differ by 0 or 1."""
+    mean_absolute: builtins.float
+    """The mean absolute difference."""
+    relative: builtins.float
+    """The norm of the difference, over the norm of the original."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        max_absolute: builtins.float = ...,
+        mean_absolute: builtins.float = ...,
+        relative: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["max_absolute", b"max_absolute", "mean_absolute", b"mean_absolute", "name", b"name", "relative", b"relative"]) -> None: ...
+
+global___OutputError = OutputError
 
 @typing.final
 class LoadModelRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    ARCHIVE_FIELD_NUMBER: builtins.int
+    FILE_FIELD_NUMBER: builtins.int
     DEVICE_FIELD_NUMBER: builtins.int
+    XLA_FIELD_NUMBER: builtins.int
+    TAGS_FIELD_NUMBER: builtins.int
+    INPUTS_FIELD_NUMBER: builtins.int
+    OUTPUTS_FIELD_NUMBER: builtins.int
+    CLEAR_DEVICES_FIELD_NUMBER: builtins.int
     device: builtins.str
     """A Device.name, or its short form such as "CPU:0" or "GPU:1". Empty: the
     first CPU. One that does not exist fails with DEVICE_NOT_FOUND.
     """
+    xla: builtins.bool
+    """Compile each signature with XLA, when it is first called with a new shape."""
+    clear_devices: builtins.bool
+    """Ignore the devices that the graph pins its ops to. Without this, a pin to a
+    device that does not exist fails with DEVICE_NOT_FOUND.
+    """
     @property
-    def archive(self) -> outboard.v1.transfer_pb2.File:
-        """A zip archive of the SavedModel's folder, at its root or one level down."""
+    def file(self) -> outboard.v1.transfer_pb2.File:
+        """A .keras file, a frozen GraphDef in binary or text form, or a zip or tar
+        archive that holds a SavedModel's folder or one such file.
+        """
+
+    @property
+    def tags(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Which of a SavedModel's graphs. Empty: the only one, or else "serve"."""
+
+    @property
+    def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """A GraphDef's input tensors, such as "x" or "x:0". Empty: its placeholders."""
+
+    @property
+    def outputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """A GraphDef's output tensors. Empty: those that no node consumes."""
 
     def __init__(
         self,
         *,
-        archive: outboard.v1.transfer_pb2.File | None = ...,
+        file: outboard.v1.transfer_pb2.File | None = ...,
         device: builtins.str = ...,
+        xla: builtins.bool = ...,
+        tags: collections.abc.Iterable[builtins.str] | None = ...,
+        inputs: collections.abc.Iterable[builtins.str] | None = ...,
+        outputs: collections.abc.Iterable[builtins.str] | None = ...,
+        clear_devices: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["archive", b"archive"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["archive", b"archive", "device", b"device"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["file", b"file"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["clear_devices", b"clear_devices", "device", b"device", "file", b"file", "inputs", b"inputs", "outputs", b"outputs", "tags", b"tags", "xla", b"xla"]) -> None: ...
 
 global___LoadModelRequest = LoadModelRequest
 
@@ -132,10 +280,14 @@ class LoadModelResponse(google.protobuf.message.Message):
     SIGNATURES_FIELD_NUMBER: builtins.int
     DEVICE_FIELD_NUMBER: builtins.int
     DEFAULT_SIGNATURE_FIELD_NUMBER: builtins.int
+    VARIABLES_FIELD_NUMBER: builtins.int
+    FORMAT_FIELD_NUMBER: builtins.int
     device: builtins.str
     """The full name of the device that it runs on."""
     default_signature: builtins.str
     """"serving_default", or else the name of the only signature."""
+    format: builtins.str
+    """"SavedModel", "GraphDef" or "Keras"."""
     @property
     def model(self) -> outboard.v1.handle_pb2.Handle:
         """The loaded model."""
@@ -144,6 +296,10 @@ class LoadModelResponse(google.protobuf.message.Message):
     def signatures(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Signature]:
         """Its entry points, sorted by name."""
 
+    @property
+    def variables(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.TensorSpec]:
+        """Its variables, in the graph's order."""
+
     def __init__(
         self,
         *,
@@ -151,9 +307,11 @@ class LoadModelResponse(google.protobuf.message.Message):
         signatures: collections.abc.Iterable[global___Signature] | None = ...,
         device: builtins.str = ...,
         default_signature: builtins.str = ...,
+        variables: collections.abc.Iterable[outboard.v1.tensor_pb2.TensorSpec] | None = ...,
+        format: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["default_signature", b"default_signature", "device", b"device", "model", b"model", "signatures", b"signatures"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["default_signature", b"default_signature", "device", b"device", "format", b"format", "model", b"model", "signatures", b"signatures", "variables", b"variables"]) -> None: ...
 
 global___LoadModelResponse = LoadModelResponse
 
@@ -165,8 +323,9 @@ class RunModelRequest(google.protobuf.message.Message):
     INPUTS_FIELD_NUMBER: builtins.int
     KEEP_OUTPUTS_FIELD_NUMBER: builtins.int
     SIGNATURE_FIELD_NUMBER: builtins.int
+    STREAM_FIELD_NUMBER: builtins.int
     keep_outputs: builtins.bool
-    """Return the outputs by handle."""
+    """Leave the outputs on the model's device, and return them by handle."""
     signature: builtins.str
     """Empty: the model's default_signature."""
     @property
@@ -177,6 +336,12 @@ class RunModelRequest(google.protobuf.message.Message):
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.Tensor]:
         """One tensor for each input of the signature."""
 
+    @property
+    def stream(self) -> outboard.v1.handle_pb2.Handle:
+        """Queue the call on this stream of the model's device, and return pending
+        tensors at once.
+        """
+
     def __init__(
         self,
         *,
@@ -184,9 +349,10 @@ class RunModelRequest(google.protobuf.message.Message):
         inputs: collections.abc.Iterable[outboard.v1.tensor_pb2.Tensor] | None = ...,
         keep_outputs: builtins.bool = ...,
         signature: builtins.str = ...,
+        stream: outboard.v1.handle_pb2.Handle | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "keep_outputs", b"keep_outputs", "model", b"model", "signature", b"signature"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model", "stream", b"stream"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "keep_outputs", b"keep_outputs", "model", b"model", "signature", b"signature", "stream", b"stream"]) -> None: ...
 
 global___RunModelRequest = RunModelRequest
 
@@ -207,3 +373,248 @@ class RunModelResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["outputs", b"outputs"]) -> None: ...
 
 global___RunModelResponse = RunModelResponse
+
+@typing.final
+class ReadVariablesRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    NAMES_FIELD_NUMBER: builtins.int
+    @property
+    def model(self) -> outboard.v1.handle_pb2.Handle:
+        """A model from LoadModel."""
+
+    @property
+    def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Empty: all."""
+
+    def __init__(
+        self,
+        *,
+        model: outboard.v1.handle_pb2.Handle | None = ...,
+        names: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "names", b"names"]) -> None: ...
+
+global___ReadVariablesRequest = ReadVariablesRequest
+
+@typing.final
+class ReadVariablesResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VALUES_FIELD_NUMBER: builtins.int
+    @property
+    def values(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.Tensor]:
+        """Each has its variable's name."""
+
+    def __init__(
+        self,
+        *,
+        values: collections.abc.Iterable[outboard.v1.tensor_pb2.Tensor] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["values", b"values"]) -> None: ...
+
+global___ReadVariablesResponse = ReadVariablesResponse
+
+@typing.final
+class AssignVariablesRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    VALUES_FIELD_NUMBER: builtins.int
+    @property
+    def model(self) -> outboard.v1.handle_pb2.Handle:
+        """A model from LoadModel."""
+
+    @property
+    def values(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.Tensor]:
+        """Each has its variable's name, type and shape."""
+
+    def __init__(
+        self,
+        *,
+        model: outboard.v1.handle_pb2.Handle | None = ...,
+        values: collections.abc.Iterable[outboard.v1.tensor_pb2.Tensor] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "values", b"values"]) -> None: ...
+
+global___AssignVariablesRequest = AssignVariablesRequest
+
+@typing.final
+class AssignVariablesResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___AssignVariablesResponse = AssignVariablesResponse
+
+@typing.final
+class SaveModelRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    @property
+    def model(self) -> outboard.v1.handle_pb2.Handle:
+        """A model from LoadModel."""
+
+    def __init__(
+        self,
+        *,
+        model: outboard.v1.handle_pb2.Handle | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model"]) -> None: ...
+
+global___SaveModelRequest = SaveModelRequest
+
+@typing.final
+class SaveModelResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ARCHIVE_FIELD_NUMBER: builtins.int
+    @property
+    def archive(self) -> outboard.v1.transfer_pb2.File:
+        """A zip archive of the SavedModel's folder, which LoadModel takes."""
+
+    def __init__(
+        self,
+        *,
+        archive: outboard.v1.transfer_pb2.File | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["archive", b"archive"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["archive", b"archive"]) -> None: ...
+
+global___SaveModelResponse = SaveModelResponse
+
+@typing.final
+class ReportPlacementRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    INPUTS_FIELD_NUMBER: builtins.int
+    SIGNATURE_FIELD_NUMBER: builtins.int
+    signature: builtins.str
+    """Empty: the model's default_signature."""
+    @property
+    def model(self) -> outboard.v1.handle_pb2.Handle:
+        """A model from LoadModel."""
+
+    @property
+    def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.Tensor]:
+        """As in RunModelRequest. Empty: made-up values, with 1 for each free size."""
+
+    def __init__(
+        self,
+        *,
+        model: outboard.v1.handle_pb2.Handle | None = ...,
+        inputs: collections.abc.Iterable[outboard.v1.tensor_pb2.Tensor] | None = ...,
+        signature: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "model", b"model", "signature", b"signature"]) -> None: ...
+
+global___ReportPlacementRequest = ReportPlacementRequest
+
+@typing.final
+class ReportPlacementResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OPS_FIELD_NUMBER: builtins.int
+    COPIES_FIELD_NUMBER: builtins.int
+    @property
+    def ops(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___OpPlacement]:
+        """In the order in which they started."""
+
+    @property
+    def copies(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DeviceCopy]:
+        """Feeding the inputs and fetching the outputs, on the first CPU, count too."""
+
+    def __init__(
+        self,
+        *,
+        ops: collections.abc.Iterable[global___OpPlacement] | None = ...,
+        copies: collections.abc.Iterable[global___DeviceCopy] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["copies", b"copies", "ops", b"ops"]) -> None: ...
+
+global___ReportPlacementResponse = ReportPlacementResponse
+
+@typing.final
+class ConvertToTfLiteRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    SIGNATURE_FIELD_NUMBER: builtins.int
+    QUANTIZATION_FIELD_NUMBER: builtins.int
+    SAMPLES_FIELD_NUMBER: builtins.int
+    INPUT_SHAPES_FIELD_NUMBER: builtins.int
+    signature: builtins.str
+    """Empty: the model's default_signature."""
+    quantization: global___Quantization.ValueType
+    """How to shrink it."""
+    @property
+    def model(self) -> outboard.v1.handle_pb2.Handle:
+        """A model from LoadModel."""
+
+    @property
+    def samples(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Sample]:
+        """Typical inputs, to calibrate on and to measure the error with. INT8 needs
+        some. Otherwise, with none, the error is measured on made-up values.
+        """
+
+    @property
+    def input_shapes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.TensorSpec]:
+        """Fixes the free sizes of the inputs that these name. Only `name` and `shape`
+        are read. A recurrent layer converts only with a fixed batch size.
+        """
+
+    def __init__(
+        self,
+        *,
+        model: outboard.v1.handle_pb2.Handle | None = ...,
+        signature: builtins.str = ...,
+        quantization: global___Quantization.ValueType = ...,
+        samples: collections.abc.Iterable[global___Sample] | None = ...,
+        input_shapes: collections.abc.Iterable[outboard.v1.tensor_pb2.TensorSpec] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["input_shapes", b"input_shapes", "model", b"model", "quantization", b"quantization", "samples", b"samples", "signature", b"signature"]) -> None: ...
+
+global___ConvertToTfLiteRequest = ConvertToTfLiteRequest
+
+@typing.final
+class ConvertToTfLiteResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FILE_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    ERRORS_FIELD_NUMBER: builtins.int
+    NOT_MEASURED_FIELD_NUMBER: builtins.int
+    size: builtins.int
+    """Its length in bytes."""
+    not_measured: builtins.str
+    """Why there are no errors: the model did not run on made-up values."""
+    @property
+    def file(self) -> outboard.v1.transfer_pb2.File:
+        """The .tflite file, which uses TFLite's own ops alone."""
+
+    @property
+    def errors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___OutputError]:
+        """One for each output, unless `not_measured` is set."""
+
+    def __init__(
+        self,
+        *,
+        file: outboard.v1.transfer_pb2.File | None = ...,
+        size: builtins.int = ...,
+        errors: collections.abc.Iterable[global___OutputError] | None = ...,
+        not_measured: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["file", b"file"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["errors", b"errors", "file", b"file", "not_measured", b"not_measured", "size", b"size"]) -> None: ...
+
+global___ConvertToTfLiteResponse = ConvertToTfLiteResponse

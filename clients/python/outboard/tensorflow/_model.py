@@ -1,0 +1,192 @@
+"""A loaded model: running it, its variables, its placement and its conversion."""
+
+import secrets
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from outboard._client import transfer
+from outboard._client.arrays import Spec, specs
+from outboard._client.files import FilePath
+from outboard._client.operands import Operands, fetch_named
+from outboard._client.operation import Driver, M, Steps, operation
+from outboard._client.tensor import as_dims, as_names, checked_arguments
+from outboard._client.worker import Runnable
+from outboard.errors import InvalidArgumentError
+from outboard.tensorflow._tensors import DeviceTensor
+from outboard.tensorflow.v1 import tensorflow_pb2 as pb
+from outboard.wire.tensors import Array
+
+QUANTIZATIONS = {
+    "float16": pb.QUANTIZATION_FLOAT16,
+    "dynamic": pb.QUANTIZATION_DYNAMIC_RANGE,
+    "int8": pb.QUANTIZATION_INT8,
+}
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[Spec, ...]
+    outputs: tuple[Spec, ...]
+    #: The inputs that have a default value.
+    optional_inputs: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class PlacedOp:
+    name: str
+    op: str
+    device: str
+    #: The sum over its runs.
+    seconds: float
+    runs: int
+
+
+@dataclass(frozen=True)
+class Placement:
+    ops: tuple[PlacedOp, ...]
+    #: Each has its ``tensor``, ``source``, ``destination`` and ``bytes``.
+    copies: tuple[pb.DeviceCopy, ...]
+
+
+@dataclass(frozen=True)
+class Conversion:
+    #: The length of the .tflite file.
+    size: int
+    #: By output name. Each has ``max_absolute``, ``mean_absolute`` and ``relative``.
+    errors: dict[str, pb.OutputError]
+    #: Why there are no errors, if there are none.
+    not_measured: str
+
+
+class Model(Runnable[M]):
+    def __init__(self, driver: Driver, loaded: pb.LoadModelResponse) -> None:
+        super().__init__(driver, loaded.model)
+        self.format = loaded.format
+        self.device = loaded.device
+        self.default_signature = loaded.default_signature
+        self.signatures = {
+            each.name: Signature(
+                specs(each.inputs), specs(each.outputs), tuple(each.optional_inputs)
+            )
+            for each in loaded.signatures
+        }
+        self.variables = specs(loaded.variables)
+
+    @operation
+    def run(self, inputs: Any = None, *, signature: str = "") -> Steps[dict[str, Array]]:
+        """Run on an array, or a dict of arrays by input name. Returns the outputs by name.
+
+        The default signature is "serving_default", or else the model's only one.
+        """
+        return self._run(pb.RunModelRequest, {} if inputs is None else inputs, signature=signature)
+
+    @operation
+    def run_resident(
+        self, inputs: Any = None, *, signature: str = ""
+    ) -> Steps[dict[str, DeviceTensor[M]]]:
+        """Like ``run``, but the outputs stay on the model's device."""
+        fields = {"signature": signature, "keep_outputs": True}
+        outputs = yield from self._outputs(
+            pb.RunModelRequest, {} if inputs is None else inputs, fields
+        )
+        device = getattr(self, "device", "")  # A batch's stand-in has no attributes.
+        return {each.name: DeviceTensor(self._driver, each, device) for each in outputs}
+
+    @operation
+    def read_variables(self, names: str | Iterable[str] = ()) -> Steps[dict[str, Array]]:
+        """The current values of those named, or of all."""
+        with checked_arguments():
+            request = pb.ReadVariablesRequest(model=self._handle, names=as_names(names))
+        reply: pb.ReadVariablesResponse = yield request
+        return fetch_named(self._driver.lease, reply.values)
+
+    @operation
+    def assign_variables(self, values: Mapping[str, Any]) -> Steps[None]:
+        """Set variables from arrays or resident tensors. If one does not fit, none is set."""
+        with Operands(self._driver) as operands:
+            yield pb.AssignVariablesRequest(model=self._handle, values=operands.inputs(values))
+
+    @operation
+    def save(self, path: FilePath) -> Steps[None]:
+        """Write a SavedModel with the variables as they are now: a .zip, or else a new folder."""
+        target = Path(path)
+        if not (zipped := target.suffix.lower() == ".zip") and _is_occupied(target):
+            raise InvalidArgumentError(f"{target} exists; name a new folder, or a .zip file")
+        reply: pb.SaveModelResponse = yield pb.SaveModelRequest(model=self._handle)
+        if zipped:
+            transfer.save_file(self._driver.lease, reply.archive, target)
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            transfer.save_file(self._driver.lease, reply.archive, Path(scratch, "model.zip"))
+            _extract(Path(scratch, "model.zip"), target.resolve())
+
+    @operation
+    def placement(self, inputs: Any = None, *, signature: str = "") -> Steps[Placement]:
+        """Trace one call on a copy of the model. With no inputs, the worker makes some up."""
+        with Operands(self._driver) as operands:
+            tensors = [] if inputs is None else operands.inputs(inputs)
+            with checked_arguments():
+                request = pb.ReportPlacementRequest(
+                    model=self._handle, inputs=tensors, signature=signature
+                )
+            reply: pb.ReportPlacementResponse = yield request
+        ops = (
+            PlacedOp(o.name, o.op, o.device, o.time.ToNanoseconds() / 1e9, o.runs)
+            for o in reply.ops
+        )
+        return Placement(tuple(ops), tuple(reply.copies))
+
+    @operation
+    def to_tflite(
+        self,
+        path: FilePath,
+        *,
+        quantize: Literal["float16", "dynamic", "int8"] | None = None,
+        samples: Iterable[Any] = (),
+        signature: str = "",
+        input_shapes: Mapping[str, Sequence[int]] | None = None,
+    ) -> Steps[Conversion]:
+        """Write a .tflite file, and report how far its outputs are from the model's.
+
+        Each of the ``samples`` is one call's inputs, as ``run`` takes them. "int8" calibrates on
+        them. ``input_shapes`` fixes the free sizes of inputs.
+        """
+        if quantize is not None and quantize not in QUANTIZATIONS:
+            known = ", ".join(QUANTIZATIONS)
+            raise InvalidArgumentError(f"there is no quantization {quantize!r}; use {known}")
+        if isinstance(samples, Mapping) or hasattr(samples, "shape"):
+            samples = [samples]
+        with Operands(self._driver) as operands, checked_arguments():
+            request = pb.ConvertToTfLiteRequest(
+                model=self._handle,
+                signature=signature,
+                quantization=QUANTIZATIONS.get(quantize or "", pb.QUANTIZATION_UNSPECIFIED),
+                samples=[pb.Sample(inputs=operands.inputs(each)) for each in samples],
+            )
+            for name, shape in (input_shapes or {}).items():
+                request.input_shapes.add(name=name, shape=as_dims(shape))
+            reply: pb.ConvertToTfLiteResponse = yield request
+        transfer.save_file(self._driver.lease, reply.file, path)
+        return Conversion(reply.size, {e.name: e for e in reply.errors}, reply.not_measured)
+
+
+def _is_occupied(path: Path) -> bool:
+    return path.is_file() or (path.is_dir() and any(path.iterdir()))
+
+
+def _extract(archive: Path, folder: Path) -> None:
+    """The folder appears whole or not at all."""
+    partial = folder.with_name(f".{folder.name[:100]}.{secrets.token_hex(4)}.partial")
+    try:
+        with zipfile.ZipFile(archive) as members:
+            members.extractall(partial)
+        partial.replace(folder)
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot write {folder}: {error.strerror}") from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

@@ -1,0 +1,73 @@
+"""Arrays and specs, to and from TensorFlow's."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from outboard.errors import UnsupportedError
+from outboard.v1.tensor_pb2 import TensorSpec
+from outboard.wire.tensors import Array, DataTypeCode, dtype_named, numpy_dtype
+from outboard_workers.core.runtime.residents import footprint
+from outboard_workers.tensorflow.failures import op_failure
+
+EagerTensor: TypeAlias = Any
+
+
+@cache
+def code_of(dtype: Any) -> DataTypeCode:
+    return dtype_named(tf.as_dtype(dtype).base_dtype.name)
+
+
+def to_tensor(array: Array) -> EagerTensor:
+    """A tensor on the host, which may share the array's memory."""
+    try:
+        return tf.convert_to_tensor(array, _tensorflow_type(array.dtype))
+    except tf.errors.OpError as error:
+        raise op_failure(error, "Const") from None
+
+
+def to_numpy(tensor: EagerTensor) -> Array:
+    value = tensor.numpy()
+    return np.asarray(value, object if isinstance(value, bytes) else None)
+
+
+def size_of(tensor: EagerTensor) -> int:
+    if tensor.dtype == tf.string:
+        return footprint(to_numpy(tensor))
+    return int(tensor.shape.num_elements() * tensor.dtype.size)
+
+
+def describe(name: str, dtype: Any, shape: Any) -> TensorSpec:
+    shape = tf.TensorShape(shape)
+    spec = TensorSpec(name=name, unknown_rank=shape.rank is None)
+    if not spec.unknown_rank:
+        spec.shape.extend(-1 if size is None else size for size in shape.as_list())
+    with suppress(UnsupportedError):  # The model's other signatures may still be usable.
+        spec.dtype = code_of(dtype)
+    return spec
+
+
+def made_up(specs: Sequence[TensorSpec]) -> list[Array]:
+    """Inputs that most models accept, and the same ones each time."""
+    random, arrays = np.random.default_rng(0), []
+    for spec in specs:
+        dtype, shape = numpy_dtype(spec.dtype), [1 if size < 0 else size for size in spec.shape]
+        if dtype.hasobject:
+            arrays.append(np.full(shape, b"", object))
+        elif dtype.kind in "biu":  # They may be indices.
+            arrays.append(random.integers(2, size=shape).astype(dtype))
+        else:
+            arrays.append(random.random(shape).astype(dtype))
+    return arrays
+
+
+@cache
+def _tensorflow_type(dtype: np.dtype[Any]) -> Any:
+    try:
+        return tf.as_dtype(dtype)
+    except TypeError:
+        raise UnsupportedError(f"TensorFlow has no {dtype.name}") from None

@@ -1,0 +1,1 @@
+"""The operations of outboard.tensorflow.v1."""

@@ -1,0 +1,170 @@
+"""TensorFlowService."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from outboard.errors import ExecutionError, InvalidArgumentError, OutboardError, UnsupportedError
+from outboard.tensorflow.v1 import tensorflow_pb2 as pb
+from outboard.v1.tensor_pb2 import Tensor, TensorSpec
+from outboard.wire import tensors
+from outboard.wire.tensors import Array
+from outboard_workers.core.runtime.context import Context
+from outboard_workers.core.runtime.inputs import check_shape, choose, match_inputs
+from outboard_workers.core.runtime.operations import failing_as, operation
+from outboard_workers.core.runtime.residents import StoredFile
+from outboard_workers.tensorflow import archive, lite, placement, snapshot
+from outboard_workers.tensorflow.arrays import EagerTensor, made_up, to_numpy
+from outboard_workers.tensorflow.dispatch import Job, check_same_device, dispatch, stream_of
+from outboard_workers.tensorflow.formats import Selection
+from outboard_workers.tensorflow.model import Model, Options
+from outboard_workers.tensorflow.program import EntryPoint
+from outboard_workers.tensorflow.resident import operand
+
+
+@operation
+def load_model(request: pb.LoadModelRequest, context: Context) -> pb.LoadModelResponse:
+    selection = Selection(list(request.tags), list(request.inputs), list(request.outputs))
+    options = Options(request.device, request.xla, request.clear_devices, selection)
+    model = Model(context.file(request.file), options, context.handles.make_room)
+    try:
+        handle = context.handles.add(model)
+    except OutboardError:
+        model.close()
+        raise
+    return pb.LoadModelResponse(
+        model=handle,
+        signatures=[entry.describe() for entry in model.entry_points.values()],
+        device=model.device,
+        default_signature=model.default_signature,
+        variables=model.variables.specs.values(),
+        format=model.format,
+    )
+
+
+@operation
+def run_model(request: pb.RunModelRequest, context: Context) -> pb.RunModelResponse:
+    model, stream = context.handles.get(request.model, Model), stream_of(request, context)
+    check_same_device(stream, model.device, "the model")
+    entry = model.entry_point(request.signature)
+    function, operands = model.function(entry), []
+    for port, tensor in zip(entry.inputs, _match(entry, request.inputs), strict=True):
+        operands.append(operand(tensor, context, f"input {port.spec.name!r}", port.spec.dtype))
+        if stream and not operands[-1].resident:  # A pending tensor has no shape to check yet.
+            check_shape(port.spec, operands[-1].get().shape)
+
+    def compute(inputs: Sequence[EagerTensor]) -> Sequence[EagerTensor]:
+        for port, tensor in zip(entry.inputs, inputs, strict=True):
+            check_shape(port.spec, tensor.shape.as_list())
+        return function(inputs)
+
+    job = Job(compute, operands, [port.spec for port in entry.outputs], model.device, [model])
+    return pb.RunModelResponse(outputs=dispatch(job, stream, context, request.keep_outputs))
+
+
+@operation
+def read_variables(request: pb.ReadVariablesRequest, context: Context) -> pb.ReadVariablesResponse:
+    variables = context.handles.get(request.model, Model).variables
+    names = [choose(variables.specs, n, "variable").name for n in request.names or variables.specs]
+    values = zip(names, map(to_numpy, variables.read(names)), strict=True)
+    return pb.ReadVariablesResponse(values=context.results(values))
+
+
+@operation
+def assign_variables(
+    request: pb.AssignVariablesRequest, context: Context
+) -> pb.AssignVariablesResponse:
+    variables, values = context.handles.get(request.model, Model).variables, {}
+    for tensor in request.values:
+        spec = choose(variables.specs, tensor.name, "variable")
+        if spec.name in values:
+            raise InvalidArgumentError(f"variable {spec.name!r} is given twice")
+        values[spec.name] = operand(tensor, context, f"variable {spec.name!r}", spec.dtype).get()
+        check_shape(spec, values[spec.name].shape.as_list())
+    variables.assign(values)
+    return pb.AssignVariablesResponse()
+
+
+@operation
+def save_model(request: pb.SaveModelRequest, context: Context) -> pb.SaveModelResponse:
+    model = context.handles.get(request.model, Model)
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(Path(folder))
+        archive.pack(Path(folder), (stored := StoredFile()).path)
+    return pb.SaveModelResponse(archive=context.file_result(stored))
+
+
+@operation
+def report_placement(
+    request: pb.ReportPlacementRequest, context: Context
+) -> pb.ReportPlacementResponse:
+    model = context.handles.get(request.model, Model)
+    entry = model.entry_point(request.signature)
+    specs = [port.spec for port in entry.inputs]
+    inputs = _sample(entry, specs, request.inputs, context) if request.inputs else _invent(specs)
+    with (
+        failing_as(ExecutionError, "the model cannot be traced"),
+        model.copy(entry, model.device) as folder,
+        snapshot.opened(folder, entry.name) as session,
+    ):
+        return placement.trace(session, inputs, entry.targets)
+
+
+@operation
+def convert_to_tflite(
+    request: pb.ConvertToTfLiteRequest, context: Context
+) -> pb.ConvertToTfLiteResponse:
+    model = context.handles.get(request.model, Model)
+    entry = model.entry_point(request.signature)
+    if entry.targets:
+        raise UnsupportedError(f"TFLite cannot run an op for its effect, as {entry.name!r} does")
+    specs = {port.spec.name: port.spec for port in entry.inputs}
+    for fixed in request.input_shapes:
+        spec = choose(specs, fixed.name, "input")
+        tensors.element_count(fixed.shape)  # Refuses a negative size.
+        check_shape(spec, fixed.shape)
+        specs[spec.name] = TensorSpec(name=spec.name, dtype=spec.dtype, shape=fixed.shape)
+    inputs = list(specs.values())
+    samples = [_sample(entry, inputs, each.inputs, context) for each in request.samples]
+    response = pb.ConvertToTfLiteResponse()
+    with model.copy(entry, shapes={each.name: each.shape for each in request.input_shapes}) as copy:
+        converted = lite.convert(copy, entry.name, request.quantization, samples)
+        try:
+            with failing_as(ExecutionError, "the model failed"):
+                errors = lite.compare(copy, entry.name, converted, samples or [_invent(inputs)])
+            response.errors.extend(errors[port.spec.name] for port in entry.outputs)
+        except ExecutionError as error:
+            if samples:
+                raise
+            response.not_measured = f"on made-up inputs, {error.message}; give samples"
+    response.size = len(converted)
+    response.file.CopyFrom(context.file_result(StoredFile([converted])))
+    return response
+
+
+def _match(entry: EntryPoint, given: Sequence[Tensor]) -> list[Tensor]:
+    """The tensors in the order of the signature's inputs, with defaults for those left out."""
+    specs = [port.spec for port in entry.inputs]
+    if entry.defaults:
+        named = {t.name or (specs[i].name if i < len(specs) else "") for i, t in enumerate(given)}
+        given = [*given, *(_by_value(k, v) for k, v in entry.defaults.items() if k not in named)]
+    return match_inputs(specs, given, {name: index for index, name in enumerate(entry.feeds)})
+
+
+def _by_value(name: str, array: Array) -> Tensor:
+    dtype, data = tensors.dtype_code(array.dtype), bytes(tensors.encode(array))
+    return Tensor(name=name, dtype=dtype, shape=array.shape, data=data)
+
+
+def _sample(
+    entry: EntryPoint, specs: Sequence[TensorSpec], given: Sequence[Tensor], context: Context
+) -> dict[str, Array]:
+    arrays = {}
+    for spec, tensor in zip(specs, _match(entry, given), strict=True):
+        arrays[spec.name] = context.array(tensor, spec.dtype, f"input {spec.name!r}")
+        check_shape(spec, arrays[spec.name].shape)
+    return arrays
+
+
+def _invent(specs: Sequence[TensorSpec]) -> dict[str, Array]:
+    return {spec.name: array for spec, array in zip(specs, made_up(specs), strict=True)}

@@ -1,0 +1,87 @@
+"""One signature as a SavedModel of its own, for the tools that need a session or a folder."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from outboard.wire.tensors import Array
+from outboard_workers.tensorflow import formats, graphs, private
+from outboard_workers.tensorflow.failures import graph_failure
+from outboard_workers.tensorflow.program import EntryPoint, Program
+
+_MAIN_OP = "outboard_initialize"
+
+
+def of(
+    program: Program, entry: EntryPoint, device: str, shapes: Mapping[str, Sequence[int]]
+) -> Any:
+    """The MetaGraphDef. With a device, ops that have no pin go there. Without, pins are dropped."""
+    roots, fed = [*entry.fetches, *program.initializers], set(entry.feeds)
+    meta_graph = tf.compat.v1.MetaGraphDef()
+    meta_graph.meta_info_def.tags.append(tf.saved_model.SERVING)
+    if saver := program.saver:
+        meta_graph.saver_def.CopyFrom(saver)
+        roots += [saver.filename_tensor_name, saver.save_tensor_name, saver.restore_op_name]
+    # An input that is not a placeholder brings what computes it, so that the graph is whole.
+    nodes = graphs.needed(program.nodes, [*roots, *fed])
+    graph = meta_graph.graph_def
+    graph.CopyFrom(graphs.subgraph(program.graph, nodes))
+    graph.node.add(name=_MAIN_OP, op="NoOp", input=program.initializers)
+    meta_graph.collection_def["saved_model_main_op"].node_list.value.append(_MAIN_OP)
+    for node in graph.node if device else graphs.every_node(graph):
+        node.device = device and (node.device or device)
+
+    signature, copied = meta_graph.signature_def[entry.name], graphs.by_name(graph.node)
+    for side, ports in ((signature.inputs, entry.inputs), (signature.outputs, entry.outputs)):
+        for port in ports:
+            info = side[port.spec.name]
+            info.name, info.dtype = port.tensor, port.dtype
+            info.tensor_shape.unknown_rank = port.spec.unknown_rank
+            for size in port.spec.shape:
+                info.tensor_shape.dim.add(size=size)
+    for name, sizes in shapes.items():
+        info, shape = signature.inputs[name], tf.TensorShape(sizes).as_proto()
+        info.tensor_shape.CopyFrom(shape)
+        node = copied[graphs.node_of(info.name)]
+        if node.op.startswith("Placeholder"):
+            node.attr["shape"].shape.CopyFrom(shape)
+            node.attr.pop("_output_shapes", None)
+    return meta_graph
+
+
+@dataclass(frozen=True)
+class Session:
+    """A signature of a trusted SavedModel, with variables of its own."""
+
+    session: Any
+    signature: Any
+    ops: Mapping[str, str]
+
+    def run(
+        self, inputs: Mapping[str, Array], targets: Sequence[str] = (), **tracing: Any
+    ) -> dict[str, Any]:
+        feeds = {self.signature.inputs[name].name: array for name, array in inputs.items()}
+        fetches = {name: info.name for name, info in self.signature.outputs.items()}
+        try:
+            everything = (fetches, [graphs.node_of(target) for target in targets])
+            outputs: dict[str, Any] = self.session.run(everything, feeds, **tracing)[0]
+        except tf.errors.OpError as error:
+            raise graph_failure(error, self.ops) from None
+        return outputs
+
+
+@contextmanager
+def opened(folder: Path, signature: str) -> Iterator[Session]:
+    config = private.session_config()
+    # Every pin names a device that exists, so this only moves ops that have no kernel there.
+    config.allow_soft_placement = True
+    config.isolate_session_state = True
+    tags = list(formats.read_graph(folder, ()).meta_info_def.tags)
+    with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
+        loaded = tf.compat.v1.saved_model.load(session, tags, str(folder))
+        ops = {node.name: node.op for node in graphs.every_node(loaded.graph_def)}
+        yield Session(session, loaded.signature_def[signature], ops)
