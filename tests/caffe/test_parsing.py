@@ -8,10 +8,13 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorP
 
 from outboard.caffe import schema
 from outboard_examples.make_caffe_net import PROTOTXT
+from outboard_workers.caffe.messages.upgrade import upgrade_net as upgrade
 from outboard_workers.caffe.reading import read_net
-from outboard_workers.caffe.upgrade import upgrade
 from tests.support import corpus, fails, shared
 
+FORKS_MESSAGES = {
+    f"{n}Parameter" for n in ("Interp", "ReLU6", "ROIPooling", "ShuffleChannel", "Upsample")
+}
 REFUSALS = {
     "eltwise_no_broadcast": "does not broadcast",
     "group_does_not_divide": "must divide",
@@ -126,7 +129,8 @@ def test_the_schema_has_caffes_fields():
         for field in message.field:
             kind = FieldDescriptorProto.Type.Name(field.type).removeprefix("TYPE_").lower()
             label = FieldDescriptorProto.Label.Name(field.label).removeprefix("LABEL_").lower()
-            ours[message.name, field.name] = (field.number, label, kind, field.default_value)
+            if field.number < 500_000_000 and message.name not in FORKS_MESSAGES:
+                ours[message.name, field.name] = (field.number, label, kind, field.default_value)
     with shared("caffe/schema.tsv").open() as table:
         facts = {
             (row["message"], row["field"]): (

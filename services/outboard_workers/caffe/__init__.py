@@ -1,6 +1,8 @@
 """The Caffe worker."""
 
-from outboard.caffe.v1 import caffe_pb2
+from outboard.caffe.v1 import caffe_pb2, messages_pb2
 from outboard_workers.core.spec import WorkerSpec
 
-SPEC = WorkerSpec("caffe", (caffe_pb2.DESCRIPTOR,))
+SPEC = WorkerSpec(
+    "caffe", (caffe_pb2.DESCRIPTOR, messages_pb2.DESCRIPTOR), requires=("onnx", "onnxruntime")
+)

@@ -7,10 +7,10 @@ from outboard.caffe.v1.schema_pb2 import NetParameter, NetState
 from outboard.errors import InvalidArgumentError, InvalidModelError
 from outboard.v1.tensor_pb2 import DATA_TYPE_FLOAT32, Shape
 from outboard.v1.transfer_pb2 import File
-from outboard_workers.caffe import weights
+from outboard_workers.caffe import message_service, weights  # noqa: F401 - registers its operations
+from outboard_workers.caffe.messages.upgrade import upgrade_net as upgrade
 from outboard_workers.caffe.net import Net
 from outboard_workers.caffe.reading import read_net
-from outboard_workers.caffe.upgrade import upgrade
 from outboard_workers.core.runtime.context import Context, Runtime
 from outboard_workers.core.runtime.handles import Held
 from outboard_workers.core.runtime.inputs import listing

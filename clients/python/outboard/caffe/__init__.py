@@ -2,20 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+from google.protobuf.descriptor_pb2 import DescriptorProto
 
 from outboard._client.arrays import specs
-from outboard._client.files import FileSource
+from outboard._client.files import FileSource, read_bytes
 from outboard._client.operands import Operands, fetch
 from outboard._client.operation import Driver, M, Steps, operation
 from outboard._client.resource import Resource
 from outboard._client.tensor import as_dims, checked_arguments
 from outboard._client.worker import Worker
+from outboard.caffe._message import Message, MessageLike, content_of, document
 from outboard.caffe.v1 import caffe_pb2 as pb
+from outboard.caffe.v1 import messages_pb2
 from outboard.caffe.v1 import schema_pb2 as schema
 from outboard.v1.tensor_pb2 import Shape
 from outboard.wire.tensors import Array
 
-__all__ = ["Caffe", "Layer", "Net", "schema"]
+__all__ = ["Caffe", "Layer", "Message", "Net", "schema"]
 
 
 @dataclass(frozen=True)
@@ -87,3 +92,40 @@ class Caffe(Worker[M]):
             )
             reply: pb.LoadNetResponse = yield pb.LoadNetRequest(source=source)
         return Net(self._driver, reply)
+
+    @operation
+    def message(self, type: str, source: MessageLike = "") -> Steps[Message[M]]:
+        """A message of a type such as ``"BatchNormParameter"``: empty, or a copy of ``source``."""
+        with Operands(self._driver) as operands, checked_arguments():
+            reply: messages_pb2.EditMessageResponse = yield messages_pb2.EditMessageRequest(
+                message=messages_pb2.Document(type=type),
+                edits=[messages_pb2.Edit(copy_from=document(source, operands))],
+            )
+        return Message(self._driver, reply.message.type, content_of(self._driver, reply.message))
+
+    @operation
+    def open(self, file: FileSource, type: str = "") -> Steps[Message[M]]:
+        """A file in any format. A net, solver, solver state or mean file needs no ``type``."""
+        with Operands(self._driver) as operands, checked_arguments():
+            content = file if isinstance(file, bytes) else read_bytes(file)
+            reply: messages_pb2.ReadMessageResponse = yield messages_pb2.ReadMessageRequest(
+                message=messages_pb2.Document(type=type, file=operands.file(content))
+            )
+        return Message(self._driver, reply.type, content)
+
+    @operation
+    def blob(self, array: Any) -> Steps[Message[M]]:
+        """A BlobProto, which saved is a mean file."""
+        with Operands(self._driver) as operands:
+            reply: messages_pb2.EncodeBlobResponse = yield messages_pb2.EncodeBlobRequest(
+                blob=operands.tensor(array)
+            )
+        return Message(self._driver, reply.message.type, content_of(self._driver, reply.message))
+
+    @operation
+    def descriptor(self, type: str) -> Steps[DescriptorProto]:
+        with checked_arguments():
+            reply: messages_pb2.DescribeMessageResponse = yield (
+                messages_pb2.DescribeMessageRequest(type=type)
+            )
+        return reply.message_type

@@ -6,6 +6,10 @@ The messages of Caffe's files: BVLC Caffe's, and those that the SSD fork adds.
 Names, numbers and defaults are fixed by the files in the world, so they do
 not follow this project's style. The package is ours, which changes nothing
 in a file and lets these messages share a process with Caffe's own.
+
+Other forks agree on the names of their fields and not on the numbers. Such a
+field has a number from 500000001 up, which no fork uses. It is read from a
+prototxt by name, and a fork's own number for it stays an unknown field.
 """
 
 import builtins
@@ -164,6 +168,11 @@ class LayerParameter(google.protobuf.message.Message):
     DETECTION_EVALUATE_PARAM_FIELD_NUMBER: builtins.int
     NORM_PARAM_FIELD_NUMBER: builtins.int
     VIDEO_DATA_PARAM_FIELD_NUMBER: builtins.int
+    INTERP_PARAM_FIELD_NUMBER: builtins.int
+    RELU6_PARAM_FIELD_NUMBER: builtins.int
+    ROI_POOLING_PARAM_FIELD_NUMBER: builtins.int
+    SHUFFLE_CHANNEL_PARAM_FIELD_NUMBER: builtins.int
+    UPSAMPLE_PARAM_FIELD_NUMBER: builtins.int
     name: builtins.str
     type: builtins.str
     phase: global___Phase.ValueType
@@ -313,6 +322,16 @@ class LayerParameter(google.protobuf.message.Message):
     def video_data_param(self) -> global___VideoDataParameter:
         """From SSD."""
 
+    @property
+    def interp_param(self) -> global___InterpParameter: ...
+    @property
+    def relu6_param(self) -> global___ReLU6Parameter: ...
+    @property
+    def roi_pooling_param(self) -> global___ROIPoolingParameter: ...
+    @property
+    def shuffle_channel_param(self) -> global___ShuffleChannelParameter: ...
+    @property
+    def upsample_param(self) -> global___UpsampleParameter: ...
     def __init__(
         self,
         *,
@@ -384,9 +403,14 @@ class LayerParameter(google.protobuf.message.Message):
         detection_evaluate_param: global___DetectionEvaluateParameter | None = ...,
         norm_param: global___NormalizeParameter | None = ...,
         video_data_param: global___VideoDataParameter | None = ...,
+        interp_param: global___InterpParameter | None = ...,
+        relu6_param: global___ReLU6Parameter | None = ...,
+        roi_pooling_param: global___ROIPoolingParameter | None = ...,
+        shuffle_channel_param: global___ShuffleChannelParameter | None = ...,
+        upsample_param: global___UpsampleParameter | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["accuracy_param", b"accuracy_param", "annotated_data_param", b"annotated_data_param", "argmax_param", b"argmax_param", "batch_norm_param", b"batch_norm_param", "bias_param", b"bias_param", "clip_param", b"clip_param", "concat_param", b"concat_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_param", b"crop_param", "data_param", b"data_param", "detection_evaluate_param", b"detection_evaluate_param", "detection_output_param", b"detection_output_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "log_param", b"log_param", "loss_param", b"loss_param", "lrn_param", b"lrn_param", "memory_data_param", b"memory_data_param", "multibox_loss_param", b"multibox_loss_param", "mvn_param", b"mvn_param", "name", b"name", "norm_param", b"norm_param", "parameter_param", b"parameter_param", "permute_param", b"permute_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "prior_box_param", b"prior_box_param", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu_param", b"relu_param", "reshape_param", b"reshape_param", "scale_param", b"scale_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "transform_param", b"transform_param", "type", b"type", "video_data_param", b"video_data_param", "window_data_param", b"window_data_param"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["accuracy_param", b"accuracy_param", "annotated_data_param", b"annotated_data_param", "argmax_param", b"argmax_param", "batch_norm_param", b"batch_norm_param", "bias_param", b"bias_param", "blobs", b"blobs", "bottom", b"bottom", "clip_param", b"clip_param", "concat_param", b"concat_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_param", b"crop_param", "data_param", b"data_param", "detection_evaluate_param", b"detection_evaluate_param", "detection_output_param", b"detection_output_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exclude", b"exclude", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "include", b"include", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "log_param", b"log_param", "loss_param", b"loss_param", "loss_weight", b"loss_weight", "lrn_param", b"lrn_param", "memory_data_param", b"memory_data_param", "multibox_loss_param", b"multibox_loss_param", "mvn_param", b"mvn_param", "name", b"name", "norm_param", b"norm_param", "param", b"param", "parameter_param", b"parameter_param", "permute_param", b"permute_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "prior_box_param", b"prior_box_param", "propagate_down", b"propagate_down", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu_param", b"relu_param", "reshape_param", b"reshape_param", "scale_param", b"scale_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "top", b"top", "transform_param", b"transform_param", "type", b"type", "video_data_param", b"video_data_param", "window_data_param", b"window_data_param"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["accuracy_param", b"accuracy_param", "annotated_data_param", b"annotated_data_param", "argmax_param", b"argmax_param", "batch_norm_param", b"batch_norm_param", "bias_param", b"bias_param", "clip_param", b"clip_param", "concat_param", b"concat_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_param", b"crop_param", "data_param", b"data_param", "detection_evaluate_param", b"detection_evaluate_param", "detection_output_param", b"detection_output_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "interp_param", b"interp_param", "log_param", b"log_param", "loss_param", b"loss_param", "lrn_param", b"lrn_param", "memory_data_param", b"memory_data_param", "multibox_loss_param", b"multibox_loss_param", "mvn_param", b"mvn_param", "name", b"name", "norm_param", b"norm_param", "parameter_param", b"parameter_param", "permute_param", b"permute_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "prior_box_param", b"prior_box_param", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu6_param", b"relu6_param", "relu_param", b"relu_param", "reshape_param", b"reshape_param", "roi_pooling_param", b"roi_pooling_param", "scale_param", b"scale_param", "shuffle_channel_param", b"shuffle_channel_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "transform_param", b"transform_param", "type", b"type", "upsample_param", b"upsample_param", "video_data_param", b"video_data_param", "window_data_param", b"window_data_param"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["accuracy_param", b"accuracy_param", "annotated_data_param", b"annotated_data_param", "argmax_param", b"argmax_param", "batch_norm_param", b"batch_norm_param", "bias_param", b"bias_param", "blobs", b"blobs", "bottom", b"bottom", "clip_param", b"clip_param", "concat_param", b"concat_param", "contrastive_loss_param", b"contrastive_loss_param", "convolution_param", b"convolution_param", "crop_param", b"crop_param", "data_param", b"data_param", "detection_evaluate_param", b"detection_evaluate_param", "detection_output_param", b"detection_output_param", "dropout_param", b"dropout_param", "dummy_data_param", b"dummy_data_param", "eltwise_param", b"eltwise_param", "elu_param", b"elu_param", "embed_param", b"embed_param", "exclude", b"exclude", "exp_param", b"exp_param", "flatten_param", b"flatten_param", "hdf5_data_param", b"hdf5_data_param", "hdf5_output_param", b"hdf5_output_param", "hinge_loss_param", b"hinge_loss_param", "image_data_param", b"image_data_param", "include", b"include", "infogain_loss_param", b"infogain_loss_param", "inner_product_param", b"inner_product_param", "input_param", b"input_param", "interp_param", b"interp_param", "log_param", b"log_param", "loss_param", b"loss_param", "loss_weight", b"loss_weight", "lrn_param", b"lrn_param", "memory_data_param", b"memory_data_param", "multibox_loss_param", b"multibox_loss_param", "mvn_param", b"mvn_param", "name", b"name", "norm_param", b"norm_param", "param", b"param", "parameter_param", b"parameter_param", "permute_param", b"permute_param", "phase", b"phase", "pooling_param", b"pooling_param", "power_param", b"power_param", "prelu_param", b"prelu_param", "prior_box_param", b"prior_box_param", "propagate_down", b"propagate_down", "python_param", b"python_param", "recurrent_param", b"recurrent_param", "reduction_param", b"reduction_param", "relu6_param", b"relu6_param", "relu_param", b"relu_param", "reshape_param", b"reshape_param", "roi_pooling_param", b"roi_pooling_param", "scale_param", b"scale_param", "shuffle_channel_param", b"shuffle_channel_param", "sigmoid_param", b"sigmoid_param", "slice_param", b"slice_param", "softmax_param", b"softmax_param", "spp_param", b"spp_param", "swish_param", b"swish_param", "tanh_param", b"tanh_param", "threshold_param", b"threshold_param", "tile_param", b"tile_param", "top", b"top", "transform_param", b"transform_param", "type", b"type", "upsample_param", b"upsample_param", "video_data_param", b"video_data_param", "window_data_param", b"window_data_param"]) -> None: ...
 
 global___LayerParameter = LayerParameter
 
@@ -719,18 +743,31 @@ class BatchNormParameter(google.protobuf.message.Message):
     USE_GLOBAL_STATS_FIELD_NUMBER: builtins.int
     MOVING_AVERAGE_FRACTION_FIELD_NUMBER: builtins.int
     EPS_FIELD_NUMBER: builtins.int
+    SCALE_FILLER_FIELD_NUMBER: builtins.int
+    BIAS_FILLER_FIELD_NUMBER: builtins.int
+    SCALE_BIAS_FIELD_NUMBER: builtins.int
     use_global_stats: builtins.bool
     moving_average_fraction: builtins.float
     eps: builtins.float
+    scale_bias: builtins.bool
+    @property
+    def scale_filler(self) -> global___FillerParameter:
+        """In NVCaffe, any of these three gives the layer a scale and a bias of its own."""
+
+    @property
+    def bias_filler(self) -> global___FillerParameter: ...
     def __init__(
         self,
         *,
         use_global_stats: builtins.bool | None = ...,
         moving_average_fraction: builtins.float | None = ...,
         eps: builtins.float | None = ...,
+        scale_filler: global___FillerParameter | None = ...,
+        bias_filler: global___FillerParameter | None = ...,
+        scale_bias: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["eps", b"eps", "moving_average_fraction", b"moving_average_fraction", "use_global_stats", b"use_global_stats"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["eps", b"eps", "moving_average_fraction", b"moving_average_fraction", "use_global_stats", b"use_global_stats"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["bias_filler", b"bias_filler", "eps", b"eps", "moving_average_fraction", b"moving_average_fraction", "scale_bias", b"scale_bias", "scale_filler", b"scale_filler", "use_global_stats", b"use_global_stats"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bias_filler", b"bias_filler", "eps", b"eps", "moving_average_fraction", b"moving_average_fraction", "scale_bias", b"scale_bias", "scale_filler", b"scale_filler", "use_global_stats", b"use_global_stats"]) -> None: ...
 
 global___BatchNormParameter = BatchNormParameter
 
@@ -1221,14 +1258,18 @@ class DropoutParameter(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     DROPOUT_RATIO_FIELD_NUMBER: builtins.int
+    SCALE_TRAIN_FIELD_NUMBER: builtins.int
     dropout_ratio: builtins.float
+    scale_train: builtins.bool
+    """Faster R-CNN's. False: scale down in TEST, instead of up in TRAIN."""
     def __init__(
         self,
         *,
         dropout_ratio: builtins.float | None = ...,
+        scale_train: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["dropout_ratio", b"dropout_ratio"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["dropout_ratio", b"dropout_ratio"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["dropout_ratio", b"dropout_ratio", "scale_train", b"scale_train"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["dropout_ratio", b"dropout_ratio", "scale_train", b"scale_train"]) -> None: ...
 
 global___DropoutParameter = DropoutParameter
 
@@ -2312,6 +2353,7 @@ class PoolingParameter(google.protobuf.message.Message):
     ENGINE_FIELD_NUMBER: builtins.int
     GLOBAL_POOLING_FIELD_NUMBER: builtins.int
     ROUND_MODE_FIELD_NUMBER: builtins.int
+    CEIL_MODE_FIELD_NUMBER: builtins.int
     pool: global___PoolingParameter.PoolMethod.ValueType
     kernel_size: builtins.int
     stride: builtins.int
@@ -2325,6 +2367,8 @@ class PoolingParameter(google.protobuf.message.Message):
     engine: global___PoolingParameter.Engine.ValueType
     global_pooling: builtins.bool
     round_mode: global___PoolingParameter.RoundMode.ValueType
+    ceil_mode: builtins.bool
+    """What some forks have in place of round_mode."""
     def __init__(
         self,
         *,
@@ -2341,9 +2385,10 @@ class PoolingParameter(google.protobuf.message.Message):
         engine: global___PoolingParameter.Engine.ValueType | None = ...,
         global_pooling: builtins.bool | None = ...,
         round_mode: global___PoolingParameter.RoundMode.ValueType | None = ...,
+        ceil_mode: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["engine", b"engine", "global_pooling", b"global_pooling", "kernel_h", b"kernel_h", "kernel_size", b"kernel_size", "kernel_w", b"kernel_w", "pad", b"pad", "pad_h", b"pad_h", "pad_w", b"pad_w", "pool", b"pool", "round_mode", b"round_mode", "stride", b"stride", "stride_h", b"stride_h", "stride_w", b"stride_w"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["engine", b"engine", "global_pooling", b"global_pooling", "kernel_h", b"kernel_h", "kernel_size", b"kernel_size", "kernel_w", b"kernel_w", "pad", b"pad", "pad_h", b"pad_h", "pad_w", b"pad_w", "pool", b"pool", "round_mode", b"round_mode", "stride", b"stride", "stride_h", b"stride_h", "stride_w", b"stride_w"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["ceil_mode", b"ceil_mode", "engine", b"engine", "global_pooling", b"global_pooling", "kernel_h", b"kernel_h", "kernel_size", b"kernel_size", "kernel_w", b"kernel_w", "pad", b"pad", "pad_h", b"pad_h", "pad_w", b"pad_w", "pool", b"pool", "round_mode", b"round_mode", "stride", b"stride", "stride_h", b"stride_h", "stride_w", b"stride_w"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ceil_mode", b"ceil_mode", "engine", b"engine", "global_pooling", b"global_pooling", "kernel_h", b"kernel_h", "kernel_size", b"kernel_size", "kernel_w", b"kernel_w", "pad", b"pad", "pad_h", b"pad_h", "pad_w", b"pad_w", "pool", b"pool", "round_mode", b"round_mode", "stride", b"stride", "stride_h", b"stride_h", "stride_w", b"stride_w"]) -> None: ...
 
 global___PoolingParameter = PoolingParameter
 
@@ -3064,6 +3109,8 @@ class SolverParameter(google.protobuf.message.Message):
     WEIGHTS_FIELD_NUMBER: builtins.int
     PLATEAU_WINSIZE_FIELD_NUMBER: builtins.int
     SHOW_PER_CLASS_RESULT_FIELD_NUMBER: builtins.int
+    EVAL_TYPE_FIELD_NUMBER: builtins.int
+    AP_VERSION_FIELD_NUMBER: builtins.int
     train_net: builtins.str
     test_interval: builtins.int
     base_lr: builtins.float
@@ -3099,6 +3146,9 @@ class SolverParameter(google.protobuf.message.Message):
     layer_wise_reduce: builtins.bool
     show_per_class_result: builtins.bool
     """From SSD."""
+    eval_type: builtins.str
+    """SSD's. It numbers them 41 and 42, as BVLC does two other fields."""
+    ap_version: builtins.str
     @property
     def test_net(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -3168,9 +3218,11 @@ class SolverParameter(google.protobuf.message.Message):
         weights: collections.abc.Iterable[builtins.str] | None = ...,
         plateau_winsize: collections.abc.Iterable[builtins.int] | None = ...,
         show_per_class_result: builtins.bool | None = ...,
+        eval_type: builtins.str | None = ...,
+        ap_version: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["average_loss", b"average_loss", "base_lr", b"base_lr", "clip_gradients", b"clip_gradients", "debug_info", b"debug_info", "delta", b"delta", "device_id", b"device_id", "display", b"display", "gamma", b"gamma", "iter_size", b"iter_size", "layer_wise_reduce", b"layer_wise_reduce", "lr_policy", b"lr_policy", "max_iter", b"max_iter", "momentum", b"momentum", "momentum2", b"momentum2", "net", b"net", "net_param", b"net_param", "power", b"power", "random_seed", b"random_seed", "regularization_type", b"regularization_type", "rms_decay", b"rms_decay", "show_per_class_result", b"show_per_class_result", "snapshot", b"snapshot", "snapshot_after_train", b"snapshot_after_train", "snapshot_diff", b"snapshot_diff", "snapshot_format", b"snapshot_format", "snapshot_prefix", b"snapshot_prefix", "solver_mode", b"solver_mode", "solver_type", b"solver_type", "stepsize", b"stepsize", "test_compute_loss", b"test_compute_loss", "test_initialization", b"test_initialization", "test_interval", b"test_interval", "train_net", b"train_net", "train_net_param", b"train_net_param", "train_state", b"train_state", "type", b"type", "weight_decay", b"weight_decay"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["average_loss", b"average_loss", "base_lr", b"base_lr", "clip_gradients", b"clip_gradients", "debug_info", b"debug_info", "delta", b"delta", "device_id", b"device_id", "display", b"display", "gamma", b"gamma", "iter_size", b"iter_size", "layer_wise_reduce", b"layer_wise_reduce", "lr_policy", b"lr_policy", "max_iter", b"max_iter", "momentum", b"momentum", "momentum2", b"momentum2", "net", b"net", "net_param", b"net_param", "plateau_winsize", b"plateau_winsize", "power", b"power", "random_seed", b"random_seed", "regularization_type", b"regularization_type", "rms_decay", b"rms_decay", "show_per_class_result", b"show_per_class_result", "snapshot", b"snapshot", "snapshot_after_train", b"snapshot_after_train", "snapshot_diff", b"snapshot_diff", "snapshot_format", b"snapshot_format", "snapshot_prefix", b"snapshot_prefix", "solver_mode", b"solver_mode", "solver_type", b"solver_type", "stepsize", b"stepsize", "stepvalue", b"stepvalue", "test_compute_loss", b"test_compute_loss", "test_initialization", b"test_initialization", "test_interval", b"test_interval", "test_iter", b"test_iter", "test_net", b"test_net", "test_net_param", b"test_net_param", "test_state", b"test_state", "train_net", b"train_net", "train_net_param", b"train_net_param", "train_state", b"train_state", "type", b"type", "weight_decay", b"weight_decay", "weights", b"weights"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["ap_version", b"ap_version", "average_loss", b"average_loss", "base_lr", b"base_lr", "clip_gradients", b"clip_gradients", "debug_info", b"debug_info", "delta", b"delta", "device_id", b"device_id", "display", b"display", "eval_type", b"eval_type", "gamma", b"gamma", "iter_size", b"iter_size", "layer_wise_reduce", b"layer_wise_reduce", "lr_policy", b"lr_policy", "max_iter", b"max_iter", "momentum", b"momentum", "momentum2", b"momentum2", "net", b"net", "net_param", b"net_param", "power", b"power", "random_seed", b"random_seed", "regularization_type", b"regularization_type", "rms_decay", b"rms_decay", "show_per_class_result", b"show_per_class_result", "snapshot", b"snapshot", "snapshot_after_train", b"snapshot_after_train", "snapshot_diff", b"snapshot_diff", "snapshot_format", b"snapshot_format", "snapshot_prefix", b"snapshot_prefix", "solver_mode", b"solver_mode", "solver_type", b"solver_type", "stepsize", b"stepsize", "test_compute_loss", b"test_compute_loss", "test_initialization", b"test_initialization", "test_interval", b"test_interval", "train_net", b"train_net", "train_net_param", b"train_net_param", "train_state", b"train_state", "type", b"type", "weight_decay", b"weight_decay"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ap_version", b"ap_version", "average_loss", b"average_loss", "base_lr", b"base_lr", "clip_gradients", b"clip_gradients", "debug_info", b"debug_info", "delta", b"delta", "device_id", b"device_id", "display", b"display", "eval_type", b"eval_type", "gamma", b"gamma", "iter_size", b"iter_size", "layer_wise_reduce", b"layer_wise_reduce", "lr_policy", b"lr_policy", "max_iter", b"max_iter", "momentum", b"momentum", "momentum2", b"momentum2", "net", b"net", "net_param", b"net_param", "plateau_winsize", b"plateau_winsize", "power", b"power", "random_seed", b"random_seed", "regularization_type", b"regularization_type", "rms_decay", b"rms_decay", "show_per_class_result", b"show_per_class_result", "snapshot", b"snapshot", "snapshot_after_train", b"snapshot_after_train", "snapshot_diff", b"snapshot_diff", "snapshot_format", b"snapshot_format", "snapshot_prefix", b"snapshot_prefix", "solver_mode", b"solver_mode", "solver_type", b"solver_type", "stepsize", b"stepsize", "stepvalue", b"stepvalue", "test_compute_loss", b"test_compute_loss", "test_initialization", b"test_initialization", "test_interval", b"test_interval", "test_iter", b"test_iter", "test_net", b"test_net", "test_net_param", b"test_net_param", "test_state", b"test_state", "train_net", b"train_net", "train_net_param", b"train_net_param", "train_state", b"train_state", "type", b"type", "weight_decay", b"weight_decay", "weights", b"weights"]) -> None: ...
 
 global___SolverParameter = SolverParameter
 
@@ -3959,3 +4011,134 @@ class WindowDataParameter(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["batch_size", b"batch_size", "bg_threshold", b"bg_threshold", "cache_images", b"cache_images", "context_pad", b"context_pad", "crop_mode", b"crop_mode", "crop_size", b"crop_size", "fg_fraction", b"fg_fraction", "fg_threshold", b"fg_threshold", "mean_file", b"mean_file", "mirror", b"mirror", "root_folder", b"root_folder", "scale", b"scale", "source", b"source"]) -> None: ...
 
 global___WindowDataParameter = WindowDataParameter
+
+@typing.final
+class InterpParameter(google.protobuf.message.Message):
+    """Settings of the Interp layer, from DeepLab and PSPNet."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HEIGHT_FIELD_NUMBER: builtins.int
+    WIDTH_FIELD_NUMBER: builtins.int
+    ZOOM_FACTOR_FIELD_NUMBER: builtins.int
+    SHRINK_FACTOR_FIELD_NUMBER: builtins.int
+    PAD_BEG_FIELD_NUMBER: builtins.int
+    PAD_END_FIELD_NUMBER: builtins.int
+    height: builtins.int
+    width: builtins.int
+    zoom_factor: builtins.int
+    shrink_factor: builtins.int
+    pad_beg: builtins.int
+    pad_end: builtins.int
+    def __init__(
+        self,
+        *,
+        height: builtins.int | None = ...,
+        width: builtins.int | None = ...,
+        zoom_factor: builtins.int | None = ...,
+        shrink_factor: builtins.int | None = ...,
+        pad_beg: builtins.int | None = ...,
+        pad_end: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["height", b"height", "pad_beg", b"pad_beg", "pad_end", b"pad_end", "shrink_factor", b"shrink_factor", "width", b"width", "zoom_factor", b"zoom_factor"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["height", b"height", "pad_beg", b"pad_beg", "pad_end", b"pad_end", "shrink_factor", b"shrink_factor", "width", b"width", "zoom_factor", b"zoom_factor"]) -> None: ...
+
+global___InterpParameter = InterpParameter
+
+@typing.final
+class ReLU6Parameter(google.protobuf.message.Message):
+    """Settings of the ReLU6 layer, from MobileNet's forks."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NEGATIVE_SLOPE_FIELD_NUMBER: builtins.int
+    negative_slope: builtins.float
+    def __init__(
+        self,
+        *,
+        negative_slope: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["negative_slope", b"negative_slope"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["negative_slope", b"negative_slope"]) -> None: ...
+
+global___ReLU6Parameter = ReLU6Parameter
+
+@typing.final
+class ROIPoolingParameter(google.protobuf.message.Message):
+    """Settings of the ROIPooling layer, from Fast R-CNN."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POOLED_H_FIELD_NUMBER: builtins.int
+    POOLED_W_FIELD_NUMBER: builtins.int
+    SPATIAL_SCALE_FIELD_NUMBER: builtins.int
+    pooled_h: builtins.int
+    pooled_w: builtins.int
+    spatial_scale: builtins.float
+    def __init__(
+        self,
+        *,
+        pooled_h: builtins.int | None = ...,
+        pooled_w: builtins.int | None = ...,
+        spatial_scale: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["pooled_h", b"pooled_h", "pooled_w", b"pooled_w", "spatial_scale", b"spatial_scale"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["pooled_h", b"pooled_h", "pooled_w", b"pooled_w", "spatial_scale", b"spatial_scale"]) -> None: ...
+
+global___ROIPoolingParameter = ROIPoolingParameter
+
+@typing.final
+class ShuffleChannelParameter(google.protobuf.message.Message):
+    """Settings of the ShuffleChannel layer, from ShuffleNet."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: builtins.int
+    group: builtins.int
+    def __init__(
+        self,
+        *,
+        group: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["group", b"group"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["group", b"group"]) -> None: ...
+
+global___ShuffleChannelParameter = ShuffleChannelParameter
+
+@typing.final
+class UpsampleParameter(google.protobuf.message.Message):
+    """Settings of two layers called Upsample: SegNet's, which has two bottoms, and
+    that of YOLO's forks, which has one and reads only the scale.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SCALE_FIELD_NUMBER: builtins.int
+    SCALE_H_FIELD_NUMBER: builtins.int
+    SCALE_W_FIELD_NUMBER: builtins.int
+    PAD_OUT_H_FIELD_NUMBER: builtins.int
+    PAD_OUT_W_FIELD_NUMBER: builtins.int
+    UPSAMPLE_H_FIELD_NUMBER: builtins.int
+    UPSAMPLE_W_FIELD_NUMBER: builtins.int
+    scale: builtins.float
+    scale_h: builtins.int
+    scale_w: builtins.int
+    pad_out_h: builtins.bool
+    pad_out_w: builtins.bool
+    upsample_h: builtins.int
+    upsample_w: builtins.int
+    def __init__(
+        self,
+        *,
+        scale: builtins.float | None = ...,
+        scale_h: builtins.int | None = ...,
+        scale_w: builtins.int | None = ...,
+        pad_out_h: builtins.bool | None = ...,
+        pad_out_w: builtins.bool | None = ...,
+        upsample_h: builtins.int | None = ...,
+        upsample_w: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["pad_out_h", b"pad_out_h", "pad_out_w", b"pad_out_w", "scale", b"scale", "scale_h", b"scale_h", "scale_w", b"scale_w", "upsample_h", b"upsample_h", "upsample_w", b"upsample_w"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["pad_out_h", b"pad_out_h", "pad_out_w", b"pad_out_w", "scale", b"scale", "scale_h", b"scale_h", "scale_w", b"scale_w", "upsample_h", b"upsample_h", "upsample_w", b"upsample_w"]) -> None: ...
+
+global___UpsampleParameter = UpsampleParameter

@@ -1,4 +1,4 @@
-"""Brings a net in any of Caffe's older formats to the current one, as Caffe does on loading."""
+"""Brings an old net or solver to the current format, as Caffe does on loading."""
 
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -7,10 +7,14 @@ from typing import Any
 from outboard.caffe.v1.schema_pb2 import (
     LayerParameter,
     NetParameter,
+    SolverParameter,
     V0LayerParameter,
     V1LayerParameter,
 )
 from outboard.errors import InvalidModelError
+from outboard_workers.caffe.messages import prototxt
+from outboard_workers.caffe.messages.reflection import as_text
+from outboard_workers.caffe.messages.unknown import carry, unknown_fields
 
 # A V1 type is its current name in upper snake case, but for these.
 _IRREGULAR_V1_TYPES = {
@@ -60,23 +64,40 @@ _PARAM_SPEC_FIELDS = {
 }
 
 
-def upgrade(net: NetParameter) -> None:
+_SOLVER_TYPES = ("SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam")
+
+
+def upgrade_solver(solver: SolverParameter) -> None:
+    if solver.HasField("solver_type"):
+        if solver.HasField("type"):
+            raise InvalidModelError("the solver has both 'type' and the older 'solver_type'")
+        solver.type = _SOLVER_TYPES[solver.solver_type]
+        solver.ClearField("solver_type")
+
+
+def upgrade_net(net: NetParameter) -> list[int | None]:
+    """Returns the place that each layer had before, or None for one that is new."""
     if net.layer and net.layers:
         raise InvalidModelError(
             "the net has both 'layer' and the older 'layers'; write all layers in one form"
         )
     old = list(net.layers)
+    places: list[int | None] = list(range(len(old or net.layer)))
     if any(layer.HasField("layer") for layer in old):
+        places = [place for place, layer in enumerate(old) if layer.layer.type != "padding"]
         old = [_v0_to_v1(layer) for layer in _absorb_padding(old)]
     for layer in old:
         _move_transform(layer)
         _v1_to_current(layer, net.layer.add())
     net.ClearField("layers")
-    _inputs_to_layer(net)
+    if net.input:
+        _inputs_to_layer(net)
+        places.insert(0, None)
     for current in net.layer:
         if current.type == "BatchNorm" and len(current.param) == 3:
             for statistic in current.param:
                 statistic.lr_mult = statistic.decay_mult = 0
+    return places
 
 
 def _assign(message: Any, name: str, value: Any) -> None:
@@ -87,7 +108,7 @@ def _assign(message: Any, name: str, value: Any) -> None:
     elif hasattr(target, "extend"):
         target.extend([value] if isinstance(value, int) else value)
     else:
-        setattr(message, name, value)
+        setattr(message, name, as_text(value) if isinstance(value, bytes) else value)
 
 
 def _absorb_padding(layers: Sequence[V1LayerParameter]) -> list[V1LayerParameter]:
@@ -117,9 +138,11 @@ def _v0_to_v1(connection: V1LayerParameter) -> V1LayerParameter:
     old: V0LayerParameter = connection.layer
     layer = V1LayerParameter(bottom=connection.bottom, top=connection.top)
     v1_type = _IRREGULAR_V0_TYPES.get(old.type, old.type.upper())
-    if v1_type not in V1LayerParameter.LayerType.keys():  # noqa: SIM118 - it is not a dict
+    if not (isinstance(v1_type, str) and v1_type.isidentifier()):
         raise InvalidModelError(f"layer {old.name!r} has the unknown V0 type {old.type!r}")
-    layer.type = V1LayerParameter.LayerType.Value(v1_type)
+    prototxt.merge_text(f"type: {v1_type}", layer)
+    for unknown in (*unknown_fields(connection), *unknown_fields(old)):
+        carry(layer, f"v0_{unknown.text}" if unknown.name.isdigit() else unknown.text)
     settings = getattr(layer, _V0_SETTINGS.get(old.type, f"{old.type}_param"), None)
     for field, value in old.ListFields():
         name = _RENAMED_V0_FIELDS.get(field.name, field.name).removeprefix("det_")
@@ -143,17 +166,27 @@ def _move_transform(layer: V1LayerParameter) -> None:
 def _v1_to_current(old: V1LayerParameter, layer: LayerParameter) -> None:
     for field, value in old.ListFields():
         if field.name == "type":
-            name = V1LayerParameter.LayerType.Name(value)
-            layer.type = _IRREGULAR_V1_TYPES.get(name, name.title().replace("_", ""))
-        elif field.name not in _PARAM_SPEC_FIELDS:
+            layer.type = _current_type(V1LayerParameter.LayerType.Name(value))
+        elif field.name not in (*_PARAM_SPEC_FIELDS, "layer"):
             _assign(layer, field.name, value)
     for values in zip_longest(*(getattr(old, name) for name in _PARAM_SPEC_FIELDS)):
         layer.param.add(**dict(zip(_PARAM_SPEC_FIELDS.values(), values, strict=True)))
+    for unknown in unknown_fields(old):
+        if unknown.name == "type":
+            layer.type = _current_type(unknown.text.removeprefix("type: "))
+        elif unknown.name.isdigit():  # The number would mean something else in the new message.
+            carry(layer, f"v1_{unknown.text}")
+        elif prototxt.merge_text(unknown.text, LayerParameter()):
+            carry(layer, unknown.text)
+        else:
+            prototxt.merge_text(unknown.text, layer)
+
+
+def _current_type(v1_name: str) -> str:
+    return _IRREGULAR_V1_TYPES.get(v1_name, v1_name.title().replace("_", ""))
 
 
 def _inputs_to_layer(net: NetParameter) -> None:
-    if not net.input:
-        return
     dims = net.input_dim
     shapes = [list(shape.dim) for shape in net.input_shape] or [
         dims[start : start + 4] for start in range(0, len(dims), 4)

@@ -1,0 +1,128 @@
+"""Changes to a message, by the paths of its fields."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from google.protobuf.message import Message
+
+from outboard.caffe.v1.schema_pb2 import LayerParameter, NetParameter
+from outboard.errors import InvalidArgumentError
+from outboard_workers.caffe.messages import prototxt
+from outboard_workers.caffe.messages.reflection import (
+    as_text,
+    is_present,
+    is_repeated,
+    suggestion,
+    walk,
+)
+from outboard_workers.caffe.messages.unknown import unknown_fields
+from outboard_workers.caffe.messages.upgrade import upgrade_net
+from outboard_workers.caffe.problems import Severity
+
+
+def locate(message: Message, path: str) -> tuple[Any, Any]:
+    """The message that holds a path's field, and that field. Looking makes nothing present."""
+    parent, _, name = path.rpartition(".")
+    owner = descend(message, parent)
+    return owner, _field(owner, name)
+
+
+def descend(message: Message, path: str) -> Any:
+    steps = iter(path.split(".") if path else ())
+    for name in steps:
+        field, owner = _field(message, name), message.DESCRIPTOR.name
+        if not field.message_type:
+            raise InvalidArgumentError(f"{owner}.{name} is not a message, so it has no fields")
+        message = getattr(message, name)
+        if is_repeated(field):
+            elements: Any = message
+            index = next(steps, "")
+            if index not in map(str, range(len(elements))):
+                raise InvalidArgumentError(
+                    f"{owner}.{name} has {len(elements)} elements; a path goes on with the number "
+                    f"of one, from 0, and not with {index!r}"
+                )
+            message = elements[int(index)]
+    return message
+
+
+def assign(message: Message, path: str, text: str) -> None:
+    owner, field = locate(message, path)
+    if field.type in (field.TYPE_STRING, field.TYPE_BYTES) and not text.startswith(tuple("\"'[")):
+        text = prototxt.quoted(text)
+    values = type(owner)()
+    problems = prototxt.merge_text(f"{field.name}: {text}", values)
+    causes = [problem.message for problem in problems if problem.severity == Severity.ERROR]
+    causes += [f"{u.text} is not known" for _, part in walk(values) for u in unknown_fields(part)]
+    causes += [f"it also sets {other.name}" for other, _ in values.ListFields() if other != field]
+    if causes:
+        raise InvalidArgumentError(f"cannot set {path}: {'; '.join(causes)}")
+    _copy_field(values, owner, field)
+
+
+def copy_fields(source: Message, target: Message, paths: Sequence[str]) -> None:
+    for path in paths:
+        owner, field = locate(target, path)
+        _copy_field(locate(source, path)[0], owner, field)
+
+
+def clear(message: Message, paths: Sequence[str]) -> None:
+    if not paths:
+        message.Clear()
+    for path in paths:
+        owner, field = locate(message, path)
+        if is_present(owner, field):  # Clearing would otherwise make its owner present.
+            owner.ClearField(field.name)
+
+
+def swap(first: Message, second: Message, paths: Sequence[str]) -> None:
+    spare = type(first)()
+    spare.CopyFrom(first)
+    for source, target in ((second, first), (spare, second)):
+        if paths:
+            copy_fields(source, target, paths)
+        else:
+            target.CopyFrom(source)
+
+
+def select_layers(net: Message, names: Sequence[str], types: Sequence[str]) -> list[LayerParameter]:
+    if not isinstance(net, NetParameter):
+        raise InvalidArgumentError(f"a {net.DESCRIPTOR.name} has no layers to select")
+    upgrade_net(net)
+    for noun, wanted, present in (
+        ("named", names, {str(layer.name) for layer in net.layer}),
+        ("of type", types, {str(layer.type) for layer in net.layer}),
+    ):
+        for each in wanted:
+            if each not in present:
+                raise InvalidArgumentError(
+                    f"the net has no layer {noun} {each!r}{suggestion(each, present)}"
+                )
+    return [layer for layer in net.layer if layer.name in names or layer.type in types]
+
+
+def _field(message: Message, name: str) -> Any:
+    fields = message.DESCRIPTOR.fields_by_name
+    if name not in fields:
+        nested = [
+            f"{outer.name}.{name}"
+            for outer, _ in message.ListFields()
+            if outer.message_type and name in outer.message_type.fields_by_name
+        ]
+        hint = f" (did you mean {nested[0]!r}?)" if nested else suggestion(name, fields)
+        raise InvalidArgumentError(f"{message.DESCRIPTOR.name} has no field {name!r}{hint}")
+    return fields[name]
+
+
+def _copy_field(source: Message, target: Message, field: Any) -> None:
+    clear(target, [field.name])
+    if is_present(source, field):
+        value = getattr(source, field.name)
+        if is_repeated(field):
+            getattr(target, field.name).extend(value)
+        elif field.message_type:
+            getattr(target, field.name).CopyFrom(value)
+        else:
+            setattr(
+                target, field.name, as_text(value) if field.type == field.TYPE_STRING else value
+            )
