@@ -33,7 +33,7 @@ def main() -> None:
         train_classifier(ob, folder)
         edges = run_saved_model(ob, folder)
         partition_and_run(ob, folder, edges)
-        parse_net(ob, folder)
+        fold_and_run_net(ob, folder)
     say(
         "All four workers did their jobs, and this process imported none of the frameworks.", "bold"
     )
@@ -101,15 +101,20 @@ def partition_and_run(ob: outboard.Client, folder: Path, expected: Array) -> Non
     expect(difference < 1e-3, "TFLite and TensorFlow disagree")
 
 
-def parse_net(ob: outboard.Client, folder: Path) -> None:
-    heading("Caffe", ob.caffe, "parse a net and its weights, with no Caffe installed")
+def fold_and_run_net(ob: outboard.Client, folder: Path) -> None:
+    heading("Caffe", ob.caffe, "fold a net's BatchNorm layers and run it, with no Caffe installed")
     net = ob.caffe.load(folder / "deploy.prototxt", folder / "weights.caffemodel")
-    show_net(net)
-    mean, variance, factor = net.params("bn1")
-    say(f"bn1 stores its statistics times {factor[0]:g}. Divided by that:")
-    rows = ((f"{m:.3f}", f"{v:.3f}") for m, v in zip(mean / factor, variance / factor, strict=True))
-    table(("Channel", "Mean", "Variance"), ((channel, *row) for channel, row in enumerate(rows)))
-    expect(net.blob_shapes["prob"] == (1, 10), "the net's output has the wrong shape")
+    show_net(net, net.batch_norms())
+    folded = net.fold_batch_norm()
+    images = np.random.default_rng(0).normal(size=(4, 3, 32, 32))
+    before, after = (each.run(images, outputs=["scores"])["scores"] for each in (net, folded))
+    difference = float(np.abs(before - after).max() / np.abs(before).max())
+    folded.to_onnx(onnx := folder / "folded.onnx")
+    say(f"Folded {' and '.join(f'{layer} into {host}' for layer, host in folded.folded.items())}.")
+    say(f"On four images, that changes the scores by at most {difference:.1e} of the largest.")
+    say(f"The folded net is {onnx.stat().st_size:,} bytes of ONNX.")
+    say()
+    expect(len(folded.folded) == 2 and difference < 1e-4, "folding changed the net's results")
 
 
 def spirals(seed: int, count: int = 600) -> tuple[Array, Array]:

@@ -14,12 +14,6 @@ FORKED_LAYER = b"\x0a\x02bn" + b"\x60\x07" + b"\xda\x08\x02\x08\x01"
 FORKED_NET = b"\xa2\x06" + bytes([len(FORKED_LAYER)]) + FORKED_LAYER
 
 
-@pytest.fixture(scope="module")
-def caffe(workers):
-    with workers.new_client() as client:
-        yield client.caffe
-
-
 def states(message, path=""):
     return {each.name: (each.present, each.value) for each in message.read(path).fields}
 
@@ -142,7 +136,7 @@ def test_upgrades_equal_those_of_caffes_tools(caffe, path):
 
 def test_layers_are_edited_by_name_or_type(caffe):
     net = caffe.open(PROTOTXT.encode())
-    net.set({"batch_norm_param.eps": 0.5}, layer_types="BatchNorm")
+    net.set({"eps": 0.5}, layer_types="BatchNorm")
     net.set({"convolution_param.kernel_size": [1, 3], "name": "first"}, layers="conv1")
     layers = {each.name: each for each in parsed(net).layer}
     assert [layers[name].batch_norm_param.eps for name in ("bn1", "bn2")] == [0.5, 0.5]
@@ -153,7 +147,7 @@ def test_layers_are_edited_by_name_or_type(caffe):
 @pytest.mark.parametrize(
     ("values", "layer", "cause"),
     [
-        ({"eps": 1}, "bn2", "did you mean 'batch_norm_param.eps'"),
+        ({"epss": 1}, "bn2", "BatchNormParameter has no field 'epss' .did you mean 'eps'"),
         ({"batch_norm_param.eps": "small"}, "bn1", "takes a number, not small"),
         ({"batch_norm_param.eps": "1 use_global_stats: true"}, "bn1", "also sets"),
         ({"pooling_param.pool": "MEAN"}, "pool1", "MEAN is not known"),

@@ -89,11 +89,9 @@ def read_message(request: pb.ReadMessageRequest, context: Context) -> pb.ReadMes
 
 @operation
 def edit_message(request: pb.EditMessageRequest, context: Context) -> pb.EditMessageResponse:
-    if request.format and request.format not in _FORMATS:
-        raise InvalidArgumentError(f"there is no format {request.format}")
     opened = _open(request.message, context)
     apply_edits(request.edits, opened.message, context)
-    result = opened.result(context, _FORMATS.get(request.format))
+    result = opened.result(context, format_of(request.format))
     return pb.EditMessageResponse(message=result, changed=opened.changed)
 
 
@@ -136,6 +134,12 @@ def encode_blob(request: pb.EncodeBlobRequest, context: Context) -> pb.EncodeBlo
     blob = blobs.Blob(array.shape, array.ravel(), legacy=array.ndim == 4)
     file = context.file_result(StoredFile(blobs.encode(blob)))
     return pb.EncodeBlobResponse(message=pb.Document(type="BlobProto", file=file))
+
+
+def format_of(number: int) -> Format | None:
+    if number and number not in _FORMATS:
+        raise InvalidArgumentError(f"there is no format {number}")
+    return _FORMATS.get(number)
 
 
 def apply_edits(edits: Iterable[pb.Edit], message: Message, context: Context) -> None:

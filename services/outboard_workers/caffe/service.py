@@ -1,103 +1,286 @@
 """CaffeService."""
 
-import google.protobuf
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+import onnxruntime
 
 from outboard.caffe.v1 import caffe_pb2 as pb
-from outboard.caffe.v1.schema_pb2 import NetParameter, NetState
+from outboard.caffe.v1.schema_pb2 import LayerParameter, NetParameter
 from outboard.errors import InvalidArgumentError, InvalidModelError
-from outboard.v1.tensor_pb2 import DATA_TYPE_FLOAT32, Shape
-from outboard.v1.transfer_pb2 import File
-from outboard_workers.caffe import message_service, weights  # noqa: F401 - registers its operations
-from outboard_workers.caffe.messages.upgrade import upgrade_net as upgrade
-from outboard_workers.caffe.net import Net
-from outboard_workers.caffe.reading import read_net
+from outboard.v1.handle_pb2 import Handle
+from outboard.v1.tensor_pb2 import DATA_TYPE_FLOAT32, Shape, Tensor
+from outboard.wire.tensors import Array
+from outboard_workers.caffe import message_service, writing
+from outboard_workers.caffe.comparing import compare
+from outboard_workers.caffe.conversion import to_onnx
+from outboard_workers.caffe.deploying import derive_deploy
+from outboard_workers.caffe.drawing import draw
+from outboard_workers.caffe.folding import fold
+from outboard_workers.caffe.held import HeldNet, build
+from outboard_workers.caffe.layers.normalization import BatchNorm
+from outboard_workers.caffe.messages import formats
+from outboard_workers.caffe.messages.blobs import Blob
+from outboard_workers.caffe.messages.reflection import as_text
+from outboard_workers.caffe.net import Layer, Net
+from outboard_workers.caffe.problems import Problem, refuse_errors
+from outboard_workers.caffe.source import Source, read_source, take_blobs
 from outboard_workers.core.runtime.context import Context, Runtime
-from outboard_workers.core.runtime.handles import Held
+from outboard_workers.core.runtime.conversion import convert
 from outboard_workers.core.runtime.inputs import listing
 from outboard_workers.core.runtime.operations import operation
+from outboard_workers.core.runtime.residents import StoredFile
 
-RUNTIME = Runtime("protobuf", google.protobuf.__version__)
+RUNTIME = Runtime("onnxruntime", onnxruntime.__version__)
 
-
-class HeldNet(Held):
-    noun = "a net"
-
-    def __init__(self, net: Net) -> None:
-        self.net = net
-
-    def nbytes(self) -> int:
-        return sum(param.nbytes for layer in self.net.layers for param in layer.params)
+_MAX_THREADS = 256
 
 
 @operation
 def load_net(request: pb.LoadNetRequest, context: Context) -> pb.LoadNetResponse:
+    if request.threads > _MAX_THREADS:
+        raise InvalidArgumentError(f"threads must be at most {_MAX_THREADS}")
     net = _build(request.source, context)
-    return pb.LoadNetResponse(handle=context.handles.add(HeldNet(net)), net=_describe(net))
+    return pb.LoadNetResponse(handle=_hold(net, request.threads, context), net=_describe(net))
 
 
 @operation
 def inspect_net(request: pb.InspectNetRequest, context: Context) -> pb.InspectNetResponse:
-    return pb.InspectNetResponse(net=_describe(_build(request.source, context)))
+    net = _build(request.source, context)
+    refuse_errors(net.problems)
+    return pb.InspectNetResponse(net=_describe(net))
+
+
+@operation
+def check_net(request: pb.CheckNetRequest, context: Context) -> pb.CheckNetResponse:
+    try:
+        problems = _build(request.source, context).problems
+    except InvalidModelError as error:
+        line = int(error.metadata.get("line", 0))
+        unread = pb.Problem(severity=pb.SEVERITY_ERROR, line=line, text=error.message)
+        return pb.CheckNetResponse(problems=[unread])
+    return pb.CheckNetResponse(problems=map(_problem, problems))
 
 
 @operation
 def get_params(request: pb.GetParamsRequest, context: Context) -> pb.GetParamsResponse:
-    for layer in context.handles.get(request.net, HeldNet).net.layers:
-        if layer.definition.name == request.layer:
-            if layer.param_shapes and not layer.params:
-                raise InvalidArgumentError(f"no weights were loaded for layer {request.layer!r}")
-            return pb.GetParamsResponse(params=[context.result(param) for param in layer.params])
-    raise InvalidArgumentError(f"the net has no layer {request.layer!r}")
+    arrays = _net(request.net, context).layer(request.layer).arrays
+    if arrays is None:
+        raise InvalidArgumentError(f"no weights were loaded for layer {request.layer!r}")
+    return pb.GetParamsResponse(params=[context.result(array) for array in arrays])
+
+
+@operation
+def set_params(request: pb.SetParamsRequest, context: Context) -> pb.SetParamsResponse:
+    held = context.handles.get(request.net, HeldNet)
+    net, changed = held.net, {}
+    for each in request.layers:
+        arrays = [_floats(t, f"a blob of layer {each.layer!r}", context) for t in each.params]
+        if blobs := _fitted(net.layer(each.layer), arrays):
+            changed[each.layer] = blobs
+    source = net.source.with_weights(changed)
+    added = (blobs for name, blobs in changed.items() if name not in net.source.weights)
+    context.handles.make_room(sum(blob.values.nbytes for blobs in added for blob in blobs))
+    held.replace(Net(source, net.state, net.input_shapes))
+    context.handles.remeasure(held)
+    return pb.SetParamsResponse(net=_describe(held.net))
+
+
+@operation
+def get_batch_norms(request: pb.GetBatchNormsRequest, context: Context) -> pb.GetBatchNormsResponse:
+    response = pb.GetBatchNormsResponse()
+    for layer in _net(request.net, context).layers:
+        if isinstance(norm := layer.behaviour, BatchNorm):
+            described = response.batch_norms.add(
+                layer=layer.name,
+                use_global_stats=norm.use_global_stats,
+                moving_average_fraction=norm.settings.moving_average_fraction,
+                eps=norm.eps,
+            )
+            if len(arrays := layer.arrays or []) >= 3 and arrays[2].size:
+                tensors = (described.mean, described.variance, described.scale, described.bias)
+                for tensor, array in zip(
+                    tensors, (*norm.statistics(arrays), *arrays[3:]), strict=False
+                ):
+                    tensor.CopyFrom(context.result(array))
+    return response
+
+
+@operation
+def run_net(request: pb.RunNetRequest, context: Context) -> pb.RunNetResponse:
+    held = context.handles.get(request.net, HeldNet)
+    declared, inputs = list(held.net.inputs), {}
+    for place, tensor in enumerate(request.inputs):
+        if not tensor.name and place >= len(declared):
+            raise InvalidArgumentError(
+                f"the net has no input number {place + 1}; its inputs are {listing(declared)}"
+            )
+        if (name := tensor.name or declared[place]) in inputs:
+            raise InvalidArgumentError(f"input {name!r} is given twice")
+        inputs[name] = _floats(tensor, f"input {name!r}", context)
+    before = held.runner.nbytes()
+    outputs = held.runner.run(inputs, request.outputs)
+    if held.runner.nbytes() != before:
+        context.handles.remeasure(held)
+    return pb.RunNetResponse(outputs=context.results(outputs.items(), request.keep_outputs))
+
+
+@operation
+def export_onnx(request: pb.ExportOnnxRequest, context: Context) -> pb.ExportOnnxResponse:
+    model = to_onnx(
+        _net(request.net, context),
+        request.outputs,
+        batch=not request.fixed_batch,
+        image=not request.fixed_size,
+    )
+    return pb.ExportOnnxResponse(model=context.file_result(StoredFile([model.SerializeToString()])))
+
+
+@operation
+def export_net(request: pb.ExportNetRequest, context: Context) -> pb.ExportNetResponse:
+    net = _net(request.net, context)
+    content = formats.write(
+        writing.definition_of(net), message_service.format_of(request.format) or "text"
+    )
+    response = pb.ExportNetResponse(definition=context.file_result(StoredFile([content])))
+    if request.weights:
+        if net.params and not net.source.weights:
+            raise InvalidArgumentError("the net has no weights to save")
+        response.weights.CopyFrom(context.file_result(StoredFile(writing.caffemodel(net))))
+    return response
+
+
+@operation
+def edit_net(request: pb.EditNetRequest, context: Context) -> pb.EditNetResponse:
+    held = context.handles.get(request.net, HeldNet)
+    definition = NetParameter()
+    definition.CopyFrom(held.net.source.definition)
+    message_service.apply_edits(request.edits, definition, context)
+    _, inline = take_blobs(definition)
+    source = replace(held.net.source, definition=definition, lines=(), problems=())
+    if inline or source.is_binary:  # Then the old file would hold the old definition.
+        source = source.with_weights(inline)
+    net = Net(source, held.net.state, held.net.input_shapes)
+    return pb.EditNetResponse(handle=_hold(net, held.threads, context), net=_describe(net))
+
+
+@operation
+def fold_batch_norm(request: pb.FoldBatchNormRequest, context: Context) -> pb.FoldBatchNormResponse:
+    held = context.handles.get(request.net, HeldNet)
+    net, outcomes = fold(held.net)
+    return pb.FoldBatchNormResponse(
+        handle=_hold(net, held.threads, context),
+        net=_describe(net),
+        folds=[pb.Fold(**asdict(outcome)) for outcome in outcomes],
+    )
+
+
+@operation
+def derive_deploy_net(
+    request: pb.DeriveDeployNetRequest, context: Context
+) -> pb.DeriveDeployNetResponse:
+    held = context.handles.get(request.net, HeldNet)
+    net, notes = derive_deploy(held.net)
+    handle = _hold(net, held.threads, context)
+    return pb.DeriveDeployNetResponse(handle=handle, net=_describe(net), notes=notes)
+
+
+@operation
+def diff_nets(request: pb.DiffNetsRequest, context: Context) -> pb.DiffNetsResponse:
+    def source(operand: pb.NetOperand) -> Source:
+        if operand.HasField("handle"):
+            return _net(operand.handle, context).source
+        read = _read(operand.source, context)
+        refuse_errors(read.problems)
+        return read
+
+    differences = compare(source(request.first), source(request.second))
+    return pb.DiffNetsResponse(differences=[pb.Difference(**asdict(d)) for d in differences])
+
+
+@operation
+def draw_net(request: pb.DrawNetRequest, context: Context) -> pb.DrawNetResponse:
+    return pb.DrawNetResponse(
+        svg=context.file_result(StoredFile([draw(_net(request.net, context))]))
+    )
+
+
+def _net(handle: Handle, context: Context) -> Net:
+    return context.handles.get(handle, HeldNet).net
+
+
+def _hold(net: Net, threads: int, context: Context) -> Handle:
+    refuse_errors(net.problems)
+    return context.handles.add(HeldNet(net, threads))
+
+
+def _read(source: pb.NetSource, context: Context) -> Source:
+    files = [context.file(source.definition, "the definition")]
+    if source.HasField("weights"):
+        files.append(context.file(source.weights, "the weights file"))
+    return read_source(*(file.read_bytes() for file in files))
 
 
 def _build(source: pb.NetSource, context: Context) -> Net:
-    definition = _read(source.definition, "the definition", context)
-    stored = (
-        _read(source.weights, "the weights file", context) if source.HasField("weights") else None
-    )
-    if stored and _has_blobs(definition) and not _has_blobs(stored):
-        raise InvalidModelError("the two files are in the wrong order; give the prototxt first")
-    state = NetState()
-    state.MergeFrom(definition.state)
-    state.phase = source.state.phase  # As in Caffe, the caller's phase wins, and stages add up.
-    state.MergeFrom(source.state)
     shapes = {name: tuple(shape.dims) for name, shape in source.input_shapes.items()}
-    net = Net(definition, state, shapes)
-    weights.attach(net, stored or definition)
-    if stored and (
-        bare := [e.definition.name for e in net.layers if e.param_shapes and not e.params]
+    return build(_read(source, context), source.state, shapes)
+
+
+def _floats(tensor: Tensor, what: str, context: Context) -> Array:
+    """Caffe holds labels and indices as floats too, so any real numbers are taken."""
+    return convert(context.array(tensor, what=what), DATA_TYPE_FLOAT32, what)
+
+
+def _fitted(layer: Layer, arrays: Sequence[Array]) -> list[Blob]:
+    given = [array.shape for array in arrays]
+    wanted = layer.shapes.params if layer.shapes else given
+    if len(given) != len(wanted) or any(
+        one != other and not math.prod(one) == math.prod(other) == 1
+        for one, other in zip(given, wanted, strict=True)
     ):
-        net.warnings.append(f"the weights file has nothing for the layers {listing(bare)}")
-    for layer in net.layers:
-        # A copy without the blobs, so that the parsed file can be freed.
-        layer.definition.ClearField("blobs")
-        layer.definition = type(layer.definition).FromString(
-            layer.definition.SerializePartialToString()
+        raise InvalidArgumentError(
+            f"layer {layer.name!r} takes blobs of shapes {[list(shape) for shape in wanted]}, "
+            f"not {[list(shape) for shape in given]}"
         )
-    return net
+    return [Blob.of(array.reshape(shape)) for array, shape in zip(arrays, wanted, strict=True)]
 
 
-def _read(file: File, what: str, context: Context) -> NetParameter:
-    net = read_net(context.file(file, what).read_bytes(), what)
-    upgrade(net)
-    return net
-
-
-def _has_blobs(net: NetParameter) -> bool:
-    return any(layer.blobs for layer in net.layer)
+def _problem(problem: Problem) -> pb.Problem:
+    return pb.Problem(
+        severity=pb.Severity.Value(f"SEVERITY_{problem.severity.name}"),
+        line=problem.line,
+        layer=problem.layer,
+        text=str(problem),
+    )
 
 
 def _describe(net: Net) -> pb.Net:
-    described = pb.Net(name=net.name, inputs=net.inputs, outputs=net.outputs, warnings=net.warnings)
+    described = pb.Net(
+        name=as_text(net.source.definition.name),
+        inputs=net.inputs,
+        outputs=net.outputs,
+        problems=map(_problem, net.problems),
+        parameter_count=sum(math.prod(param.shape) for param in net.params),
+    )
     for layer in net.layers:
-        shapes = [param.shape for param in layer.params] or layer.param_shapes or []
+        definition = LayerParameter()
+        definition.CopyFrom(layer.definition)
+        if not definition.IsInitialized():  # It could not be sent.
+            definition.ClearField("clip_param")
         described.layers.add(
-            definition=layer.definition,
-            param_shapes=[Shape(dims=shape) for shape in shapes],
-            has_params=bool(layer.params),
+            definition=definition,
+            param_shapes=[Shape(dims=shape) for shape in layer.param_shapes],
+            has_params=bool(layer.arrays),
+            line=layer.line,
+            flops=layer.flops,
         )
-    for name, shape in net.blobs.items():
+    described.flops = sum(layer.flops for layer in described.layers)
+    for name, version in net.blobs.items():
         described.blobs.add(
-            name=name, dtype=DATA_TYPE_FLOAT32, shape=shape, unknown_rank=shape is None
+            name=name,
+            dtype=DATA_TYPE_FLOAT32,
+            shape=version.shape,
+            unknown_rank=version.shape is None,
         )
     return described

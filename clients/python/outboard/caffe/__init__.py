@@ -1,71 +1,26 @@
 """The client of the Caffe worker. Caffe's own messages are in ``outboard.caffe.schema``."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from google.protobuf.descriptor_pb2 import DescriptorProto
 
-from outboard._client.arrays import specs
 from outboard._client.files import FileSource, read_bytes
-from outboard._client.operands import Operands, fetch
-from outboard._client.operation import Driver, M, Steps, operation
-from outboard._client.resource import Resource
-from outboard._client.tensor import as_dims, checked_arguments
+from outboard._client.operands import Operands
+from outboard._client.operation import M, Steps, operation
+from outboard._client.tensor import as_dims, as_names, checked_arguments
 from outboard._client.worker import Worker
 from outboard.caffe._message import Message, MessageLike, content_of, document
+from outboard.caffe._net import BatchNorm, Difference, Layer, Net, Problem, problems_of
 from outboard.caffe.v1 import caffe_pb2 as pb
 from outboard.caffe.v1 import messages_pb2
 from outboard.caffe.v1 import schema_pb2 as schema
 from outboard.v1.tensor_pb2 import Shape
-from outboard.wire.tensors import Array
 
-__all__ = ["Caffe", "Layer", "Message", "Net", "schema"]
+__all__ = ["BatchNorm", "Caffe", "Difference", "Layer", "Message", "Net", "Problem", "schema"]
 
-
-@dataclass(frozen=True)
-class Layer:
-    name: str
-    type: str
-    bottoms: tuple[str, ...]
-    tops: tuple[str, ...]
-    param_shapes: tuple[tuple[int, ...], ...]
-    #: Whether the weights held this layer's blobs.
-    has_params: bool
-    #: A copy of the whole message. ``HasField`` tells a field that was set from a default.
-    definition: schema.LayerParameter
-
-
-class Net(Resource[M]):
-    def __init__(self, driver: Driver, loaded: pb.LoadNetResponse) -> None:
-        super().__init__(driver, loaded.handle)
-        self.name = loaded.net.name
-        self.layers = [_layer(each) for each in loaded.net.layers]
-        self.inputs = tuple(loaded.net.inputs)
-        self.outputs = tuple(loaded.net.outputs)
-        #: None for a blob whose shape cannot be inferred; ``warnings`` says why.
-        self.blob_shapes = {blob.name: blob.shape for blob in specs(loaded.net.blobs)}
-        self.warnings = tuple(loaded.net.warnings)
-
-    @operation
-    def params(self, layer: str) -> Steps[list[Array]]:
-        """A layer's learned blobs, as stored."""
-        with checked_arguments():
-            reply: pb.GetParamsResponse = yield pb.GetParamsRequest(net=self._handle, layer=layer)
-        return fetch(self._driver.lease, reply.params)
-
-
-def _layer(message: pb.Layer) -> Layer:
-    definition = message.definition
-    return Layer(
-        name=definition.name,
-        type=definition.type,
-        bottoms=tuple(definition.bottom),
-        tops=tuple(definition.top),
-        param_shapes=tuple(tuple(shape.dims) for shape in message.param_shapes),
-        has_params=message.has_params,
-        definition=definition,
-    )
+#: A loaded net, a definition, or a definition and its weights.
+NetLike: TypeAlias = Net[Any] | FileSource | tuple[FileSource, FileSource | None]
 
 
 class Caffe(Worker[M]):
@@ -77,21 +32,56 @@ class Caffe(Worker[M]):
         *,
         input_shapes: Mapping[str, Sequence[int]] | None = None,
         phase: str = "TEST",
-        level: int = 0,
+        level: int | None = None,
         stages: Sequence[str] = (),
+        threads: int = 0,
     ) -> Steps[Net[M]]:
         """Parse a prototxt, and a .caffemodel if given, and infer the shape of every blob."""
         with Operands(self._driver) as operands, checked_arguments():
-            source = pb.NetSource(
-                definition=operands.file(definition),
-                weights=None if weights is None else operands.file(weights),
-                input_shapes={k: Shape(dims=as_dims(v)) for k, v in (input_shapes or {}).items()},
-                state=schema.NetState(
-                    phase=schema.Phase.Value(phase.upper()), level=level, stage=stages
-                ),
+            source = _source(operands, definition, weights, input_shapes, phase, level, stages)
+            reply: pb.LoadNetResponse = yield pb.LoadNetRequest(source=source, threads=threads)
+        return Net(self._driver, reply.handle, reply.net)
+
+    @operation
+    def check(
+        self,
+        definition: FileSource,
+        weights: FileSource | None = None,
+        *,
+        input_shapes: Mapping[str, Sequence[int]] | None = None,
+        phase: str = "TEST",
+        level: int | None = None,
+        stages: Sequence[str] = (),
+    ) -> Steps[tuple[Problem, ...]]:
+        """Every problem of a net, those for which ``load`` would refuse it included."""
+        with Operands(self._driver) as operands, checked_arguments():
+            source = _source(operands, definition, weights, input_shapes, phase, level, stages)
+            reply: pb.CheckNetResponse = yield pb.CheckNetRequest(source=source)
+        return problems_of(reply.problems)
+
+    @operation
+    def diff(self, first: NetLike, second: NetLike) -> Steps[list[Difference]]:
+        """Each is a net, a file, or a pair of a definition and its weights."""
+
+        def operand(net: NetLike) -> pb.NetOperand:
+            if isinstance(net, Net):
+                return pb.NetOperand(handle=net._handle)
+            definition, weights = net if isinstance(net, tuple) else (net, None)
+            return pb.NetOperand(source=_source(operands, definition, weights))
+
+        with Operands(self._driver) as operands, checked_arguments():
+            reply: pb.DiffNetsResponse = yield pb.DiffNetsRequest(
+                first=operand(first), second=operand(second)
             )
-            reply: pb.LoadNetResponse = yield pb.LoadNetRequest(source=source)
-        return Net(self._driver, reply)
+        return [
+            Difference(
+                each.layer,
+                each.path,
+                each.first if each.HasField("first") else None,
+                each.second if each.HasField("second") else None,
+            )
+            for each in reply.differences
+        ]
 
     @operation
     def message(self, type: str, source: MessageLike = "") -> Steps[Message[M]]:
@@ -129,3 +119,22 @@ class Caffe(Worker[M]):
                 messages_pb2.DescribeMessageRequest(type=type)
             )
         return reply.message_type
+
+
+def _source(
+    operands: Operands,
+    definition: FileSource,
+    weights: FileSource | None,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    phase: str = "TEST",
+    level: int | None = None,
+    stages: Sequence[str] = (),
+) -> pb.NetSource:
+    return pb.NetSource(
+        definition=operands.file(definition),
+        weights=None if weights is None else operands.file(weights),
+        input_shapes={k: Shape(dims=as_dims(v)) for k, v in dict(input_shapes or {}).items()},
+        state=schema.NetState(
+            phase=schema.Phase.Value(str(phase).upper()), level=level, stage=as_names(stages)
+        ),
+    )

@@ -129,11 +129,9 @@ class Message(Remote[M]):
         return fetch(self._driver.lease, reply.blobs)
 
     def _serialize(self, format: str) -> Steps[bytes]:
-        if format not in FORMATS:
-            raise InvalidArgumentError(f"there is no format {format!r}; use {', '.join(FORMATS)}")
         with Operands(self._driver) as operands:
             reply: pb.EditMessageResponse = yield pb.EditMessageRequest(
-                message=document(self, operands), format=FORMATS[format]
+                message=document(self, operands), format=format_named(format)
             )
         return content_of(self._driver, reply.message)
 
@@ -161,6 +159,12 @@ def content_of(driver: Driver, result: pb.Document) -> bytes:
     with tempfile.TemporaryDirectory() as scratch:
         transfer.save_file(driver.lease, result.file, path := Path(scratch, "message"))
         return path.read_bytes()
+
+
+def format_named(name: str) -> pb.Format.ValueType:
+    if name not in FORMATS:
+        raise InvalidArgumentError(f"there is no format {name!r}; use {', '.join(FORMATS)}")
+    return FORMATS[name]
 
 
 def field_mask(paths: Names) -> FieldMask:

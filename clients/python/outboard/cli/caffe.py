@@ -1,80 +1,151 @@
 """``outboard caffe``."""
 
 import math
-import re
 from pathlib import Path
 from typing import Any
 
 import click
 import numpy as np
 
-from outboard.caffe import Layer, Net
-from outboard.cli import display
+from outboard.caffe import BatchNorm, Layer, Net
+from outboard.cli import caffe_messages, display
+from outboard.cli.caffe_options import NetFiles, output_option, takes_net
 from outboard.cli.connecting import client_for
-from outboard.cli.paths import EXISTING_FILE
+from outboard.cli.paths import NEW_FILE
 
 _BATCH_NORM_FIELDS = ("use_global_stats", "moving_average_fraction", "eps")
 
 
-def _input_shape(text: str) -> tuple[str, list[int]]:
-    name, _, dims = text.rpartition("=")
-    if not (name and re.fullmatch(r"[0-9]{1,12}( *[,x] *[0-9]{1,12})*", dims)):
-        raise click.BadParameter(f"{text!r} should look like data=1,3,224,224")
-    return name, [int(size) for size in re.split("[,x]", dims)]
-
-
-@click.group()
+@click.group(
+    commands=[
+        caffe_messages.diff,
+        caffe_messages.fields,
+        caffe_messages.rewrite,
+        caffe_messages.set_fields,
+    ]
+)
 def caffe() -> None:
-    """Work with Caffe nets."""
+    """Work with Caffe nets. 'outboard run' runs them."""
 
 
 @caffe.command()
-@click.argument("prototxt", type=EXISTING_FILE)
-@click.option("--weights", type=EXISTING_FILE, help="A .caffemodel to check against the net.")
-@click.option(
-    "--input-shape",
-    "shapes",
-    type=_input_shape,
-    multiple=True,
-    metavar="NAME=DIMS",
-    help="Such as data=1,3,224,224.",
-)
-@click.option("--phase", type=click.Choice(["TEST", "TRAIN"], case_sensitive=False), default="TEST")
-@click.option("--stage", "stages", multiple=True, help="A stage that selects layers.")
-@click.option("--level", type=int, default=0, help="The level that selects layers.")
+@takes_net
 @display.json_option
-def inspect(
-    prototxt: Path, weights: Path | None, shapes: tuple[tuple[str, list[int]], ...], **options: Any
-) -> None:
-    """Show a net's layers, blob shapes and BatchNorm parameters."""
-    inspect_net(prototxt, weights, input_shapes=dict(shapes), **options)
+def inspect(files: NetFiles, as_json: bool) -> None:
+    """Show a net's layers, shapes, FLOPs and BatchNorm parameters."""
+    inspect_net(files, as_json)
 
 
-def inspect_net(prototxt: Path, weights: Path | None, *, as_json: bool, **options: Any) -> None:
-    with client_for("caffe") as client, display.working(f"Reading {prototxt.name}"):
-        net = client.caffe.load(prototxt, weights, **options)
-    for warning in net.warnings:
-        display.warn(warning)
+@caffe.command()
+@takes_net
+@display.json_option
+def check(files: NetFiles, as_json: bool) -> None:
+    """List every problem. The status is 1 if any keeps the net from loading or running."""
+    with client_for("caffe") as client, display.working(f"Checking {files.definition.name}"):
+        problems = client.caffe.check(files.definition, files.weights, **files.options)
     if as_json:
-        summary = {
-            "worker": "caffe",
-            "name": net.name,
-            "inputs": net.inputs,
-            "outputs": net.outputs,
-        }
-        layers = [_layer_json(layer) for layer in net.layers]
-        display.print_json(
-            {**summary, "blobs": net.blob_shapes, "layers": layers, "warnings": net.warnings}
-        )
+        display.print_json({"problems": problems})
     else:
-        show_net(net)
+        for problem in problems:
+            display.say(f"{problem.severity}: {problem.text}")
+        if not problems:
+            display.say("No problems.")
+    click.get_current_context().exit(any(each.severity != "warning" for each in problems))
 
 
-def show_net(net: Net) -> None:
-    counts = [sum(map(math.prod, layer.param_shapes)) for layer in net.layers]
-    display.say(
-        f"{net.name or 'Net'}: {len(net.layers)} layers, {sum(counts):,} parameters", "bold"
+@caffe.command()
+@takes_net
+@output_option("prototxt")
+@click.option("--output-weights", type=NEW_FILE, help="Default: the output, as .caffemodel.")
+@display.json_option
+def fold(files: NetFiles, output: Path, output_weights: Path | None, as_json: bool) -> None:
+    """Fold BatchNorm and Scale into the layers before them."""
+    weights = output_weights or output.with_suffix(".caffemodel")
+    if weights.resolve() == output.resolve():
+        raise click.UsageError(
+            "--output is the prototxt, so it needs a name apart from the weights"
+        )
+    if not output_weights and weights.resolve() in (
+        files.definition.resolve(),
+        files.weights and files.weights.resolve(),
+    ):
+        raise click.UsageError(f"this would replace {weights}; to mean that, give --output-weights")
+    with files.loaded() as net, display.working("Folding"):
+        folded = net.fold_batch_norm()
+        folded.save(output, weights)
+    if as_json:
+        display.print_json({"folded": folded.folded, "skipped": folded.skipped})
+        return
+    if folded.skipped:
+        display.table(("Skipped", "Because"), folded.skipped.items())
+    total = len(folded.folded) + len(folded.skipped)
+    display.say(f"Folded {len(folded.folded)} of {total} layers. Wrote {output} and {weights}.")
+
+
+@caffe.command()
+@takes_net
+@output_option("prototxt")
+def deploy(files: NetFiles, output: Path) -> None:
+    """Derive a deploy net from a training net. The same weights fit it."""
+    with files.loaded() as net:
+        derived = net.deploy()
+        derived.save(output)
+    for note in derived.notes:
+        display.say(f"{note[0].upper()}{note[1:]}.")
+    display.say(f"Wrote {output}.")
+
+
+@caffe.command()
+@takes_net
+@output_option("ONNX file")
+@click.option("--blob", "blobs", multiple=True, help="A blob to output, in place of the net's own.")
+@click.option("--fixed-batch", is_flag=True, help="Keep the net's batch size.")
+@click.option("--fixed-size", is_flag=True, help="Keep the net's height and width.")
+def onnx(files: NetFiles, output: Path, blobs: tuple[str, ...], **fixed: bool) -> None:
+    """Convert a net to ONNX."""
+    with files.loaded() as net, display.working("Converting"):
+        net.to_onnx(output, outputs=blobs, **fixed)
+    warn_of_problems(net)
+    display.say(f"Wrote {output}.")
+
+
+@caffe.command()
+@takes_net
+@output_option("SVG file")
+def draw(files: NetFiles, output: Path) -> None:
+    """Draw a net."""
+    with files.loaded() as net:
+        net.draw(output)
+    display.say(f"Wrote {output}.")
+
+
+def inspect_net(files: NetFiles, as_json: bool) -> None:
+    with files.loaded() as net:
+        norms = net.batch_norms()
+    warn_of_problems(net)
+    if not as_json:
+        show_net(net, norms)
+        return
+    shared = ("name", "inputs", "outputs", "parameter_count", "flops", "problems")
+    display.print_json(
+        {
+            "worker": "caffe",
+            **{name: getattr(net, name) for name in shared},
+            "blobs": net.blob_shapes,
+            "layers": [_layer_json(layer) for layer in net.layers],
+            "batch_norms": norms,
+        }
     )
+
+
+def warn_of_problems(net: Net) -> None:
+    for problem in net.problems:
+        display.warn(problem.text)
+
+
+def show_net(net: Net, norms: dict[str, BatchNorm]) -> None:
+    totals = f"{len(net.layers)} layers, {net.parameter_count:,} parameters, {net.flops:,} FLOPs"
+    display.say(f"{net.name or 'Net'}: {totals}", "bold")
     rows = (
         (
             layer.name,
@@ -82,28 +153,31 @@ def show_net(net: Net) -> None:
             ", ".join(layer.bottoms),
             ", ".join(layer.tops),
             ", ".join(display.shape(net.blob_shapes[top]) for top in layer.tops),
-            f"{count:,}" if count else "",
+            *(
+                f"{n:,}" if n else ""
+                for n in (sum(map(math.prod, layer.param_shapes)), layer.flops)
+            ),
         )
-        for layer, count in zip(net.layers, counts, strict=True)
+        for layer in net.layers
     )
-    display.table(("Layer", "Type", "Bottoms", "Tops", "Shape", "Parameters"), rows)
-    if norms := [layer for layer in net.layers if layer.type == "BatchNorm"]:
-        display.table(("BatchNorm", *_BATCH_NORM_FIELDS), map(_batch_norm_row, norms))
+    display.table(("Layer", "Type", "Bottoms", "Tops", "Shape", "Parameters", "FLOPs"), rows)
+    if layers := [layer for layer in net.layers if layer.type == "BatchNorm"]:
+        settings = (_batch_norm_row(layer, norms[layer.name]) for layer in layers)
+        display.table(("BatchNorm", *_BATCH_NORM_FIELDS), settings)
 
 
-def _batch_norm(layer: Layer) -> dict[str, Any]:
-    """The fields that the file sets."""
+def _batch_norm_row(layer: Layer, norm: BatchNorm) -> list[str]:
+    cells = [layer.name]
+    for name in _BATCH_NORM_FIELDS:
+        origin = " (from the phase)" if name == "use_global_stats" else " (default)"
+        is_set = name in _set_fields(layer)
+        cells.append(f"{_as_written(getattr(norm, name))}{'' if is_set else origin}".lower())
+    return cells
+
+
+def _set_fields(layer: Layer) -> dict[str, Any]:
     fields = layer.definition.batch_norm_param.ListFields()
-    return {field.name: _as_written(value) for field, value in fields}
-
-
-def _batch_norm_row(layer: Layer) -> list[object]:
-    settings = layer.definition.batch_norm_param
-    cells = {
-        name: f"{_as_written(getattr(settings, name))} (default)" for name in _BATCH_NORM_FIELDS
-    }
-    cells["use_global_stats"] = "follows the phase"
-    return [layer.name, *(cells | _batch_norm(layer)).values()]
+    return {field.name: _as_written(value) for field, value in fields if not field.message_type}
 
 
 def _as_written(value: float | bool) -> float | bool:
@@ -114,5 +188,5 @@ def _as_written(value: float | bool) -> float | bool:
 def _layer_json(layer: Layer) -> dict[str, Any]:
     fields = {name: value for name, value in vars(layer).items() if name != "definition"}
     return (
-        {**fields, "batch_norm_param": _batch_norm(layer)} if layer.type == "BatchNorm" else fields
+        {**fields, "batch_norm_param": _set_fields(layer)} if layer.type == "BatchNorm" else fields
     )

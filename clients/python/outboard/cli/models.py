@@ -9,27 +9,32 @@ import click
 import numpy as np
 
 from outboard import Client, pytorch, tensorflow, tflite
+from outboard.caffe import Net
 from outboard.cli import caffe, data, display
+from outboard.cli.caffe_options import NetFiles
 from outboard.cli.connecting import client_for
 from outboard.cli.sniffing import identify
-from outboard.errors import InvalidArgumentError, UnsupportedError
+from outboard.errors import InvalidArgumentError
 from outboard.wire.tensors import Array, dtype_code, dtype_name
 
-Model: TypeAlias = pytorch.Model | tensorflow.Model | tflite.Model
+Model: TypeAlias = pytorch.Model | tensorflow.Model | tflite.Model | Net
 
 _PREVIEWED = 6
 _file_argument = click.argument("file", type=click.Path(path_type=Path))
+_weights_option = click.option(
+    "--weights", type=click.Path(path_type=Path), help="A Caffe net's .caffemodel."
+)
 
 
 @click.command()
 @_file_argument
-@click.option("--weights", type=click.Path(path_type=Path), help="A Caffe net's .caffemodel.")
+@_weights_option
 @display.json_option
 def inspect(file: Path, weights: Path | None, as_json: bool) -> None:
     """Describe a PyTorch model, a SavedModel, a TFLite model or a Caffe net."""
     worker, file = identify(file)
     if worker == "caffe":
-        caffe.inspect_net(file, weights, as_json=as_json)
+        caffe.inspect_net(NetFiles(file, weights), as_json)
         return
     if weights:
         raise click.UsageError("--weights goes only with a Caffe net")
@@ -42,13 +47,15 @@ def inspect(file: Path, weights: Path | None, as_json: bool) -> None:
         _show_pytorch(model)
     elif isinstance(model, tensorflow.Model):
         _show_tensorflow(model)
-    else:
+    elif isinstance(model, tflite.Model):
         _show_tflite(model)
 
 
 @click.command()
 @_file_argument
 @click.argument("inputs", nargs=-1, metavar="[NAME=]INPUT...")
+@_weights_option
+@click.option("--blob", "blobs", multiple=True, help="A blob of a Caffe net, to return.")
 @click.option("--signature", default="", help="The signature of a SavedModel or TFLite model.")
 @click.option("--device", default="", help="Such as cuda:0 for PyTorch, or GPU:0 for a SavedModel.")
 @click.option("--resize", is_flag=True, help="Let a TFLite model take any shapes.")
@@ -60,6 +67,8 @@ def inspect(file: Path, weights: Path | None, as_json: bool) -> None:
 def run(
     file: Path,
     inputs: tuple[str, ...],
+    weights: Path | None,
+    blobs: tuple[str, ...],
     signature: str,
     device: str,
     resize: bool,
@@ -69,22 +78,26 @@ def run(
 ) -> None:
     """Run a model. An INPUT is a .npy, .npz or JSON file, or JSON itself: x='[[1, 2]]'."""
     worker, file = identify(file)
-    if worker == "caffe":
-        raise UnsupportedError("the caffe worker does not run nets; 'outboard inspect' reads them")
     for flag, given, fits in (
-        ("--signature", signature, worker != "pytorch"),
-        ("--device", device, worker != "tflite"),
+        ("--weights", weights, worker == "caffe"),
+        ("--blob", blobs, worker == "caffe"),
+        ("--signature", signature, worker in ("tensorflow", "tflite")),
+        ("--device", device, worker in ("pytorch", "tensorflow")),
         ("--resize", resize, worker == "tflite"),
         ("--real", real, worker == "tflite"),
     ):
         if given and not fits:
             raise click.UsageError(f"{flag} is not for a {worker} model")
     with client_for(worker) as client:
-        model = _load(client, worker, file, **({"device": device} if device else {}))
+        options = {"device": device, "weights": weights}
+        model = _load(client, worker, file, **{k: v for k, v in options.items() if v})
         arrays = data.read_inputs(inputs, _input_names(model, signature))
         with display.working("Running"):
             if isinstance(model, pytorch.Model):
                 outputs = model.run(arrays)
+            elif isinstance(model, Net):
+                caffe.warn_of_problems(model)
+                outputs = model.run(arrays, outputs=blobs)
             elif isinstance(model, tensorflow.Model):
                 outputs = model.run(arrays, signature=signature)
             else:
@@ -103,13 +116,15 @@ def run(
         display.table(("Output", "Type", "Shape", "Values"), rows)
 
 
-def _load(client: Client, worker: str, file: Path, **options: str) -> Model:
+def _load(client: Client, worker: str, file: Path, **options: object) -> Model:
     with display.working(f"Loading {file.name}"):
         model: Model = getattr(client, worker).load(file, **options)
     return model
 
 
 def _input_names(model: Model, key: str) -> list[str]:
+    if isinstance(model, Net):
+        return list(model.inputs)
     if isinstance(model, tensorflow.Model):
         key = key or model.default_signature
     elif isinstance(model, pytorch.Model) or not key:

@@ -1,14 +1,17 @@
-"""What each layer type does to shapes. Adding a type takes one function in one of these modules."""
+"""The layer types. All that is known about one is in its class, in one of these modules."""
 
 from outboard_workers.caffe.layers import (  # noqa: F401 - imported for their registrations
+    activations,
+    arithmetic,
+    convolution,
     detection,
-    elementwise,
-    learned,
+    linear,
     losses,
+    normalization,
+    pooling,
+    recurrent,
+    resampling,
     reshaping,
+    selection,
     sources,
-    windows,
 )
-from outboard_workers.caffe.layers.registry import LayerError, NotInferableError, Shape, infer
-
-__all__ = ["LayerError", "NotInferableError", "Shape", "infer"]

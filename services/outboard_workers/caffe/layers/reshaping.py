@@ -1,137 +1,252 @@
-"""Layers that join, cut, reorder or reduce blobs."""
+"""Layers that join, cut or reorder blobs."""
 
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any, ClassVar
 
-from outboard.caffe.v1.schema_pb2 import LayerParameter
-from outboard_workers.caffe.layers.registry import (
-    Shape,
+import numpy as np
+
+from outboard_workers.caffe.graph import concat
+from outboard_workers.caffe.layers.base import (
+    Bottoms,
+    LayerError,
+    Rearranging,
     Shapes,
+    Site,
+    Tops,
     at_least,
     canonical_axis,
-    layer_type,
     require,
+    resized,
 )
 
 
-@layer_type("Concat", bottoms=at_least(1))
-def concat(layer: LayerParameter, bottoms: Sequence[Shape]) -> Shapes:
-    settings, first = layer.concat_param, bottoms[0]
-    axis = settings.concat_dim if settings.HasField("concat_dim") else settings.axis
-    axis = canonical_axis(axis, first)
-    require(
-        len({(len(shape), _with(shape, axis, 0)) for shape in bottoms}) == 1,
-        f"its bottoms {[list(shape) for shape in bottoms]} may differ only on axis {axis}",
-    )
-    return Shapes([_with(first, axis, sum(shape[axis] for shape in bottoms))])
+class Joining(Rearranging, names=()):
+    #: The older name of its axis.
+    old_axis: ClassVar[str]
+
+    def axis(self, shape: Sequence[int | None]) -> int:
+        settings, old = self.settings, self.settings.HasField(self.old_axis)
+        require(not (old and settings.HasField("axis")), f"it has both axis and {self.old_axis}")
+        return canonical_axis(getattr(settings, self.old_axis if old else "axis"), tuple(shape))
+
+    @property
+    def shares_memory(self) -> bool:
+        return len(self.layer.bottom) == len(self.layer.top) == 1
 
 
-@layer_type("Slice", tops=at_least(1))
-def slice_blob(layer: LayerParameter, bottoms: Sequence[Shape]) -> Shapes:
-    settings, (bottom,), tops = layer.slice_param, bottoms, len(layer.top)
-    axis = settings.slice_dim if settings.HasField("slice_dim") else settings.axis
-    axis = canonical_axis(axis, bottom)
-    size = bottom[axis]
-    if not settings.slice_point:
-        require(size % tops == 0, f"its {tops} tops do not divide an axis of {size}")
-        return Shapes([_with(bottom, axis, size // tops)] * tops)
-    lengths = [end - start for start, end in pairwise([0, *settings.slice_point, size])]
-    require(len(lengths) == tops, f"its {tops} tops need {tops - 1} slice points")
-    require(all(lengths[:-1]) and min(lengths) >= 0, f"its slice points must rise within {size}")
-    return Shapes([_with(bottom, axis, length) for length in lengths])
+class Concat(Joining):
+    settings_field, old_axis = "concat_param", "concat_dim"
+    bottoms = at_least(1)
+
+    def shapes(self, bottoms: Bottoms) -> Shapes:
+        axis = self.axis(bottoms[0])
+        if len({(len(shape), resized(shape, axis, 0)) for shape in bottoms}) > 1:
+            raise LayerError(
+                f"its bottoms {[list(shape) for shape in bottoms]} may differ only on axis {axis}"
+            )
+        top = resized(bottoms[0], axis, sum(shape[axis] for shape in bottoms))
+        return Shapes([top], mixes_items=axis == 0)
+
+    def emit(self, site: Site) -> Tops:
+        return concat(site.bottoms, self.axis(site.bottoms[0].shape))
 
 
-@layer_type("Split", tops=at_least(1))
-def split(layer: LayerParameter, bottoms: Sequence[Shape]) -> Shapes:
-    return Shapes([bottoms[0]] * len(layer.top))
+class Slice(Joining):
+    settings_field, old_axis = "slice_param", "slice_dim"
+    tops = at_least(1)
+
+    def shapes(self, bottoms: Bottoms) -> Shapes:
+        (bottom,), points, tops = bottoms, self.settings.slice_point, len(self.layer.top)
+        axis = self.axis(bottom)
+        size = bottom[axis]
+        if points:
+            lengths = [end - start for start, end in pairwise([0, *points, size])]
+            require(len(lengths) == tops, f"its {tops} tops need {tops - 1} slice points")
+            require(all(lengths[:-1]) and min(lengths) >= 0, f"its points must rise within {size}")
+        else:
+            require(size % tops == 0, f"its {tops} tops do not divide an axis of {size}")
+            lengths = [size // tops] * tops
+        return Shapes([resized(bottom, axis, length) for length in lengths], mixes_items=axis == 0)
+
+    def emit(self, site: Site) -> Tops:
+        (x,), points = site.bottoms, list(self.settings.slice_point)
+        axis = self.axis(x.shape)
+        bounds: list[Any] = [0, *points, x.size(axis)] if points else []
+        lengths = [site.graph.sizes(b - a for a, b in pairwise(bounds))] if points else []
+        return x.ops("Split", [np.float32] * len(self.layer.top), *lengths, axis=axis)
 
 
-@layer_type("Silence", "HDF5Output", bottoms=at_least(1), tops=0)
-def sink(layer: LayerParameter, bottoms: Sequence[Shape]) -> Shapes:
-    return Shapes([])
+class Viewing(Rearranging, names=()):
+    in_place = "refused"
+    shares_memory = True
 
 
-@layer_type("Flatten")
-def flatten(layer: LayerParameter, bottoms: Sequence[Shape]) -> Shapes:
-    (bottom,) = bottoms
-    start = canonical_axis(layer.flatten_param.axis, bottom)
-    end = canonical_axis(layer.flatten_param.end_axis, bottom) + 1
-    require(start <= end, "end_axis comes before axis")
-    return Shapes([(*bottom[:start], math.prod(bottom[start:end]), *bottom[end:])])
+class Split(Viewing):
+    tops = at_least(1)
+
+    def shapes(self, bottoms: Bottoms) -> Shapes:
+        return Shapes([bottoms[0]] * len(self.layer.top))
+
+    def emit(self, site: Site) -> Tops:
+        return [site.bottoms[0]] * len(self.layer.top)
 
 
-@layer_type("Reshape")
-def reshape(layer: LayerParameter, bottoms: Sequence[Shape]) -> Shapes:
+class Flatten(Viewing):
+    settings_field = "flatten_param"
+
+    def span(self, shape: Sequence[int | None]) -> tuple[int, int]:
+        start, last = (
+            canonical_axis(a, tuple(shape)) for a in (self.settings.axis, self.settings.end_axis)
+        )
+        require(start <= last + 1, "end_axis comes before axis")
+        return start, last + 1
+
+    def shapes(self, bottoms: Bottoms) -> Shapes:
+        (bottom,) = bottoms
+        start, end = self.span(bottom)
+        return Shapes([(*bottom[:start], math.prod(bottom[start:end]), *bottom[end:])])
+
+    def emit(self, site: Site) -> Tops:
+        (x,) = site.bottoms
+        start, end = self.span(x.shape)
+        if (start, end) == (1, len(x.shape)):
+            return x.op("Flatten")
+        return x.reshape(*[0] * start, site.top_shapes[0][start] or -1, *x.sizes(end))
+
+
+class Reshape(Viewing):
     """In the new shape, 0 copies the bottom's size at that place, and -1 takes what is left."""
-    settings, (bottom,) = layer.reshape_param, bottoms
-    start = settings.axis if settings.axis >= 0 else len(bottom) + settings.axis + 1
-    end = len(bottom) if settings.num_axes == -1 else start + settings.num_axes
-    require(0 <= start <= end <= len(bottom), f"its axes are out of range for {list(bottom)}")
-    top = [*bottom[:start], *settings.shape.dim, *bottom[end:]]
-    for axis, size in enumerate(settings.shape.dim, start):
-        if size == 0:
-            top[axis] = bottom[canonical_axis(axis, bottom)]
-    known = math.prod(size for size in top if size != -1)
-    if top.count(-1) == 1 and known:
-        top[top.index(-1)] = math.prod(bottom) // known
-    require(math.prod(top) == math.prod(bottom), f"{list(bottom)} does not reshape to {top}")
-    return Shapes([tuple(top)])
+
+    settings_field = "reshape_param"
+
+    def span(self, rank: int) -> tuple[int, int]:
+        axis, count = self.settings.axis, self.settings.num_axes
+        start = axis if axis >= 0 else rank + axis + 1
+        end = rank if count == -1 else start + count
+        require(0 <= start <= end <= rank, f"its axes are out of range for a blob of {rank} axes")
+        return start, end
+
+    def shapes(self, bottoms: Bottoms) -> Shapes:
+        (bottom,), sizes = bottoms, self.settings.shape.dim
+        start, end = self.span(len(bottom))
+        top = [*bottom[:start], *sizes, *bottom[end:]]
+        for axis, size in enumerate(sizes, start):
+            if size == 0:
+                top[axis] = bottom[canonical_axis(axis, bottom)]
+        require(top.count(-1) <= 1, "only one size of its shape may be -1")
+        known = math.prod(size for size in top if size != -1)
+        if -1 in top and known > 0 and math.prod(bottom) % known == 0:
+            top[top.index(-1)] = math.prod(bottom) // known
+        require(math.prod(top) == math.prod(bottom), f"{list(bottom)} does not reshape to {top}")
+        return Shapes([tuple(top)])
+
+    def emit(self, site: Site) -> Tops:
+        (x,) = site.bottoms
+        start, end = self.span(len(x.shape))
+        return x.reshape(*[0] * start, *self.settings.shape.dim, *x.sizes(end))
 
 
-@layer_type("Crop", bottoms=2)
-def crop(layer: LayerParameter, bottoms: Sequence[Shape]) -> Shapes:
-    (bottom, reference), offsets = bottoms, list(layer.crop_param.offset) or [0]
-    require(len(bottom) == len(reference), "its bottoms must have the same number of axes")
-    start = canonical_axis(layer.crop_param.axis, bottom)
-    axes = range(start, len(bottom))
-    require(len(offsets) in (1, len(axes)), f"it has {len(offsets)} offsets for {len(axes)} axes")
-    require(
-        all(offsets[i % len(offsets)] + reference[a] <= bottom[a] for i, a in enumerate(axes)),
-        f"{list(reference)} at offset {offsets} does not fit in {list(bottom)}",
-    )
-    return Shapes([(*bottom[:start], *reference[start:])])
+class Overwritten(Rearranging, names=()):
+    """No layer of Caffe's: its second bottom, after work in place on memory that it shares."""
+
+    bottoms = 2
+
+    def shapes(self, bottoms: Bottoms) -> Shapes:
+        return Shapes([bottoms[1]])
+
+    def emit(self, site: Site) -> Tops:
+        content, before = site.bottoms
+        return content.reshape(*before.sizes())
 
 
-@layer_type("Tile")
-def tile(layer: LayerParameter, bottoms: Sequence[Shape]) -> Shapes:
-    (bottom,), tiles = bottoms, layer.tile_param.tiles
-    axis = canonical_axis(layer.tile_param.axis, bottom)
-    require(tiles > 0, "tiles must be positive")
-    return Shapes([_with(bottom, axis, bottom[axis] * tiles)])
+class Permute(Rearranging):
+    """SSD's."""
+
+    settings_field = "permute_param"
+
+    def order(self, rank: int) -> list[int]:
+        order = list(self.settings.order)
+        order += [axis for axis in range(rank) if axis not in order]
+        require(sorted(order) == list(range(rank)), f"{order} is no order for {rank} axes")
+        return order
+
+    def shapes(self, bottoms: Bottoms) -> Shapes:
+        order = self.order(len(bottoms[0]))
+        return Shapes([tuple(bottoms[0][axis] for axis in order)], mixes_items=order[:1] != [0])
+
+    def emit(self, site: Site) -> Tops:
+        (x,) = site.bottoms
+        return x.op("Transpose", perm=self.order(len(x.shape))) if x.shape else x
 
 
-@layer_type("Reduction")
-def reduction(layer: LayerParameter, bottoms: Sequence[Shape]) -> Shapes:
-    return Shapes([bottoms[0][: canonical_axis(layer.reduction_param.axis, bottoms[0])]])
+class ShuffleChannel(Rearranging):
+    """ShuffleNet's: deals the channels out from its groups in turn."""
+
+    settings_field = "shuffle_channel_param"
+
+    def shapes(self, bottoms: Bottoms) -> Shapes:
+        group, channels = self.settings.group, bottoms[0][canonical_axis(1, bottoms[0])]
+        require(group and channels % group == 0, f"group must divide its {channels} channels")
+        return Shapes([bottoms[0]])
+
+    def emit(self, site: Site) -> Tops:
+        (x,), group = site.bottoms, int(self.settings.group)
+        channels, *rest = x.sizes(1)
+        grouped = x.reshape(0, group, channels // group, *rest)
+        dealt = grouped.op("Transpose", perm=[0, 2, 1, *range(3, 3 + len(rest))])
+        return dealt.reshape(0, channels, *rest)
 
 
-@layer_type("ArgMax")
-def arg_max(layer: LayerParameter, bottoms: Sequence[Shape]) -> Shapes:
-    settings, (bottom,) = layer.argmax_param, bottoms
-    if settings.HasField("axis"):
-        axis = canonical_axis(settings.axis, bottom)
-        candidates, top = bottom[axis], _with(bottom, axis, settings.top_k)
-    else:
-        require(bottom, "its bottom is a scalar")
-        candidates = math.prod(bottom[1:])
-        top = (bottom[0], 1 + settings.out_max_val, settings.top_k, *[1] * (len(bottom) - 3))
-    require(0 < settings.top_k <= candidates, f"top_k must be from 1 to {candidates}")
-    return Shapes([top])
+class Crop(Rearranging):
+    settings_field = "crop_param"
+    bottoms = 2
+
+    def offsets(self, shape: Sequence[int | None]) -> dict[int, int]:
+        axes = range(canonical_axis(self.settings.axis, tuple(shape)), len(shape))
+        given = list(self.settings.offset) or [0]
+        require(len(given) in (1, len(axes)), f"it has {len(given)} offsets for {len(axes)} axes")
+        return {axis: given[index % len(given)] for index, axis in enumerate(axes)}
+
+    def shapes(self, bottoms: Bottoms) -> Shapes:
+        bottom, reference = bottoms
+        require(len(bottom) == len(reference), "its bottoms must have the same number of axes")
+        offsets = self.offsets(bottom)
+        require(
+            all(offset + reference[axis] <= bottom[axis] for axis, offset in offsets.items()),
+            f"{list(reference)} at offsets {list(offsets.values())} does not fit in {list(bottom)}",
+        )
+        start = min(offsets)
+        return Shapes([(*bottom[:start], *reference[start:])], mixes_items=start == 0)
+
+    def emit(self, site: Site) -> Tops:
+        x, reference = site.bottoms
+        offsets = self.offsets(x.shape)
+        ends = [reference.size(axis) + offset for axis, offset in offsets.items()]
+        return x.slice(offsets, offsets.values(), ends)
 
 
-@layer_type("BatchReindex", bottoms=2)
-def batch_reindex(layer: LayerParameter, bottoms: Sequence[Shape]) -> Shapes:
-    require(len(bottoms[1]) == 1, "its second bottom must have one axis")
-    return Shapes([(*bottoms[1], *bottoms[0][1:])])
+class Tile(Rearranging):
+    settings_field = "tile_param"
+
+    def shapes(self, bottoms: Bottoms) -> Shapes:
+        (bottom,), tiles = bottoms, self.settings.tiles
+        axis = canonical_axis(self.settings.axis, bottom)
+        require(tiles > 0, "tiles must be positive")
+        return Shapes([resized(bottom, axis, bottom[axis] * tiles)], mixes_items=axis == 0)
+
+    def emit(self, site: Site) -> Tops:
+        (x,) = site.bottoms
+        axis = canonical_axis(self.settings.axis, x.shape)
+        return x.op(
+            "Tile", site.graph.sizes(resized((1,) * len(x.shape), axis, self.settings.tiles))
+        )
 
 
-@layer_type("Filter", bottoms=at_least(2), tops=at_least(1))
-def filter_items(layer: LayerParameter, bottoms: Sequence[Shape]) -> Shapes:
-    """Until a forward pass has read the selector, the tops have their bottoms' shapes."""
-    require(len(layer.top) == len(bottoms) - 1, "it needs one top for each bottom but the last")
-    return Shapes(list(bottoms[:-1]))
+class Silence(Rearranging, names=("Silence", "HDF5Output")):
+    bottoms = at_least(1)
+    tops = 0
 
-
-def _with(shape: Shape, axis: int, size: int) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
+    def shapes(self, bottoms: Bottoms) -> Shapes:
+        return Shapes([])

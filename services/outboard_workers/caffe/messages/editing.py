@@ -7,6 +7,7 @@ from google.protobuf.message import Message
 
 from outboard.caffe.v1.schema_pb2 import LayerParameter, NetParameter
 from outboard.errors import InvalidArgumentError
+from outboard_workers.caffe.layers.base import LayerType
 from outboard_workers.caffe.messages import prototxt
 from outboard_workers.caffe.messages.reflection import (
     as_text,
@@ -22,7 +23,7 @@ from outboard_workers.caffe.problems import Severity
 
 def locate(message: Message, path: str) -> tuple[Any, Any]:
     """The message that holds a path's field, and that field. Looking makes nothing present."""
-    parent, _, name = path.rpartition(".")
+    parent, _, name = _in_full(message, path).rpartition(".")
     owner = descend(message, parent)
     return owner, _field(owner, name)
 
@@ -63,7 +64,7 @@ def assign(message: Message, path: str, text: str) -> None:
 def copy_fields(source: Message, target: Message, paths: Sequence[str]) -> None:
     for path in paths:
         owner, field = locate(target, path)
-        _copy_field(locate(source, path)[0], owner, field)
+        _copy_field(locate(source, _in_full(target, path))[0], owner, field)
 
 
 def clear(message: Message, paths: Sequence[str]) -> None:
@@ -101,15 +102,19 @@ def select_layers(net: Message, names: Sequence[str], types: Sequence[str]) -> l
     return [layer for layer in net.layer if layer.name in names or layer.type in types]
 
 
+def _in_full(message: Message, path: str) -> str:
+    """A layer's own settings need no prefix: in a BatchNorm, "eps" is "batch_norm_param.eps"."""
+    if isinstance(message, LayerParameter) and (kind := LayerType.registry.get(message.type)):
+        fields = message.DESCRIPTOR.fields_by_name
+        if kind.settings_field and path.partition(".")[0] not in fields:
+            return f"{kind.settings_field}.{path}"
+    return path
+
+
 def _field(message: Message, name: str) -> Any:
     fields = message.DESCRIPTOR.fields_by_name
     if name not in fields:
-        nested = [
-            f"{outer.name}.{name}"
-            for outer, _ in message.ListFields()
-            if outer.message_type and name in outer.message_type.fields_by_name
-        ]
-        hint = f" (did you mean {nested[0]!r}?)" if nested else suggestion(name, fields)
+        hint = suggestion(name, fields)
         raise InvalidArgumentError(f"{message.DESCRIPTOR.name} has no field {name!r}{hint}")
     return fields[name]
 

@@ -22,6 +22,7 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from outboard.caffe.v1 import messages_pb2 as outboard_dot_caffe_dot_v1_dot_messages__pb2
 from outboard.caffe.v1 import schema_pb2 as outboard_dot_caffe_dot_v1_dot_schema__pb2
 from outboard.v1 import handle_pb2 as outboard_dot_v1_dot_handle__pb2
 from outboard.v1 import options_pb2 as outboard_dot_v1_dot_options__pb2
@@ -29,7 +30,7 @@ from outboard.v1 import tensor_pb2 as outboard_dot_v1_dot_tensor__pb2
 from outboard.v1 import transfer_pb2 as outboard_dot_v1_dot_transfer__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1doutboard/caffe/v1/caffe.proto\x12\x11outboard.caffe.v1\x1a\x1eoutboard/caffe/v1/schema.proto\x1a\x18outboard/v1/handle.proto\x1a\x19outboard/v1/options.proto\x1a\x18outboard/v1/tensor.proto\x1a\x1aoutboard/v1/transfer.proto\"\x8f\x02\n\tNetSource\x12%\n\ndefinition\x18\x01 \x01(\x0b\x32\x11.outboard.v1.File\x12\"\n\x07weights\x18\x02 \x01(\x0b\x32\x11.outboard.v1.File\x12\x43\n\x0cinput_shapes\x18\x03 \x03(\x0b\x32-.outboard.caffe.v1.NetSource.InputShapesEntry\x12*\n\x05state\x18\x04 \x01(\x0b\x32\x1b.outboard.caffe.v1.NetState\x1a\x46\n\x10InputShapesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.outboard.v1.Shape:\x02\x38\x01\"\x98\x01\n\x03Net\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x06layers\x18\x02 \x03(\x0b\x32\x18.outboard.caffe.v1.Layer\x12&\n\x05\x62lobs\x18\x03 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x0e\n\x06inputs\x18\x04 \x03(\t\x12\x0f\n\x07outputs\x18\x05 \x03(\t\x12\x10\n\x08warnings\x18\x06 \x03(\t\"|\n\x05Layer\x12\x35\n\ndefinition\x18\x01 \x01(\x0b\x32!.outboard.caffe.v1.LayerParameter\x12(\n\x0cparam_shapes\x18\x02 \x03(\x0b\x32\x12.outboard.v1.Shape\x12\x12\n\nhas_params\x18\x03 \x01(\x08\">\n\x0eLoadNetRequest\x12,\n\x06source\x18\x01 \x01(\x0b\x32\x1c.outboard.caffe.v1.NetSource\"[\n\x0fLoadNetResponse\x12#\n\x06handle\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12#\n\x03net\x18\x02 \x01(\x0b\x32\x16.outboard.caffe.v1.Net\"A\n\x11InspectNetRequest\x12,\n\x06source\x18\x01 \x01(\x0b\x32\x1c.outboard.caffe.v1.NetSource\"9\n\x12InspectNetResponse\x12#\n\x03net\x18\x01 \x01(\x0b\x32\x16.outboard.caffe.v1.Net\"C\n\x10GetParamsRequest\x12 \n\x03net\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\r\n\x05layer\x18\x02 \x01(\t\"8\n\x11GetParamsResponse\x12#\n\x06params\x18\x01 \x03(\x0b\x32\x13.outboard.v1.Tensor2\x9c\x02\n\x0c\x43\x61\x66\x66\x65Service\x12P\n\x07LoadNet\x12!.outboard.caffe.v1.LoadNetRequest\x1a\".outboard.caffe.v1.LoadNetResponse\x12\x62\n\nInspectNet\x12$.outboard.caffe.v1.InspectNetRequest\x1a%.outboard.caffe.v1.InspectNetResponse\"\x07\x90\x02\x01\xa8\x96\x1c\x01\x12V\n\tGetParams\x12#.outboard.caffe.v1.GetParamsRequest\x1a$.outboard.caffe.v1.GetParamsResponseB\x0e\x42\nCaffeProtoP\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1doutboard/caffe/v1/caffe.proto\x12\x11outboard.caffe.v1\x1a outboard/caffe/v1/messages.proto\x1a\x1eoutboard/caffe/v1/schema.proto\x1a\x18outboard/v1/handle.proto\x1a\x19outboard/v1/options.proto\x1a\x18outboard/v1/tensor.proto\x1a\x1aoutboard/v1/transfer.proto\"\x8f\x02\n\tNetSource\x12%\n\ndefinition\x18\x01 \x01(\x0b\x32\x11.outboard.v1.File\x12\"\n\x07weights\x18\x02 \x01(\x0b\x32\x11.outboard.v1.File\x12\x43\n\x0cinput_shapes\x18\x03 \x03(\x0b\x32-.outboard.caffe.v1.NetSource.InputShapesEntry\x12*\n\x05state\x18\x04 \x01(\x0b\x32\x1b.outboard.caffe.v1.NetState\x1a\x46\n\x10InputShapesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.outboard.v1.Shape:\x02\x38\x01\"\xdc\x01\n\x03Net\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x06layers\x18\x02 \x03(\x0b\x32\x18.outboard.caffe.v1.Layer\x12&\n\x05\x62lobs\x18\x03 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x0e\n\x06inputs\x18\x04 \x03(\t\x12\x0f\n\x07outputs\x18\x05 \x03(\t\x12,\n\x08problems\x18\x06 \x03(\x0b\x32\x1a.outboard.caffe.v1.Problem\x12\x17\n\x0fparameter_count\x18\x07 \x01(\x04\x12\r\n\x05\x66lops\x18\x08 \x01(\x04\"c\n\x07Problem\x12-\n\x08severity\x18\x01 \x01(\x0e\x32\x1b.outboard.caffe.v1.Severity\x12\x0c\n\x04line\x18\x02 \x01(\r\x12\r\n\x05layer\x18\x03 \x01(\t\x12\x0c\n\x04text\x18\x04 \x01(\t\"\x99\x01\n\x05Layer\x12\x35\n\ndefinition\x18\x01 \x01(\x0b\x32!.outboard.caffe.v1.LayerParameter\x12(\n\x0cparam_shapes\x18\x02 \x03(\x0b\x32\x12.outboard.v1.Shape\x12\x12\n\nhas_params\x18\x03 \x01(\x08\x12\x0c\n\x04line\x18\x04 \x01(\r\x12\r\n\x05\x66lops\x18\x05 \x01(\x04\"O\n\x0eLoadNetRequest\x12,\n\x06source\x18\x01 \x01(\x0b\x32\x1c.outboard.caffe.v1.NetSource\x12\x0f\n\x07threads\x18\x02 \x01(\r\"[\n\x0fLoadNetResponse\x12#\n\x06handle\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12#\n\x03net\x18\x02 \x01(\x0b\x32\x16.outboard.caffe.v1.Net\"A\n\x11InspectNetRequest\x12,\n\x06source\x18\x01 \x01(\x0b\x32\x1c.outboard.caffe.v1.NetSource\"9\n\x12InspectNetResponse\x12#\n\x03net\x18\x01 \x01(\x0b\x32\x16.outboard.caffe.v1.Net\"C\n\x10GetParamsRequest\x12 \n\x03net\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\r\n\x05layer\x18\x02 \x01(\t\"8\n\x11GetParamsResponse\x12#\n\x06params\x18\x01 \x03(\x0b\x32\x13.outboard.v1.Tensor\"?\n\x0f\x43heckNetRequest\x12,\n\x06source\x18\x01 \x01(\x0b\x32\x1c.outboard.caffe.v1.NetSource\"@\n\x10\x43heckNetResponse\x12,\n\x08problems\x18\x01 \x03(\x0b\x32\x1a.outboard.caffe.v1.Problem\"A\n\x0bLayerParams\x12\r\n\x05layer\x18\x01 \x01(\t\x12#\n\x06params\x18\x02 \x03(\x0b\x32\x13.outboard.v1.Tensor\"d\n\x10SetParamsRequest\x12 \n\x03net\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12.\n\x06layers\x18\x02 \x03(\x0b\x32\x1e.outboard.caffe.v1.LayerParams\"8\n\x11SetParamsResponse\x12#\n\x03net\x18\x01 \x01(\x0b\x32\x16.outboard.caffe.v1.Net\"\xfc\x01\n\x12\x45\x66\x66\x65\x63tiveBatchNorm\x12\r\n\x05layer\x18\x01 \x01(\t\x12\x18\n\x10use_global_stats\x18\x02 \x01(\x08\x12\x1f\n\x17moving_average_fraction\x18\x03 \x01(\x02\x12\x0b\n\x03\x65ps\x18\x04 \x01(\x02\x12!\n\x04mean\x18\x05 \x01(\x0b\x32\x13.outboard.v1.Tensor\x12%\n\x08variance\x18\x06 \x01(\x0b\x32\x13.outboard.v1.Tensor\x12\"\n\x05scale\x18\x07 \x01(\x0b\x32\x13.outboard.v1.Tensor\x12!\n\x04\x62ias\x18\x08 \x01(\x0b\x32\x13.outboard.v1.Tensor\"8\n\x14GetBatchNormsRequest\x12 \n\x03net\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\"S\n\x15GetBatchNormsResponse\x12:\n\x0b\x62\x61tch_norms\x18\x01 \x03(\x0b\x32%.outboard.caffe.v1.EffectiveBatchNorm\"}\n\rRunNetRequest\x12 \n\x03net\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12#\n\x06inputs\x18\x02 \x03(\x0b\x32\x13.outboard.v1.Tensor\x12\x0f\n\x07outputs\x18\x03 \x03(\t\x12\x14\n\x0ckeep_outputs\x18\x04 \x01(\x08\"6\n\x0eRunNetResponse\x12$\n\x07outputs\x18\x01 \x03(\x0b\x32\x13.outboard.v1.Tensor\"o\n\x11\x45xportOnnxRequest\x12 \n\x03net\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\x0f\n\x07outputs\x18\x02 \x03(\t\x12\x13\n\x0b\x66ixed_batch\x18\x03 \x01(\x08\x12\x12\n\nfixed_size\x18\x04 \x01(\x08\"6\n\x12\x45xportOnnxResponse\x12 \n\x05model\x18\x01 \x01(\x0b\x32\x11.outboard.v1.File\"p\n\x10\x45xportNetRequest\x12 \n\x03net\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12)\n\x06\x66ormat\x18\x02 \x01(\x0e\x32\x19.outboard.caffe.v1.Format\x12\x0f\n\x07weights\x18\x03 \x01(\x08\"^\n\x11\x45xportNetResponse\x12%\n\ndefinition\x18\x01 \x01(\x0b\x32\x11.outboard.v1.File\x12\"\n\x07weights\x18\x02 \x01(\x0b\x32\x11.outboard.v1.File\"Z\n\x0e\x45\x64itNetRequest\x12 \n\x03net\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12&\n\x05\x65\x64its\x18\x02 \x03(\x0b\x32\x17.outboard.caffe.v1.Edit\"[\n\x0f\x45\x64itNetResponse\x12#\n\x06handle\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12#\n\x03net\x18\x02 \x01(\x0b\x32\x16.outboard.caffe.v1.Net\"3\n\x04\x46old\x12\r\n\x05layer\x18\x01 \x01(\t\x12\x0c\n\x04into\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\"8\n\x14\x46oldBatchNormRequest\x12 \n\x03net\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\"\x89\x01\n\x15\x46oldBatchNormResponse\x12#\n\x06handle\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12#\n\x03net\x18\x02 \x01(\x0b\x32\x16.outboard.caffe.v1.Net\x12&\n\x05\x66olds\x18\x03 \x03(\x0b\x32\x17.outboard.caffe.v1.Fold\":\n\x16\x44\x65riveDeployNetRequest\x12 \n\x03net\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\"r\n\x17\x44\x65riveDeployNetResponse\x12#\n\x06handle\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12#\n\x03net\x18\x02 \x01(\x0b\x32\x16.outboard.caffe.v1.Net\x12\r\n\x05notes\x18\x03 \x03(\t\"j\n\nNetOperand\x12%\n\x06handle\x18\x01 \x01(\x0b\x32\x13.outboard.v1.HandleH\x00\x12.\n\x06source\x18\x02 \x01(\x0b\x32\x1c.outboard.caffe.v1.NetSourceH\x00\x42\x05\n\x03net\"g\n\nDifference\x12\r\n\x05layer\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x12\n\x05\x66irst\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06second\x18\x04 \x01(\tH\x01\x88\x01\x01\x42\x08\n\x06_firstB\t\n\x07_second\"n\n\x0f\x44iffNetsRequest\x12,\n\x05\x66irst\x18\x01 \x01(\x0b\x32\x1d.outboard.caffe.v1.NetOperand\x12-\n\x06second\x18\x02 \x01(\x0b\x32\x1d.outboard.caffe.v1.NetOperand\"F\n\x10\x44iffNetsResponse\x12\x32\n\x0b\x64ifferences\x18\x01 \x03(\x0b\x32\x1d.outboard.caffe.v1.Difference\"2\n\x0e\x44rawNetRequest\x12 \n\x03net\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\"1\n\x0f\x44rawNetResponse\x12\x1e\n\x03svg\x18\x01 \x01(\x0b\x32\x11.outboard.v1.File*d\n\x08Severity\x12\x18\n\x14SEVERITY_UNSPECIFIED\x10\x00\x12\x14\n\x10SEVERITY_WARNING\x10\x01\x12\x14\n\x10SEVERITY_BLOCKER\x10\x02\x12\x12\n\x0eSEVERITY_ERROR\x10\x03\x32\x88\n\n\x0c\x43\x61\x66\x66\x65Service\x12P\n\x07LoadNet\x12!.outboard.caffe.v1.LoadNetRequest\x1a\".outboard.caffe.v1.LoadNetResponse\x12\x62\n\nInspectNet\x12$.outboard.caffe.v1.InspectNetRequest\x1a%.outboard.caffe.v1.InspectNetResponse\"\x07\x90\x02\x01\xa8\x96\x1c\x01\x12\\\n\x08\x43heckNet\x12\".outboard.caffe.v1.CheckNetRequest\x1a#.outboard.caffe.v1.CheckNetResponse\"\x07\x90\x02\x01\xa8\x96\x1c\x01\x12V\n\tGetParams\x12#.outboard.caffe.v1.GetParamsRequest\x1a$.outboard.caffe.v1.GetParamsResponse\x12V\n\tSetParams\x12#.outboard.caffe.v1.SetParamsRequest\x1a$.outboard.caffe.v1.SetParamsResponse\x12\x62\n\rGetBatchNorms\x12\'.outboard.caffe.v1.GetBatchNormsRequest\x1a(.outboard.caffe.v1.GetBatchNormsResponse\x12M\n\x06RunNet\x12 .outboard.caffe.v1.RunNetRequest\x1a!.outboard.caffe.v1.RunNetResponse\x12Y\n\nExportOnnx\x12$.outboard.caffe.v1.ExportOnnxRequest\x1a%.outboard.caffe.v1.ExportOnnxResponse\x12V\n\tExportNet\x12#.outboard.caffe.v1.ExportNetRequest\x1a$.outboard.caffe.v1.ExportNetResponse\x12P\n\x07\x45\x64itNet\x12!.outboard.caffe.v1.EditNetRequest\x1a\".outboard.caffe.v1.EditNetResponse\x12\x62\n\rFoldBatchNorm\x12\'.outboard.caffe.v1.FoldBatchNormRequest\x1a(.outboard.caffe.v1.FoldBatchNormResponse\x12h\n\x0f\x44\x65riveDeployNet\x12).outboard.caffe.v1.DeriveDeployNetRequest\x1a*.outboard.caffe.v1.DeriveDeployNetResponse\x12\\\n\x08\x44iffNets\x12\".outboard.caffe.v1.DiffNetsRequest\x1a#.outboard.caffe.v1.DiffNetsResponse\"\x07\x90\x02\x01\xa8\x96\x1c\x01\x12P\n\x07\x44rawNet\x12!.outboard.caffe.v1.DrawNetRequest\x1a\".outboard.caffe.v1.DrawNetResponseB\x0e\x42\nCaffeProtoP\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,26 +42,88 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_NETSOURCE_INPUTSHAPESENTRY']._serialized_options = b'8\001'
   _globals['_CAFFESERVICE'].methods_by_name['InspectNet']._loaded_options = None
   _globals['_CAFFESERVICE'].methods_by_name['InspectNet']._serialized_options = b'\220\002\001\250\226\034\001'
-  _globals['_NETSOURCE']._serialized_start=192
-  _globals['_NETSOURCE']._serialized_end=463
-  _globals['_NETSOURCE_INPUTSHAPESENTRY']._serialized_start=393
-  _globals['_NETSOURCE_INPUTSHAPESENTRY']._serialized_end=463
-  _globals['_NET']._serialized_start=466
-  _globals['_NET']._serialized_end=618
-  _globals['_LAYER']._serialized_start=620
-  _globals['_LAYER']._serialized_end=744
-  _globals['_LOADNETREQUEST']._serialized_start=746
-  _globals['_LOADNETREQUEST']._serialized_end=808
-  _globals['_LOADNETRESPONSE']._serialized_start=810
-  _globals['_LOADNETRESPONSE']._serialized_end=901
-  _globals['_INSPECTNETREQUEST']._serialized_start=903
-  _globals['_INSPECTNETREQUEST']._serialized_end=968
-  _globals['_INSPECTNETRESPONSE']._serialized_start=970
-  _globals['_INSPECTNETRESPONSE']._serialized_end=1027
-  _globals['_GETPARAMSREQUEST']._serialized_start=1029
-  _globals['_GETPARAMSREQUEST']._serialized_end=1096
-  _globals['_GETPARAMSRESPONSE']._serialized_start=1098
-  _globals['_GETPARAMSRESPONSE']._serialized_end=1154
-  _globals['_CAFFESERVICE']._serialized_start=1157
-  _globals['_CAFFESERVICE']._serialized_end=1441
+  _globals['_CAFFESERVICE'].methods_by_name['CheckNet']._loaded_options = None
+  _globals['_CAFFESERVICE'].methods_by_name['CheckNet']._serialized_options = b'\220\002\001\250\226\034\001'
+  _globals['_CAFFESERVICE'].methods_by_name['DiffNets']._loaded_options = None
+  _globals['_CAFFESERVICE'].methods_by_name['DiffNets']._serialized_options = b'\220\002\001\250\226\034\001'
+  _globals['_SEVERITY']._serialized_start=3836
+  _globals['_SEVERITY']._serialized_end=3936
+  _globals['_NETSOURCE']._serialized_start=226
+  _globals['_NETSOURCE']._serialized_end=497
+  _globals['_NETSOURCE_INPUTSHAPESENTRY']._serialized_start=427
+  _globals['_NETSOURCE_INPUTSHAPESENTRY']._serialized_end=497
+  _globals['_NET']._serialized_start=500
+  _globals['_NET']._serialized_end=720
+  _globals['_PROBLEM']._serialized_start=722
+  _globals['_PROBLEM']._serialized_end=821
+  _globals['_LAYER']._serialized_start=824
+  _globals['_LAYER']._serialized_end=977
+  _globals['_LOADNETREQUEST']._serialized_start=979
+  _globals['_LOADNETREQUEST']._serialized_end=1058
+  _globals['_LOADNETRESPONSE']._serialized_start=1060
+  _globals['_LOADNETRESPONSE']._serialized_end=1151
+  _globals['_INSPECTNETREQUEST']._serialized_start=1153
+  _globals['_INSPECTNETREQUEST']._serialized_end=1218
+  _globals['_INSPECTNETRESPONSE']._serialized_start=1220
+  _globals['_INSPECTNETRESPONSE']._serialized_end=1277
+  _globals['_GETPARAMSREQUEST']._serialized_start=1279
+  _globals['_GETPARAMSREQUEST']._serialized_end=1346
+  _globals['_GETPARAMSRESPONSE']._serialized_start=1348
+  _globals['_GETPARAMSRESPONSE']._serialized_end=1404
+  _globals['_CHECKNETREQUEST']._serialized_start=1406
+  _globals['_CHECKNETREQUEST']._serialized_end=1469
+  _globals['_CHECKNETRESPONSE']._serialized_start=1471
+  _globals['_CHECKNETRESPONSE']._serialized_end=1535
+  _globals['_LAYERPARAMS']._serialized_start=1537
+  _globals['_LAYERPARAMS']._serialized_end=1602
+  _globals['_SETPARAMSREQUEST']._serialized_start=1604
+  _globals['_SETPARAMSREQUEST']._serialized_end=1704
+  _globals['_SETPARAMSRESPONSE']._serialized_start=1706
+  _globals['_SETPARAMSRESPONSE']._serialized_end=1762
+  _globals['_EFFECTIVEBATCHNORM']._serialized_start=1765
+  _globals['_EFFECTIVEBATCHNORM']._serialized_end=2017
+  _globals['_GETBATCHNORMSREQUEST']._serialized_start=2019
+  _globals['_GETBATCHNORMSREQUEST']._serialized_end=2075
+  _globals['_GETBATCHNORMSRESPONSE']._serialized_start=2077
+  _globals['_GETBATCHNORMSRESPONSE']._serialized_end=2160
+  _globals['_RUNNETREQUEST']._serialized_start=2162
+  _globals['_RUNNETREQUEST']._serialized_end=2287
+  _globals['_RUNNETRESPONSE']._serialized_start=2289
+  _globals['_RUNNETRESPONSE']._serialized_end=2343
+  _globals['_EXPORTONNXREQUEST']._serialized_start=2345
+  _globals['_EXPORTONNXREQUEST']._serialized_end=2456
+  _globals['_EXPORTONNXRESPONSE']._serialized_start=2458
+  _globals['_EXPORTONNXRESPONSE']._serialized_end=2512
+  _globals['_EXPORTNETREQUEST']._serialized_start=2514
+  _globals['_EXPORTNETREQUEST']._serialized_end=2626
+  _globals['_EXPORTNETRESPONSE']._serialized_start=2628
+  _globals['_EXPORTNETRESPONSE']._serialized_end=2722
+  _globals['_EDITNETREQUEST']._serialized_start=2724
+  _globals['_EDITNETREQUEST']._serialized_end=2814
+  _globals['_EDITNETRESPONSE']._serialized_start=2816
+  _globals['_EDITNETRESPONSE']._serialized_end=2907
+  _globals['_FOLD']._serialized_start=2909
+  _globals['_FOLD']._serialized_end=2960
+  _globals['_FOLDBATCHNORMREQUEST']._serialized_start=2962
+  _globals['_FOLDBATCHNORMREQUEST']._serialized_end=3018
+  _globals['_FOLDBATCHNORMRESPONSE']._serialized_start=3021
+  _globals['_FOLDBATCHNORMRESPONSE']._serialized_end=3158
+  _globals['_DERIVEDEPLOYNETREQUEST']._serialized_start=3160
+  _globals['_DERIVEDEPLOYNETREQUEST']._serialized_end=3218
+  _globals['_DERIVEDEPLOYNETRESPONSE']._serialized_start=3220
+  _globals['_DERIVEDEPLOYNETRESPONSE']._serialized_end=3334
+  _globals['_NETOPERAND']._serialized_start=3336
+  _globals['_NETOPERAND']._serialized_end=3442
+  _globals['_DIFFERENCE']._serialized_start=3444
+  _globals['_DIFFERENCE']._serialized_end=3547
+  _globals['_DIFFNETSREQUEST']._serialized_start=3549
+  _globals['_DIFFNETSREQUEST']._serialized_end=3659
+  _globals['_DIFFNETSRESPONSE']._serialized_start=3661
+  _globals['_DIFFNETSRESPONSE']._serialized_end=3731
+  _globals['_DRAWNETREQUEST']._serialized_start=3733
+  _globals['_DRAWNETREQUEST']._serialized_end=3783
+  _globals['_DRAWNETRESPONSE']._serialized_start=3785
+  _globals['_DRAWNETRESPONSE']._serialized_end=3834
+  _globals['_CAFFESERVICE']._serialized_start=3939
+  _globals['_CAFFESERVICE']._serialized_end=5227
 # @@protoc_insertion_point(module_scope)

@@ -7,14 +7,52 @@ import builtins
 import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import outboard.caffe.v1.messages_pb2
 import outboard.caffe.v1.schema_pb2
 import outboard.v1.handle_pb2
 import outboard.v1.tensor_pb2
 import outboard.v1.transfer_pb2
+import sys
 import typing
 
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
+
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+class _Severity:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _SeverityEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Severity.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    SEVERITY_UNSPECIFIED: _Severity.ValueType  # 0
+    SEVERITY_WARNING: _Severity.ValueType  # 1
+    """Nothing."""
+    SEVERITY_BLOCKER: _Severity.ValueType  # 2
+    """Converting or running whatever depends on the layer. The rest works. An
+    unknown layer is one, and so is an unknown field that could change a result.
+    """
+    SEVERITY_ERROR: _Severity.ValueType  # 3
+    """Loading. Caffe would refuse the net too."""
+
+class Severity(_Severity, metaclass=_SeverityEnumTypeWrapper):
+    """Severity is what a problem prevents."""
+
+SEVERITY_UNSPECIFIED: Severity.ValueType  # 0
+SEVERITY_WARNING: Severity.ValueType  # 1
+"""Nothing."""
+SEVERITY_BLOCKER: Severity.ValueType  # 2
+"""Converting or running whatever depends on the layer. The rest works. An
+unknown layer is one, and so is an unknown field that could change a result.
+"""
+SEVERITY_ERROR: Severity.ValueType  # 3
+"""Loading. Caffe would refuse the net too."""
+global___Severity = Severity
 
 @typing.final
 class NetSource(google.protobuf.message.Message):
@@ -46,7 +84,9 @@ class NetSource(google.protobuf.message.Message):
     STATE_FIELD_NUMBER: builtins.int
     @property
     def definition(self) -> outboard.v1.transfer_pb2.File:
-        """A NetParameter: a prototxt, or a .caffemodel that describes its own inputs."""
+        """A NetParameter: a prototxt, its JSON, or a .caffemodel that describes its
+        own inputs.
+        """
 
     @property
     def weights(self) -> outboard.v1.transfer_pb2.File:
@@ -54,7 +94,9 @@ class NetSource(google.protobuf.message.Message):
 
     @property
     def input_shapes(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, outboard.v1.tensor_pb2.Shape]:
-        """Shapes for input blobs, in place of the declared ones."""
+        """Shapes for input blobs, in place of the declared ones. Naming the top of an
+        unknown layer makes that blob an input.
+        """
 
     @property
     def state(self) -> outboard.caffe.v1.schema_pb2.NetState:
@@ -86,9 +128,15 @@ class Net(google.protobuf.message.Message):
     BLOBS_FIELD_NUMBER: builtins.int
     INPUTS_FIELD_NUMBER: builtins.int
     OUTPUTS_FIELD_NUMBER: builtins.int
-    WARNINGS_FIELD_NUMBER: builtins.int
+    PROBLEMS_FIELD_NUMBER: builtins.int
+    PARAMETER_COUNT_FIELD_NUMBER: builtins.int
+    FLOPS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name in the file."""
+    parameter_count: builtins.int
+    """The numbers in all learned blobs. A shared blob counts once."""
+    flops: builtins.int
+    """The sum of the layers' flops."""
     @property
     def layers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Layer]:
         """The layers that the state selects, in order."""
@@ -96,20 +144,20 @@ class Net(google.protobuf.message.Message):
     @property
     def blobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.TensorSpec]:
         """Every blob, in the order first written. One whose shape cannot be inferred
-        has unknown_rank set, and a warning says why.
+        has unknown_rank set, and a problem says why.
         """
 
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The blobs that layers with no bottoms produce."""
+        """The blobs that the caller feeds: the tops of Input and data layers."""
 
     @property
     def outputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The blobs that no layer reads, sorted by name as Caffe has them."""
 
     @property
-    def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """What was not understood, such as a layer type from a fork of Caffe."""
+    def problems(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Problem]:
+        """Its warnings and blockers, in the order of their lines."""
 
     def __init__(
         self,
@@ -119,11 +167,43 @@ class Net(google.protobuf.message.Message):
         blobs: collections.abc.Iterable[outboard.v1.tensor_pb2.TensorSpec] | None = ...,
         inputs: collections.abc.Iterable[builtins.str] | None = ...,
         outputs: collections.abc.Iterable[builtins.str] | None = ...,
-        warnings: collections.abc.Iterable[builtins.str] | None = ...,
+        problems: collections.abc.Iterable[global___Problem] | None = ...,
+        parameter_count: builtins.int = ...,
+        flops: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["blobs", b"blobs", "inputs", b"inputs", "layers", b"layers", "name", b"name", "outputs", b"outputs", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blobs", b"blobs", "flops", b"flops", "inputs", b"inputs", "layers", b"layers", "name", b"name", "outputs", b"outputs", "parameter_count", b"parameter_count", "problems", b"problems"]) -> None: ...
 
 global___Net = Net
+
+@typing.final
+class Problem(google.protobuf.message.Message):
+    """Problem is something wrong with a net, or worth knowing."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SEVERITY_FIELD_NUMBER: builtins.int
+    LINE_FIELD_NUMBER: builtins.int
+    LAYER_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    severity: global___Severity.ValueType
+    """What it prevents."""
+    line: builtins.int
+    """The line of the mistake or of its layer, from 1. 0: there is none."""
+    layer: builtins.str
+    """The layer's name. Empty: it concerns the whole net."""
+    text: builtins.str
+    """A sentence, which starts with the line and the layer."""
+    def __init__(
+        self,
+        *,
+        severity: global___Severity.ValueType = ...,
+        line: builtins.int = ...,
+        layer: builtins.str = ...,
+        text: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["layer", b"layer", "line", b"line", "severity", b"severity", "text", b"text"]) -> None: ...
+
+global___Problem = Problem
 
 @typing.final
 class Layer(google.protobuf.message.Message):
@@ -134,8 +214,16 @@ class Layer(google.protobuf.message.Message):
     DEFINITION_FIELD_NUMBER: builtins.int
     PARAM_SHAPES_FIELD_NUMBER: builtins.int
     HAS_PARAMS_FIELD_NUMBER: builtins.int
+    LINE_FIELD_NUMBER: builtins.int
+    FLOPS_FIELD_NUMBER: builtins.int
     has_params: builtins.bool
-    """Whether the weights held this layer's blobs."""
+    """Whether its learned blobs have numbers."""
+    line: builtins.int
+    """The line on which it starts. 0: the definition was not text."""
+    flops: builtins.int
+    """The arithmetic of one pass over the whole batch. A multiplication with its
+    addition counts 2. 0 if its shapes are unknown.
+    """
     @property
     def definition(self) -> outboard.caffe.v1.schema_pb2.LayerParameter:
         """The layer in Caffe's current format, without its blobs. Fields that the
@@ -152,9 +240,11 @@ class Layer(google.protobuf.message.Message):
         definition: outboard.caffe.v1.schema_pb2.LayerParameter | None = ...,
         param_shapes: collections.abc.Iterable[outboard.v1.tensor_pb2.Shape] | None = ...,
         has_params: builtins.bool = ...,
+        line: builtins.int = ...,
+        flops: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["definition", b"definition"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["definition", b"definition", "has_params", b"has_params", "param_shapes", b"param_shapes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["definition", b"definition", "flops", b"flops", "has_params", b"has_params", "line", b"line", "param_shapes", b"param_shapes"]) -> None: ...
 
 global___Layer = Layer
 
@@ -163,6 +253,9 @@ class LoadNetRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SOURCE_FIELD_NUMBER: builtins.int
+    THREADS_FIELD_NUMBER: builtins.int
+    threads: builtins.int
+    """The threads that run it, and the nets made from it. 0: one for each core."""
     @property
     def source(self) -> global___NetSource:
         """The files and options."""
@@ -171,9 +264,10 @@ class LoadNetRequest(google.protobuf.message.Message):
         self,
         *,
         source: global___NetSource | None = ...,
+        threads: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["source", b"source"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["source", b"source", "threads", b"threads"]) -> None: ...
 
 global___LoadNetRequest = LoadNetRequest
 
@@ -280,3 +374,683 @@ class GetParamsResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["params", b"params"]) -> None: ...
 
 global___GetParamsResponse = GetParamsResponse
+
+@typing.final
+class CheckNetRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: builtins.int
+    @property
+    def source(self) -> global___NetSource:
+        """The files and options."""
+
+    def __init__(
+        self,
+        *,
+        source: global___NetSource | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["source", b"source"]) -> None: ...
+
+global___CheckNetRequest = CheckNetRequest
+
+@typing.final
+class CheckNetResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PROBLEMS_FIELD_NUMBER: builtins.int
+    @property
+    def problems(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Problem]:
+        """In the order of their lines. A file that does not parse has just one."""
+
+    def __init__(
+        self,
+        *,
+        problems: collections.abc.Iterable[global___Problem] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["problems", b"problems"]) -> None: ...
+
+global___CheckNetResponse = CheckNetResponse
+
+@typing.final
+class LayerParams(google.protobuf.message.Message):
+    """LayerParams is the learned blobs of one layer."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LAYER_FIELD_NUMBER: builtins.int
+    PARAMS_FIELD_NUMBER: builtins.int
+    layer: builtins.str
+    """The layer's name."""
+    @property
+    def params(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.Tensor]:
+        """All its blobs, in order, as Caffe stores them. Any real type is converted."""
+
+    def __init__(
+        self,
+        *,
+        layer: builtins.str = ...,
+        params: collections.abc.Iterable[outboard.v1.tensor_pb2.Tensor] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["layer", b"layer", "params", b"params"]) -> None: ...
+
+global___LayerParams = LayerParams
+
+@typing.final
+class SetParamsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NET_FIELD_NUMBER: builtins.int
+    LAYERS_FIELD_NUMBER: builtins.int
+    @property
+    def net(self) -> outboard.v1.handle_pb2.Handle:
+        """A net from LoadNet."""
+
+    @property
+    def layers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LayerParams]:
+        """Of layers that share a blob, the last one here gives it its numbers."""
+
+    def __init__(
+        self,
+        *,
+        net: outboard.v1.handle_pb2.Handle | None = ...,
+        layers: collections.abc.Iterable[global___LayerParams] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["net", b"net"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["layers", b"layers", "net", b"net"]) -> None: ...
+
+global___SetParamsRequest = SetParamsRequest
+
+@typing.final
+class SetParamsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NET_FIELD_NUMBER: builtins.int
+    @property
+    def net(self) -> global___Net:
+        """The net afterwards."""
+
+    def __init__(
+        self,
+        *,
+        net: global___Net | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["net", b"net"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["net", b"net"]) -> None: ...
+
+global___SetParamsResponse = SetParamsResponse
+
+@typing.final
+class EffectiveBatchNorm(google.protobuf.message.Message):
+    """EffectiveBatchNorm is a BatchNorm layer with every default and quirk resolved."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LAYER_FIELD_NUMBER: builtins.int
+    USE_GLOBAL_STATS_FIELD_NUMBER: builtins.int
+    MOVING_AVERAGE_FRACTION_FIELD_NUMBER: builtins.int
+    EPS_FIELD_NUMBER: builtins.int
+    MEAN_FIELD_NUMBER: builtins.int
+    VARIANCE_FIELD_NUMBER: builtins.int
+    SCALE_FIELD_NUMBER: builtins.int
+    BIAS_FIELD_NUMBER: builtins.int
+    layer: builtins.str
+    """The layer's name."""
+    use_global_stats: builtins.bool
+    """Whether it applies the stored statistics, in the net's phase."""
+    moving_average_fraction: builtins.float
+    """What is left of the stored statistics after each training step."""
+    eps: builtins.float
+    """What is added to the variance."""
+    @property
+    def mean(self) -> outboard.v1.tensor_pb2.Tensor:
+        """The stored mean, divided by the scale factor. Absent with no weights."""
+
+    @property
+    def variance(self) -> outboard.v1.tensor_pb2.Tensor:
+        """The stored variance, likewise."""
+
+    @property
+    def scale(self) -> outboard.v1.tensor_pb2.Tensor:
+        """The scale of NVCaffe's fused layer. Absent for any other."""
+
+    @property
+    def bias(self) -> outboard.v1.tensor_pb2.Tensor:
+        """Its bias."""
+
+    def __init__(
+        self,
+        *,
+        layer: builtins.str = ...,
+        use_global_stats: builtins.bool = ...,
+        moving_average_fraction: builtins.float = ...,
+        eps: builtins.float = ...,
+        mean: outboard.v1.tensor_pb2.Tensor | None = ...,
+        variance: outboard.v1.tensor_pb2.Tensor | None = ...,
+        scale: outboard.v1.tensor_pb2.Tensor | None = ...,
+        bias: outboard.v1.tensor_pb2.Tensor | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["bias", b"bias", "mean", b"mean", "scale", b"scale", "variance", b"variance"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bias", b"bias", "eps", b"eps", "layer", b"layer", "mean", b"mean", "moving_average_fraction", b"moving_average_fraction", "scale", b"scale", "use_global_stats", b"use_global_stats", "variance", b"variance"]) -> None: ...
+
+global___EffectiveBatchNorm = EffectiveBatchNorm
+
+@typing.final
+class GetBatchNormsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NET_FIELD_NUMBER: builtins.int
+    @property
+    def net(self) -> outboard.v1.handle_pb2.Handle:
+        """A net from LoadNet."""
+
+    def __init__(
+        self,
+        *,
+        net: outboard.v1.handle_pb2.Handle | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["net", b"net"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["net", b"net"]) -> None: ...
+
+global___GetBatchNormsRequest = GetBatchNormsRequest
+
+@typing.final
+class GetBatchNormsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BATCH_NORMS_FIELD_NUMBER: builtins.int
+    @property
+    def batch_norms(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___EffectiveBatchNorm]:
+        """In the order of the layers."""
+
+    def __init__(
+        self,
+        *,
+        batch_norms: collections.abc.Iterable[global___EffectiveBatchNorm] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batch_norms", b"batch_norms"]) -> None: ...
+
+global___GetBatchNormsResponse = GetBatchNormsResponse
+
+@typing.final
+class RunNetRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NET_FIELD_NUMBER: builtins.int
+    INPUTS_FIELD_NUMBER: builtins.int
+    OUTPUTS_FIELD_NUMBER: builtins.int
+    KEEP_OUTPUTS_FIELD_NUMBER: builtins.int
+    keep_outputs: builtins.bool
+    """Return the outputs by handle."""
+    @property
+    def net(self) -> outboard.v1.handle_pb2.Handle:
+        """A net from LoadNet."""
+
+    @property
+    def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.Tensor]:
+        """The inputs that the outputs depend on, by name or in order. Any real type is
+        converted to FLOAT32.
+        """
+
+    @property
+    def outputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Any blobs. Each is as it would be after the whole pass, so after the layers
+        that work on it in place. Empty: the net's outputs.
+        """
+
+    def __init__(
+        self,
+        *,
+        net: outboard.v1.handle_pb2.Handle | None = ...,
+        inputs: collections.abc.Iterable[outboard.v1.tensor_pb2.Tensor] | None = ...,
+        outputs: collections.abc.Iterable[builtins.str] | None = ...,
+        keep_outputs: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["net", b"net"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "keep_outputs", b"keep_outputs", "net", b"net", "outputs", b"outputs"]) -> None: ...
+
+global___RunNetRequest = RunNetRequest
+
+@typing.final
+class RunNetResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OUTPUTS_FIELD_NUMBER: builtins.int
+    @property
+    def outputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.Tensor]:
+        """In the order asked for."""
+
+    def __init__(
+        self,
+        *,
+        outputs: collections.abc.Iterable[outboard.v1.tensor_pb2.Tensor] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["outputs", b"outputs"]) -> None: ...
+
+global___RunNetResponse = RunNetResponse
+
+@typing.final
+class ExportOnnxRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NET_FIELD_NUMBER: builtins.int
+    OUTPUTS_FIELD_NUMBER: builtins.int
+    FIXED_BATCH_FIELD_NUMBER: builtins.int
+    FIXED_SIZE_FIELD_NUMBER: builtins.int
+    fixed_batch: builtins.bool
+    """Keep the net's batch size, even if it could be left free."""
+    fixed_size: builtins.bool
+    """The same, for height and width."""
+    @property
+    def net(self) -> outboard.v1.handle_pb2.Handle:
+        """A net from LoadNet."""
+
+    @property
+    def outputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Any blobs. Empty: the net's outputs."""
+
+    def __init__(
+        self,
+        *,
+        net: outboard.v1.handle_pb2.Handle | None = ...,
+        outputs: collections.abc.Iterable[builtins.str] | None = ...,
+        fixed_batch: builtins.bool = ...,
+        fixed_size: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["net", b"net"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["fixed_batch", b"fixed_batch", "fixed_size", b"fixed_size", "net", b"net", "outputs", b"outputs"]) -> None: ...
+
+global___ExportOnnxRequest = ExportOnnxRequest
+
+@typing.final
+class ExportOnnxResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    @property
+    def model(self) -> outboard.v1.transfer_pb2.File:
+        """An ONNX model of opset 17, with its weights."""
+
+    def __init__(
+        self,
+        *,
+        model: outboard.v1.transfer_pb2.File | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model"]) -> None: ...
+
+global___ExportOnnxResponse = ExportOnnxResponse
+
+@typing.final
+class ExportNetRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NET_FIELD_NUMBER: builtins.int
+    FORMAT_FIELD_NUMBER: builtins.int
+    WEIGHTS_FIELD_NUMBER: builtins.int
+    format: outboard.caffe.v1.messages_pb2.Format.ValueType
+    """The format of the definition. Unspecified: text."""
+    weights: builtins.bool
+    """Return the weights too."""
+    @property
+    def net(self) -> outboard.v1.handle_pb2.Handle:
+        """A net from LoadNet."""
+
+    def __init__(
+        self,
+        *,
+        net: outboard.v1.handle_pb2.Handle | None = ...,
+        format: outboard.caffe.v1.messages_pb2.Format.ValueType = ...,
+        weights: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["net", b"net"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["format", b"format", "net", b"net", "weights", b"weights"]) -> None: ...
+
+global___ExportNetRequest = ExportNetRequest
+
+@typing.final
+class ExportNetResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DEFINITION_FIELD_NUMBER: builtins.int
+    WEIGHTS_FIELD_NUMBER: builtins.int
+    @property
+    def definition(self) -> outboard.v1.transfer_pb2.File:
+        """In Caffe's current format, with the input shapes that it was loaded with."""
+
+    @property
+    def weights(self) -> outboard.v1.transfer_pb2.File:
+        """A .caffemodel. While the weights are unchanged it is the file that they came
+        from, byte for byte.
+        """
+
+    def __init__(
+        self,
+        *,
+        definition: outboard.v1.transfer_pb2.File | None = ...,
+        weights: outboard.v1.transfer_pb2.File | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["definition", b"definition", "weights", b"weights"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["definition", b"definition", "weights", b"weights"]) -> None: ...
+
+global___ExportNetResponse = ExportNetResponse
+
+@typing.final
+class EditNetRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NET_FIELD_NUMBER: builtins.int
+    EDITS_FIELD_NUMBER: builtins.int
+    @property
+    def net(self) -> outboard.v1.handle_pb2.Handle:
+        """A net from LoadNet."""
+
+    @property
+    def edits(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.caffe.v1.messages_pb2.Edit]:
+        """Changes to its NetParameter, in order."""
+
+    def __init__(
+        self,
+        *,
+        net: outboard.v1.handle_pb2.Handle | None = ...,
+        edits: collections.abc.Iterable[outboard.caffe.v1.messages_pb2.Edit] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["net", b"net"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["edits", b"edits", "net", b"net"]) -> None: ...
+
+global___EditNetRequest = EditNetRequest
+
+@typing.final
+class EditNetResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HANDLE_FIELD_NUMBER: builtins.int
+    NET_FIELD_NUMBER: builtins.int
+    @property
+    def handle(self) -> outboard.v1.handle_pb2.Handle:
+        """The new net."""
+
+    @property
+    def net(self) -> global___Net:
+        """Its layers and blobs."""
+
+    def __init__(
+        self,
+        *,
+        handle: outboard.v1.handle_pb2.Handle | None = ...,
+        net: global___Net | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["handle", b"handle", "net", b"net"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["handle", b"handle", "net", b"net"]) -> None: ...
+
+global___EditNetResponse = EditNetResponse
+
+@typing.final
+class Fold(google.protobuf.message.Message):
+    """Fold is what became of one BatchNorm, Scale or Bias layer."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LAYER_FIELD_NUMBER: builtins.int
+    INTO_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    layer: builtins.str
+    """Its name."""
+    into: builtins.str
+    """The layer that took it in. Empty: it was left."""
+    reason: builtins.str
+    """Why it was left."""
+    def __init__(
+        self,
+        *,
+        layer: builtins.str = ...,
+        into: builtins.str = ...,
+        reason: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["into", b"into", "layer", b"layer", "reason", b"reason"]) -> None: ...
+
+global___Fold = Fold
+
+@typing.final
+class FoldBatchNormRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NET_FIELD_NUMBER: builtins.int
+    @property
+    def net(self) -> outboard.v1.handle_pb2.Handle:
+        """A net from LoadNet."""
+
+    def __init__(
+        self,
+        *,
+        net: outboard.v1.handle_pb2.Handle | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["net", b"net"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["net", b"net"]) -> None: ...
+
+global___FoldBatchNormRequest = FoldBatchNormRequest
+
+@typing.final
+class FoldBatchNormResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HANDLE_FIELD_NUMBER: builtins.int
+    NET_FIELD_NUMBER: builtins.int
+    FOLDS_FIELD_NUMBER: builtins.int
+    @property
+    def handle(self) -> outboard.v1.handle_pb2.Handle:
+        """The new net."""
+
+    @property
+    def net(self) -> global___Net:
+        """Its layers and blobs."""
+
+    @property
+    def folds(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Fold]:
+        """One for each BatchNorm, Scale and Bias layer of the old net."""
+
+    def __init__(
+        self,
+        *,
+        handle: outboard.v1.handle_pb2.Handle | None = ...,
+        net: global___Net | None = ...,
+        folds: collections.abc.Iterable[global___Fold] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["handle", b"handle", "net", b"net"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["folds", b"folds", "handle", b"handle", "net", b"net"]) -> None: ...
+
+global___FoldBatchNormResponse = FoldBatchNormResponse
+
+@typing.final
+class DeriveDeployNetRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NET_FIELD_NUMBER: builtins.int
+    @property
+    def net(self) -> outboard.v1.handle_pb2.Handle:
+        """A net from LoadNet."""
+
+    def __init__(
+        self,
+        *,
+        net: outboard.v1.handle_pb2.Handle | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["net", b"net"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["net", b"net"]) -> None: ...
+
+global___DeriveDeployNetRequest = DeriveDeployNetRequest
+
+@typing.final
+class DeriveDeployNetResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HANDLE_FIELD_NUMBER: builtins.int
+    NET_FIELD_NUMBER: builtins.int
+    NOTES_FIELD_NUMBER: builtins.int
+    @property
+    def handle(self) -> outboard.v1.handle_pb2.Handle:
+        """The new net."""
+
+    @property
+    def net(self) -> global___Net:
+        """Its layers and blobs."""
+
+    @property
+    def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What was changed or assumed, and what the caller must now do to the inputs."""
+
+    def __init__(
+        self,
+        *,
+        handle: outboard.v1.handle_pb2.Handle | None = ...,
+        net: global___Net | None = ...,
+        notes: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["handle", b"handle", "net", b"net"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["handle", b"handle", "net", b"net", "notes", b"notes"]) -> None: ...
+
+global___DeriveDeployNetResponse = DeriveDeployNetResponse
+
+@typing.final
+class NetOperand(google.protobuf.message.Message):
+    """NetOperand is a net that is loaded, or one that need not even be valid."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HANDLE_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    @property
+    def handle(self) -> outboard.v1.handle_pb2.Handle:
+        """A net from LoadNet."""
+
+    @property
+    def source(self) -> global___NetSource:
+        """Its files."""
+
+    def __init__(
+        self,
+        *,
+        handle: outboard.v1.handle_pb2.Handle | None = ...,
+        source: global___NetSource | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["handle", b"handle", "net", b"net", "source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["handle", b"handle", "net", b"net", "source", b"source"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["net", b"net"]) -> typing.Literal["handle", "source"] | None: ...
+
+global___NetOperand = NetOperand
+
+@typing.final
+class Difference(google.protobuf.message.Message):
+    """Difference is one way in which two nets differ."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LAYER_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    FIRST_FIELD_NUMBER: builtins.int
+    SECOND_FIELD_NUMBER: builtins.int
+    layer: builtins.str
+    """The layer's name. Empty: a field of the net itself."""
+    path: builtins.str
+    """The field. Empty: only one net has the layer, and its value is the type."""
+    first: builtins.str
+    """The first net's value, in text form. Absent: it has none."""
+    second: builtins.str
+    """The second net's."""
+    def __init__(
+        self,
+        *,
+        layer: builtins.str = ...,
+        path: builtins.str = ...,
+        first: builtins.str | None = ...,
+        second: builtins.str | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_first", b"_first", "_second", b"_second", "first", b"first", "second", b"second"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_first", b"_first", "_second", b"_second", "first", b"first", "layer", b"layer", "path", b"path", "second", b"second"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_first", b"_first"]) -> typing.Literal["first"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_second", b"_second"]) -> typing.Literal["second"] | None: ...
+
+global___Difference = Difference
+
+@typing.final
+class DiffNetsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FIRST_FIELD_NUMBER: builtins.int
+    SECOND_FIELD_NUMBER: builtins.int
+    @property
+    def first(self) -> global___NetOperand:
+        """One net."""
+
+    @property
+    def second(self) -> global___NetOperand:
+        """Another."""
+
+    def __init__(
+        self,
+        *,
+        first: global___NetOperand | None = ...,
+        second: global___NetOperand | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["first", b"first", "second", b"second"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["first", b"first", "second", b"second"]) -> None: ...
+
+global___DiffNetsRequest = DiffNetsRequest
+
+@typing.final
+class DiffNetsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DIFFERENCES_FIELD_NUMBER: builtins.int
+    @property
+    def differences(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Difference]:
+        """Empty if the nets are the same."""
+
+    def __init__(
+        self,
+        *,
+        differences: collections.abc.Iterable[global___Difference] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["differences", b"differences"]) -> None: ...
+
+global___DiffNetsResponse = DiffNetsResponse
+
+@typing.final
+class DrawNetRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NET_FIELD_NUMBER: builtins.int
+    @property
+    def net(self) -> outboard.v1.handle_pb2.Handle:
+        """A net from LoadNet."""
+
+    def __init__(
+        self,
+        *,
+        net: outboard.v1.handle_pb2.Handle | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["net", b"net"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["net", b"net"]) -> None: ...
+
+global___DrawNetRequest = DrawNetRequest
+
+@typing.final
+class DrawNetResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SVG_FIELD_NUMBER: builtins.int
+    @property
+    def svg(self) -> outboard.v1.transfer_pb2.File:
+        """An SVG image, with no script and nothing to fetch."""
+
+    def __init__(
+        self,
+        *,
+        svg: outboard.v1.transfer_pb2.File | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["svg", b"svg"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["svg", b"svg"]) -> None: ...
+
+global___DrawNetResponse = DrawNetResponse

@@ -1,0 +1,113 @@
+"""Finds which sizes of a net's inputs may vary, and which sizes of its blobs then follow.
+
+It tries them. An axis is free if, made much longer, it leaves every layer valid and every learned
+blob's shape alone. So the answer comes from the shape rules, and no layer has to state it again.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+from outboard_workers.caffe.graph import Dims
+from outboard_workers.caffe.layers.base import LayerError, Shape, resized
+from outboard_workers.caffe.net import Layer, Version
+
+BATCH = "batch"
+#: Each size is a number, the name of an input's free axis, or None where it merely varies.
+Labelled: TypeAlias = tuple[int | str | None, ...]
+
+_Axes: TypeAlias = Sequence[tuple[Version, int]]
+# A multiple of every usual stride, so that branches that are rounded apart still meet.
+_STRETCH = 1024
+
+
+class Freedom:
+    def __init__(
+        self, steps: Sequence[Layer], inputs: Sequence[Version], batch: bool, image: bool
+    ) -> None:
+        self._steps = steps
+        versions = [*inputs, *(v for step in steps for v in step.writes if not v.is_input)]
+        self._inputs = {version: version.shape or () for version in inputs}
+        self._sizes: dict[Version, list[int | str | None]] = {
+            v: [*(v.shape or ())] for v in versions
+        }
+        self._names: set[str] = set()
+        shapes = [step.shapes for step in steps if step.shapes]
+        sequential = any(step.behaviour.is_sequential for step in steps)
+        for axis, name in enumerate(("steps", BATCH) if sequential else (BATCH,)):
+            if batch:
+                self._free(name, [(v, axis) for v in inputs if len(self._inputs[v]) > axis])
+        if image and not any(each.fixed_size for each in shapes):
+            for back, name in enumerate(("width", "height", "depth"), 1):
+                ranks = ((version, len(shape)) for version, shape in self._inputs.items())
+                self._free(name, [(v, rank - back) for v, rank in ranks if rank - back >= 2])
+        if any(each.counted_axis is not None for each in shapes):
+            self._note_counted()
+
+    def labelled(self, version: Version) -> Labelled:
+        return tuple(self._sizes[version])
+
+    def dims(self, version: Version) -> Dims:
+        return tuple(size if isinstance(size, int) else None for size in self._sizes[version])
+
+    def _free(self, name: str, candidates: _Axes) -> None:
+        """Each axis alone if that works, and otherwise with the others of its size."""
+        bound: dict[int, list[tuple[Version, int]]] = {}
+        for version, axis in candidates:
+            if not self._try(name, [(version, axis)]):
+                bound.setdefault(self._inputs[version][axis], []).append((version, axis))
+        for group in bound.values():
+            if group[1:]:
+                self._try(name, group)
+
+    def _try(self, name: str, axes: _Axes) -> bool:
+        version, axis = axes[0]
+        name = f"{version.blob}_{name}" if name in self._names else name
+        size = self._inputs[version][axis]
+        trials: dict[int, dict[Version, Shape]] = {}
+        for longer in (size + _STRETCH, size * 3 + 1, size * 4):
+            stretched = {v: resized(self._inputs[v], a, longer) for v, a in axes}
+            if len(trials) < 2 and longer != size and (shapes := self._infer(stretched)):
+                trials[longer] = shapes
+        if trials:
+            self._names.add(name)
+        for version, place in self._changes(*trials.values()):
+            follows = all(shapes[version][place] == n for n, shapes in trials.items())
+            self._sizes[version][place] = (
+                name if follows and self._sizes[version][place] == size else None
+            )
+        return bool(trials)
+
+    def _note_counted(self) -> None:
+        counted = [
+            (version, step.shapes.counted_axis)
+            for step in self._steps
+            for version in step.writes
+            if step.shapes and step.shapes.counted_axis is not None
+        ]
+        shapes = self._infer({}, more_counted=_STRETCH)
+        for version, place in (*counted, *(self._changes(shapes) if shapes else ())):
+            self._sizes[version][place] = None
+
+    def _changes(self, *trials: Mapping[Version, Shape]) -> Iterator[tuple[Version, int]]:
+        for version in self._sizes:
+            for place, size in enumerate(version.shape or ()):
+                if any(shapes[version][place] != size for shapes in trials):
+                    yield version, place
+
+    def _infer(
+        self, inputs: Mapping[Version, Shape], more_counted: int = 0
+    ) -> dict[Version, Shape]:
+        """Every shape, or none if the net does not take these inputs."""
+        known = {**self._inputs, **inputs}
+        for step in self._steps:
+            try:
+                shapes = step.behaviour.infer([known[version] for version in step.reads])
+            except LayerError:
+                return {}
+            if shapes.params != step.param_shapes:
+                return {}
+            for version, top in zip(step.writes, shapes.tops, strict=True):
+                if (axis := shapes.counted_axis) is not None:
+                    top = resized(top, axis, top[axis] + more_counted)
+                known.setdefault(version, top)
+        return known

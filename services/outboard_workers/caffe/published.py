@@ -1,0 +1,104 @@
+"""Caffe nets as published models."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from outboard.caffe.v1.schema_pb2 import LayerParameter, NetState
+from outboard.errors import DeviceNotFoundError, InvalidArgumentError, InvalidModelError
+from outboard.v1.tensor_pb2 import DATA_TYPE_FLOAT32, TensorSpec
+from outboard.wire.impostors import HEAD_BYTES, refuse_impostor
+from outboard.wire.tensors import Array
+from outboard_workers.caffe import writing
+from outboard_workers.caffe.conversion import Cut
+from outboard_workers.caffe.freedom import BATCH, Freedom
+from outboard_workers.caffe.held import HeldNet, build
+from outboard_workers.caffe.messages import formats
+from outboard_workers.caffe.net import Net, Version
+from outboard_workers.caffe.problems import refuse_errors
+from outboard_workers.caffe.running import Runner
+from outboard_workers.caffe.source import Source, read_source
+from outboard_workers.core.runtime.handles import Held
+from outboard_workers.core.runtime.servable import Servable
+
+_DEFINITION, _WEIGHTS = ".prototxt", ".caffemodel"
+
+
+class _ServedNet:
+    def __init__(self, net: Net) -> None:
+        cut = Cut(net)
+        cut.check()
+        freedom = Freedom(cut.steps, cut.inputs, batch=True, image=True)
+        if _would_be_batched_wrongly(cut, freedom):
+            freedom = Freedom(cut.steps, cut.inputs, batch=False, image=True)
+        self.inputs = [_spec(version, freedom) for version in cut.inputs]
+        self.outputs = [_spec(version, freedom) for version in cut.outputs]
+        self._runner = Runner(net)
+        self._runner.prepare({version.blob: version.shape or () for version in cut.inputs})
+
+    def infer(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        named = {spec.name: array for spec, array in zip(self.inputs, inputs, strict=True)}
+        return list(self._runner.run(named).values())
+
+
+def open_model(path: Path, device: str) -> Servable:
+    if device.lower() not in ("", "cpu"):
+        raise DeviceNotFoundError(f"the caffe worker has no device {device!r}, only the CPU")
+    net = build(read_source(*map(_read, _files(path))), NetState(), {})
+    refuse_errors(net.problems)
+    return _ServedNet(net)
+
+
+def save_model(held: Held, folder: Path) -> None:
+    """As it was loaded: the layers of its state alone, with its input shapes."""
+    if not isinstance(held, HeldNet):
+        raise InvalidArgumentError(f"only a net can be published, and this is {held.noun}")
+    net, cut = held.net, Cut(held.net)
+    cut.check()
+    definition = writing.flattened(net, [e for e in net.layers if e in set(cut.steps)])
+    for layer in definition.layer:
+        if not layer.HasField("phase") and net.state.phase != NetState().phase:
+            layer.phase = net.state.phase
+    for version in reversed(cut.inputs):
+        declared = LayerParameter(name=f"{version.blob}/input", type="Input", top=[version.blob])
+        writing.declare(declared, [version.shape])
+        definition.layer.insert(0, declared)
+    alone = Net(Source(definition, writing.weights_of(net.layers)), NetState(), {})
+    refuse_errors(alone.problems)
+    (folder / f"model{_DEFINITION}").write_bytes(formats.write(definition, "text"))
+    with (folder / f"model{_WEIGHTS}").open("wb") as file:
+        file.writelines(writing.caffemodel(alone))
+
+
+def _files(path: Path) -> list[Path]:
+    """The definition, and then the weights if they are apart."""
+    if not path.is_dir():
+        pair = [path.with_suffix(suffix) for suffix in (_DEFINITION, _WEIGHTS)]
+        return pair if path in pair and all(map(Path.is_file, pair)) else [path]
+    visible = [each for each in sorted(path.iterdir()) if not each.name.startswith(".")]
+    definitions, weights = ([e for e in visible if e.suffix == s] for s in (_DEFINITION, _WEIGHTS))
+    if definitions[1:] or weights[1:] or not (definitions or weights):
+        raise InvalidModelError(
+            f"{path.name} must hold one {_DEFINITION} and at most one {_WEIGHTS}, and has "
+            f"{len(definitions)} and {len(weights)}"
+        )
+    return definitions + weights
+
+
+def _read(path: Path) -> bytes:
+    content = path.read_bytes()
+    refuse_impostor(content[:HEAD_BYTES], path.name)
+    return content
+
+
+def _would_be_batched_wrongly(cut: Cut, freedom: Freedom) -> bool:
+    """A free first axis on every input and output says that requests may be joined along it."""
+    firsts = {freedom.labelled(version)[:1] for version in (*cut.inputs, *cut.outputs)}
+    if any(not first or isinstance(first[0], int) for first in firsts):
+        return False
+    mixes = any(step.shapes.mixes_items for step in cut.steps if step.shapes)
+    return mixes or not all(str(first[0]).endswith(BATCH) for first in firsts)
+
+
+def _spec(version: Version, freedom: Freedom) -> TensorSpec:
+    shape = [-1 if size is None else size for size in freedom.dims(version)]
+    return TensorSpec(name=version.blob, dtype=DATA_TYPE_FLOAT32, shape=shape)
