@@ -92,9 +92,10 @@ def _error(name: str, wanted: Sequence[Any], got: Sequence[Any]) -> pb.OutputErr
 
 def _unconvertible(error: Exception) -> UnsupportedError:
     findings = getattr(error, "errors", ())
-    ops = sorted({each.operator.name.removeprefix("tf.") for each in findings} - {""})
+    ops = sorted({each.operator.name.removeprefix("tf.") for each in findings} - {"", "Const"})
     if not ops:
-        return UnsupportedError(f"TFLite cannot convert this model: {str(error)[:1000]}")
+        cause = str(error).partition("<unknown>:0: note:")[0]  # The notes dump the whole graph.
+        return UnsupportedError(f"TFLite cannot convert this model: {cause[:1000]}")
     loops = any(op.startswith("TensorList") for op in ops)
     advice = "; a loop converts only with fixed sizes, so give input_shapes" if loops else ""
     return UnsupportedError(f"TFLite cannot express {', '.join(ops)}{advice}", {"op": ops[0]})

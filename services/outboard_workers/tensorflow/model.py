@@ -111,6 +111,7 @@ class Model(Held):
         with tempfile.TemporaryDirectory(prefix="copy-") as name:
             formats.write_graph(Path(name), snapshot.of(self._program, entry, device, shapes or {}))
             self._save_variables(Path(name))
+            Path(name, "assets").symlink_to(self._folder / "assets")  # The converter looks there.
             yield Path(name)
 
     def _load(self, path: Path, scratch: Path, make_room: MakeRoom) -> None:

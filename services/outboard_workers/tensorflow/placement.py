@@ -1,5 +1,6 @@
 """Where each op of a call ran, from a session's trace. An eager function's trace is empty."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,18 +14,17 @@ from outboard_workers.tensorflow.snapshot import Session
 
 _SENDS = ("_Send", "_HostSend")
 _PLUMBING = frozenset({*_SENDS, "_Recv", "_HostRecv", "_Arg", "_Retval", "NoOp"})
+_INLINING_GLUE = re.compile(r"(^|/)Func/|PartitionedCall(_[0-9]+)?$")
 _ALL_KERNELS = "/stream:all"
 
 
-def trace(
-    session: Session, inputs: Mapping[str, Array], targets: Sequence[str]
-) -> ReportPlacementResponse:
+def trace(session: Session, inputs: Mapping[str, Array]) -> ReportPlacementResponse:
     options = tf.compat.v1.RunOptions(
         trace_level=tf.compat.v1.RunOptions.FULL_TRACE, output_partition_graphs=True
     )
     for _ in range(2):  # The first call pays for setting up the kernels.
         metadata = tf.compat.v1.RunMetadata()
-        session.run(inputs, targets, options=options, run_metadata=metadata)
+        session.run(inputs, options=options, run_metadata=metadata)
     return report(metadata)
 
 
@@ -43,7 +43,7 @@ def report(metadata: Any) -> ReportPlacementResponse:
         # Nodes of a function that was not inlined have only a label: "name = Op(inputs)".
         labelled = each[0].timeline_label.rpartition(" = ")[2].partition("(")[0]
         op = nodes[name].op if name in nodes else labelled
-        if op and op not in _PLUMBING:
+        if op and op not in _PLUMBING and not _INLINING_GLUE.search(name):
             ops.append(OpPlacement(name=name, op=op, device=device, runs=len(each)))
             ops[-1].time.FromNanoseconds(kernel_nanos[name] or sum(map(_nanos, each)))
 

@@ -42,8 +42,6 @@ class EntryPoint:
     name: str
     inputs: Sequence[Port]
     outputs: Sequence[Port]
-    #: Ops that it runs for their effect, such as a TensorFlow 1 train op.
-    targets: Sequence[str]
     defaults: Mapping[str, Array]
 
     @property
@@ -52,7 +50,7 @@ class EntryPoint:
 
     @property
     def fetches(self) -> list[str]:
-        return [*(port.tensor for port in self.outputs), *self.targets]
+        return [port.tensor for port in self.outputs]
 
     def describe(self) -> Signature:
         return Signature(
@@ -116,8 +114,7 @@ class Program:
             return [port for key in keys for port in _ports(key, infos[key])]
 
         inputs = sorted(ports(definition.inputs), key=lambda port: port.spec.name in defaults)
-        targets = [f"^{i.name}" for i in definition.outputs.values() if i.name and not i.dtype]
-        return EntryPoint(name, inputs, ports(definition.outputs), sorted(targets), defaults)
+        return EntryPoint(name, inputs, ports(definition.outputs), defaults)
 
     def _inline_assets(self, meta_graph: Any, folder: Path) -> set[str]:
         """Make each asset's path a constant, which screening can follow.

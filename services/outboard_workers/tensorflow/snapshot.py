@@ -36,6 +36,9 @@ def of(
         node.device = device and (node.device or device)
 
     signature, copied = meta_graph.signature_def[entry.name], graphs.by_name(graph.node)
+    for name in {node.name for node in program.state} & copied.keys():
+        if "shared_name" in copied[name].attr:  # The converter takes this for the node's name.
+            copied[name].attr["shared_name"].s = name.encode()
     for side, ports in ((signature.inputs, entry.inputs), (signature.outputs, entry.outputs)):
         for port in ports:
             info = side[port.spec.name]
@@ -50,7 +53,27 @@ def of(
         if node.op.startswith("Placeholder"):
             node.attr["shape"].shape.CopyFrom(shape)
             node.attr.pop("_output_shapes", None)
+    if len(batch_sizes := {sizes[0] for sizes in shapes.values() if sizes}) == 1:
+        _fix_batch_size(graph, batch_sizes.pop())
     return meta_graph
+
+
+def _fix_batch_size(graph: graphs.GraphDef, size: int) -> None:
+    """A recurrent layer's lists keep the free batch size that it was traced with, as a constant."""
+    for nodes in (graph.node, *(function.node_def for function in graph.library.function)):
+        shapes = {
+            graphs.node_of(tensor)
+            for node in nodes
+            if node.op.startswith("TensorList")
+            for arg, tensor in zip(private.op_definition(node.op).input_arg, node.input, strict=False)
+            if arg.name == "element_shape"
+        }
+        for node in nodes:
+            if node.name in shapes and node.op == "Const":
+                sizes = tf.make_ndarray(node.attr["value"].tensor)
+                if sizes.ndim == 1 and sizes.size > 1 and sizes[0] == -1:
+                    sizes[0] = size
+                    node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(sizes))
 
 
 @dataclass(frozen=True)
@@ -61,14 +84,11 @@ class Session:
     signature: Any
     ops: Mapping[str, str]
 
-    def run(
-        self, inputs: Mapping[str, Array], targets: Sequence[str] = (), **tracing: Any
-    ) -> dict[str, Any]:
+    def run(self, inputs: Mapping[str, Array], **tracing: Any) -> dict[str, Any]:
         feeds = {self.signature.inputs[name].name: array for name, array in inputs.items()}
         fetches = {name: info.name for name, info in self.signature.outputs.items()}
         try:
-            everything = (fetches, [graphs.node_of(target) for target in targets])
-            outputs: dict[str, Any] = self.session.run(everything, feeds, **tracing)[0]
+            outputs: dict[str, Any] = self.session.run(fetches, feeds, **tracing)
         except tf.errors.OpError as error:
             raise graph_failure(error, self.ops) from None
         return outputs

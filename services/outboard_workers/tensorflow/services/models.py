@@ -107,7 +107,7 @@ def report_placement(
         model.copy(entry, model.device) as folder,
         snapshot.opened(folder, entry.name) as session,
     ):
-        return placement.trace(session, inputs, entry.targets)
+        return placement.trace(session, inputs)
 
 
 @operation
@@ -116,8 +116,6 @@ def convert_to_tflite(
 ) -> pb.ConvertToTfLiteResponse:
     model = context.handles.get(request.model, Model)
     entry = model.entry_point(request.signature)
-    if entry.targets:
-        raise UnsupportedError(f"TFLite cannot run an op for its effect, as {entry.name!r} does")
     specs = {port.spec.name: port.spec for port in entry.inputs}
     for fixed in request.input_shapes:
         spec = choose(specs, fixed.name, "input")
