@@ -54,7 +54,9 @@ def savedmodel() -> Iterator[Row]:
             lambda: [in_process() for _ in range(_CALLS_IN_A_BATCH)], in_a_batch, rounds=20
         )
     detail = f"{duration(remote)} against {duration(direct)}"
-    yield Row("A tiny SavedModel, over its signature in-process", detail, remote / direct, "at most", 1.3)
+    yield Row(
+        "A tiny SavedModel, over its signature in-process", detail, remote / direct, "at most", 1.3
+    )
     yield Row("A call that does nothing, over the same", duration(empty), empty / direct)
     each = duration(batched / _CALLS_IN_A_BATCH)
     yield Row("The tiny SavedModel in batches of 100, over the same", each, batched / direct_again)

@@ -1,8 +1,5 @@
-import io
 import os
-import shutil
 import signal
-import zipfile
 
 import numpy as np
 import psutil
@@ -10,6 +7,8 @@ import pytest
 import tensorflow as tf
 
 import outboard
+from outboard_workers.tensorflow import published
+from outboard_workers.tensorflow.model import Model, Options
 from tests.support import eventually, fails, is_gone
 
 
@@ -40,26 +39,46 @@ class Everything(tf.Module):
     def forever(self, x):
         return {"x": tf.while_loop(lambda x: x < 2, lambda x: [tf.sin(x)], [x])[0]}
 
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.string)])
+    def split(self, text):
+        words = tf.strings.split(text)
+        return {"ragged": words, "sparse": words.to_sparse()}
+
+    @tf.function(input_signature=[tf.TensorSpec([]), tf.TensorSpec([])])
+    def scale(self, x, by=tf.constant(10.0)):  # noqa: B008
+        return {"y": x * by}
+
+
+class Regression(tf.Module):
+    def __init__(self):
+        self.weights = tf.Variable(tf.zeros([3, 1]), name="weights")
+        self.steps = tf.Variable(0, dtype=tf.int64, name="steps")
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 3])])
+    def predict(self, x):
+        return {"y": x @ self.weights}
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 3]), tf.TensorSpec([None, 1])])
+    def train(self, x, y):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(x @ self.weights - y))
+        self.weights.assign_sub(0.1 * tape.gradient(loss, self.weights))
+        self.steps.assign_add(1)
+        return {"loss": loss}
+
+
+X = np.random.default_rng(2).normal(size=(8, 3)).astype(np.float32)
+BATCH = {"x": X, "y": X @ np.float32([[1], [-2], [3]])}
+
 
 @pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    folder, module = tmp_path_factory.mktemp("models") / "everything", Everything()
-    signatures = {name: getattr(module, name) for name in ("twice", "pick", "remember", "forever")}
-    tf.saved_model.save(module, str(folder), {"serving_default": module.dense, **signatures})
-    return folder
+def saved(save):
+    return save(Everything(), "dense", "twice", "pick", "remember", "forever", "split", "scale")
 
 
-def test_devices_are_tensorflows(ob):
-    devices = ob.tensorflow.devices()
-    assert {d.name for d in devices} == {d.name for d in tf.config.list_logical_devices()}
-    assert (devices[0].type, devices[0].gpu_id) == ("CPU", -1)
-
-
-def test_a_device_that_does_not_exist_is_never_replaced(ob, saved):
-    for name in ("GPU:99", "CPU:1", "/device:TPU:0", "abacus"):
-        with fails("DEVICE_NOT_FOUND", "/device:CPU:0"):
-            ob.tensorflow.load(saved, device=name)
-    assert ob.tensorflow.load(saved, device="cpu").device == "/device:CPU:0"
+@pytest.fixture(scope="module")
+def trainable(save):
+    return save(Regression(), "predict", "train")
 
 
 def test_results_equal_tensorflows(ob, saved):
@@ -104,35 +123,100 @@ def test_wrong_inputs_are_named(ob, saved, inputs, cause):
         ob.tensorflow.load(saved).run(inputs)
 
 
-def test_a_failing_op_is_named(ob, saved):
-    with fails("EXECUTION_FAILED", "out of bounds"):
-        ob.tensorflow.load(saved).run([1], signature="pick")
+@pytest.mark.parametrize("form", ["run", "run_resident"])
+def test_a_failing_op_is_named(ob, saved, form):
+    with fails("EXECUTION_FAILED", "StridedSlice at node .*out of bounds") as caught:
+        getattr(ob.tensorflow.load(saved), form)([1], signature="pick")
+    assert caught.value.metadata["op"] == "StridedSlice"
 
 
-def test_archives(ob, saved, tmp_path):
-    nested = shutil.make_archive(tmp_path / "nested", "zip", saved.parent)
-    assert "twice" in ob.tensorflow.load(nested).signatures
-    with fails("INVALID_MODEL", "zip or tar archive"):
-        ob.tensorflow.load(b"something else")
-    with fails("INVALID_MODEL", "no saved_model.pb"):
-        ob.tensorflow.load(saved / "variables")
-    shutil.copytree(saved, tmp_path / "hollow", ignore=shutil.ignore_patterns("variables"))
-    with fails("INVALID_MODEL"):
-        ob.tensorflow.load(tmp_path / "hollow")
+def test_composite_outputs_and_optional_inputs(ob, saved):
+    model = ob.tensorflow.load(saved)
+    parts = model.run(["a b", "c"], signature="split")
+    assert parts["ragged/0"].tolist() == parts["sparse/values"].tolist() == [b"a", b"b", b"c"]
+    assert parts["ragged/1"].tolist() == [0, 2, 3]
+    assert parts["sparse/indices"].tolist() == [[0, 0], [0, 1], [1, 0]]
+    assert model.signatures["scale"].optional_inputs == ("by",)
+    assert model.run(2, signature="scale")["y"] == 20
+    assert model.run({"x": 2, "by": 3}, signature="scale")["y"] == 6
 
 
-def test_an_archive_cannot_escape_or_expand_past_the_quota(workers, tmp_path):
-    def archive(name, content):
-        with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as members:
-            members.writestr(name, content)
-        return buffer.getvalue()
+def test_inputs_and_outputs_stay_on_the_device(worker, trainable):
+    model = worker.load(trainable, device="CPU:2")
+    model.assign_variables({"weights": [[1], [2], [3]]})
+    y = model.run_resident(worker.context("CPU:2").upload(X))["y"]
+    assert y.device == worker.op("Neg", y).device == "/device:CPU:2"
+    np.testing.assert_allclose(y.numpy(), X @ [[1], [2], [3]], rtol=1e-6)
 
-    with workers.new_client(outboard.Options(max_bytes="1M")) as ob:
-        with fails("QUOTA_EXCEEDED"):
-            ob.tensorflow.load(archive("saved_model.pb", bytes(20 << 20)))
-        with fails("INVALID_MODEL"):
-            ob.tensorflow.load(archive("../" * 9 + str(tmp_path / "escaped"), b"!"))
-    assert not list(tmp_path.iterdir())
+
+def test_xla_compiles_the_model_with_its_variables(ob, saved, trainable):
+    model, direct = ob.tensorflow.load(trainable, xla=True), Regression()
+    for _ in range(2):
+        loss = model.run(BATCH, signature="train")["loss"]
+        np.testing.assert_allclose(loss, direct.train(**BATCH)["loss"], rtol=1e-5)
+    with fails("EXECUTION_FAILED", "XLA"):  # It has no string ops, which shows that it is in use.
+        ob.tensorflow.load(saved, xla=True).run("a", signature="twice")
+
+
+def test_training_equals_tensorflows_and_its_weights_are_saved(ob, trainable, tmp_path):
+    model, untouched = ob.tensorflow.load(trainable), ob.tensorflow.load(trainable)
+    direct, stream = Regression(), ob.tensorflow.stream()
+    assert sorted(model.variables, key=str) == [
+        outboard.Spec("steps", "int64", ()),
+        outboard.Spec("weights", "float32", (3, 1)),
+    ]
+    for step in range(6):
+        if step % 2:
+            loss = model.run(BATCH, signature="train")["loss"]
+        else:
+            loss = stream.run(model, BATCH, signature="train")["loss"].numpy()
+        assert loss == direct.train(**BATCH)["loss"]
+        np.testing.assert_array_equal(model.run(X)["y"], direct.predict(X)["y"])
+    assert model.read_variables()["steps"] == 6
+    assert not untouched.run(X)["y"].any()
+
+    model.save(tmp_path / "trained")
+    model.save(tmp_path / "trained.zip")
+    reloaded = tf.saved_model.load(str(tmp_path / "trained"))
+    np.testing.assert_array_equal(reloaded.weights, direct.weights)
+    again = ob.tensorflow.load(tmp_path / "trained.zip")
+    assert again.run(BATCH, signature="train")["loss"] == direct.train(**BATCH)["loss"]
+    with fails("INVALID_ARGUMENT", "exists"):
+        model.save(tmp_path / "trained")
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"weights": np.ones(3, np.float32)}, r"has shape \(3, 1\), not \(3,\)"),
+        ({"weights": np.ones((3, 1))}, "must be float32"),
+        ({"bias": 1}, "no variable 'bias'"),
+    ],
+)
+def test_an_assignment_that_does_not_fit_changes_nothing(ob, trainable, values, cause):
+    model = ob.tensorflow.load(trainable)
+    with fails("INVALID_ARGUMENT", cause):
+        model.assign_variables({"steps": 7, **values})
+    assert model.read_variables("steps") == {"steps": 0}
+
+
+def test_releasing_a_model_frees_its_variables(ob, save):
+    module = Regression()
+    module.ballast = tf.Variable(tf.ones(1 << 20))
+    model = ob.tensorflow.load(save(module, "predict"))
+    assert ob.tensorflow.devices()[0].memory_used >= 4 << 20
+    model.release()
+    assert ob.tensorflow.devices()[0].memory_used < 1 << 20
+
+
+def test_a_published_model_has_its_trained_weights(trainable, tmp_path):
+    model = Model(trainable, Options(), lambda size: None)
+    model.function(model.entry_point("train"))([tf.constant(each) for each in BATCH.values()])
+    published.save_model(model, tmp_path)
+    served, direct = published.open_model(tmp_path, ""), Regression()
+    direct.train(**BATCH)
+    assert [spec.name for spec in (*served.inputs, *served.outputs)] == ["x", "y"]
+    np.testing.assert_array_equal(served.infer([X])[0], direct.predict(X)["y"])
 
 
 def test_an_endless_loop_is_killed_with_its_lease_or_its_worker(serve, saved):

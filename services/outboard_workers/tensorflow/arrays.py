@@ -12,6 +12,7 @@ from outboard.errors import UnsupportedError
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.tensors import Array, DataTypeCode, dtype_named, numpy_dtype
 from outboard_workers.core.runtime.residents import footprint
+from outboard_workers.tensorflow import private
 from outboard_workers.tensorflow.failures import op_failure
 
 EagerTensor: TypeAlias = Any
@@ -25,13 +26,17 @@ def code_of(dtype: Any) -> DataTypeCode:
 def to_tensor(array: Array) -> EagerTensor:
     """A tensor on the host, which may share the array's memory."""
     try:
-        return tf.convert_to_tensor(array, _tensorflow_type(array.dtype))
+        return private.host_tensor(array, _tensorflow_type(array.dtype))
     except tf.errors.OpError as error:
         raise op_failure(error, "Const") from None
 
 
 def to_numpy(tensor: EagerTensor) -> Array:
-    value = tensor.numpy()
+    return as_array(tensor.numpy())
+
+
+def as_array(value: Any) -> Array:
+    """TensorFlow gives a scalar as a number or as ``bytes``."""
     return np.asarray(value, object if isinstance(value, bytes) else None)
 
 
@@ -49,6 +54,11 @@ def describe(name: str, dtype: Any, shape: Any) -> TensorSpec:
     with suppress(UnsupportedError):  # The model's other signatures may still be usable.
         spec.dtype = code_of(dtype)
     return spec
+
+
+def to_shape(spec: TensorSpec) -> Any:
+    sizes = [None if size < 0 else size for size in spec.shape]
+    return tf.TensorShape(None if spec.unknown_rank else sizes)
 
 
 def made_up(specs: Sequence[TensorSpec]) -> list[Array]:

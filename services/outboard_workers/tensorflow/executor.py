@@ -22,7 +22,6 @@ class Executor:
     def __init__(self, program: Program, device: str) -> None:
         self._program = program
         self._device = device
-        self._ops = {node.name: node.op for node in graphs.every_node(program.graph)}
         self._resources: dict[str, EagerTensor] = {}
         handles = []
         for node in program.state:
@@ -50,9 +49,10 @@ class Executor:
         resources = {k: v for k, v in self._resources.items() if k in mentioned or k in fetches}
         part = graphs.subgraph(self._program.graph, reached)
         given = {**resources, **feeds}
-        stand_ins = _cut(part, {name: each.dtype for name, each in given.items()})
-        # An op that is fed has nothing left to run.
-        wanted = [stand_ins.get(name, name) for name in fetches if name[1:] + ":0" not in given]
+        stand_ins = graphs.cut(
+            part, {name: each.dtype.as_datatype_enum for name, each in given.items()}
+        )
+        wanted = [stand_ins.get(name, name) for name in fetches]
         count = sum(not name.startswith("^") for name in fetches)
 
         def body(*arguments: Any) -> list[Any]:
@@ -72,7 +72,7 @@ class Executor:
         if xla:
             compiled = tf.function(function.__call__, jit_compile=True, autograph=False)
             function = compiled.get_concrete_function(*feeds.values())
-        call, device, ops = private.flat_call(function), self._device, self._ops
+        call, device, ops = private.flat_call(function), self._device, self._program.ops
 
         def run(inputs: Sequence[EagerTensor]) -> Sequence[EagerTensor]:
             try:
@@ -88,16 +88,3 @@ class Executor:
             with suppress(tf.errors.OpError):
                 tf.raw_ops.DestroyResourceOp(resource=handle)
         self._resources.clear()
-
-
-def _cut(graph: graphs.GraphDef, dtypes: Mapping[str, Any]) -> dict[str, str]:
-    """Rewire the readers of these tensors to new placeholders, and return their names."""
-    stand_ins = {name: f"outboard_feed_{index}:0" for index, name in enumerate(dtypes)}
-    present = {node.name for node in graph.node}
-    for node in graph.node:
-        inputs = [n for n in node.input if not n.startswith("^") or n[1:] in present]
-        node.input[:] = [stand_ins.get(graphs.full_name(name), name) for name in inputs]
-    for name, dtype in dtypes.items():
-        placeholder = graph.node.add(name=graphs.node_of(stand_ins[name]), op="Placeholder")
-        placeholder.attr["dtype"].type = dtype.as_datatype_enum
-    return stand_ins

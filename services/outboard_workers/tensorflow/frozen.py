@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from outboard.errors import InvalidArgumentError, InvalidModelError
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.tensorflow import graphs, hazards, screening
+from outboard_workers.tensorflow import graphs, screening
 from outboard_workers.tensorflow.graphs import GraphDef
 
 _NOT_OUTPUTS = frozenset({"Const", "Placeholder", "PlaceholderWithDefault", "NoOp", "Assert"})
@@ -72,7 +72,7 @@ def _unconsumed(graph: Any) -> list[Any]:
     return [
         tensor
         for op in graph.get_operations()
-        if op.type not in _NOT_OUTPUTS and op.type not in hazards.RESTORERS
+        if op.type not in _NOT_OUTPUTS
         if op not in awaited and not any(output.consumers() for output in op.outputs)
         if not (op.type in ("Identity", "Switch") and _is_leftover(op))
         for tensor in op.outputs

@@ -22,7 +22,11 @@ def node_of(tensor: str) -> str:
 
 
 def full_name(tensor: str) -> str:
-    return tensor if ":" in tensor or tensor.startswith("^") else f"{tensor}:0"
+    """One spelling for "x", "x:0" and "x:00"."""
+    node, _, slot = tensor.partition(":")
+    if tensor.startswith("^") or ":" in slot:  # A control input, or a tensor in a function.
+        return tensor
+    return f"{node}:{int(slot or 0)}"
 
 
 def every_node(graph: GraphDef) -> Iterator[NodeDef]:
@@ -84,7 +88,8 @@ def needed(
     nodes: Mapping[str, NodeDef], fetches: Iterable[str], feeds: Collection[str] = ()
 ) -> list[NodeDef]:
     """The nodes that a session would run, in the graph's order."""
-    fed = {*feeds, *(f"^{node_of(feed)}" for feed in feeds)}
+    fed_nodes = (nodes[name] for name in map(node_of, feeds) if name in nodes)
+    fed = {*feeds, *(f"^{node.name}" for node in fed_nodes if _is_source(node))}
     names: set[str] = set()
     waiting = list(fetches)
     while waiting:
@@ -102,6 +107,18 @@ def subgraph(graph: GraphDef, nodes: Collection[NodeDef]) -> GraphDef:
     part = tf.compat.v1.GraphDef(node=nodes, versions=graph.versions)
     part.library.function.extend(Library(graph).reached_from(nodes))
     return part
+
+
+def cut(graph: GraphDef, dtypes: Mapping[str, int]) -> dict[str, str]:
+    """Rewire the readers of these tensors to new placeholders, and return their names."""
+    stand_ins = {name: f"outboard_feed_{index}:0" for index, name in enumerate(dtypes)}
+    present = {node.name for node in graph.node}
+    for node in graph.node:
+        inputs = [name for name in node.input if not name.startswith("^") or name[1:] in present]
+        node.input[:] = [stand_ins.get(full_name(name), name) for name in inputs]
+    for name, dtype in dtypes.items():
+        graph.node.add(name=node_of(stand_ins[name]), op="Placeholder").attr["dtype"].type = dtype
+    return stand_ins
 
 
 def make_unique(graph: GraphDef, suffix: str) -> None:
@@ -131,3 +148,8 @@ def constant(node: NodeDef, text: str) -> None:
     node.name, node.op = name, "Const"
     node.attr["dtype"].type = tf.string.as_datatype_enum
     node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(text))
+
+
+def _is_source(node: NodeDef) -> bool:
+    """Whether nothing is left to run of a node that is fed."""
+    return bool(node.op.startswith("Placeholder") or not node.input)

@@ -2,9 +2,8 @@
 
 import shutil
 import tempfile
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,7 +13,6 @@ from outboard.errors import (
     ExecutionError,
     InvalidArgumentError,
     InvalidModelError,
-    OutboardError,
     UnsupportedError,
 )
 from outboard_workers.core.runtime.handles import Held
@@ -22,8 +20,10 @@ from outboard_workers.core.runtime.inputs import choose
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.tensorflow import devices, formats, graphs, snapshot
 from outboard_workers.tensorflow.archive import MakeRoom
+from outboard_workers.tensorflow.arrays import EagerTensor, to_shape
 from outboard_workers.tensorflow.executor import Executor, Function
 from outboard_workers.tensorflow.program import CHECKPOINT, EntryPoint, Program
+from outboard_workers.tensorflow.shortcut import Shortcut, only_reads, shortcut_for
 from outboard_workers.tensorflow.variables import Variables
 
 _DEFAULT_SIGNATURE = "serving_default"
@@ -44,27 +44,22 @@ class Model(Held):
         self.device = devices.claim(options.device)
         self._options = options
         self._functions: dict[str, Function] = {}
-        self._executor: Executor | None = None
-        # It lasts as long as the model, whose ops may read its assets at any time.
-        scratch = Path(tempfile.mkdtemp(prefix="model-")).resolve()
-        self._delete = weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
-        try:
+        self._shortcuts: dict[str, Shortcut | None] = {}
+        with ExitStack() as self._cleanup:
+            # It lasts as long as the model, whose ops may read its assets at any time.
+            scratch = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="model-"))
             with failing_as(InvalidModelError, "TensorFlow cannot load this model"):
-                self._load(path.resolve(), scratch, make_room)
-        except BaseException:
-            self.close()
-            raise
+                self._read(path.resolve(), Path(scratch).resolve(), make_room)
+                self._initialize()
+            self._cleanup = self._cleanup.pop_all()
 
     def nbytes(self) -> int:
         return self._size
 
     def close(self) -> None:
-        if self._executor:
-            with suppress(AttributeError, OutboardError):  # Loading may not have got that far.
-                self.variables.close()
-            self._executor.close()
+        self._cleanup.close()
         self._functions.clear()
-        self._delete()
+        self._shortcuts.clear()
 
     @property
     def entry_points(self) -> Mapping[str, EntryPoint]:
@@ -76,18 +71,19 @@ class Model(Held):
     def function(self, entry: EntryPoint) -> Function:
         """Built on first use, since a model may have many signatures."""
         if entry.name not in self._functions:
-            assert self._executor
-            feeds = {port.tensor: tf.TensorSpec(None, port.dtype) for port in entry.inputs}
-            for port in entry.inputs:
-                if not port.spec.unknown_rank:
-                    shape = [None if size < 0 else size for size in port.spec.shape]
-                    feeds[port.tensor] = tf.TensorSpec(shape, port.dtype)
-            if len(feeds) < len(entry.inputs):
-                raise InvalidModelError(f"signature {entry.name!r} feeds one tensor twice")
             with failing_as(InvalidModelError, f"signature {entry.name!r} is not a valid graph"):
-                function = self._executor.compile(feeds, entry.fetches, xla=self._options.xla)
-            self._functions[entry.name] = function
+                self._functions[entry.name] = self._compile(entry)
         return self._functions[entry.name]
+
+    def shortcut(self, entry: EntryPoint) -> Shortcut | None:
+        """A faster way from arrays to arrays, for the few signatures that have one."""
+        if entry.name not in self._shortcuts:
+            self.function(entry)  # It finds what is wrong with the graph.
+            self._shortcuts[entry.name] = None
+            if self.device == devices.HOST and not self._options.xla:
+                with suppress(tf.errors.OpError):  # The usual way will say what is wrong.
+                    self._shortcuts[entry.name] = shortcut_for(self._program, entry, self.variables)
+        return self._shortcuts[entry.name]
 
     def save(self, folder: Path) -> None:
         """Fill an empty folder with the SavedModel, as it came but for its variables' values."""
@@ -114,7 +110,7 @@ class Model(Held):
             Path(name, "assets").symlink_to(self._folder / "assets")  # The converter looks there.
             yield Path(name)
 
-    def _load(self, path: Path, scratch: Path, make_room: MakeRoom) -> None:
+    def _read(self, path: Path, scratch: Path, make_room: MakeRoom) -> None:
         selection = self._options.selection
         source = formats.locate(path, scratch, selection, make_room)
         if source.format != "GraphDef" and (selection.inputs or selection.outputs):
@@ -132,19 +128,43 @@ class Model(Held):
             )
         if not has_checkpoint:
             program.saver = None
+
+    def _initialize(self) -> None:
+        program = self._program
         self._executor = Executor(program, self.device)
+        self._cleanup.callback(self._executor.close)
         try:
             if program.saver:
-                self._run_saver(program.saver.restore_op_name, source.folder)
+                self._run_saver(program.saver.restore_op_name, self._folder)
             self._executor.compile({}, program.initializers)([])
         except ExecutionError as error:
             message = f"the model cannot be initialized: {error.message}"
             raise InvalidModelError(message, error.metadata) from None
         self.variables = Variables(program.variables, self._executor)
+        self._cleanup.callback(self.variables.close)
         only = len(self.entry_points) == 1
         self.default_signature = next(iter(self.entry_points)) if only else _DEFAULT_SIGNATURE
         if self.default_signature in self.entry_points:
             self.function(self.entry_point(""))
+
+    def _compile(self, entry: EntryPoint) -> Function:
+        feeds = {
+            port.tensor: tf.TensorSpec(to_shape(port.spec), port.dtype) for port in entry.inputs
+        }
+        if len(feeds) < len(entry.inputs):
+            raise InvalidModelError(f"signature {entry.name!r} feeds one tensor twice")
+        function = self._executor.compile(feeds, entry.fetches, xla=self._options.xla)
+        if only_reads(self._program.nodes_of(entry.fetches, entry.feeds)):
+            return function
+        variables = self.variables
+
+        def run_and_touch(inputs: Sequence[EagerTensor]) -> Sequence[EagerTensor]:
+            try:
+                return function(inputs)
+            finally:
+                variables.touch()
+
+        return run_and_touch
 
     def _save_variables(self, folder: Path) -> None:
         if self._program.saver:
@@ -153,7 +173,6 @@ class Model(Held):
                 self._run_saver(self._program.saver.save_tensor_name, folder)
 
     def _run_saver(self, op: str, folder: Path) -> None:
-        assert self._executor
         assert self._program.saver
         prefix = graphs.full_name(self._program.saver.filename_tensor_name)
         feeds = {prefix: tf.TensorSpec([], tf.string)}

@@ -1,7 +1,6 @@
 """TensorFlow's raw ops by name. A call's results are typed before it runs, so it can be queued."""
 
 import difflib
-import keyword
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -66,11 +65,11 @@ class Call:
         context: Context,
     ) -> None:
         self._op = _find(name)
-        self._attributes = _read_attributes(self._op, attributes)
         self._groups = _group(self._op, inputs)
-        #: What each type or count attribute stands for in this call.
-        self._bound: dict[str, Any] = dict(self._attributes)
-        self.operands = self._take_operands(context)
+        #: The attributes that were given, and those that the operands imply.
+        self._bound = _read_attributes(self._op, attributes)
+        with failing_as(UnsupportedError, "TensorFlow has no such type"):
+            self.operands = self._take_operands(context)
         self.results = [
             describe(f"{arg.name}:{index}" if _is_list(arg) else arg.name, dtype, None)
             for arg in self._op.output_arg
@@ -78,19 +77,10 @@ class Call:
         ]
 
     def run(self, tensors: Sequence[EagerTensor], device: str) -> list[EagerTensor]:
-        arguments, remaining = dict(self._attributes), iter(tensors)
-        for arg, group in zip(self._op.input_arg, self._groups, strict=True):
-            taken = [next(remaining) for _ in group]
-            arguments[arg.name] = taken if _is_list(arg) else taken[0]
-        function = getattr(tf.raw_ops, self._op.name)
         try:
-            with tf.device(device):
-                results = function(**{_python_name(k): v for k, v in arguments.items()})
-        except MemoryError:
-            raise
-        except Exception as error:
+            return private.execute(self._op.name, device, tensors, self._bound, len(self.results))
+        except (tf.errors.OpError, TypeError, ValueError, OverflowError) as error:
             raise op_failure(error, self._op.name) from None
-        return tf.nest.flatten(results) if self.results else []
 
     def _take_operands(self, context: Context) -> list[Operand]:
         """Typed tensors go first, so that plain numbers can take their types."""
@@ -142,7 +132,8 @@ class Call:
         if not attr.HasField("default_value"):
             raise InvalidArgumentError(f"{self._op.name} needs at least one tensor in each list")
         default = attr.default_value
-        return {"int": default.i, "type": default.type}.get(attr.type, default.list.type)
+        single = {"int": default.i, "type": default.type}
+        return self._bound.setdefault(name, single.get(attr.type, list(default.list.type)))
 
 
 def _find(name: str) -> Any:
@@ -217,7 +208,7 @@ def _convert(value: Any, kind: str) -> Any:
             None if value is None else [n if n >= 0 else None for n in _convert(value, "list(int)")]
         )
     if kind == "type" and isinstance(value, str):
-        return tf.as_dtype(value)
+        return tf.as_dtype(value).as_datatype_enum
     if kind == "int" and isinstance(value, float) and value.is_integer():
         return int(value)
     if type(value) is {"float": float, "bool": bool, "string": str}.get(kind):
@@ -233,9 +224,5 @@ def _is_untyped(tensor: pb.Tensor) -> bool:
     return tensor.convert or not (tensor.dtype or tensor.HasField("handle"))
 
 
-def _tensorflow_type(code: DataTypeCode) -> Any:
-    return tf.as_dtype(dtype_name(code))
-
-
-def _python_name(name: str) -> str:
-    return f"{name}_" if keyword.iskeyword(name) else name
+def _tensorflow_type(code: DataTypeCode) -> int:
+    return int(tf.as_dtype(dtype_name(code)).as_datatype_enum)

@@ -1,10 +1,13 @@
 """Every use of TensorFlow's private Python interfaces."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import tensorflow as tf
+from tensorflow.core.protobuf.config_pb2 import CallableOptions
 from tensorflow.python.eager import context
-from tensorflow.python.framework import op_def_registry
+from tensorflow.python.eager.execute import quick_execute
+from tensorflow.python.framework import op_def_registry, ops
 
 
 def devices_are_in_use() -> bool:
@@ -22,6 +25,15 @@ def op_definition(name: str) -> Any:
     return op_def_registry.get(name)
 
 
+def execute(
+    op: str, device: str, inputs: Sequence[Any], attributes: Mapping[str, Any], count: int
+) -> list[Any]:
+    """Runs an op under its definition's own names, some of which tf.raw_ops changes."""
+    pairs = tuple(item for pair in attributes.items() for item in pair)
+    with tf.device(device):
+        return list(quick_execute(op, count, list(inputs), pairs or None, context.context()))
+
+
 def flat_call(function: Any) -> Callable[[Sequence[Any]], Sequence[Any]]:
     """Calls a concrete function on a list of tensors, without binding or checking them."""
     name, captured, count = function.name, function.captured_inputs, len(function.outputs)
@@ -31,4 +43,20 @@ def flat_call(function: Any) -> Callable[[Sequence[Any]], Sequence[Any]]:
         return outputs
 
     call.function = function  # type: ignore[attr-defined]  # It is registered while it lives.
+    return call
+
+
+def host_tensor(array: Any, dtype: Any) -> Any:
+    """What tf.convert_to_tensor makes of an array, in a tenth of the time."""
+    context.ensure_initialized()
+    return ops.EagerTensor(array, "/device:CPU:0", dtype.as_datatype_enum)
+
+
+def inline_callable(
+    session: Any, feeds: Sequence[str], fetches: Sequence[str]
+) -> Callable[..., Sequence[Any]]:
+    """Runs part of a session's graph on the caller's thread, from arrays to arrays."""
+    options = CallableOptions(feed=feeds, fetch=fetches)
+    options.run_options.inter_op_thread_pool = -1
+    call: Callable[..., Sequence[Any]] = session._make_callable_from_options(options)
     return call

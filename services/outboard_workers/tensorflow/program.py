@@ -45,6 +45,11 @@ class EntryPoint:
     defaults: Mapping[str, Array]
 
     @property
+    def specs(self) -> list[TensorSpec]:
+        """Of the inputs."""
+        return [port.spec for port in self.inputs]
+
+    @property
     def feeds(self) -> list[str]:
         return [port.tensor for port in self.inputs]
 
@@ -55,7 +60,7 @@ class EntryPoint:
     def describe(self) -> Signature:
         return Signature(
             name=self.name,
-            inputs=[port.spec for port in self.inputs],
+            inputs=self.specs,
             outputs=[port.spec for port in self.outputs],
             optional_inputs=sorted(self.defaults),
         )
@@ -96,6 +101,14 @@ class Program:
                 node.attr["shared_name"].s = node.name.lstrip("_").encode()
         graphs.make_unique(self.graph, f"_{secrets.token_hex(6)}")
         self._resolve_devices(clear_devices)
+        #: The op of each node, for error messages.
+        self.ops = {node.name: node.op for node in graphs.every_node(self.graph)}
+
+    def nodes_of(self, fetches: Sequence[str], feeds: Sequence[str] = ()) -> list[NodeDef]:
+        """All that a call may run, in functions too."""
+        top = graphs.needed(self.nodes, fetches, feeds)
+        functions = graphs.Library(self.graph).reached_from(top)
+        return [*top, *(node for function in functions for node in function.node_def)]
 
     def _entries(self, folder: Path) -> Iterator[Entry]:
         yield Entry(self.initializers, {})
@@ -142,9 +155,7 @@ class Program:
     def _resolve_devices(self, clear: bool) -> None:
         """Pins lose their job and task, since there is one process."""
         running = [name for each in self.entry_points.values() for name in each.fetches]
-        top = graphs.needed(self.nodes, running)
-        functions = graphs.Library(self.graph).reached_from(top)
-        essential = {node.device for node in (*top, *(n for f in functions for n in f.node_def))}
+        essential = {node.device for node in self.nodes_of(running)}
         resolved = {"": ""}
         for node in graphs.every_node(self.graph):
             if node.device not in resolved:

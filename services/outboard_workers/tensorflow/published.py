@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from outboard.errors import InvalidArgumentError, InvalidModelError, OutOfSpaceError
+from outboard.tensorflow.v1.devices_pb2 import ConfigureDevicesRequest
 from outboard.wire.sizes import format_size
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.handles import Held
 from outboard_workers.core.runtime.inputs import listing
 from outboard_workers.core.runtime.servable import Servable
+from outboard_workers.tensorflow import devices, private
 from outboard_workers.tensorflow.arrays import to_numpy, to_tensor
 from outboard_workers.tensorflow.model import Model, Options
 
@@ -23,20 +25,25 @@ class _Published:
                 f"this has {listing(model.entry_points)}"
             )
         entry = model.entry_point("")
-        self.inputs = [port.spec for port in entry.inputs]
+        self.inputs = entry.specs
         self.outputs = [port.spec for port in entry.outputs]
         if untyped := [spec.name for spec in (*self.inputs, *self.outputs) if not spec.dtype]:
             raise InvalidModelError(f"the type of {listing(untyped)} cannot be sent")
         self._model = model
         self._function = model.function(entry)
+        self._shortcut = model.shortcut(entry)
 
     def infer(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        if self._shortcut:
+            return self._shortcut(inputs)
         # Copied, or a variable could come to share the memory of a request.
         outputs = self._function([to_tensor(array.copy()) for array in inputs])
         return [to_numpy(output) for output in outputs]
 
 
-def open_model(path: Path, device: str) -> Servable:
+def open_model(path: Path, device: str, threads: int = 0) -> Servable:
+    if threads and not private.devices_are_in_use():
+        devices.configure(ConfigureDevicesRequest(intra_op_threads=threads))
     return _Published(Model(path, Options(device), _check_disk))
 
 

@@ -10,6 +10,7 @@ from outboard_workers.tensorflow.services import contexts, models, streams  # no
 def _start() -> None:
     # Soft placement would run work meant for a GPU on the CPU, without a word.
     tf.config.set_soft_device_placement(False)
+    tf.get_logger().setLevel("ERROR")  # Below that, it reports each file that it saves.
 
 
 RUNTIME = Runtime("tensorflow", tf.__version__, _start, devices=devices.list_devices)

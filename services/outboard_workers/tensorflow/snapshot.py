@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from outboard.wire.tensors import Array
 from outboard_workers.tensorflow import formats, graphs, private
+from outboard_workers.tensorflow.arrays import to_shape
 from outboard_workers.tensorflow.failures import graph_failure
 from outboard_workers.tensorflow.program import EntryPoint, Program
 
@@ -20,17 +21,17 @@ def of(
     program: Program, entry: EntryPoint, device: str, shapes: Mapping[str, Sequence[int]]
 ) -> Any:
     """The MetaGraphDef. With a device, ops that have no pin go there. Without, pins are dropped."""
-    roots, fed = [*entry.fetches, *program.initializers], set(entry.feeds)
+    initializers = _initializers_for(program, entry)
+    roots = [*entry.fetches, *entry.feeds, *initializers]
     meta_graph = tf.compat.v1.MetaGraphDef()
     meta_graph.meta_info_def.tags.append(tf.saved_model.SERVING)
     if saver := program.saver:
         meta_graph.saver_def.CopyFrom(saver)
         roots += [saver.filename_tensor_name, saver.save_tensor_name, saver.restore_op_name]
-    # An input that is not a placeholder brings what computes it, so that the graph is whole.
-    nodes = graphs.needed(program.nodes, [*roots, *fed])
+    nodes = graphs.needed(program.nodes, roots)
     graph = meta_graph.graph_def
     graph.CopyFrom(graphs.subgraph(program.graph, nodes))
-    graph.node.add(name=_MAIN_OP, op="NoOp", input=program.initializers)
+    graph.node.add(name=_MAIN_OP, op="NoOp", input=initializers)
     meta_graph.collection_def["saved_model_main_op"].node_list.value.append(_MAIN_OP)
     for node in graph.node if device else graphs.every_node(graph):
         node.device = device and (node.device or device)
@@ -43,9 +44,7 @@ def of(
         for port in ports:
             info = side[port.spec.name]
             info.name, info.dtype = port.tensor, port.dtype
-            info.tensor_shape.unknown_rank = port.spec.unknown_rank
-            for size in port.spec.shape:
-                info.tensor_shape.dim.add(size=size)
+            info.tensor_shape.CopyFrom(to_shape(port.spec).as_proto())
     for name, sizes in shapes.items():
         info, shape = signature.inputs[name], tf.TensorShape(sizes).as_proto()
         info.tensor_shape.CopyFrom(shape)
@@ -58,6 +57,26 @@ def of(
     return meta_graph
 
 
+def _initializers_for(program: Program, entry: EntryPoint) -> list[str]:
+    """Only those of the state that it uses, since TFLite cannot express an unread table."""
+    state = {node.name for node in program.state}
+
+    def state_of(fetches: Sequence[str]) -> set[str]:
+        return state.intersection(node.name for node in graphs.needed(program.nodes, fetches))
+
+    steps, groups = {}, list(program.initializers)
+    for name in groups:  # The list grows as it is walked.
+        if (node := program.nodes[graphs.node_of(name)]).op == "NoOp":
+            groups += [each for each in node.input if each not in groups]
+        else:
+            steps[name] = state_of([name])
+    kept, used = [], state_of(entry.fetches)
+    while wanted := [name for name, touched in steps.items() if touched & used]:
+        kept += wanted
+        used = used.union(*map(steps.pop, wanted))
+    return kept
+
+
 def _fix_batch_size(graph: graphs.GraphDef, size: int) -> None:
     """A recurrent layer's lists keep the free batch size that it was traced with, as a constant."""
     for nodes in (graph.node, *(function.node_def for function in graph.library.function)):
@@ -65,7 +84,9 @@ def _fix_batch_size(graph: graphs.GraphDef, size: int) -> None:
             graphs.node_of(tensor)
             for node in nodes
             if node.op.startswith("TensorList")
-            for arg, tensor in zip(private.op_definition(node.op).input_arg, node.input, strict=False)
+            for arg, tensor in zip(
+                private.op_definition(node.op).input_arg, node.input, strict=False
+            )
             if arg.name == "element_shape"
         }
         for node in nodes:

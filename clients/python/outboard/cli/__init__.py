@@ -5,7 +5,7 @@ import sys
 import click
 
 from outboard import __version__
-from outboard.cli import caffe, export, models, tflite, train, workers
+from outboard.cli import caffe, devices, export, models, tensorflow, tflite, train, workers
 from outboard.cli.display import printable
 from outboard.errors import OutboardError
 
@@ -35,10 +35,12 @@ for command in (
     workers.serve,
     workers.status,
     workers.token,
+    devices.devices,
     models.inspect,
     models.run,
     train.train,
     export.export,
+    tensorflow.tensorflow,
     tflite.tflite,
     caffe.caffe,
 ):

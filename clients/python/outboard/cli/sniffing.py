@@ -11,17 +11,24 @@ from outboard.wire.impostors import HEAD_BYTES, refuse_impostor
 
 _TORCH_MEMBERS = {"archive_format", "serialized_exported_program.json", "data.pkl", bundle.MANIFEST}
 _SAVED_MODEL_MEMBERS = {"saved_model.pb", "saved_model.pbtxt"}
+_TENSORFLOW_MEMBERS = {*_SAVED_MODEL_MEMBERS, "model.weights.h5", "model.weights.json"}
+# Compressed, or a plain tar. No other worker takes either.
+_TAR = re.compile(rb"\x1f\x8b|BZh|\xfd7zXZ|.{257}ustar", re.S)
+# A GraphDef's first node: its length, its name, and the start of its op.
+_GRAPH_START = re.compile(rb"\n[\x80-\xff]{0,4}[\0-\x7f]\n[\x80-\xff]?[\0-\x7f][\w./>-]+\x12")
+_GRAPH_TEXT = re.compile(rb"^[^\w#\n]*node\s*:?\s*[{<]", re.M)
 _CAFFE_TEXT = re.compile(rb"\b(layers?\s*:?\s*[{<\[]|input(_dim|_shape)?\s*[:{])")
 # The tags that a serialized NetParameter can start with: name, layers, input and layer.
 _CAFFE_TAGS = (b"\x0a", b"\x12", b"\x1a", b"\xa2\x06")
 _SAVED_MODEL_START = b"\x08\x01\x12"  # Schema version 1, then the first graph.
+_HDF5_START = b"\x89HDF"  # An old Keras file, which the worker refuses with advice.
 _TEXT_BYTES = 1 << 20
 
 
 def identify(path: Path) -> tuple[str, Path]:
     """The worker, and what to load, which for a saved_model.pb is its folder."""
     if path.is_dir():
-        if any((path / name).exists() for name in _SAVED_MODEL_MEMBERS):
+        if any(path.glob("saved_model.pb*")) or any(path.glob("*/saved_model.pb*")):
             return "tensorflow", path
         raise InvalidModelError(f"{path} is a folder with no saved_model.pb; name a model file")
     with reading(path), path.open("rb") as file:
@@ -31,12 +38,17 @@ def identify(path: Path) -> tuple[str, Path]:
         return "tflite", path
     if head.startswith(b"PK"):
         return _archive_worker(path), path
-    if head.startswith(_SAVED_MODEL_START) and path.name in _SAVED_MODEL_MEMBERS:
+    text = head.replace(b"\0", b"")  # It may be UTF-16.
+    is_graph = bool(_GRAPH_START.match(head) or _GRAPH_TEXT.search(text))
+    is_saved_model = head.startswith(_SAVED_MODEL_START) or b"meta_graphs" in text[:HEAD_BYTES]
+    if is_saved_model and path.name in _SAVED_MODEL_MEMBERS:
         return "tensorflow", path.parent
+    if is_graph or _TAR.match(head) or head.startswith(_HDF5_START):
+        return "tensorflow", path
     if head.startswith(b"\x80"):
         return "pytorch", path  # A pickle, which the worker refuses with advice.
     is_binary_net = head.startswith(_CAFFE_TAGS) and not head.isascii()
-    if is_binary_net or _CAFFE_TEXT.search(head.replace(b"\0", b"")):  # NULs: it may be UTF-16.
+    if is_binary_net or _CAFFE_TEXT.search(text):
         return "caffe", path
     raise _unrecognized(path)
 
@@ -49,12 +61,12 @@ def _archive_worker(path: Path) -> str:
         raise InvalidModelError(f"{path} is a damaged archive; it may be cut short") from None
     if names & _TORCH_MEMBERS:
         return "pytorch"
-    if names & _SAVED_MODEL_MEMBERS:
+    if names & _TENSORFLOW_MEMBERS or any(name.endswith((".pb", ".keras")) for name in names):
         return "tensorflow"
     raise _unrecognized(path)
 
 
 def _unrecognized(path: Path) -> InvalidModelError:
     return InvalidModelError(
-        f"{path} is not a PyTorch model, a SavedModel, a TFLite model or a Caffe net"
+        f"{path} is not a PyTorch model, a TensorFlow model, a TFLite model or a Caffe net"
     )

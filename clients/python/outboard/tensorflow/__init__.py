@@ -1,6 +1,13 @@
 """The client of the TensorFlow worker."""
 
-from outboard.tensorflow._model import Conversion, Model, Placement, Signature
+from outboard.tensorflow._model import (
+    QUANTIZATIONS,
+    Conversion,
+    Model,
+    PlacedOp,
+    Placement,
+    Signature,
+)
 from outboard.tensorflow._streams import DeviceContext, Event, Stream, Watch
 from outboard.tensorflow._tensors import DeviceTensor, Pending
 from outboard.tensorflow._worker import TensorFlow
@@ -8,6 +15,7 @@ from outboard.tensorflow.v1.streams_pb2 import EventStatus
 from outboard.v1.device_pb2 import Device
 
 __all__ = [
+    "QUANTIZATIONS",
     "Conversion",
     "Device",
     "DeviceContext",
@@ -16,6 +24,7 @@ __all__ = [
     "EventStatus",
     "Model",
     "Pending",
+    "PlacedOp",
     "Placement",
     "Signature",
     "Stream",

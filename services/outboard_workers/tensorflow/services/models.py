@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from outboard.errors import ExecutionError, InvalidArgumentError, OutboardError, UnsupportedError
+from outboard.errors import ExecutionError, InvalidArgumentError, OutboardError
 from outboard.tensorflow.v1 import tensorflow_pb2 as pb
 from outboard.v1.tensor_pb2 import Tensor, TensorSpec
 from outboard.wire import tensors
@@ -14,7 +14,7 @@ from outboard_workers.core.runtime.inputs import check_shape, choose, match_inpu
 from outboard_workers.core.runtime.operations import failing_as, operation
 from outboard_workers.core.runtime.residents import StoredFile
 from outboard_workers.tensorflow import archive, lite, placement, snapshot
-from outboard_workers.tensorflow.arrays import EagerTensor, made_up, to_numpy
+from outboard_workers.tensorflow.arrays import EagerTensor, made_up, to_numpy, to_shape
 from outboard_workers.tensorflow.dispatch import Job, check_same_device, dispatch, stream_of
 from outboard_workers.tensorflow.formats import Selection
 from outboard_workers.tensorflow.model import Model, Options
@@ -47,6 +47,11 @@ def run_model(request: pb.RunModelRequest, context: Context) -> pb.RunModelRespo
     model, stream = context.handles.get(request.model, Model), stream_of(request, context)
     check_same_device(stream, model.device, "the model")
     entry = model.entry_point(request.signature)
+    if not (stream or request.keep_outputs) and (shortcut := model.shortcut(entry)):
+        arrays = _sample(entry, entry.specs, request.inputs, context).values()
+        outputs = zip((port.spec.name for port in entry.outputs), shortcut(arrays), strict=True)
+        return pb.RunModelResponse(outputs=context.results(outputs))
+
     function, operands = model.function(entry), []
     for port, tensor in zip(entry.inputs, _match(entry, request.inputs), strict=True):
         operands.append(operand(tensor, context, f"input {port.spec.name!r}", port.spec.dtype))
@@ -80,7 +85,9 @@ def assign_variables(
         if spec.name in values:
             raise InvalidArgumentError(f"variable {spec.name!r} is given twice")
         values[spec.name] = operand(tensor, context, f"variable {spec.name!r}", spec.dtype).get()
-        check_shape(spec, values[spec.name].shape.as_list())
+        wanted, given = to_shape(spec), values[spec.name].shape
+        if not wanted.is_compatible_with(given):
+            raise InvalidArgumentError(f"variable {spec.name!r} has shape {wanted}, not {given}")
     variables.assign(values)
     return pb.AssignVariablesResponse()
 
@@ -100,7 +107,7 @@ def report_placement(
 ) -> pb.ReportPlacementResponse:
     model = context.handles.get(request.model, Model)
     entry = model.entry_point(request.signature)
-    specs = [port.spec for port in entry.inputs]
+    specs = entry.specs
     inputs = _sample(entry, specs, request.inputs, context) if request.inputs else _invent(specs)
     with (
         failing_as(ExecutionError, "the model cannot be traced"),
@@ -142,7 +149,7 @@ def convert_to_tflite(
 
 def _match(entry: EntryPoint, given: Sequence[Tensor]) -> list[Tensor]:
     """The tensors in the order of the signature's inputs, with defaults for those left out."""
-    specs = [port.spec for port in entry.inputs]
+    specs = entry.specs
     if entry.defaults:
         named = {t.name or (specs[i].name if i < len(specs) else "") for i, t in enumerate(given)}
         given = [*given, *(_by_value(k, v) for k, v in entry.defaults.items() if k not in named)]

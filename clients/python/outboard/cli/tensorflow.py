@@ -1,0 +1,200 @@
+"""``outboard tensorflow``."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from outboard import Spec
+from outboard.cli import data, display
+from outboard.cli.connecting import client_for
+from outboard.cli.paths import NEW_FILE
+from outboard.cli.sniffing import identify
+from outboard.errors import ExecutionError, InvalidArgumentError, InvalidModelError
+from outboard.tensorflow import QUANTIZATIONS, Conversion, Model, Placement
+from outboard.wire.sizes import format_size
+
+_model_argument = click.argument("model", type=click.Path(exists=True, path_type=Path))
+_signature_option = click.option("--signature", default="", help="The default: serving_default.")
+_clear_devices_option = click.option(
+    "--clear-devices", is_flag=True, help="Ignore the devices that the graph pins its ops to."
+)
+
+
+def _named_shape(text: str) -> tuple[str, list[int]]:
+    name, _, sizes = text.rpartition("=")
+    if not (name and re.fullmatch(r"[0-9]{1,9}([,x][0-9]{1,9})*", sizes)):
+        raise click.BadParameter(f"{text!r} is not like image=1,224,224,3")
+    return name, [int(size) for size in re.split("[,x]", sizes)]
+
+
+@click.group()
+def tensorflow() -> None:
+    """Work with SavedModels, frozen graphs and .keras files."""
+
+
+@tensorflow.command()
+@_model_argument
+@click.argument("inputs", nargs=-1, metavar="[[NAME=]INPUT]...")
+@_signature_option
+@click.option("--device", default="", help="Such as GPU:0. The default is the first CPU.")
+@click.option(
+    "--cpus", type=click.IntRange(min=1), default=1, help="How many logical CPUs to make."
+)
+@_clear_devices_option
+@click.option(
+    "--top", type=click.IntRange(min=0), default=20, help="Ops to show. 0: all, in order."
+)
+@display.json_option
+def placement(
+    model: Path,
+    inputs: tuple[str, ...],
+    signature: str,
+    device: str,
+    cpus: int,
+    clear_devices: bool,
+    top: int,
+    as_json: bool,
+) -> None:
+    """Show each op's device and time in one call, and the copies between devices.
+
+    Inputs are as for 'outboard run'. With none, the worker makes some up.
+    """
+    with client_for("tensorflow") as client, display.working(f"Tracing {model.name}"):
+        client.tensorflow.configure(cpus=cpus)
+        loaded = client.tensorflow.load(
+            _loadable(model), device=device, clear_devices=clear_devices
+        )
+        names = [spec.name for spec in _inputs_of(loaded, signature)]
+        report = loaded.placement(data.read_inputs(inputs, names), signature=signature)
+    if as_json:
+        display.print_json(report)
+    else:
+        _show_placement(report, top)
+
+
+@tensorflow.command("to-tflite")
+@_model_argument
+@click.argument("output", type=NEW_FILE)
+@_signature_option
+@click.option("--quantize", type=click.Choice(list(QUANTIZATIONS)), help="int8 needs --samples.")
+@click.option(
+    "--samples",
+    multiple=True,
+    metavar="[NAME=]INPUT",
+    help="Examples along the first axis, to calibrate on and to measure the error with.",
+)
+@click.option(
+    "--input-shape",
+    "shapes",
+    type=_named_shape,
+    multiple=True,
+    metavar="NAME=1,28,28",
+    help="Fix an input's free sizes.",
+)
+@click.option(
+    "--max-error", type=click.FloatRange(min=0), help="Exit 1 if a relative error is greater."
+)
+@display.json_option
+def to_tflite(
+    model: Path,
+    output: Path,
+    signature: str,
+    quantize: Any,
+    samples: tuple[str, ...],
+    shapes: tuple[tuple[str, list[int]], ...],
+    max_error: float | None,
+    as_json: bool,
+) -> None:
+    """Convert a model to TFLite, and show how far its outputs are from the original's."""
+    with client_for("tensorflow") as client, display.working(f"Converting {model.name}"):
+        loaded = client.tensorflow.load(_loadable(model), clear_devices=True)
+        fixed = dict(shapes)
+        specs = {
+            spec.name: fixed.get(spec.name, spec.shape) for spec in _inputs_of(loaded, signature)
+        }
+        calls = _calls(data.read_inputs(samples, list(specs)), specs)
+        result = loaded.to_tflite(
+            output, quantize=quantize, samples=calls, signature=signature, input_shapes=fixed
+        )
+    if as_json:
+        display.print_json(result)
+    else:
+        display.say(f"Wrote {output}, of {format_size(result.size)}.", "bold")
+        _show_errors(result, len(calls))
+    if max_error is not None:
+        if result.not_measured:
+            raise ExecutionError(f"the error was not measured: {result.not_measured}")
+        if beyond := [name for name, each in result.errors.items() if each.relative > max_error]:
+            raise click.ClickException(f"the error of {', '.join(beyond)} is past {max_error:g}")
+
+
+def _loadable(path: Path) -> Path:
+    worker, loadable = identify(path)
+    if worker != "tensorflow":
+        raise InvalidModelError(f"{path} is for the {worker} worker, not TensorFlow")
+    return loadable
+
+
+def _inputs_of(model: Model, signature: str) -> Sequence[Spec]:
+    if (key := signature or model.default_signature) not in model.signatures:
+        raise InvalidArgumentError(f"pick a --signature from {list(model.signatures)}, not {key!r}")
+    return model.signatures[key].inputs
+
+
+def _calls(
+    examples: Mapping[str, Any], shapes: Mapping[str, Sequence[int] | None]
+) -> list[dict[str, Any]]:
+    """Cuts each input along its first axis, into pieces of the shape that the model takes."""
+    pieces = {}
+    for name, values in examples.items():
+        shape = shapes.get(name)
+        rank = (np.array(values, object) if isinstance(values, list) else np.asarray(values)).ndim
+        if not rank:
+            raise InvalidArgumentError(f"the samples of {name!r} need a first axis")
+        if shape is not None and rank > len(shape):
+            pieces[name] = list(values)
+        else:
+            step = max(shape[0], 1) if shape else 1
+            pieces[name] = [values[start : start + step] for start in range(0, len(values), step)]
+    if len({len(each) for each in pieces.values()}) > 1:
+        raise InvalidArgumentError("the inputs have different numbers of samples")
+    return [dict(zip(pieces, call, strict=True)) for call in zip(*pieces.values(), strict=True)]
+
+
+def _show_errors(result: Conversion, samples: int) -> None:
+    if result.not_measured:
+        display.say(f"The error was not measured: {result.not_measured}.")
+        return
+    display.say(f"Error on {samples} samples:" if samples else "Error on made-up inputs:")
+    rows = (
+        (name, *(f"{x:.3g}" for x in (each.max_absolute, each.mean_absolute, each.relative)))
+        for name, each in result.errors.items()
+    )
+    display.table(("Output", "Largest", "Mean", "Relative"), rows)
+
+
+def _show_placement(report: Placement, top: int) -> None:
+    counts = Counter(op.device for op in report.ops)
+    seconds = {name: sum(op.seconds for op in report.ops if op.device == name) for name in counts}
+    display.table(
+        ("Device", "Ops", "Time"), ((d, counts[d], _time(seconds[d])) for d in sorted(counts))
+    )
+    shown = sorted(report.ops, key=lambda op: -op.seconds)[:top] if top else report.ops
+    if len(shown) < len(report.ops):
+        display.say(f"The {top} slowest of {len(report.ops)} ops:")
+    rows = ((op.op, op.device, _time(op.seconds), op.runs, op.name) for op in shown)
+    display.table(("Op", "Device", "Time", "Runs", "Node"), rows)
+    if report.copies:
+        copies = ((c.source, c.destination, format_size(c.bytes), c.tensor) for c in report.copies)
+        display.table(("Copied from", "To", "Size", "Made by"), copies)
+    else:
+        display.say("Nothing was copied between devices.")
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds * 1e3:.3f} ms"
