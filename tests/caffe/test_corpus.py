@@ -26,9 +26,7 @@ REFUSALS = {
 
 def assert_built_like_caffe(net, recorded):
     assert not [each for each in net.problems if "another fork" not in each.text]
-    # Caffe gives a loss with no top a blob that nothing can name.
-    named = {name: tuple(dims) for name, dims in recorded["blobs"].items() if name != "(automatic)"}
-    assert net.blob_shapes == named
+    assert net.blob_shapes == {name: tuple(dims) for name, dims in recorded["blobs"].items()}
     assert [(each.name, [list(s) for s in each.param_shapes]) for each in net.layers] == [
         (each["name"], each["params"]) for each in recorded["layers"]
     ]

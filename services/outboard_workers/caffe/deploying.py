@@ -23,7 +23,7 @@ def derive_deploy(net: Net) -> tuple[Net, list[str]]:
     others = (net.blobs[name] for name in net.outputs)
     predictions += [v for v in others if not (v.is_input or _follows_loss(net, v, losses))]
     steps, inputs = net.upstream(predictions)
-    kept = [layer for layer in net.layers if layer in set(steps)]
+    kept = net.layers_among(steps)
     if not kept:
         raise InvalidArgumentError("the net computes no predictions, so there is nothing to deploy")
 
@@ -50,9 +50,8 @@ def derive_deploy(net: Net) -> tuple[Net, list[str]]:
         else:
             notes.append(f"{layer.name!r} ({layer.definition.type}) was dropped")
 
-    weights = {
-        name: blobs for name, blobs in net.source.weights.items() if name in {e.name for e in kept}
-    }
+    names = {layer.name for layer in kept}
+    weights = {name: blobs for name, blobs in net.source.weights.items() if name in names}
     source = replace(net.source, definition=definition, weights=weights, weights_file=None)
     return Net(replace(source, lines=(), problems=()), NetState(phase=TEST), {}), notes
 

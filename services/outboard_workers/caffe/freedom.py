@@ -16,8 +16,9 @@ BATCH = "batch"
 Labelled: TypeAlias = tuple[int | str | None, ...]
 
 _Axes: TypeAlias = Sequence[tuple[Version, int]]
-# A multiple of every usual stride, so that branches that are rounded apart still meet.
-_STRETCH = 1024
+# Factors and offsets. 1024 is a multiple of every usual stride, so branches that were rounded apart
+# still meet.
+_STRETCHES = ((1, 1024), (3, 1), (4, 0))
 
 
 class Freedom:
@@ -50,31 +51,30 @@ class Freedom:
         return tuple(size if isinstance(size, int) else None for size in self._sizes[version])
 
     def _free(self, name: str, candidates: _Axes) -> None:
-        """Each axis alone if that works, and otherwise with the others of its size."""
+        """Each axis alone if that works, or with the others of its size, or else with all."""
         bound: dict[int, list[tuple[Version, int]]] = {}
         for version, axis in candidates:
             if not self._try(name, [(version, axis)]):
                 bound.setdefault(self._inputs[version][axis], []).append((version, axis))
-        for group in bound.values():
-            if group[1:]:
-                self._try(name, group)
+        stuck = [group for group in bound.values() if not (group[1:] and self._try(name, group))]
+        if stuck and len(stuck[0]) < len(candidates):
+            self._try(None, candidates)
 
-    def _try(self, name: str, axes: _Axes) -> bool:
-        version, axis = axes[0]
-        name = f"{version.blob}_{name}" if name in self._names else name
-        size = self._inputs[version][axis]
-        trials: dict[int, dict[Version, Shape]] = {}
-        for longer in (size + _STRETCH, size * 3 + 1, size * 4):
-            stretched = {v: resized(self._inputs[v], a, longer) for v, a in axes}
-            if len(trials) < 2 and longer != size and (shapes := self._infer(stretched)):
-                trials[longer] = shapes
-        if trials:
+    def _try(self, name: str | None, axes: _Axes) -> bool:
+        first, axis = axes[0]
+        name = f"{first.blob}_{name}" if name in self._names else name
+        trials: list[dict[Version, Shape]] = []
+        for factor, offset in _STRETCHES:
+            shapes = {v: self._inputs[v] for v, _ in axes}
+            longer = {v: resized(shapes[v], a, shapes[v][a] * factor + offset) for v, a in axes}
+            if len(trials) < 2 and longer != shapes and (found := self._infer(longer)):
+                trials.append(found)
+        if trials and name:
             self._names.add(name)
-        for version, place in self._changes(*trials.values()):
-            follows = all(shapes[version][place] == n for n, shapes in trials.items())
-            self._sizes[version][place] = (
-                name if follows and self._sizes[version][place] == size else None
-            )
+        for version, place in self._changes(*trials):
+            sizes = self._sizes[version]
+            follows = all(trial[version][place] == trial[first][axis] for trial in trials)
+            sizes[place] = name if follows and sizes[place] == self._inputs[first][axis] else None
         return bool(trials)
 
     def _note_counted(self) -> None:
@@ -84,7 +84,7 @@ class Freedom:
             for version in step.writes
             if step.shapes and step.shapes.counted_axis is not None
         ]
-        shapes = self._infer({}, more_counted=_STRETCH)
+        shapes = self._infer({}, more_counted=1024)
         for version, place in (*counted, *(self._changes(shapes) if shapes else ())):
             self._sizes[version][place] = None
 

@@ -20,6 +20,7 @@ from outboard_workers.caffe.layers.base import (
     UnknownType,
     behaviour_of,
 )
+from outboard_workers.caffe.layers.losses import Loss
 from outboard_workers.caffe.layers.reshaping import Overwritten
 from outboard_workers.caffe.messages.reflection import suggestion
 from outboard_workers.caffe.problems import Problem, Severity
@@ -133,6 +134,14 @@ class Net:
         return sorted(self.blobs.keys() - self._readers.keys())
 
     @property
+    def blob_shapes(self) -> dict[str, Shape | None]:
+        """With the top that Caffe gives a loss that has none, under the name that Caffe shows."""
+        shapes = {name: version.shape for name, version in self.blobs.items()}
+        if any(isinstance(e.behaviour, Loss) and not e.writes for e in self.layers):
+            shapes["(automatic)"] = ()
+        return shapes
+
+    @property
     def problems(self) -> list[Problem]:
         of_layers = (problem for layer in self.layers for problem in layer.problems)
         return sorted([*self.source.problems, *self.own_problems, *of_layers], key=lambda p: p.line)
@@ -161,6 +170,10 @@ class Net:
                 needed.update(step.reads)
                 steps.append(step)
         return steps[::-1], [version for version in self.inputs.values() if version in needed]
+
+    def layers_among(self, steps: Iterable[Layer]) -> list[Layer]:
+        wanted = set(steps)
+        return [layer for layer in self.layers if layer in wanted]
 
     def _add(self, layer: Layer) -> None:
         for finding in forks.layer_findings(layer.behaviour, self.source.is_binary):

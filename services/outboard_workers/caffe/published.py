@@ -54,7 +54,7 @@ def save_model(held: Held, folder: Path) -> None:
         raise InvalidArgumentError(f"only a net can be published, and this is {held.noun}")
     net, cut = held.net, Cut(held.net)
     cut.check()
-    definition = writing.flattened(net, [e for e in net.layers if e in set(cut.steps)])
+    definition = writing.flattened(net, net.layers_among(cut.steps))
     for layer in definition.layer:
         if not layer.HasField("phase") and net.state.phase != NetState().phase:
             layer.phase = net.state.phase

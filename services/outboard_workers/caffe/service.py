@@ -276,11 +276,8 @@ def _describe(net: Net) -> pb.Net:
             flops=layer.flops,
         )
     described.flops = sum(layer.flops for layer in described.layers)
-    for name, version in net.blobs.items():
+    for name, shape in net.blob_shapes.items():
         described.blobs.add(
-            name=name,
-            dtype=DATA_TYPE_FLOAT32,
-            shape=version.shape,
-            unknown_rank=version.shape is None,
+            name=name, dtype=DATA_TYPE_FLOAT32, shape=shape, unknown_rank=shape is None
         )
     return described

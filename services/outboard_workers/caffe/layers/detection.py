@@ -8,11 +8,10 @@ import numpy as np
 from outboard.caffe.v1.schema_pb2 import (
     PriorBoxParameter,
 )
-from outboard_workers.caffe.graph import Size, Value, as_float, concat, smaller
+from outboard_workers.caffe.graph import Graph, Size, Value, as_float, concat, smaller
 from outboard_workers.caffe.layers.base import (
     Bottoms,
     LayerType,
-    NotConvertibleError,
     Rearranging,
     Shapes,
     Site,
@@ -134,11 +133,12 @@ class DetectionOutput(LayerType):
 
     def emit(self, site: Site) -> Tops:
         (offsets, scores, priors, *_), graph, settings = site.bottoms, site.graph, self.settings
-        if not self.labels:
-            raise NotConvertibleError("its only class is the background")
+        nms = settings.nms_param
+        if not self.labels or settings.keep_top_k == 0 or (nms.HasField("top_k") and not nms.top_k):
+            return _blank_rows(graph, offsets.size(0)).unsqueeze(0, 1)
         images, count = offsets.size(0), priors.size(2) // 4
-        labels, nms = graph.sizes(self.labels), settings.nms_param
-        best = smaller(count, nms.top_k) if nms.HasField("top_k") and nms.top_k >= 0 else count
+        labels = graph.sizes(self.labels)
+        best = smaller(count, nms.top_k) if nms.top_k > 0 else count
 
         # From here on, the axes are images, classes, and each class's best candidates in order.
         scores = scores.reshape(0, -1, settings.num_classes).op("Transpose", perm=[0, 2, 1])
@@ -153,7 +153,7 @@ class DetectionOutput(LayerType):
 
         kept = self._suppress(boxes.reshape(-1, best, 4), scores.reshape(-1, best), best)
         kept = kept.reshape(images, -1)
-        if settings.keep_top_k >= 0:
+        if settings.keep_top_k > 0:
             ranked = kept.cast(bool).op(
                 "Where", scores.reshape(0, -1), graph.constant(-math.inf), dtype=np.float32
             )
@@ -169,10 +169,7 @@ class DetectionOutput(LayerType):
             scores.op("GatherND", found).unsqueeze(1),
             boxes.op("GatherND", found),
         ]
-        # With no detection in the whole batch, each image gets a row of its number and -1.
-        blank_count = (1 - found.op("Size").reshape(1).op("Min", 1)) * images
-        blanks = graph.constant(graph.count_to(blank_count)).unsqueeze(1)
-        blanks = blanks.op("Pad", graph.sizes([0, 0, 0, 6]), -1)
+        blanks = _blank_rows(graph, (1 - found.op("Size").reshape(1).op("Min", 1)) * images)
         return concat([concat(columns, axis=1), blanks], axis=0).unsqueeze(0, 1)
 
     def _decode(self, offsets: Value, priors: Value) -> Value:
@@ -236,6 +233,12 @@ class DetectionOutput(LayerType):
         in_turn = [boxes.op("Transpose", perm=[1, 0, 2]), eligible.op("Transpose", perm=[1, 0])]
         (kept, _), _ = graph.scan(consider, first, [*in_turn, ranks])
         return kept
+
+
+def _blank_rows(graph: Graph, count: Size) -> Value:
+    """With no detection in the whole batch, each image gets a row of its number and -1."""
+    numbers = graph.constant(graph.count_to(count)).unsqueeze(1)
+    return numbers.op("Pad", graph.sizes([0, 0, 0, 6]), -1)
 
 
 def _halves(boxes: Value) -> list[Value]:

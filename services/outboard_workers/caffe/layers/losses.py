@@ -17,8 +17,6 @@ from outboard_workers.caffe.layers.base import (
 
 
 class Loss(LayerType, names=("EuclideanLoss",)):
-    """Caffe gives a loss with no top an unnamed one."""
-
     bottoms: ClassVar[int | range] = 2
     tops = range(2)
     #: How many of its first bottoms are the net's predictions.

@@ -66,7 +66,7 @@ class BatchNorm(LayerType):
             self.fused or not any(spec.lr_mult for spec in self.layer.param[:3]),
             "its statistics are not learned, so each param needs lr_mult: 0",
         )
-        channels = (1 if len(bottom) == 1 else bottom[canonical_axis(1, bottom)],)
+        channels = (bottom[canonical_axis(1, bottom)],)
         params: list[Shape] = [channels, channels, (1,), *[channels] * (2 * self.fused)]
         return Shapes([bottom], params, mixes_items=not self.use_global_stats)
 
@@ -90,9 +90,7 @@ class BatchNorm(LayerType):
         else:
             scale, bias = (site.graph.constant(np.full_like(arrays[0], n)) for n in (1, 0))
         mean, variance = (site.param(*each) for each in enumerate(self.statistics(arrays)))
-        columns = x.unsqueeze(1) if rank == 1 else x
-        y = columns.op("BatchNormalization", scale, bias, mean, variance, epsilon=self.eps)
-        return y.squeeze(1) if rank == 1 else y
+        return x.op("BatchNormalization", scale, bias, mean, variance, epsilon=self.eps)
 
     def flops(self, bottoms: Bottoms, shapes: Shapes) -> int:
         return math.prod(bottoms[0]) * (2 if self.use_global_stats else 5)

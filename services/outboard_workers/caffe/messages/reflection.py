@@ -20,8 +20,9 @@ def message_class(name: str) -> type[Message]:
 
 
 def suggestion(name: str, choices: Iterable[str]) -> str:
-    close = difflib.get_close_matches(name[:100], list(choices), 1, cutoff=0.8)
-    return f" (did you mean {close[0]!r}?)" if close else ""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(name[:100].lower(), by_lower_case, 1, cutoff=0.8)
+    return f" (did you mean {by_lower_case[close[0]]!r}?)" if close else ""
 
 
 def is_repeated(field: Any) -> bool:

@@ -1,0 +1,34 @@
+"""Runs in real Caffe's own Python 3.6. Each line of input is a folder, and gets a line in reply.
+
+Caffe aborts on a net that it refuses, so each is tried in a process of its own.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+import caffe
+import numpy as np
+
+
+def evaluate(folder):
+    weights = folder / "weights.caffemodel"
+    given = {"weights": str(weights)} if weights.exists() else {}
+    phase = caffe.TRAIN if (folder / "train").exists() else caffe.TEST
+    net = caffe.Net(str(folder / "net.prototxt"), phase, **given)
+    for path in sorted(folder.glob("inputs*.npz")):
+        for name, array in np.load(str(path)).items():
+            net.blobs[name].reshape(*array.shape)
+            net.blobs[name].data[...] = array
+        net.forward()
+        blobs = {name: blob.data for name, blob in net.blobs.items() if blob.count}
+        np.savez(str(folder / path.name.replace("inputs", "outputs")), **blobs)
+
+
+for line in sys.stdin:
+    if not os.fork():
+        with Path(line.strip(), "log").open("w") as log:
+            os.dup2(log.fileno(), 2)
+        evaluate(Path(line.strip()))
+        os._exit(0)
+    print(os.wait()[1], flush=True)
