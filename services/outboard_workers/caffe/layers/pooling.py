@@ -117,8 +117,9 @@ class Pooling(LayerType):
         kernels, strides, pads = per_axis(settings, 2, kernel_size=0, stride=1, pad=0)
         require(settings.HasField("pad_h") == settings.HasField("pad_w"), "pad_h needs pad_w too")
         if settings.global_pooling:
+            sized = any(map(settings.HasField, ("kernel_size", "kernel_h", "kernel_w")))
             require(
-                not any(kernels + pads) and strides == [1, 1],
+                not (sized or any(pads)) and strides == [1, 1],
                 "global pooling takes no kernel size, pad or stride",
             )
             kernels = [size or 0 for size in sizes]
