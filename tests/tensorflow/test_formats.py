@@ -121,16 +121,28 @@ def test_a_keras_file_and_its_export_equal_keras(ob, convnet):
 
 
 def test_a_keras_file_with_a_vocabulary_and_several_ends(ob, tmp_path):
-    text, extra = keras.Input((1,), dtype="string", name="text"), keras.Input((2,), name="extra")
+    text, extra = (
+        keras.Input((1,), dtype="string", name="text"),
+        keras.Input((2,), name="Extra data"),
+    )
     ids = keras.layers.TextVectorization(vocabulary=["a", "b"], output_sequence_length=3)(text)
     scaled = keras.layers.Dense(1, name="scaled")(extra)
     model = keras.Model([text, extra], {"words": ids, "scaled": scaled})
     model.save(tmp_path / "text.keras")
-    got = ob.tensorflow.load(tmp_path / "text.keras").run({"text": [["b a c"]], "extra": [[1, 2]]})
+    got = ob.tensorflow.load(tmp_path / "text.keras").run(
+        {"text": [["b a c"]], "Extra data": [[1, 2]]}
+    )
     wanted = model([tf.constant([["b a c"]]), tf.constant([[1.0, 2.0]])])
     assert list(got) == list(wanted)
     for name, value in wanted.items():
         assert_allclose(got[name], value, rtol=1e-6)
+
+
+def test_a_keras_model_that_was_built_by_a_call_takes_any_batch_size(ob, tmp_path):
+    model, x = keras.Sequential([keras.layers.Dense(2, name="y")]), np.ones((5, 3), np.float32)
+    model(x[:1])
+    model.save(tmp_path / "called.keras")
+    assert_allclose(ob.tensorflow.load(tmp_path / "called.keras").run(x)["y"], model(x), atol=1e-6)
 
 
 @pytest.mark.large

@@ -7,8 +7,6 @@ import pytest
 import tensorflow as tf
 
 import outboard
-from outboard_workers.tensorflow import published
-from outboard_workers.tensorflow.model import Model, Options
 from tests.support import eventually, fails, is_gone
 
 
@@ -200,23 +198,24 @@ def test_an_assignment_that_does_not_fit_changes_nothing(ob, trainable, values, 
     assert model.read_variables("steps") == {"steps": 0}
 
 
-def test_releasing_a_model_frees_its_variables(ob, save):
+def test_releasing_a_model_frees_its_variables_and_its_copies(ob, save, tmp_path):
     module = Regression()
-    module.ballast = tf.Variable(tf.ones(1 << 20))
+    module.weights = tf.Variable(tf.ones([3, 1 << 19]))
     model = ob.tensorflow.load(save(module, "predict"))
+    model.placement()
+    model.to_tflite(tmp_path / "model.tflite")
     assert ob.tensorflow.devices()[0].memory_used >= 4 << 20
     model.release()
     assert ob.tensorflow.devices()[0].memory_used < 1 << 20
 
 
-def test_a_published_model_has_its_trained_weights(trainable, tmp_path):
-    model = Model(trainable, Options(), lambda size: None)
-    model.function(model.entry_point("train"))([tf.constant(each) for each in BATCH.values()])
-    published.save_model(model, tmp_path)
-    served, direct = published.open_model(tmp_path, ""), Regression()
+def test_a_published_model_has_its_trained_weights(ob, trainable):
+    model, direct = ob.tensorflow.load(trainable), Regression()
+    model.run(BATCH, signature="train")
     direct.train(**BATCH)
-    assert [spec.name for spec in (*served.inputs, *served.outputs)] == ["x", "y"]
-    np.testing.assert_array_equal(served.infer([X])[0], direct.predict(X)["y"])
+    served = model.publish("regression")
+    model.release()
+    np.testing.assert_array_equal(served.run(X)["y"], direct.predict(X)["y"])
 
 
 def test_an_endless_loop_is_killed_with_its_lease_or_its_worker(serve, saved):

@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from outboard.errors import InvalidModelError
 from outboard_workers.core.runtime.operations import failing_as
@@ -44,14 +45,38 @@ def export(folder: Path, destination: Path) -> list[str]:
         output_names[:] = results if keyed else outputs
         return outputs
 
-    specs = [tf.TensorSpec(each.shape, each.dtype, name) for name, each in inputs.items()]
+    parts = tf.train.TrackableView(model).descendants()
+    # Keras takes any batch size, whatever was declared. A recurrent layer may depend on it.
+    recurrent = any(isinstance(part, keras.layers.RNN) for part in parts)
+    arguments = [name if name.isidentifier() else f"input__{n}" for n, name in enumerate(inputs)]
+    specs = [
+        tf.TensorSpec(
+            [size if axis or recurrent else None for axis, size in enumerate(each.shape)],
+            each.dtype,
+            argument,
+        )
+        for argument, each in zip(arguments, inputs.values(), strict=True)
+    ]
+    tables = [p for p in parts if isinstance(p, tf.saved_model.experimental.TrackableResource)]
     with failing_as(InvalidModelError, "the Keras model cannot be traced"):
         function = tf.function(serve).get_concrete_function(*specs)
         holder = tf.Module()
-        holder.used = [*function.variables, *_tables(model)]
+        holder.used = [*function.variables, *tables]
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
         tf.saved_model.save(holder, str(destination), signatures=function, options=options)
+    _rename_inputs(destination / "saved_model.pb", dict(zip(arguments, inputs, strict=True)))
     return [*inputs, *output_names]
+
+
+def _rename_inputs(path: Path, names: Mapping[str, str]) -> None:
+    """A layer may have any name, but a function's argument only one of Python's."""
+    saved = SavedModel.FromString(path.read_bytes())
+    inputs = saved.meta_graphs[0].signature_def["serving_default"].inputs
+    for argument, name in names.items():
+        if argument != name:
+            inputs[name].CopyFrom(inputs[argument])
+            del inputs[argument]
+    path.write_bytes(saved.SerializeToString())
 
 
 def _named(structure: Any, names: list[str]) -> Iterator[tuple[str, Any]]:
@@ -63,11 +88,6 @@ def _named(structure: Any, names: list[str]) -> Iterator[tuple[str, Any]]:
         names = names[:1] * len(tensors)
     for index, (name, tensor) in enumerate(zip(names, tensors, strict=True)):
         yield (f"{name}_{index}" if names.count(name) > 1 else name), tensor
-
-
-def _tables(model: Any) -> list[Any]:
-    parts = tf.train.TrackableView(model).descendants()
-    return [p for p in parts if isinstance(p, tf.saved_model.experimental.TrackableResource)]
 
 
 def _screen(config: Any, layer: str) -> None:

@@ -15,7 +15,7 @@ from outboard.errors import ExecutionError, InvalidArgumentError, UnsupportedErr
 from outboard.tensorflow.v1 import tensorflow_pb2 as pb
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.tensorflow import snapshot
+from outboard_workers.tensorflow import private, snapshot
 
 Samples = Sequence[Mapping[str, Array]]
 
@@ -32,7 +32,7 @@ def convert(
     if quantization == pb.QUANTIZATION_INT8 and not samples:
         raise InvalidArgumentError("int8 quantization needs samples to calibrate on")
     try:
-        converter = tf.lite.TFLiteConverter.from_saved_model(str(saved_model), [signature])
+        converter = private.tflite_converter(saved_model, signature)
         if quantization:
             converter.optimizations = [tf.lite.Optimize.DEFAULT]
         if quantization == pb.QUANTIZATION_FLOAT16:

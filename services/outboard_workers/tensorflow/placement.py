@@ -15,6 +15,7 @@ from outboard_workers.tensorflow.snapshot import Session
 _SENDS = ("_Send", "_HostSend")
 _PLUMBING = frozenset({*_SENDS, "_Recv", "_HostRecv", "_Arg", "_Retval", "NoOp"})
 _INLINING_GLUE = re.compile(r"(^|/)Func/|PartitionedCall(_[0-9]+)?$")
+_CALLERS = re.compile(r"^((Stateful)?PartitionedCall(_[0-9]+)?/)+")
 _ALL_KERNELS = "/stream:all"
 
 
@@ -44,7 +45,9 @@ def report(metadata: Any) -> ReportPlacementResponse:
         labelled = each[0].timeline_label.rpartition(" = ")[2].partition("(")[0]
         op = nodes[name].op if name in nodes else labelled
         if op and op not in _PLUMBING and not _INLINING_GLUE.search(name):
-            ops.append(OpPlacement(name=name, op=op, device=device, runs=len(each)))
+            ops.append(
+                OpPlacement(name=_CALLERS.sub("", name), op=op, device=device, runs=len(each))
+            )
             ops[-1].time.FromNanoseconds(kernel_nanos[name] or sum(map(_nanos, each)))
 
     copies = []
@@ -61,6 +64,7 @@ def report(metadata: Any) -> ReportPlacementResponse:
                 if output.slot == int(slot or 0)
             )
             if size:  # An empty tensor only carries a control dependency.
+                producer = _CALLERS.sub("", producer)
                 copies.append(
                     DeviceCopy(tensor=producer, source=source, destination=destination, bytes=size)
                 )

@@ -1,10 +1,12 @@
 """Every use of TensorFlow's private Python interfaces."""
 
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
+from tensorflow.lite.python.lite import TFLiteSavedModelConverterV2
 from tensorflow.python.eager import context
 from tensorflow.python.eager.execute import quick_execute
 from tensorflow.python.framework import op_def_registry, ops
@@ -60,3 +62,8 @@ def inline_callable(
     options.run_options.inter_op_thread_pool = -1
     call: Callable[..., Sequence[Any]] = session._make_callable_from_options(options)
     return call
+
+
+def tflite_converter(saved_model: Path, signature: str) -> Any:
+    """``from_saved_model`` would also load the model eagerly, and never free its variables."""
+    return TFLiteSavedModelConverterV2(str(saved_model), {tf.saved_model.SERVING}, [signature])

@@ -9,14 +9,14 @@ from numpy.typing import DTypeLike
 
 from outboard._client.batch import Batch
 from outboard._client.operands import Operands, batch_budget, fetch_named
-from outboard._client.operation import M, Remote, Steps, operation
-from outboard._client.resource import Resource
+from outboard._client.operation import M, Steps, operation
+from outboard._client.published import Publishable, Publisher
 from outboard._client.tensor import Tensor, as_dims, checked_arguments
 from outboard.v1 import device_pb2, handle_pb2, tensor_pb2, worker_pb2
 from outboard.wire.tensors import Array, DataTypeCode, dtype_code, dtype_named
 
 
-class Worker(Remote[M]):
+class Worker(Publisher[M]):
     """One worker, seen through one lease, which opens on first use."""
 
     @operation
@@ -89,7 +89,7 @@ def _dtype(dtype: DTypeLike) -> DataTypeCode:
         return dtype_named(str(dtype))  # "string", or a type that only ml_dtypes has.
 
 
-class Runnable(Resource[M]):
+class Runnable(Publishable[M]):
     """A model. Each worker's RunModelRequest has the same first three fields."""
 
     def _run(
