@@ -1,0 +1,88 @@
+# All four workers, on loopback. docs/containers.md lists the variables.
+#
+#   docker compose up --wait
+#   eval "$(scripts/compose-env.sh)"
+name: outboard
+
+x-build: &build
+  context: .
+  dockerfile: deploy/docker/Dockerfile
+
+x-confined: &confined
+  pull_policy: never
+  user: "65532:65532"
+  read_only: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+x-worker: &worker
+  <<: *confined
+  init: true
+  restart: unless-stopped
+  depends_on:
+    token: {condition: service_completed_successfully, restart: true}
+  environment:
+    OUTBOARD_TOKEN_FILE: /run/outboard/token
+  volumes: ["token:/run/outboard:ro"]
+  # At the limit the kernel kills a lease's process, and the worker lives.
+  mem_limit: ${OUTBOARD_MEMORY:-8g}
+  memswap_limit: ${OUTBOARD_MEMORY:-8g}
+  shm_size: ${OUTBOARD_SHM_SIZE:-256m}
+  # The worker drains for 25 s.
+  stop_grace_period: 30s
+
+services:
+  # Stores OUTBOARD_TOKEN, or else keeps the last token, or else makes one. Then it exits.
+  token:
+    <<: *confined
+    image: outboard-base:0.1.0
+    build:
+      <<: *build
+      target: base
+      args: [BASE_IMAGE, WORKER=caffe]
+    network_mode: none
+    environment: [OUTBOARD_TOKEN]
+    volumes: ["token:/run/outboard"]
+    command:
+      - python
+      - -c
+      - |
+        import os, pathlib, secrets
+        path, given = pathlib.Path("/run/outboard/token"), os.getenv("OUTBOARD_TOKEN")
+        if given or not path.exists():
+            path.write_text(given or secrets.token_urlsafe(32))
+
+  pytorch:
+    <<: *worker
+    image: outboard-pytorch:0.1.0
+    build:
+      <<: *build
+      args: [BASE_IMAGE, TORCH_CPU_INDEX, WORKER=pytorch]
+    ports: ["127.0.0.1:${OUTBOARD_PYTORCH_PORT:-7701}:7701"]
+
+  tensorflow:
+    <<: *worker
+    image: outboard-tensorflow:0.1.0
+    build:
+      <<: *build
+      args: [BASE_IMAGE, WORKER=tensorflow]
+    ports: ["127.0.0.1:${OUTBOARD_TENSORFLOW_PORT:-7702}:7702"]
+
+  tflite:
+    <<: *worker
+    image: outboard-tflite:0.1.0
+    build:
+      <<: *build
+      args: [BASE_IMAGE, WORKER=tflite]
+    ports: ["127.0.0.1:${OUTBOARD_TFLITE_PORT:-7703}:7703"]
+
+  caffe:
+    <<: *worker
+    image: outboard-caffe:0.1.0
+    build:
+      <<: *build
+      args: [BASE_IMAGE, WORKER=caffe]
+    ports: ["127.0.0.1:${OUTBOARD_CAFFE_PORT:-7704}:7704"]
+
+volumes:
+  token:
