@@ -9,10 +9,9 @@ Cancelling a task cancels its call.
 
 from collections.abc import Sequence
 
-from outboard import wire
-from outboard._client.client import Client, find_workers
+from outboard._client.client import Client, find_workers, start_workers
 from outboard._client.connection import Tls
-from outboard._client.launcher import LocalWorkers
+from outboard._client.containers import Docker
 from outboard._client.lease import Options
 from outboard._client.operation import Async
 
@@ -31,8 +30,11 @@ def connect(
 
 
 def local(
-    *workers: str, options: Options | None = None, flags: Sequence[str] = ()
+    *workers: str,
+    options: Options | None = None,
+    flags: Sequence[str] = (),
+    docker: bool | Docker = False,
 ) -> Client[Async]:
     """Like ``outboard.local``. ``async with`` waits for the workers to be ready."""
-    owned = LocalWorkers(workers or tuple(wire.WORKERS), flags)
+    owned = start_workers(workers, flags, docker)
     return Client(owned.endpoints, options, asynchronous=True, owned=owned)

@@ -8,7 +8,8 @@ from typing import Any, Generic, Self, TypeVar
 from outboard import wire
 from outboard._client import discovery
 from outboard._client.connection import Endpoint, Tls
-from outboard._client.launcher import LocalWorkers, check_names
+from outboard._client.containers import ContainedWorkers, Docker
+from outboard._client.launcher import LocalWorkers, OwnedWorkers, check_names
 from outboard._client.lease import Lease, Options
 from outboard._client.operation import Driver, M, require_form
 from outboard._client.resource import Scope
@@ -30,7 +31,7 @@ class Client(Generic[M]):
         endpoints: Mapping[str, Endpoint],
         options: Options | None,
         asynchronous: bool,
-        owned: LocalWorkers | None = None,
+        owned: OwnedWorkers | None = None,
     ) -> None:
         self._endpoints = dict(endpoints)
         self._options = options or Options()
@@ -127,6 +128,15 @@ def find_workers(
     return {name: endpoint for name, endpoint in found.items() if endpoint}
 
 
+def start_workers(
+    workers: Sequence[str], flags: Sequence[str], docker: bool | Docker
+) -> OwnedWorkers:
+    workers = workers or tuple(wire.WORKERS)
+    if not docker:
+        return LocalWorkers(workers, flags)
+    return ContainedWorkers(workers, flags, docker if isinstance(docker, Docker) else Docker())
+
+
 def connect(
     *,
     token: str | None = None,
@@ -142,11 +152,17 @@ def connect(
     return Client(find_workers(addresses, token, tls), options, asynchronous=False)
 
 
-def local(*workers: str, options: Options | None = None, flags: Sequence[str] = ()) -> Client:
+def local(
+    *workers: str,
+    options: Options | None = None,
+    flags: Sequence[str] = (),
+    docker: bool | Docker = False,
+) -> Client:
     """Start the named workers, or all, on this machine. They stop when the client is closed.
 
-    ``flags`` are those of ``outboard serve``, such as ``["--max-leases", "4"]``.
+    ``flags`` are those of ``outboard serve``, such as ``["--max-leases", "4"]``. With ``docker``,
+    they run in containers, so that no framework need be installed here.
     """
-    owned = LocalWorkers(workers or tuple(wire.WORKERS), flags)
+    owned = start_workers(workers, flags, docker)
     owned.await_ready()
     return Client(owned.endpoints, options, asynchronous=False, owned=owned)

@@ -6,8 +6,9 @@ import subprocess
 import sys
 import tempfile
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
-from typing import IO
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import IO, Protocol
 
 from outboard import wire
 from outboard._client.connection import Endpoint
@@ -20,9 +21,17 @@ from outboard.errors import (
 # -P keeps the current folder off the path, where a stray torch/ would shadow the real one.
 WORKER_COMMAND = (sys.executable, "-P", "-m", "outboard_workers")
 
-_STOP_SECONDS = 10
-# These describe a network listener, which a worker on a private socket is not.
-_NETWORK_SETTINGS = ("OUTBOARD_TLS", "OUTBOARD_TOKEN", "OUTBOARD_ADVERTISE")
+STOP_SECONDS = 10
+#: These describe a worker's listeners, which whoever starts a private worker chooses.
+NETWORK_SETTINGS = (
+    "OUTBOARD_ADVERTISE",
+    "OUTBOARD_HEALTH_LISTEN",
+    "OUTBOARD_LISTEN",
+    "OUTBOARD_METRICS_LISTEN",
+    "OUTBOARD_NO_TOKEN",
+    "OUTBOARD_TLS",
+    "OUTBOARD_TOKEN",
+)
 
 
 def check_names(workers: Iterable[str]) -> None:
@@ -33,11 +42,28 @@ def check_names(workers: Iterable[str]) -> None:
             )
 
 
-class WorkerProcess:
-    """A supervised worker. It writes one line, ``OK ADDRESS`` or ``REASON message``, to its
-    standard output, and stops when its standard input closes.
+class Supervised(Protocol):
+    """A worker run with ``--supervised``. It writes one line, ``OK ADDRESS`` or ``REASON message``,
+    to its standard output, and stops when its standard input closes.
     """
 
+    worker: str
+
+    def await_address(self) -> str: ...
+    def has_ended(self) -> bool: ...
+    def request_stop(self) -> None: ...
+    def await_stop(self) -> None: ...
+
+
+def address_in(report: bytes) -> str | None:
+    """None if the worker ended with no report. A report of a failure is raised."""
+    reason, _, rest = report.decode(errors="replace").strip().partition(" ")
+    if reason and reason != "OK":
+        raise OutboardError.from_reason(reason, rest)
+    return rest or None
+
+
+class WorkerProcess:
     def __init__(
         self,
         worker: str,
@@ -57,50 +83,76 @@ class WorkerProcess:
 
     def await_address(self) -> str:
         assert self.process.stdout
-        reason, _, rest = self.process.stdout.readline().decode().strip().partition(" ")
-        if reason == "OK":
-            return rest
-        if reason:
-            raise OutboardError.from_reason(reason, rest)
+        if address := address_in(self.process.stdout.readline()):
+            return address
         raise WorkerUnavailableError(
             f"the {self.worker} worker exited with status {self.process.wait()} as it started; "
             f"'outboard serve {self.worker} --no-token' shows its log"
         )
 
+    def has_ended(self) -> bool:
+        return self.process.poll() is not None
 
-def stop_all(processes: Sequence[WorkerProcess]) -> None:
-    for each in processes:
-        each.process.terminate()
-    for each in processes:
+    def request_stop(self) -> None:
+        self.process.terminate()
+
+    def await_stop(self) -> None:
         try:
-            each.process.communicate(timeout=_STOP_SECONDS)
+            self.process.communicate(timeout=STOP_SECONDS)
         except subprocess.TimeoutExpired:
-            each.process.kill()
-            each.process.wait()
+            self.process.kill()
+            self.process.wait()
 
 
-class LocalWorkers:
-    """Workers that listen on sockets in a folder that only this user can enter."""
+def stop_all(workers: Sequence[Supervised]) -> None:
+    for each in workers:
+        each.request_stop()
+    for each in workers:
+        each.await_stop()
 
-    def __init__(self, workers: Sequence[str], flags: Sequence[str]) -> None:
-        check_names(workers)
-        folder = _socket_folder()
-        environment = {k: v for k, v in os.environ.items() if not k.startswith(_NETWORK_SETTINGS)}
-        self.endpoints = {name: Endpoint(f"unix:{folder}/{name}.sock") for name in workers}
-        self._processes: list[WorkerProcess] = []
-        self.stop = weakref.finalize(self, _clean_up, self._processes, folder, os.getpid())
-        with open(os.getenv("OUTBOARD_LOCAL_LOG") or os.devnull, "ab") as log:  # noqa: PTH123
-            for name, endpoint in self.endpoints.items():
-                listen = ["--listen", endpoint.address, *flags]
-                self._processes.append(WorkerProcess(name, listen, environment, log))
+
+class OwnedWorkers:
+    """Workers that serve one client, and stop with it."""
+
+    def __init__(self, folder: str | None = None) -> None:
+        self.endpoints: dict[str, Endpoint] = {}
+        self._started: list[Supervised] = []
+        self.stop = weakref.finalize(self, _clean_up, self._started, folder, os.getpid())
 
     def await_ready(self) -> None:
+        with self._stopping_on_failure():
+            for each in self._started:
+                each.await_address()
+
+    @contextmanager
+    def _stopping_on_failure(self) -> Iterator[None]:
         try:
-            for process in self._processes:
-                process.await_address()
+            yield
         except BaseException:
             self.stop()
             raise
+
+
+class LocalWorkers(OwnedWorkers):
+    """Processes that listen on sockets in a folder that only this user can enter."""
+
+    def __init__(self, workers: Sequence[str], flags: Sequence[str]) -> None:
+        check_names(workers)
+        super().__init__(folder := _socket_folder())
+        environment = without(NETWORK_SETTINGS, os.environ)
+        with local_log() as log:
+            for name in dict.fromkeys(workers):
+                self.endpoints[name] = Endpoint(f"unix:{folder}/{name}.sock")
+                listen = ["--listen", self.endpoints[name].address, *flags]
+                self._started.append(WorkerProcess(name, listen, environment, log))
+
+
+def without(prefixes: tuple[str, ...], environment: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in environment.items() if not name.startswith(prefixes)}
+
+
+def local_log() -> IO[bytes]:
+    return open(os.getenv("OUTBOARD_LOCAL_LOG") or os.devnull, "ab")  # noqa: PTH123
 
 
 def _socket_folder() -> str:
@@ -109,7 +161,8 @@ def _socket_folder() -> str:
     return tempfile.mkdtemp(prefix="outboard-", dir=None if short_enough else "/tmp")
 
 
-def _clean_up(processes: list[WorkerProcess], folder: str, owner: int) -> None:
+def _clean_up(started: list[Supervised], folder: str | None, owner: int) -> None:
     if os.getpid() == owner:  # A forked child that exits must leave its parent's workers alone.
-        stop_all(processes)
-        shutil.rmtree(folder, ignore_errors=True)
+        stop_all(started)
+        if folder:
+            shutil.rmtree(folder, ignore_errors=True)

@@ -4,7 +4,8 @@ import os
 import secrets
 import signal
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import takewhile
 from typing import Any
 
@@ -14,6 +15,7 @@ import outboard
 from outboard import wire
 from outboard._client import discovery, launcher
 from outboard._client.connection import Endpoint
+from outboard._client.containers import Docker, WorkerContainer
 from outboard.cli import display
 from outboard.errors import OutboardError, WorkerNotInstalledError, WorkerUnavailableError
 from outboard.wire.sizes import format_size
@@ -41,7 +43,13 @@ def serve(arguments: tuple[str, ...]) -> None:
     help="The port of pytorch; tensorflow, tflite and caffe take the next three. 0: any.",
 )
 @click.option("--token", envvar="OUTBOARD_TOKEN", help="Use this token instead of a new one.")
-def up(arguments: tuple[str, ...], port: int, token: str | None) -> None:
+@click.option("--docker", is_flag=True, help="Run the workers in containers.")
+@click.option("--image", metavar="NAME", help="With --docker: the image, with {worker} in it.")
+@click.option("--memory", metavar="SIZE", help="With --docker: each container's memory limit.")
+@click.option("--gpus", is_flag=True, help="With --docker: give pytorch and tensorflow the GPUs.")
+def up(
+    arguments: tuple[str, ...], port: int, token: str | None, docker: bool, **container: Any
+) -> None:
     """Run workers on loopback until interrupted: those named, or all that are installed.
 
     They take a token, which your own clients find by themselves. The flags of 'outboard serve'
@@ -51,38 +59,56 @@ def up(arguments: tuple[str, ...], port: int, token: str | None) -> None:
     flags = arguments[len(named) :]
     if any(flag.partition("=")[0] in ("--listen", "--token-file") for flag in flags):
         raise click.UsageError("'up' picks its addresses and token; use 'outboard serve' for these")
+    if any(container.values()) and not docker:
+        raise click.UsageError("--image, --memory and --gpus need --docker")
     launcher.check_names(named)
     token = token or discovery.configured_token() or secrets.token_urlsafe(32)
+    environment = {**os.environ, "OUTBOARD_TOKEN": token, "OUTBOARD_TOKEN_FILE": ""}
+
+    def start(name: str) -> launcher.Supervised:
+        its_port = port and port + wire.WORKERS[name] - _FIRST_PORT
+        if docker:
+            return WorkerContainer(name, flags, environment, Docker(**container), its_port)
+        return launcher.WorkerProcess(name, [f"--listen=127.0.0.1:{its_port}", *flags], environment)
+
     for request in (signal.SIGINT, signal.SIGTERM):
         signal.signal(request, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as cleanup:
-        processes: list[launcher.WorkerProcess] = []
-        cleanup.callback(launcher.stop_all, processes)
-        environment = {**os.environ, "OUTBOARD_TOKEN": token, "OUTBOARD_TOKEN_FILE": ""}
-        for name in dict.fromkeys(named or wire.WORKERS):
-            listen = f"--listen=127.0.0.1:{port and port + wire.WORKERS[name] - _FIRST_PORT}"
-            processes.append(launcher.WorkerProcess(name, [listen, *flags], environment))
-        running = _await_installed(processes, all_required=bool(named))
-        for process, address in running.items():
-            cleanup.enter_context(discovery.announced(process.worker, Endpoint(address, token)))
+        running = _start_installed(named, start, cleanup)
+        for each, address in running.items():
+            cleanup.enter_context(discovery.announced(each.worker, Endpoint(address, token)))
         display.table(("Worker", "Address"), ((p.worker, a) for p, a in running.items()))
         display.say("Ready. 'outboard token' prints the token for other clients. Ctrl-C stops.")
-        while not (ended := [each for each in running if each.process.poll() is not None]):
+        while not (ended := [each for each in running if each.has_ended()]):
             time.sleep(0.2)
         raise WorkerUnavailableError(f"the {ended[0].worker} worker has stopped")
 
 
-def _await_installed(
-    processes: list[launcher.WorkerProcess], all_required: bool
-) -> dict[launcher.WorkerProcess, str]:
-    running = {}
-    for process in processes:
+def _start_installed(
+    named: list[str], start: Callable[[str], launcher.Supervised], cleanup: ExitStack
+) -> dict[launcher.Supervised, str]:
+    """Each worker that runs, with its address. Only one that was named has to be installed."""
+    started: list[launcher.Supervised] = []
+    cleanup.callback(launcher.stop_all, started)
+    missing: list[WorkerNotInstalledError] = []
+
+    @contextmanager
+    def optional() -> Iterator[None]:
         try:
-            running[process] = process.await_address()
+            yield
         except WorkerNotInstalledError as error:
-            if all_required or (process is processes[-1] and not running):
+            missing.append(error)
+            if named or len(missing) == len(wire.WORKERS):
                 raise
             display.warn(error.message)
+
+    for name in dict.fromkeys(named or wire.WORKERS):
+        with optional():
+            started.append(start(name))
+    running = {}
+    for each in started:
+        with optional():
+            running[each] = each.await_address()
     return running
 
 
