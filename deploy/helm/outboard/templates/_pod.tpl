@@ -1,0 +1,127 @@
+{{/* The parts of a worker's pod. Each takes a list: the root context, and the worker. */}}
+
+{{- define "outboard.image" -}}
+{{- $root := first . -}}
+{{- with last . -}}
+  {{- $variant := ternary "-cuda" "" (and .gpu.enabled (has .name (list "pytorch" "tensorflow"))) -}}
+  {{- $image := printf "outboard-%s:%s%s" .name (.image.tag | default $root.Chart.AppVersion) $variant -}}
+  {{- .image.reference | default (list (trimSuffix "/" .image.registry) $image | compact | join "/") -}}
+{{- end -}}
+{{- end -}}
+
+{{- define "outboard.args" -}}
+{{- $values := (first .).Values -}}
+{{- $worker := last . -}}
+- --listen=0.0.0.0:{{ $worker.port }}
+- --health-listen=0.0.0.0:7710
+- --metrics-listen=0.0.0.0:7720
+{{- if and $worker.external.enabled $worker.external.domain }}
+- --advertise=$(POD_NAME).{{ $worker.external.domain }}:{{ $worker.port }}
+{{- else if and $worker.advertise (not $worker.external.enabled) }}
+- --advertise=$(POD_NAME).{{ $worker.fullname }}-pods.$(POD_NAMESPACE).svc.{{ $values.clusterDomain }}:{{ $worker.port }}
+{{- end }}
+- --token-file=/etc/outboard/token/token
+{{- if $values.tls.secretName }}
+- --tls-cert=/etc/outboard/tls/tls.crt
+- --tls-key=/etc/outboard/tls/tls.key
+{{- end }}
+{{- if $values.tls.requireClientCertificate }}
+- --tls-client-ca=/etc/outboard/tls/ca.crt
+{{- end }}
+{{- if $worker.models.volume }}
+- --models=/models
+{{- end }}
+{{- if $values.auth.inferenceSecretName }}
+- --inference-token-file=/etc/outboard/inference-token/token
+{{- end }}
+{{- with dig "limits" "memory" "" $worker.resources }}
+{{- $share := div (mul (include "outboard.bytes" .) $worker.leaseMemoryPercent) 100 }}
+- --max-physical-bytes={{ $share }}
+{{- /* This quota counts what is on a GPU too, which the pod's limit does not. */}}
+{{- if not $worker.gpu.enabled }}
+- --max-bytes={{ $share }}
+{{- end }}
+{{- end }}
+- --drain-seconds={{ int $worker.drainSeconds }}
+- --log-format={{ $values.logFormat }}
+{{- with $worker.flags }}
+{{ toYaml . }}
+{{- end }}
+{{- end -}}
+
+{{- define "outboard.env" -}}
+{{- $values := (first .).Values -}}
+{{- $worker := last . -}}
+- name: POD_NAME
+  valueFrom: {fieldRef: {fieldPath: metadata.name}}
+- name: POD_NAMESPACE
+  valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+{{- $own := list }}
+{{- range $worker.env }}{{ $own = append $own .name }}{{ end }}
+{{- if dig "limits" "cpu" "" $worker.resources }}
+{{- /* A framework would start a thread for each of the node's cores, and be throttled. */}}
+{{- range list "OMP_NUM_THREADS" "TF_NUM_INTRAOP_THREADS" }}
+{{- if not (has . $own) }}
+- name: {{ . }}
+  valueFrom: {resourceFieldRef: {resource: limits.cpu, divisor: "1"}}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- with $values.tracing.endpoint }}
+- name: OTEL_EXPORTER_OTLP_ENDPOINT
+  value: {{ quote . }}
+{{- end }}
+{{- with $worker.env }}
+{{ toYaml . }}
+{{- end }}
+{{- end -}}
+
+{{- define "outboard.resources" -}}
+{{- $worker := last . -}}
+{{- $gpu := ternary (dict "limits" (dict $worker.gpu.resource $worker.gpu.count)) dict $worker.gpu.enabled -}}
+{{- mergeOverwrite (deepCopy $worker.resources) $gpu | toYaml -}}
+{{- end -}}
+
+{{/* The Secrets to mount, by the name of their folder in /etc/outboard. */}}
+{{- define "outboard.secrets" -}}
+{{- $root := first . -}}
+token: {{ include "outboard.tokenSecret" $root | quote }}
+{{- with $root.Values.auth.inferenceSecretName }}
+inference-token: {{ quote . }}
+{{- end }}
+{{- with $root.Values.tls.secretName }}
+tls: {{ quote . }}
+{{- end }}
+{{- end -}}
+
+{{/* Every field of the pod that decides its node. */}}
+{{- define "outboard.placement" -}}
+{{- $gpuLabels := (first .).Values.gpuNodeLabels -}}
+{{- $worker := last . -}}
+{{- $pod := pick $worker "affinity" "nodeSelector" "priorityClassName" "tolerations" "topologySpreadConstraints" | deepCopy -}}
+
+{{- if $worker.gpu.enabled -}}
+  {{- $_ := mergeOverwrite $pod (pick $worker.gpu "nodeSelector" "runtimeClassName" | deepCopy) -}}
+  {{- $_ = set $pod "tolerations" (concat $worker.tolerations $worker.gpu.tolerations) -}}
+{{- else if $gpuLabels -}}
+  {{- /* A node need meet only one term, so each of the user's terms gets the condition. */ -}}
+  {{- $required := "requiredDuringSchedulingIgnoredDuringExecution" -}}
+  {{- $terms := dig "nodeAffinity" $required "nodeSelectorTerms" list $pod.affinity | default (list dict) -}}
+  {{- range $term := $terms -}}
+    {{- range $gpuLabels -}}
+      {{- $_ := set $term "matchExpressions" (append ($term.matchExpressions | default list) (dict "key" . "operator" "DoesNotExist")) -}}
+    {{- end -}}
+  {{- end -}}
+  {{- $_ := mergeOverwrite $pod.affinity (dict "nodeAffinity" (dict $required (dict "nodeSelectorTerms" $terms))) -}}
+{{- end -}}
+
+{{- if not $pod.topologySpreadConstraints -}}
+  {{- $spread := dict "maxSkew" 1 "topologyKey" "kubernetes.io/hostname" "whenUnsatisfiable" "ScheduleAnyway" "labelSelector" (dict "matchLabels" $worker.selector) -}}
+  {{- $_ := set $pod "topologySpreadConstraints" (list $spread) -}}
+{{- end -}}
+
+{{- range $field, $value := $pod -}}
+  {{- if not $value }}{{ $_ := unset $pod $field }}{{ end -}}
+{{- end -}}
+{{- toYaml $pod -}}
+{{- end -}}

@@ -1,0 +1,38 @@
+{{- if .Values.networkPolicy.enabled }}
+{{- $policy := .Values.networkPolicy }}
+{{- $egress := $policy.egress }}
+{{- with .Values.tracing.endpoint }}
+{{- $port := (urlParse .).host | regexFind ":[0-9]+$" | trimPrefix ":" | default (ternary 443 80 (hasPrefix "https:" .)) }}
+{{- $dns := list (dict "protocol" "UDP" "port" 53) (dict "protocol" "TCP" "port" 53) }}
+{{- $egress = append $egress (dict "ports" (append $dns (dict "protocol" "TCP" "port" (int $port)))) }}
+{{- end }}
+{{- range include "outboard.workers" . | fromYamlArray }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ .fullname }}
+  labels: {{- toYaml .labels | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {{- toYaml .selector | nindent 6 }}
+  policyTypes: [Ingress, Egress]
+  {{- /* A rule with an empty `from` admits everyone, so an empty list must make no rule. */}}
+  {{- if or .external.enabled $policy.clients $policy.scrapers }}
+  ingress:
+    {{- if .external.enabled }}
+    - ports: [{protocol: TCP, port: {{ .port }}}]
+    {{- else if $policy.clients }}
+    - ports: [{protocol: TCP, port: {{ .port }}}]
+      from: {{- toYaml $policy.clients | nindent 8 }}
+    {{- end }}
+    {{- with $policy.scrapers }}
+    - ports: [{protocol: TCP, port: 7720}]
+      from: {{- toYaml . | nindent 8 }}
+    {{- end }}
+  {{- end }}
+  {{- with $egress }}
+  egress: {{- toYaml . | nindent 4 }}
+  {{- end }}
+{{- end }}
+{{- end }}
