@@ -1,0 +1,45 @@
+# Images, manifests, and the tests of both. The Makefile includes this.
+DEPLOY := .tools/deploy
+DEPLOY_TOOLS := docker-compose=5.5.1 etcd=3.4.16 kubernetes-client=1.34.3 kubernetes-helm=4.2.0 \
+	kubernetes-server=1.34.3 prometheus=2.34.0
+DEPLOY_PATH = PATH="$(CURDIR)/$(BIN):$(CURDIR)/$(DEPLOY)/conda/bin:$$PATH"
+# The stand-in base image is Debian 12, from where this machine gets its own packages.
+DEBIAN_SOURCES ?= $(wildcard /etc/apt/sources.list.d/debian.sources)
+BASE_PACKAGES := base-files,coreutils,dash,python3,python3-venv,libstdc++6
+
+.PHONY: test-deploy deploy-tools manifests
+
+# It needs root, micromamba, and Debian's docker.io, iptables, iproute2 and mmdebstrap.
+test-deploy: deploy-tools
+	$(DEPLOY_PATH) scripts/deploy-sandbox.sh $(DEPLOY) pytest tests/deploy $(PYTEST_ARGS)
+
+deploy-tools: install
+	@$(MAKE) --no-print-directory --jobs 3 \
+		$(DEPLOY)/conda/.installed $(DEPLOY)/base.tar $(DEPLOY)/wheels/.downloaded
+
+manifests: $(DEPLOY)/conda/.installed
+	$(DEPLOY_PATH) scripts/render-manifests.sh deploy/kubernetes
+
+$(DEPLOY)/conda/.installed: deploy/deploy.mk
+	rm -rf $(@D)
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge $(DEPLOY_TOOLS)
+	@touch $@
+
+# Unpacked and not configured, which takes seconds where a bootstrap takes minutes.
+$(DEPLOY)/base.tar: deploy/deploy.mk
+	@mkdir -p $(@D)
+	mmdebstrap --quiet --variant=extract --format=tar --include=$(BASE_PACKAGES) \
+		--aptopt='Acquire::Retries "3"' \
+		--aptopt='Acquire::Check-Valid-Until "false"' --aptopt='Acquire::Check-Date "false"' \
+		bookworm $@.part $(DEBIAN_SOURCES)
+	@mv $@.part $@
+
+# What the four CPU images install. The builds have no other way to reach an index.
+$(DEPLOY)/wheels/.downloaded: pyproject.toml constraints.txt deploy/docker/constraints.txt \
+		deploy/docker/requirements.py
+	rm -rf $(@D) && mkdir -p $(@D)
+	for worker in pytorch tensorflow tflite caffe; do \
+		$(BIN)/python deploy/docker/requirements.py $$worker cpu || exit; done >$(@D)/requirements.txt
+	$(BIN)/pip download --quiet --dest $(@D) --only-binary :all: --python-version 3.11 \
+		--constraint deploy/docker/constraints.txt --requirement $(@D)/requirements.txt hatchling
+	@touch $@

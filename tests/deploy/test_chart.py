@@ -1,0 +1,155 @@
+"""What the chart renders. These need only helm."""
+
+import json
+
+import pytest
+import yaml
+
+import outboard
+from outboard import wire
+from tests.deploy.programs import CHART, WORKERS, only, render, run, template
+from tests.support import ROOT
+
+
+def pod_of(objects, worker):
+    return objects["StatefulSet", f"outboard-{worker}"]["spec"]["template"]["spec"]
+
+
+def container_of(objects, worker):
+    return pod_of(objects, worker)["containers"][0]
+
+
+@pytest.mark.parametrize("values", sorted(path.name for path in CHART.glob("values*.yaml")))
+def test_every_values_file_passes_lint(values):
+    run("helm", "lint", "--strict", CHART, "--values", CHART / values)
+
+
+def test_the_plain_manifests_are_current_and_hold_no_secret(tmp_path):
+    run(ROOT / "scripts/render-manifests.sh", tmp_path)
+    committed = {path.name: path.read_text() for path in (ROOT / "deploy/kubernetes").iterdir()}
+    assert {p.name: p.read_text() for p in tmp_path.iterdir()} == committed, "run 'make manifests'"
+    assert not any("kind: Secret" in text for text in committed.values())
+
+
+def test_the_chart_has_the_version_and_ports_of_the_package():
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == outboard.__version__
+    objects = render({})
+    ports = {w: objects["Service", f"outboard-{w}"]["spec"]["ports"][0]["port"] for w in WORKERS}
+    assert ports == wire.WORKERS
+
+
+def test_each_worker_is_set_by_itself():
+    objects = render(
+        {
+            "defaults": {"replicas": 2, "image": {"registry": "registry.test/ml/"}},
+            "workers": {
+                "pytorch": {"replicas": 5, "gpu": {"enabled": True, "count": 2}},
+                "tensorflow": {"enabled": False},
+                "tflite": {"gpu": {"enabled": True}, "disruptionBudget": {"enabled": False}},
+                "caffe": {"replicas": 0, "image": {"reference": "elsewhere.test/c@sha256:00"}},
+            },
+        }
+    )
+    assert not [name for _, name in objects if "tensorflow" in name]
+    assert ("PodDisruptionBudget", "outboard-tflite") not in objects
+    assert {
+        worker: (
+            objects["StatefulSet", f"outboard-{worker}"]["spec"]["replicas"],
+            container_of(objects, worker)["image"],
+            container_of(objects, worker)["resources"]["limits"].get("nvidia.com/gpu"),
+        )
+        for worker in ("pytorch", "tflite", "caffe")
+    } == {
+        "pytorch": (5, f"registry.test/ml/outboard-pytorch:{outboard.__version__}-cuda", 2),
+        "tflite": (2, f"registry.test/ml/outboard-tflite:{outboard.__version__}", 1),
+        "caffe": (0, "elsewhere.test/c@sha256:00", None),
+    }
+
+
+@pytest.mark.parametrize(
+    ("values", "complaint"),
+    [
+        ({"workers": {"torch": {}}}, "torch"),
+        ({"workers": {"caffe": {"replica": 2}}}, "replica"),
+        ({"workers": {"caffe": {"replicas": -1}}}, "replicas"),
+        ({"defaults": {"gpu": {"enabled": "yes"}}}, "enabled"),
+        ({"defaults": {"gpu": {"resource": "gpu"}}}, "resource"),
+        ({"defaults": {"resources": {"limits": {"memory": "512m"}}}}, "memory"),
+        ({"tls": {"requireClientCertificate": True}}, "needs tls.secretName"),
+        (only("caffe", external={"enabled": True}), "without TLS"),
+        (only("caffe", autoscaling={"enabled": True, "minReplicas": 9}), "above maxReplicas"),
+        (
+            only("caffe", external={"enabled": True, "type": "NodePort", "domain": "ml.test"})
+            | {"tls": {"secretName": "tls"}},
+            "needs external.type LoadBalancer",
+        ),
+    ],
+)
+def test_a_mistake_in_the_values_is_named(values, complaint):
+    assert complaint in template(values, fails=True)
+
+
+@pytest.mark.parametrize(
+    ("limit", "share"),
+    [("8Gi", 6 << 30), ("1.5Gi", 9 << 27), ("2G", 1_500_000_000), (1 << 32, 3 << 30)],
+)
+def test_a_lease_may_take_only_part_of_the_memory_limit(limit, share):
+    objects = render(only("caffe", resources={"limits": {"memory": limit}}))
+    assert f"--max-physical-bytes={share}" in container_of(objects, "caffe")["args"]
+
+
+def test_a_cpu_limit_sets_the_threads_unless_the_user_has():
+    own = {"name": "TF_NUM_INTRAOP_THREADS", "value": "1"}
+    objects = render(only("pytorch", resources={"limits": {"cpu": 4}}, env=[own]))
+    openmp, tensorflow = (e for e in container_of(objects, "pytorch")["env"] if "NUM" in e["name"])
+    assert openmp["valueFrom"]["resourceFieldRef"]["resource"] == "limits.cpu"
+    assert tensorflow == own
+
+
+def test_a_pod_has_longer_to_stop_than_it_drains_for():
+    objects = render(only("caffe", drainSeconds=600))
+    container = container_of(objects, "caffe")
+    assert "--drain-seconds=600" in container["args"]
+    pause = int(container["lifecycle"]["preStop"]["exec"]["command"][-1])
+    assert pod_of(objects, "caffe")["terminationGracePeriodSeconds"] > 600 + pause
+
+
+def test_the_autoscaler_owns_the_replicas_and_each_has_a_way_in():
+    external = {"enabled": True, "domain": "ml.test", "allowPlaintext": True}
+    objects = render(only("caffe", autoscaling={"enabled": True}, external=external))
+    assert "replicas" not in objects["StatefulSet", "outboard-caffe"]["spec"]
+    assert objects["HorizontalPodAutoscaler", "outboard-caffe"]["spec"]["maxReplicas"] == 4
+    assert [name for _, name in objects if name.endswith("-external")] == [
+        f"outboard-caffe{ordinal}-external" for ordinal in ("", "-0", "-1", "-2", "-3")
+    ]
+
+
+def test_the_network_policy_admits_only_what_is_listed():
+    def policy(**values):
+        return render(only("caffe") | values)["NetworkPolicy", "outboard-caffe"]["spec"]
+
+    usual = policy()
+    assert [(rule["ports"][0]["port"], rule["from"]) for rule in usual["ingress"]] == [
+        (7704, [{"podSelector": {}}]),
+        (7720, [{"namespaceSelector": {}}]),
+    ]
+    assert "Egress" in usual["policyTypes"]
+    assert "egress" not in usual
+    assert "ingress" not in policy(networkPolicy={"clients": [], "scrapers": []})
+    for endpoint, port in (("http://collector:4317", 4317), ("https://traces.test/v1", 443)):
+        (rule,) = policy(tracing={"endpoint": endpoint})["egress"]
+        assert {each["port"] for each in rule["ports"]} == {53, port}
+
+
+def test_the_service_monitor_finds_each_pod_once_and_the_dashboard_is_whole():
+    objects = render({"serviceMonitor": {"enabled": True}, "dashboard": {"enabled": True}})
+    monitor = objects["ServiceMonitor", "outboard"]["spec"]
+    assert {
+        name
+        for (kind, name), each in objects.items()
+        if kind == "Service"
+        and monitor["selector"]["matchLabels"].items() <= each["metadata"]["labels"].items()
+        and monitor["endpoints"][0]["port"] in [port["name"] for port in each["spec"]["ports"]]
+    } == {f"outboard-{worker}-pods" for worker in WORKERS}
+    shipped = objects["ConfigMap", "outboard-dashboard"]["data"]["outboard.json"]
+    assert json.loads(shipped) == json.loads((CHART / "dashboard.json").read_text())

@@ -1,0 +1,118 @@
+"""The root docker-compose.yml, as a user runs it."""
+
+import json
+import os
+import shlex
+
+import numpy as np
+import pytest
+
+import outboard
+from outboard import wire
+from tests.deploy.programs import WORKERS, run
+from tests.support import ROOT, cli, fails
+
+MEMORY = {"OUTBOARD_MEMORY": "1536m"}
+WITH_GPUS = ("-f", "docker-compose.yml", "-f", "docker-compose.gpu.yml")
+
+
+def compose(*arguments, env=None, **options):
+    return run("docker", "compose", *arguments, env=MEMORY | (env or {}), **options)
+
+
+def client_variables(*arguments):
+    lines = run(ROOT / "scripts/compose-env.sh", *arguments).splitlines()
+    return dict(shlex.split(line)[1].split("=", 1) for line in lines)
+
+
+@pytest.fixture(scope="module")
+def containers(engine):
+    try:
+        compose("up", "--wait")
+        yield {worker: engine.containers.get(f"outboard-{worker}-1") for worker in WORKERS}
+    finally:
+        compose("down", "--volumes")
+
+
+@pytest.fixture
+def variables(containers, monkeypatch):
+    for name, value in client_variables().items():
+        monkeypatch.setenv(name, value)
+
+
+def test_all_four_are_healthy_confined_and_on_loopback(containers):
+    for worker, container in containers.items():
+        assert container.health == "healthy"
+        port = wire.WORKERS[worker]
+        assert container.ports == {f"{port}/tcp": [{"HostIp": "127.0.0.1", "HostPort": str(port)}]}
+        assert b"Read-only file system" in container.exec_run(["touch", "/x"], user="0").output
+        assert b"CapBnd:\t0000000000000000" in container.exec_run("cat /proc/self/status").output
+
+
+def test_they_want_the_token(variables):
+    with outboard.connect(token="guess") as ob, fails("UNAUTHENTICATED"):
+        ob.caffe.info()
+
+
+def test_the_demo_passes_against_them(variables, containers):
+    assert {f"OUTBOARD_{worker.upper()}" for worker in WORKERS} <= os.environ.keys()
+    assert "All four workers did their jobs" in cli("demo").stdout
+
+
+def test_a_greedy_lease_dies_and_the_container_lives(variables, containers):
+    container = containers["pytorch"]
+    with outboard.connect() as modest, outboard.connect() as greedy:
+        kept = modest.pytorch.tensor(np.arange(4))
+        hoard = []
+        with fails("RUNTIME_CRASHED", "out of memory"):
+            for _ in range(12):
+                hoard.append(greedy.pytorch.zeros((256 << 20,), "uint8"))
+                hoard[-1].fill(1)
+        assert kept.numpy().tolist() == [0, 1, 2, 3]
+        with modest.new_client() as later:
+            assert later.pytorch.info().lease_pid
+    container.reload()
+    assert (container.status, container.attrs["RestartCount"]) == ("running", 0)
+
+
+def test_each_installation_makes_a_token_and_keeps_it_until_given_one(containers):
+    other = ("--project-name", "other")
+
+    def token_after_up(**given):
+        compose(*other, "up", "--detach", "caffe", env={"OUTBOARD_CAFFE_PORT": "7804", **given})
+        found = client_variables(*other)
+        assert found.keys() == {"OUTBOARD_CAFFE", "OUTBOARD_TOKEN"}
+        token, patient = found["OUTBOARD_TOKEN"], outboard.Options(retry_for=120)
+        with outboard.connect(caffe=found["OUTBOARD_CAFFE"], token=token, options=patient) as ob:
+            assert ob.caffe.info().lease_pid
+        return token
+
+    try:
+        first = token_after_up()
+        assert len(first) >= 32
+        assert first != client_variables()["OUTBOARD_TOKEN"]
+        compose(*other, "down")
+        assert token_after_up() == first
+        assert token_after_up(OUTBOARD_TOKEN="it's $mine") == "it's $mine"
+    finally:
+        compose(*other, "down", "--volumes")
+
+
+def test_stopping_is_a_clean_exit(containers):
+    """The last to use the containers."""
+    compose("stop")
+    assert [container.wait()["StatusCode"] for container in containers.values()] == [0] * 4
+    assert "No worker is running" in run(ROOT / "scripts/compose-env.sh", fails=True)
+
+
+def test_the_gpu_override_reserves_nvidia_devices_for_the_cuda_images(sandbox):
+    services = json.loads(compose(*WITH_GPUS, "config", "--format", "json"))["services"]
+    for worker in ("pytorch", "tensorflow"):
+        (device,) = services[worker]["deploy"]["resources"]["reservations"]["devices"]
+        assert device == {"driver": "nvidia", "count": -1, "capabilities": ["gpu"]}
+        assert services[worker]["image"] == f"outboard-{worker}:{outboard.__version__}-cuda"
+        assert services[worker]["build"]["args"].items() >= {
+            ("WORKER", worker),
+            ("VARIANT", "cuda"),
+        }
+    assert not services["tflite"].get("deploy")
