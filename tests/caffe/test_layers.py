@@ -174,16 +174,18 @@ CASES = [
             f"{kind} {name}",
             SEQUENCE + more + layer(kind, f"num_output: 4 {exposed}", wiring),
             FLAGS,
+            {"x": (5, 3, 3, 2), "flags": np.eye(5, 3) == 0, **three_streams},
         )
         for kind, states in (("RNN", "h"), ("LSTM", "h c"))
-        for name, more, exposed, wiring in (
-            ("plain", "", "", "x flags>y"),
-            ("with a static input", inputs(s=(2, 3, 2)), "", "x flags s>y"),
+        for name, more, exposed, wiring, three_streams in (
+            ("plain", "", "", "x flags>y", {}),
+            ("with a static input", inputs(s=(2, 3, 2)), "", "x flags s>y", {"s": (3, 3, 2)}),
             (
                 "with its states exposed",
                 inputs(s=(2, 3), **dict.fromkeys(states.split(), STATE)),
                 "expose_hidden: true",
                 f"x flags s {states}>y {states.upper()}",
+                {"s": (3, 3), **dict.fromkeys(states.split(), (1, 3, 4))},
             ),
         )
     ),

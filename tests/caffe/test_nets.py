@@ -105,6 +105,29 @@ def test_each_old_input_needs_four_sizes(caffe):
         caffe.load(b'input: ["x", "z"] input_dim: [1, 2, 3, 4]')
 
 
+def test_names_that_are_not_utf8_still_match_their_weights(caffe):
+    text = 'input: "\xe9" input_shape { dim: [1, 1] }' + layer("Scale", "", "\xe9>y", "\xe8")
+    stored = schema.NetParameter(
+        layers=[{"name": "?", "top": ["?"], "blobs": [{"shape": {"dim": [1]}, "data": [3]}]}]
+    )
+    net = caffe.load(text.encode("latin-1"), stored.SerializeToString().replace(b"?", b"\xe8"))
+    assert net.run([[2]])["y"] == 6
+
+
+def test_a_snapshot_has_all_its_layers_whatever_their_rules(caffe):
+    net = caffe.load(Case("caffe/nets/mtcnn_pnet").folder / "weights.caffemodel")
+    assert "data12face" in net.inputs
+    assert net.params("conv1")[0].shape == (10, 3, 3, 3)
+
+
+def test_a_snapshots_own_phase_is_reported(caffe):
+    net = caffe.load((X + layer("Dropout", extra="phase: TRAIN")).encode())
+    assert "set their own phase" in net.problems[0].text
+    with fails("UNSUPPORTED", "random in the TRAIN phase"):
+        net.run(feed(net))
+    np.testing.assert_equal(net.deploy().run(feed(net))["y"], feed(net)["x"])
+
+
 def test_levels_and_stages_select_layers(caffe):
     rules = {
         "a": "include { min_level: 1 max_level: 2 }",

@@ -32,7 +32,7 @@ class _Host:
 
 def fold(net: Net) -> tuple[Net, list[Outcome]]:
     """The result has the layers of this net's state alone, and computes the same."""
-    candidates = [e for e in net.layers if type(e.behaviour).as_affine is not LayerType.as_affine]
+    candidates = [layer for layer in net.layers if layer.reads and _is_affine(layer.behaviour)]
     if any(layer.params for layer in candidates) and not net.source.weights:
         raise InvalidArgumentError("the net has no weights to fold; load a .caffemodel")
     #: By the blob that each would produce, with its guests so far.
@@ -50,6 +50,10 @@ def fold(net: Net) -> tuple[Net, list[Outcome]]:
         hosts[layer.writes[0]] = _Host(host.layer, arrays, [*host.guests, layer])
         outcomes.append(Outcome(layer.name, into=host.layer.name))
     return _rebuild(net, list(hosts.values())), outcomes
+
+
+def _is_affine(behaviour: LayerType) -> bool:
+    return type(behaviour).as_affine is not LayerType.as_affine
 
 
 def _absorb(host: _Host, guest: Layer) -> list[Array] | str:

@@ -5,6 +5,7 @@ blob's shape alone. So the answer comes from the shape rules, and no layer has t
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice, product
 from typing import TypeAlias
 
 from outboard_workers.caffe.graph import Dims
@@ -19,6 +20,7 @@ _Axes: TypeAlias = Sequence[tuple[Version, int]]
 # Factors and offsets. 1024 is a multiple of every usual stride, so branches that were rounded apart
 # still meet.
 _STRETCHES = ((1, 1024), (3, 1), (4, 0))
+_MAX_ATTEMPTS = 32
 
 
 class Freedom:
@@ -33,10 +35,12 @@ class Freedom:
         }
         self._names: set[str] = set()
         shapes = [step.shapes for step in steps if step.shapes]
-        sequential = any(step.behaviour.is_sequential for step in steps)
-        for axis, name in enumerate(("steps", BATCH) if sequential else (BATCH,)):
-            if batch:
-                self._free(name, [(v, axis) for v in inputs if len(self._inputs[v]) > axis])
+        if batch:
+            streams = [step.bottom_shapes[0][1] for step in steps if step.behaviour.is_sequential]
+            first_axes = [(version, 0) for version in inputs if version.shape]
+            if streams:
+                self._free_streams(streams[0])
+            self._free("steps" if streams else BATCH, [a for a in first_axes if self._is_fixed(*a)])
         if image and not any(each.fixed_size for each in shapes):
             for back, name in enumerate(("width", "height", "depth"), 1):
                 ranks = ((version, len(shape)) for version, shape in self._inputs.items())
@@ -49,6 +53,19 @@ class Freedom:
 
     def dims(self, version: Version) -> Dims:
         return tuple(size if isinstance(size, int) else None for size in self._sizes[version])
+
+    def _is_fixed(self, version: Version, axis: int) -> bool:
+        return isinstance(self._sizes[version][axis], int)
+
+    def _free_streams(self, count: int) -> None:
+        """A recurrent net's batch is the second axis of a sequence, and the first of the rest."""
+        options = (
+            [(version, axis) for axis in (1, 0) if shape[axis : axis + 1] == (count,)]
+            for version, shape in self._inputs.items()
+        )
+        for axes in islice(product(*filter(None, options)), _MAX_ATTEMPTS):
+            if axes and self._try(BATCH, axes):
+                return
 
     def _free(self, name: str, candidates: _Axes) -> None:
         """Each axis alone if that works, or with the others of its size, or else with all."""

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from outboard.caffe.v1.schema_pb2 import LayerParameter, NetState, NetStateRule
+from outboard.caffe.v1.schema_pb2 import TEST, LayerParameter, NetState, NetStateRule
 from outboard.errors import InvalidArgumentError
 from outboard.wire.tensors import Array, element_count
 from outboard_workers.caffe import fillers, forks
@@ -120,10 +120,14 @@ class Net:
         for shape in input_shapes.values():
             element_count(shape)
         for index, definition in enumerate(source.definition.layer):
-            if _is_selected(definition, state):
+            # Caffe writes a phase on each layer of a snapshot, whose rules it has applied already.
+            if (source.is_binary and definition.HasField("phase")) or _is_selected(definition, state):
                 line = source.lines[index] if source.lines else 0
                 self._add(Layer(behaviour_of(definition, state.phase), line))
         self._load_weights()
+        if pinned := [e.name for e in self.layers if e.behaviour.testing != (state.phase == TEST)]:
+            note = f"{len(pinned)} layers, from {pinned[0]!r} on, set their own phase, and keep it"
+            self.own_problems.append(Problem(Severity.WARNING, note))
         for name in input_shapes.keys() - self.inputs.keys():
             raise InvalidArgumentError(
                 f"the net has no input {name!r}; its inputs are {listing(self.inputs)}"

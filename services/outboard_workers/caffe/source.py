@@ -11,7 +11,7 @@ from outboard.errors import InvalidModelError
 from outboard.wire.tensors import Bytes
 from outboard_workers.caffe.messages import blobs, formats, framing
 from outboard_workers.caffe.messages.blobs import Blob
-from outboard_workers.caffe.messages.reflection import as_text, walk
+from outboard_workers.caffe.messages.reflection import mend_strings, walk
 from outboard_workers.caffe.messages.unknown import unknown_fields
 from outboard_workers.caffe.messages.upgrade import upgrade_net
 from outboard_workers.caffe.problems import Problem, Severity, refuse_errors
@@ -70,9 +70,7 @@ def take_blobs(
     """
     places, weights = upgrade_net(net), {}
     for layer, place in zip(net.layer, places, strict=True):
-        layer.name, layer.type = as_text(layer.name), as_text(layer.type)
-        for names in (layer.bottom, layer.top):
-            names[:] = [as_text(name) for name in names]
+        mend_strings(layer)
         stored = [blobs.decode(memoryview(blob.SerializeToString())) for blob in layer.blobs]
         if stored := stored or (found[place] if found and place is not None else []):
             weights[layer.name] = stored

@@ -52,6 +52,15 @@ def walk(message: Message, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[s
             yield from walk(value, (*path, field.name))
 
 
+def mend_strings(message: Message) -> None:
+    """Make its own strings UTF-8, without which they cannot be copied to another field."""
+    for field, value in message.ListFields():
+        if field.type == field.TYPE_STRING and is_repeated(field):
+            value[:] = [as_text(element) for element in value]
+        elif field.type == field.TYPE_STRING:
+            setattr(message, field.name, as_text(value))
+
+
 def as_text(value: str | bytes) -> str:
     """A string field reads as bytes when it is not UTF-8."""
     return value if isinstance(value, str) else value.decode(errors="replace")

@@ -13,7 +13,7 @@ from outboard.caffe.v1.schema_pb2 import (
 )
 from outboard.errors import InvalidModelError
 from outboard_workers.caffe.messages import prototxt
-from outboard_workers.caffe.messages.reflection import as_text
+from outboard_workers.caffe.messages.reflection import as_text, mend_strings
 from outboard_workers.caffe.messages.unknown import carry, unknown_fields
 
 # A V1 type is its current name in upper snake case, but for these.
@@ -82,6 +82,9 @@ def upgrade_net(net: NetParameter) -> list[int | None]:
             "the net has both 'layer' and the older 'layers'; write all layers in one form"
         )
     old = list(net.layers)
+    for layer in old:
+        mend_strings(layer)
+        mend_strings(layer.layer)
     places: list[int | None] = list(range(len(old or net.layer)))
     if any(layer.HasField("layer") for layer in old):
         places = [place for place, layer in enumerate(old) if layer.layer.type != "padding"]
@@ -187,6 +190,7 @@ def _current_type(v1_name: str) -> str:
 
 
 def _inputs_to_layer(net: NetParameter) -> None:
+    mend_strings(net)
     dims = net.input_dim
     shapes = [list(shape.dim) for shape in net.input_shape] or [
         dims[start : start + 4] for start in range(0, len(dims), 4)
