@@ -248,7 +248,7 @@ REFUSED = [
     (X + layer("Reshape", "shape { dim: [5, -1] }"), "does not reshape"),
     (X + layer("Reshape", "shape { dim: [-1, -1] }"), "only one"),
     (X + layer("Slice", "", "x>a b c"), "do not divide"),
-    (X + layer("Slice", "slice_point: [2, 4]", "x>a b c"), "must rise"),
+    (X + layer("Slice", "slice_point: [2, 1]", "x>a b c"), "must rise"),
     (X + layer("Slice", "axis: 1 slice_dim: 1", "x>a b"), "both axis"),
     (X + layer("Tile"), "tiles"),
     (X + layer("ArgMax", "axis: 1 top_k: 5"), "top_k"),

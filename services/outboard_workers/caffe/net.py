@@ -121,7 +121,9 @@ class Net:
             element_count(shape)
         for index, definition in enumerate(source.definition.layer):
             # Caffe writes a phase on each layer of a snapshot, whose rules it has applied already.
-            if (source.is_binary and definition.HasField("phase")) or _is_selected(definition, state):
+            if (source.is_binary and definition.HasField("phase")) or _is_selected(
+                definition, state
+            ):
                 line = source.lines[index] if source.lines else 0
                 self._add(Layer(behaviour_of(definition, state.phase), line))
         self._load_weights()

@@ -64,7 +64,7 @@ class Slice(Joining):
         if points:
             lengths = [end - start for start, end in pairwise([0, *points, size])]
             require(len(lengths) == tops, f"its {tops} tops need {tops - 1} slice points")
-            require(min(lengths) > 0, f"its points must rise within {size}")
+            require(all(lengths[:-1]) and min(lengths) >= 0, f"its points must rise within {size}")
         else:
             require(size % tops == 0, f"its {tops} tops do not divide an axis of {size}")
             lengths = [size // tops] * tops
