@@ -1,0 +1,202 @@
+package outboard
+
+import (
+	"bytes"
+	"context"
+	"hash/crc32"
+	"io"
+	"os"
+	"path/filepath"
+
+	"google.golang.org/grpc/codes"
+
+	pb "outboard/pb/v1"
+)
+
+const chunkBytes = 1 << 20
+
+// Upload makes a resident tensor from one by value, of any size.
+func (l *Lease) Upload(ctx context.Context, tensor *pb.Tensor) (*Resource, error) {
+	handle, err := l.uploadTensor(ctx, tensor)
+	if err != nil {
+		return nil, err
+	}
+	return l.Own(ctx, handle), nil
+}
+
+// UploadFile stores a file in the lease, without holding it in memory.
+func (l *Lease) UploadFile(ctx context.Context, path string) (*Resource, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	info, err := file.Stat()
+	if err != nil {
+		return nil, err
+	}
+	if !info.Mode().IsRegular() {
+		return nil, invalid("%s is not a regular file; send a folder as a zip archive", path)
+	}
+	handle, err := l.upload(ctx, &pb.TransferHeader{Size: uint64(info.Size())}, file)
+	if err != nil {
+		return nil, err
+	}
+	return l.Own(ctx, handle), nil
+}
+
+// Read returns a resident tensor by value.
+func (r *Resource) Read(ctx context.Context) (*pb.Tensor, error) {
+	var spec *pb.TensorSpec
+	var data *bytes.Buffer
+	err := r.lease.download(ctx, r.Handle(), func(header *pb.TransferHeader) (io.Writer, error) {
+		if spec = header.Tensor; spec == nil {
+			return nil, invalid("handle %d is a file, not a tensor", r.id)
+		}
+		data = bytes.NewBuffer(make([]byte, 0, header.Size))
+		return data, nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	return &pb.Tensor{Dtype: spec.Dtype, Shape: spec.Shape, Data: data.Bytes()}, nil
+}
+
+// Fetch returns a response's tensor by value. One that came by handle is downloaded and released.
+func (l *Lease) Fetch(ctx context.Context, tensor *pb.Tensor) (*pb.Tensor, error) {
+	if tensor.GetHandle() == nil {
+		return tensor, nil
+	}
+	resident := l.Own(ctx, tensor.Handle)
+	defer resident.Release()
+	fetched, err := resident.Read(ctx)
+	if err != nil {
+		return nil, err
+	}
+	fetched.Name = tensor.Name
+	return fetched, nil
+}
+
+// Save writes a response's file, whole or not at all, and releases it if it came by handle.
+func (l *Lease) Save(ctx context.Context, file *pb.File, path string) error {
+	defer l.Own(ctx, file.GetHandle()).Release()
+	// In a folder of its own, and not from CreateTemp, so that it has the usual permissions.
+	folder, err := os.MkdirTemp(filepath.Dir(path), ".outboard-")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(folder)
+	partial, err := os.Create(filepath.Join(folder, "partial"))
+	if err != nil {
+		return err
+	}
+	defer partial.Close()
+	if file.GetHandle() == nil {
+		_, err = partial.Write(file.GetContent())
+	} else {
+		err = l.download(ctx, file.GetHandle(), func(*pb.TransferHeader) (io.Writer, error) {
+			_, err := partial.Seek(0, io.SeekStart)
+			return partial, err
+		})
+	}
+	if err != nil {
+		return err
+	}
+	if err := partial.Close(); err != nil {
+		return err
+	}
+	return os.Rename(partial.Name(), path)
+}
+
+func (l *Lease) uploadTensor(ctx context.Context, tensor *pb.Tensor) (*pb.Handle, error) {
+	spec := &pb.TensorSpec{Dtype: tensor.GetDtype(), Shape: tensor.GetShape()}
+	header := &pb.TransferHeader{Size: uint64(len(tensor.GetData())), Tensor: spec}
+	return l.upload(ctx, header, bytes.NewReader(tensor.GetData()))
+}
+
+func (l *Lease) upload(
+	ctx context.Context, header *pb.TransferHeader, source io.ReaderAt,
+) (*pb.Handle, error) {
+	ctx = l.numbered(ctx)
+	var reply *pb.UploadResponse
+	err := l.conn.retrying(ctx, func() error {
+		ctx, cancel := context.WithCancel(ctx)
+		defer cancel()
+		call, err := pb.NewTransferServiceClient(l).Upload(ctx)
+		if err != nil {
+			return err
+		}
+		// io.EOF means that the worker has answered early, with a refusal or an earlier reply.
+		if err := sendParts(call, header, source); err != nil && err != io.EOF {
+			return err
+		}
+		reply, err = call.CloseAndRecv()
+		return err
+	})
+	return reply.GetHandle(), err
+}
+
+func sendParts(
+	call pb.TransferService_UploadClient, header *pb.TransferHeader, source io.ReaderAt,
+) error {
+	if err := call.Send(&pb.UploadRequest{Part: &pb.UploadRequest_Header{Header: header}}); err != nil {
+		return err
+	}
+	var checksum uint32
+	for sent := uint64(0); sent < header.Size; sent += chunkBytes {
+		size := header.Size - sent
+		if size > chunkBytes {
+			size = chunkBytes
+		}
+		chunk := make([]byte, size)
+		if n, err := source.ReadAt(chunk, int64(sent)); n < len(chunk) {
+			return invalid("cannot read the whole file: %v", err)
+		}
+		checksum = crc32.Update(checksum, crc32.IEEETable, chunk)
+		if err := call.Send(&pb.UploadRequest{Part: &pb.UploadRequest_Chunk{Chunk: chunk}}); err != nil {
+			return err
+		}
+	}
+	return call.Send(&pb.UploadRequest{Part: &pb.UploadRequest_Crc32{Crc32: checksum}})
+}
+
+// download calls begin afresh for each attempt.
+func (l *Lease) download(
+	ctx context.Context, handle *pb.Handle, begin func(*pb.TransferHeader) (io.Writer, error),
+) error {
+	return l.conn.retrying(ctx, func() error {
+		ctx, cancel := context.WithCancel(ctx)
+		defer cancel()
+		call, err := pb.NewTransferServiceClient(l).Download(ctx, &pb.DownloadRequest{Handle: handle})
+		if err != nil {
+			return err
+		}
+		return receiveParts(call, begin)
+	})
+}
+
+func receiveParts(
+	call pb.TransferService_DownloadClient, begin func(*pb.TransferHeader) (io.Writer, error),
+) error {
+	sink, checksum, intact := io.Discard, crc32.NewIEEE(), false
+	for {
+		message, err := call.Recv()
+		switch part := message.GetPart().(type) {
+		case *pb.DownloadResponse_Header:
+			sink, err = begin(part.Header)
+		case *pb.DownloadResponse_Chunk:
+			_, err = io.MultiWriter(sink, checksum).Write(part.Chunk)
+		case *pb.DownloadResponse_Crc32:
+			intact = part.Crc32 == checksum.Sum32()
+		}
+		switch {
+		case err == io.EOF && intact:
+			return nil
+		case err == io.EOF:
+			message := "the bytes changed on the way; download them again"
+			return &Error{Reason: ChecksumMismatch, Message: message, code: codes.DataLoss}
+		case err != nil:
+			return err
+		}
+	}
+}

@@ -1,0 +1,134 @@
+package outboard;
+
+import io.grpc.CallOptions;
+import io.grpc.Channel;
+import io.grpc.ClientCall;
+import io.grpc.ClientInterceptors;
+import io.grpc.Deadline;
+import io.grpc.Grpc;
+import io.grpc.ManagedChannel;
+import io.grpc.Metadata;
+import io.grpc.MethodDescriptor;
+import io.grpc.Status;
+import io.grpc.StatusRuntimeException;
+import io.grpc.stub.ClientCalls;
+import io.grpc.stub.MetadataUtils;
+import java.util.List;
+import java.util.Map;
+import java.util.concurrent.ThreadLocalRandom;
+import java.util.concurrent.TimeUnit;
+import java.util.function.Supplier;
+
+/** A channel to one worker: credentials, retries, and gRPC statuses turned into exceptions. */
+final class Connection {
+  // For a name with several addresses: a lease keeps to one, and calls with no state go to all.
+  static final Map<String, ?> ONE_REPLICA =
+      Map.of("pick_first", Map.of("shuffleAddressList", true));
+  static final Map<String, ?> EVERY_REPLICA = Map.of("round_robin", Map.of());
+
+  private static final int MAX_MESSAGE_BYTES = 128 << 20;
+
+  private final Endpoint endpoint;
+  private final String address;
+  private final ManagedChannel channel;
+
+  Connection(Endpoint endpoint, String address, Map<String, ?> balancing) {
+    this.endpoint = endpoint;
+    this.address = address;
+    try {
+      channel =
+          Grpc.newChannelBuilder(address, endpoint.credentials)
+              .overrideAuthority(endpoint.authority())
+              .disableServiceConfigLookUp()
+              .defaultServiceConfig(Map.of("loadBalancingConfig", List.of(balancing)))
+              .disableRetry()
+              .maxInboundMessageSize(MAX_MESSAGE_BYTES)
+              .keepAliveTime(30, TimeUnit.SECONDS)
+              .intercept(endpoint.interceptors)
+              .build();
+    } catch (RuntimeException e) { // gRPC has no one type for a bad address, key or certificate.
+      throw OutboardException.invalid("cannot dial " + address + ": " + e.getMessage());
+    }
+  }
+
+  static Metadata.Key<String> key(String name) {
+    return Metadata.Key.of(name, Metadata.ASCII_STRING_MARSHALLER);
+  }
+
+  /** The channel with the token and these headers. */
+  Channel with(Map<String, String> headers) {
+    var metadata = new Metadata();
+    headers.forEach((name, value) -> metadata.put(key(name), value));
+    if (!endpoint.token.isEmpty()) {
+      metadata.put(key("authorization"), "Bearer " + endpoint.token);
+    }
+    String requestId = endpoint.requestIds.get();
+    if (requestId != null) {
+      metadata.put(key("x-request-id"), requestId);
+    }
+    return ClientInterceptors.intercept(
+        channel, MetadataUtils.newAttachHeadersInterceptor(metadata));
+  }
+
+  <Q, R> ClientCall<Q, R> start(
+      MethodDescriptor<Q, R> method, Map<String, String> headers, Deadline deadline) {
+    var options =
+        CallOptions.DEFAULT.withDeadline(deadline).withMaxOutboundMessageSize(MAX_MESSAGE_BYTES);
+    return with(headers).newCall(method, options);
+  }
+
+  /** The call is retried, so it must be repeatable or carry a sequence number. */
+  <Q, R> R call(
+      MethodDescriptor<Q, R> method, Q request, Map<String, String> headers, Deadline deadline) {
+    if (method.getType() != MethodDescriptor.MethodType.UNARY) {
+      throw OutboardException.invalid(method.getFullMethodName() + " is a stream");
+    }
+    return retrying(
+        deadline, () -> ClientCalls.blockingUnaryCall(start(method, headers, deadline), request));
+  }
+
+  <T> T once(Supplier<T> attempt) {
+    try {
+      return attempt.get();
+    } catch (StatusRuntimeException e) {
+      throw channel.isShutdown() ? OutboardException.closed() : OutboardException.from(e, address);
+    }
+  }
+
+  <T> T retrying(Deadline deadline, Supplier<T> attempt) {
+    Deadline giveUp = null;
+    for (long pause = 20; ; pause = Math.min(2 * pause, 500)) {
+      try {
+        return once(attempt);
+      } catch (OutboardException e) {
+        if (giveUp == null) {
+          giveUp = Endpoint.after(endpoint.retryFor);
+          giveUp = deadline == null ? giveUp : giveUp.minimum(deadline);
+        }
+        long wait = ThreadLocalRandom.current().nextLong(pause / 2, pause);
+        if (!e.isPassing() || giveUp.timeRemaining(TimeUnit.MILLISECONDS) < wait) {
+          throw e;
+        }
+        channel.resetConnectBackoff(); // Its own grows to minutes.
+        sleep(wait);
+      }
+    }
+  }
+
+  void close() {
+    channel.shutdownNow();
+  }
+
+  static OutboardException interrupted() {
+    Thread.currentThread().interrupt();
+    return OutboardException.of(Reason.CANCELLED, Status.CANCELLED, "the thread was interrupted");
+  }
+
+  private static void sleep(long milliseconds) {
+    try {
+      Thread.sleep(milliseconds);
+    } catch (InterruptedException e) {
+      throw interrupted();
+    }
+  }
+}

@@ -1,0 +1,131 @@
+import { randomUUID } from "node:crypto";
+import { createReadStream } from "node:fs";
+import { rename, rm, stat, writeFile } from "node:fs/promises";
+import { dirname, join } from "node:path";
+import { crc32 } from "node:zlib";
+import { create, type MessageInitShape } from "@bufbuild/protobuf";
+import { status } from "@grpc/grpc-js";
+import { type Call, only, type Request } from "./connection.js";
+import { invalid, OutboardError } from "./errors.js";
+import type { Handle } from "./gen/outboard/v1/handle_pb.js";
+import { type Tensor, TensorSchema } from "./gen/outboard/v1/tensor_pb.js";
+import {
+  type File,
+  type TransferHeader,
+  type TransferHeaderSchema,
+  TransferService,
+} from "./gen/outboard/v1/transfer_pb.js";
+import { idOf } from "./handles.js";
+import type { Session } from "./session.js";
+
+const CHUNK_BYTES = 1 << 20;
+const { upload, download } = TransferService.method;
+
+type Header = MessageInitShape<typeof TransferHeaderSchema>;
+type Chunks = Iterable<Uint8Array> | AsyncIterable<Uint8Array>;
+
+/** Chunked uploads and downloads. After a lost connection, each starts again from the beginning. */
+export class Transfer {
+  readonly #session: Session;
+  readonly #call: Call;
+
+  constructor(session: Session, call: Call) {
+    this.#session = session;
+    this.#call = call;
+  }
+
+  uploadTensor({ dtype, shape, data }: Tensor): Promise<Handle> {
+    return this.#upload({ size: BigInt(data.length), tensor: { dtype, shape } }, () => split(data));
+  }
+
+  uploadContent(content: Uint8Array): Promise<Handle> {
+    return this.#upload({ size: BigInt(content.length) }, () => split(content));
+  }
+
+  async uploadFile(path: string): Promise<Handle> {
+    const found = await stat(path, { bigint: true });
+    if (!found.isFile()) {
+      throw invalid(`${path} is not a regular file; send a folder as a zip archive`);
+    }
+    const chunks = () => createReadStream(path, { highWaterMark: CHUNK_BYTES });
+    return this.#upload({ size: found.size }, chunks);
+  }
+
+  read(handle: Handle): Promise<Tensor> {
+    return this.#retrying(async () => {
+      const tensor = create(TensorSchema);
+      let filled = 0;
+      for await (const part of this.#download(handle)) {
+        if (part instanceof Uint8Array) {
+          tensor.data.set(part, filled);
+          filled += part.length;
+        } else if (part.tensor) {
+          tensor.dtype = part.tensor.dtype;
+          tensor.shape = part.tensor.shape;
+          tensor.data = new Uint8Array(Number(part.size));
+        } else {
+          throw invalid(`handle ${idOf(handle)} is a file, not a tensor`);
+        }
+      }
+      return tensor;
+    });
+  }
+
+  async save({ source }: File, path: string): Promise<void> {
+    const partial = join(dirname(path), `.outboard-${randomUUID()}`);
+    try {
+      if (source.case === "handle") {
+        await this.#retrying(() => writeFile(partial, chunksOf(this.#download(source.value))));
+      } else {
+        await writeFile(partial, source.value ?? "");
+      }
+      await rename(partial, path);
+    } finally {
+      await rm(partial, { force: true });
+    }
+  }
+
+  async #upload(header: Header, chunks: () => Chunks): Promise<Handle> {
+    async function* parts(): AsyncGenerator<Request<typeof upload>> {
+      yield { part: { case: "header", value: header } };
+      let checksum = 0;
+      for await (const chunk of chunks()) {
+        checksum = crc32(chunk, checksum);
+        yield { part: { case: "chunk", value: chunk } };
+      }
+      yield { part: { case: "crc32", value: checksum } };
+    }
+    const call = this.#session.numbered(this.#call);
+    const reply = await this.#retrying(() => only(this.#session.stream(upload, parts(), call)));
+    return reply.handle as Handle;
+  }
+
+  /** The header, and then the chunks. */
+  async *#download(handle: Handle): AsyncGenerator<TransferHeader | Uint8Array> {
+    let checksum = 0;
+    let intact = false;
+    for await (const { part } of this.#session.stream(download, [{ handle }], this.#call)) {
+      if (part.case === "chunk") checksum = crc32(part.value, checksum);
+      if (part.case === "crc32") intact = part.value === checksum;
+      else if (part.value) yield part.value;
+    }
+    if (!intact) {
+      const message = "the bytes changed on the way; download them again";
+      throw new OutboardError("CHECKSUM_MISMATCH", message, { code: status.DATA_LOSS });
+    }
+  }
+
+  #retrying<T>(attempt: () => Promise<T>): Promise<T> {
+    return this.#session.connection.retrying(this.#call, attempt);
+  }
+}
+
+function* split(data: Uint8Array): Generator<Uint8Array> {
+  for (let start = 0; start < data.length; start += CHUNK_BYTES) {
+    yield data.subarray(start, start + CHUNK_BYTES);
+  }
+}
+
+async function* chunksOf(parts: AsyncIterable<TransferHeader | Uint8Array>) {
+  for await (const part of parts) if (part instanceof Uint8Array) yield part;
+}

@@ -1,0 +1,79 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from outboard.wire import WORKERS
+from tests.languages.puppet import LANGUAGES, Puppet
+from tests.languages.relay import Relay
+from tests.support import Served
+
+TOKEN = "sesame"
+
+
+@pytest.fixture(scope="session")
+def served():
+    """The four workers, on TCP with a token. A long drain makes their heartbeats rare."""
+
+    def start(name):
+        return Served(name, "--drain-seconds", 9000, "--lease-ttl", 3000, token=TOKEN)
+
+    with ThreadPoolExecutor() as threads:
+        workers = dict(zip(WORKERS, threads.map(start, WORKERS), strict=True))
+        yield workers
+        list(threads.map(Served.stop, workers.values()))
+
+
+@pytest.fixture(scope="session")
+def variables(served):
+    addresses = {f"OUTBOARD_{name.upper()}": worker.address for name, worker in served.items()}
+    return {**addresses, "OUTBOARD_TOKEN": TOKEN}
+
+
+@pytest.fixture(scope="session", params=LANGUAGES)
+def language(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def _running(language):
+    with Puppet(language, OUTBOARD_TOKEN=TOKEN) as puppet:
+        yield puppet
+
+
+@pytest.fixture
+def puppet(_running):
+    yield _running
+    _running.disconnect()
+
+
+@pytest.fixture
+def leased(puppet, served):
+    """A puppet with a lease on a light worker."""
+    return puppet.open(served["tflite"].address)
+
+
+@pytest.fixture
+def torch(puppet, served):
+    return puppet.open(served["pytorch"].address)
+
+
+@pytest.fixture
+def relay_to():
+    relays = []
+
+    def start(worker):
+        relays.append(Relay(worker.address))
+        return relays[-1]
+
+    yield start
+    for each in relays:
+        each.close()
+
+
+@pytest.fixture
+def relay(relay_to, served, puppet):
+    """The network under ``puppet``, which has a lease on a light worker."""
+    relay = relay_to(served["tflite"])
+    puppet.open(relay.address)
+    yield relay
+    puppet.disconnect()

@@ -1,0 +1,87 @@
+"""The manual's programs and commands, run as they are printed."""
+
+import os
+import re
+import subprocess
+
+import numpy as np
+import pytest
+
+from outboard.wire import WORKERS
+from outboard_workers.core.spec import WorkerSpec
+from tests.languages.puppet import CLIENTS, built, java_classpath
+from tests.support import ROOT, shared, tool
+
+MODEL = "tflite/models/hello_world_float.tflite"
+
+
+@pytest.fixture
+def blocks(served):
+    def of(page, kind):
+        text = (ROOT / "docs" / page).read_text()
+        for name, port in WORKERS.items():
+            text = text.replace(f"127.0.0.1:{port}", served[name].address)
+        return re.findall(rf"^```{kind}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+    return of
+
+
+@pytest.fixture
+def run(tmp_path, variables):
+    (tmp_path / "model.tflite").symlink_to(shared(MODEL))
+
+    def run(*command, **more):
+        environment = os.environ | variables | more
+        return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+
+    return run
+
+
+def run_java(blocks, run, folder):
+    (folder / "Hello.java").write_text(*blocks("java.md", "java"))
+    return run("java", "-XX:TieredStopAtLevel=1", "-cp", java_classpath(), "Hello.java")
+
+
+def run_node(blocks, run, folder):
+    """Against what ``npm pack`` ships, with the dependencies that are already here."""
+    modules, package = built("node/node_modules"), folder / "node_modules" / "outboard"
+    package.mkdir(parents=True)
+    for scope in ("@bufbuild", "@grpc", "@types"):
+        (package.parent / scope).symlink_to(modules / scope)
+    run("npm", "pack", "--silent", "--ignore-scripts", CLIENTS / "node")
+    run("tar", "-xf", *folder.glob("*.tgz"), "-C", package, "--strip-components=1")
+    (folder / "hello.mts").write_text(*blocks("node.md", "ts"))
+    flags = ["--strict", "--module", "nodenext", "--target", "es2022", "--types", "node"]
+    run(modules / ".bin" / "tsc", *flags, "hello.mts")
+    return run("node", "hello.mjs")
+
+
+def run_go(blocks, run, folder):
+    (folder / "hello.go").write_text(*blocks("go.md", "go"))
+    path = f"{built('go/.gopath')}:/usr/share/gocode"
+    return run("go", "run", "hello.go", GO111MODULE="off", GOPATH=path)
+
+
+def test_the_first_program_runs_a_model(language, blocks, run, served, tmp_path):
+    printed = {"java": run_java, "node": run_node, "go": run_go}[language](blocks, run, tmp_path)
+    with served["tflite"].connect() as ob:
+        (expected,) = ob.tflite.load(shared(MODEL)).run([[1.5]]).values()
+    assert np.float32(printed) == expected.item()
+
+
+def test_each_grpcurl_command_prints_what_the_page_shows(blocks, run):
+    tool("grpcurl")
+    entries = re.split(r"^\$ ", "".join(blocks("grpcurl.md", "console")), flags=re.MULTILINE)[1:]
+    commands, shown = zip(*(entry.split("\n", 1) for entry in entries), strict=True)
+    script = "exec 2>&1\n" + "".join(f"{command}\nprintf '\\0'\n" for command in commands)
+    outputs = run("bash", "-c", script).split("\0")[:-1]
+    for command, expected, output in zip(commands, shown, outputs, strict=True):
+        pattern = ".*".join(map(re.escape, "".join(expected.split()).split("...")))
+        assert re.fullmatch(pattern, "".join(output.split())), f"{command}\n{output}"
+
+
+def test_every_rpc_that_the_javacpp_page_names_exists():
+    named = set(re.findall(r"`(\w+Service\.\w+)`", (ROOT / "docs" / "javacpp.md").read_text()))
+    methods = [method for worker in WORKERS for method in WorkerSpec.named(worker).methods]
+    assert named
+    assert named <= {f"{method.service.rpartition('.')[2]}.{method.name}" for method in methods}

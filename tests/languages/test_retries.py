@@ -1,0 +1,84 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from outboard.pytorch.v1 import training_pb2
+from tests.languages.messages import CREATE, LARGE, SMALL, by_value, linear_model, sgd, steps_taken
+from tests.languages.puppet import fails
+from tests.network import free_port
+
+X, Y = by_value(np.eye(4, dtype=np.float32)), by_value(np.int64([0, 1, 0, 1]))
+LOSS = {"name": "cross_entropy"}
+
+
+def fit(optimizer, epochs):
+    data = {"inputs": [X], "target": Y}
+    return training_pb2.FitRequest(optimizer=optimizer, data=data, loss=LOSS, epochs=epochs)
+
+
+def test_a_step_whose_reply_is_lost_is_applied_once(puppet, relay_to, served):
+    relay = relay_to(served["pytorch"])
+    optimizer = sgd(puppet.open(relay.address), linear_model(puppet))
+    step = training_pb2.TrainStepRequest(optimizer=optimizer, inputs=[X], target=Y, loss=LOSS)
+    for number in range(1, 5):
+        relay.lose_reply()
+        assert puppet.call(step).steps == number
+    assert (relay.faults, steps_taken(puppet, optimizer)) == (4, 4)
+
+
+@pytest.mark.parametrize("tensor", [SMALL, LARGE], ids=["small", "large"])
+def test_an_upload_whose_reply_is_lost_is_stored_once(puppet, relay, tensor):
+    relay.lose_reply()
+    held = puppet.hold("upload", tensor)
+    assert (relay.faults, puppet.live_handles) == (1, 1)
+    assert puppet.tensor("read", held) == tensor
+
+
+def test_a_transfer_that_is_cut_halfway_starts_again(puppet, relay):
+    relay.cut("up", after=3 << 20)
+    held = puppet.hold("upload", LARGE)
+    relay.cut("down", after=3 << 20)
+    assert puppet.tensor("read", held) == LARGE
+    assert (relay.faults, puppet.live_handles) == (2, 1)
+
+
+def test_concurrent_calls_are_each_applied_once_across_a_cut(puppet, relay):
+    replies = []
+    for direction, after in itertools.product(("up", "down"), (0, 100, 400)):
+        relay.cut(direction, after)
+        replies += puppet.calls("burst", CREATE, 64)  # Twice as many as a lease lets wait.
+    assert len({reply.tensor.handle.id for reply in replies}) == 6 * 64
+    assert (relay.faults, puppet.live_handles) == (6, 6 * 64)
+
+
+def test_a_stream_is_read_to_its_end_or_cancelled_early(torch):
+    optimizer = sgd(torch, linear_model(torch))
+    reports = torch.calls("stream", fit(optimizer, 3), 100)
+    assert {report.epoch for report in reports} == {0, 1, 2}
+    assert len(torch.calls("stream", fit(optimizer, 10**9), 2)) == 2
+    assert steps_taken(torch, optimizer) == steps_taken(torch, optimizer) > 3
+    with fails("INVALID_ARGUMENT"):
+        torch.calls("stream", training_pb2.FitRequest(), 1)
+
+
+def test_a_stream_both_ways_runs_on_the_lease(torch):
+    step = {"optimizer": sgd(torch, linear_model(torch)), "inputs": [X], "target": Y, "loss": LOSS}
+    replies = torch.calls("converse", training_pb2.TrainStreamRequest(step=step), 5)
+    assert [reply.step.steps for reply in replies] == [1, 2, 3, 4, 5]
+
+
+def test_fit_is_never_run_again(puppet, relay_to, served):
+    relay = relay_to(served["pytorch"])
+    optimizer = sgd(puppet.open(relay.address), linear_model(puppet))
+    relay.lose_reply()
+    with fails("WORKER_UNAVAILABLE"):
+        puppet.calls("stream", fit(optimizer, 1), 100)
+    assert steps_taken(puppet, optimizer) == 1
+
+
+def test_retries_end_with_an_error_that_names_the_address(puppet):
+    address = f"127.0.0.1:{free_port()}"
+    with fails("WORKER_UNAVAILABLE", address) as caught:
+        puppet.open(address, retry_for=200)
+    assert caught.value.lease_lost == "false"
