@@ -266,3 +266,14 @@ def test_schedules_equal_pytorchs_across_a_checkpoint(ob, tmp_path, name):
         direct.step()
         schedule.step(*metric)
     assert [remote.step([[1]]).steps for _ in range(2)] == [11, 12]
+
+
+def test_lbfgs_gives_its_loss_to_a_scheduler_that_needs_one(ob):
+    model = ob.pytorch.build([1], [outboard.pytorch.layers.Linear(out_features=1)])
+    plateau = schedulers.ReduceLROnPlateau(patience=0, threshold=2, factor=0.5)
+    optimizer = ob.pytorch.optimizer(
+        model, outboard.pytorch.LBFGS(lr=1), scheduler=plateau, scheduler_interval="step"
+    )
+    for _ in range(2):
+        optimizer.train_step([[1.0]], [[2.0]], loss="mse_loss")
+    assert optimizer.get_lr() < 1

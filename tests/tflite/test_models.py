@@ -224,3 +224,12 @@ def test_tensors_and_metadata_are_the_interpreters(ob):
     plain.run(x)
     with fails("INVALID_ARGUMENT", "keep_intermediates"):
         plain.read_tensor(report.nodes[0].outputs[0])
+
+
+def test_tensors_can_be_read_after_a_run_by_signature(ob):
+    model = ob.tflite.load(model_path("hello_world_float"), keep_intermediates=True)
+    last = model.inspect().nodes[-1].outputs[0]
+    with fails("INVALID_ARGUMENT", "until the model has run"):
+        model.read_tensor(last)
+    (output,) = model.run([[1.0]], signature="serving_default").values()
+    assert model.read_tensor(last) == output

@@ -124,7 +124,7 @@ class Optimizer(Held):
     ) -> float | None:
         """Clip, step, and advance the scheduler. Returns the gradients' norm if it was clipped."""
         stepped_too = self.schedule if self.schedule and not self.schedule.per_epoch else None
-        if stepped_too and stepped_too.needs_metric and loss is None:
+        if stepped_too and stepped_too.needs_metric and loss is None and not closure:
             raise InvalidArgumentError(
                 "this update has no loss for the scheduler; step it by epoch"
             )
@@ -134,11 +134,11 @@ class Optimizer(Held):
             trained = [] if closure else self._with_gradients()
             with STACK.active("optimizer"):
                 norm = self._clip(trained)
-                self.native.step(closure)
+                searched_from = self.native.step(closure)
         self.steps += 1
         self.accumulated = 0
         if stepped_too:
-            stepped_too.step(loss)
+            stepped_too.step(loss if searched_from is None else float(searched_from))
         return norm
 
     def _with_gradients(self) -> list[torch.Tensor]:

@@ -75,6 +75,7 @@ class Model(Runnable):
             self._interpreter = backend.make_interpreter(self.path, self.options)
         #: The input shapes that the main subgraph is allocated for.
         self._allocated_for: list[tuple[int, ...]] | None = None
+        self._has_run = False
 
     def aliases(self, subgraph: int) -> dict[str, int]:
         """The position among a subgraph's inputs of each name that a signature gives them."""
@@ -99,6 +100,7 @@ class Model(Runnable):
             for number, array in zip(main.inputs, inputs, strict=True):
                 interpreter.set_tensor(number, array)
             interpreter.invoke()
+            self._has_run = True
             return [_as_array(interpreter.get_tensor(number)) for number in main.outputs]
 
     def read_tensor(self, number: int) -> Array:
@@ -106,7 +108,7 @@ class Model(Runnable):
         if not 0 <= number < len(tensors):
             raise InvalidArgumentError(f"there is no tensor {number} among {len(tensors)}")
         info = tensors[number]
-        if not info.constant and not self._allocated_for:
+        if not info.constant and not self._has_run:
             raise InvalidArgumentError(f"tensor {number} has no value until the model has run")
         if not (info.constant or info.variable or self.options.keep_intermediates):
             raise InvalidArgumentError(f"tensor {number} is not kept; load with keep_intermediates")
@@ -125,7 +127,7 @@ class Model(Runnable):
 
     def _allocate(self, shapes: list[tuple[int, ...]]) -> None:
         if shapes != self._allocated_for:
-            self._allocated_for = None
+            self._allocated_for, self._has_run = None, False
             for number, shape in zip(self.file.subgraphs[0].inputs, shapes, strict=True):
                 self._interpreter.resize_tensor_input(number, shape)
             self._interpreter.allocate_tensors()
@@ -142,6 +144,9 @@ class Model(Runnable):
         except (RuntimeError, ValueError) as error:
             failure = str(error)
         else:
+            self._has_run |= any(
+                s.name == name and not s.subgraph.index for s in self.file.signatures
+            )
             return [_as_array(results[info.spec.name]) for info in interface.outputs]
         raise ExecutionError(f"the model failed: {failure}")
 
