@@ -10,8 +10,10 @@ from outboard.cli import display
 
 #: The module of each group.
 GROUPS = {
+    **dict.fromkeys(("serving", "batching"), "serving.groups"),
     **dict.fromkeys(("calls", "uploads", "batches", "leases", "memory"), "core"),
     **dict.fromkeys(("mlp", "resnet"), "training"),
+    "scaling": "scaling",
     "partitioning": "tflite",
     "savedmodel": "tensorflow",
     "caffe": "caffe",

@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 
 import outboard
-from benchmarks.harness import Row, duration, peer, race, stub, tcp_worker
+from benchmarks.harness import Row, duration, peer, proportional_bytes, race, stub, tcp_worker
 from benchmarks.peers import UPLOAD_BYTES
 from outboard import wire
 from outboard.v1 import lease_pb2, tensor_pb2
@@ -48,7 +48,7 @@ def calls() -> Iterator[Row]:
             calls=100,
         )
     detail = f"{duration(time_ours)} against {duration(time_bare)}"
-    yield Row("Echo of 16 floats, over bare grpcio", detail, time_ours / time_bare, "at most", 1.25)
+    yield Row("Echo of 16 floats on a lease, over bare grpcio", detail, time_ours / time_bare)
 
 
 def uploads() -> Iterator[Row]:
@@ -133,21 +133,15 @@ def memory() -> Iterator[Row]:
             worker.info()
             front = psutil.Process(worker.status().front_pid)
             idle = front.memory_info().rss
-            family = [front, *front.children(recursive=True)]
-            before = peak = _proportional_bytes(family)
+            before = peak = proportional_bytes(front)
             upload = threads.submit(worker.tensor, array)
             while not upload.done():
-                peak = max(peak, _proportional_bytes(family))
+                peak = max(peak, proportional_bytes(front))
                 time.sleep(0.01)
-            peak = max(peak, _proportional_bytes(family))
+            peak = max(peak, proportional_bytes(front))
             upload.result()
         yield Row(f"Idle {name} front, MB", "resident set", idle / 1e6, "at most", 100)
         detail = f"{before / _GIB:.2f} GiB before it"
         yield Row(
             f"Whole {name} worker in a 1 GiB upload, GiB", detail, peak / _GIB, "at most", 1.3
         )
-
-
-def _proportional_bytes(processes: list[psutil.Process]) -> int:
-    """Pages that the processes share are counted once."""
-    return sum(process.memory_full_info().pss for process in processes)

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import grpc
+import psutil
 
 from outboard._client import launcher
 from outboard._client.connection import Endpoint
@@ -50,6 +51,11 @@ def race(*contenders: Callable[[], object], rounds: int, calls: int = 1) -> list
     return [statistics.median(times) for times in samples]
 
 
+def proportional_bytes(leader: psutil.Process) -> int:
+    """The memory of a process and its descendants. Pages that they share are counted once."""
+    return sum(each.memory_full_info().pss for each in [leader, *leader.children(recursive=True)])
+
+
 def duration(seconds: float) -> str:
     if seconds < 1e-3:
         return f"{seconds * 1e6:.0f} us"
@@ -57,12 +63,12 @@ def duration(seconds: float) -> str:
 
 
 @contextmanager
-def tcp_worker(name: str) -> Iterator[Endpoint]:
+def tcp_worker(name: str, *flags: str) -> Iterator[Endpoint]:
     """A worker as it is deployed: on TCP, with a token."""
     token = secrets.token_hex(16)
     with open(os.devnull, "wb") as log:  # noqa: PTH123
         process = launcher.WorkerProcess(
-            name, ["--listen=127.0.0.1:0"], {**os.environ, "OUTBOARD_TOKEN": token}, log
+            name, ["--listen=127.0.0.1:0", *flags], {**os.environ, "OUTBOARD_TOKEN": token}, log
         )
     try:
         yield Endpoint(process.await_address(), token)

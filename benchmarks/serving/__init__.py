@@ -1,0 +1,1 @@
+"""Published models against other model servers."""

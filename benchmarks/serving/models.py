@@ -1,0 +1,26 @@
+"""``python -m benchmarks.serving.models KIND PATH`` writes a PyTorch model to publish."""
+
+import sys
+
+import torch
+from torch import nn
+
+
+class Layers(nn.Sequential):
+    """Names its input "x", as the other servers' models do."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        for layer in self:
+            x = layer(x)
+        return x
+
+
+if __name__ == "__main__":
+    free = torch.export.Dim.DYNAMIC
+    if sys.argv[1] == "identity":
+        module, axes = Layers(), {0: free, 1: free}
+    else:  # 143 MB of weights, which one row takes as long to read as many do.
+        sizes = zip((256, 4096, 4096, 4096), (4096, 4096, 4096, 256), strict=True)
+        module, axes = Layers(*(nn.Linear(*each) for each in sizes)), {0: free}
+    program = torch.export.export(module.eval(), (torch.ones(2, 256),), dynamic_shapes=[axes])
+    torch.export.save(program, sys.argv[2])

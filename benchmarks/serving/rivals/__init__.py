@@ -1,0 +1,1 @@
+"""Other model servers, each run by the Python of its own environment."""

@@ -1,0 +1,135 @@
+"""Starts each rival on loopback, with the models "identity" and "cnn" and its fastest settings."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import sysconfig
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[2]
+_RIVALS = Path(__file__).parent / "rivals"
+_START_SECONDS = 120
+# What Outboard's processes ask of the allocator, given to every rival too.
+_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
+_TRITON_CONFIG = """backend: "python"
+input {{ name: "x" data_type: TYPE_FP32 dims: {} }}
+output {{ name: "output" data_type: TYPE_FP32 dims: [-1, -1] }}
+instance_group {{ count: {} kind: KIND_CPU }}
+"""
+
+Launch = tuple[Sequence[str | Path], dict[str, str]]
+
+
+def environment(name: str) -> Path:
+    return (ROOT / ".tools/rivals" / name).resolve()
+
+
+def _triton(folder: Path, port: int) -> Launch:
+    version = sysconfig.get_python_version()
+    packages = environment("triton") / f"lib/python{version}/site-packages"
+    home = packages / "pytriton/tritonserver"
+    shutil.copy(
+        home / f"python_backend_stubs/{version}/triton_python_backend_stub",
+        home / "backends/python",
+    )
+    for name, dims, copies in (("identity", [-1] * 2, 1), ("cnn", [-1] * 4, 2)):
+        (model := folder / name / "1").mkdir(parents=True)
+        shutil.copy(_RIVALS / "for_triton.py", model / "model.py")
+        (model.parent / "config.pbtxt").write_text(_TRITON_CONFIG.format(dims, copies))
+    libraries = [packages / "nvidia_pytriton.libs", sysconfig.get_config_var("LIBDIR")]
+    command = [
+        str(home / "bin/tritonserver"),
+        f"--model-repository={folder}",
+        f"--backend-directory={home / 'backends'}",
+        f"--backend-config=python,shm-default-byte-size={192 << 20}",
+        "--grpc-address=127.0.0.1",
+        f"--grpc-port={port}",
+        "--allow-http=false",
+        "--allow-metrics=false",
+        "--log-info=false",
+    ]
+    return command, {
+        "LD_LIBRARY_PATH": os.pathsep.join(map(str, libraries)),
+        # The backend finds its environment by the first python3 here.
+        "PATH": os.pathsep.join((str(environment("triton") / "bin"), os.environ["PATH"])),
+        "BENCHMARK_ROOT": str(ROOT),
+    }
+
+
+def _kserve(_: Path, port: int) -> Launch:
+    python = environment("kserve") / "bin/python"
+    return [python, "-m", "benchmarks.serving.rivals.for_kserve", str(port)], {}
+
+
+def _mlserver(folder: Path, port: int) -> Launch:
+    settings = {
+        "host": "127.0.0.1",
+        "grpc_port": port,
+        "http_port": _free_port(),
+        "grpc_max_message_length": 1 << 30,
+        "parallel_workers": 0,
+        "debug": False,
+        "metrics_endpoint": None,
+    }
+    (folder / "settings.json").write_text(json.dumps(settings))
+    for name in ("identity", "cnn"):
+        model = {"name": name, "implementation": "benchmarks.serving.rivals.for_mlserver.Model"}
+        (folder / name).mkdir()
+        (folder / name / "model-settings.json").write_text(json.dumps(model))
+    return [environment("mlserver") / "bin/mlserver", "start", folder], {}
+
+
+def _bare(_: Path, port: int) -> Launch:
+    return [sys.executable, "-m", "benchmarks.serving.rivals.bare", str(port)], {}
+
+
+RIVALS: dict[str, Callable[[Path, int], Launch]] = {
+    "bare grpcio": _bare,
+    "Triton": _triton,
+    "KServe": _kserve,
+    "MLServer": _mlserver,
+}
+
+
+@contextmanager
+def rival(name: str, folder: Path, cnn: Path) -> Iterator[tuple[str, int]]:
+    """Its address and process id."""
+    (home := folder / name).mkdir()
+    command, variables = RIVALS[name](home, port := _free_port())
+    variables = {**os.environ, **_ALLOCATOR, "BENCHMARK_CNN": str(cnn), **variables}
+    variables["PYTHONPATH"] = os.pathsep.join(
+        filter(None, (variables.get("PYTHONPATH"), str(ROOT)))
+    )
+    with (log := folder / f"{name}.log").open("w") as output:
+        process = subprocess.Popen(command, cwd=home, env=variables, stdout=output, stderr=output)
+    try:
+        give_up_at = time.monotonic() + _START_SECONDS
+        while not _accepts(port):
+            if process.poll() is not None or time.monotonic() > give_up_at:
+                raise RuntimeError(f"{name} did not start: {log.read_text()[-2000:]}")
+            time.sleep(0.2)
+        yield f"127.0.0.1:{port}", process.pid
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            family = [leader := psutil.Process(process.pid), *leader.children(recursive=True)]
+            leader.terminate()  # Triton removes its shared memory only when it is asked to stop.
+            for survivor in psutil.wait_procs(family, timeout=40)[1]:
+                survivor.kill()
+
+
+def _accepts(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
