@@ -1,5 +1,6 @@
 """Helpers for tests: the corpus, real worker processes, and calls without the client library."""
 
+import http.client
 import os
 import re
 import shutil
@@ -8,12 +9,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import grpc
 import psutil
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 import outboard
 from outboard.v1 import lease_pb2
@@ -95,11 +97,15 @@ class Served:
         )
         eventually(lambda: "listening on" in self.log or self.process.poll() is not None, 120)
         assert self.process.poll() is None, self.log
-        self.address = re.search(r"listening on (\S+)", self.log)[1]
+        self.address = self.logged(r'listening on ([^\s"]+)')
 
     @property
     def log(self):
         return Path(self._log.name).read_text()
+
+    def logged(self, pattern):
+        """The first group of the pattern, once the log has it."""
+        return eventually(lambda: re.search(pattern, self.log))[1]
 
     def connect(self, tls=None, **options):
         return outboard.connect(
@@ -116,6 +122,19 @@ class Served:
         self.process.send_signal(signal.SIGINT)  # SIGTERM would wait for open leases.
         self.process.wait()
         self._log.close()
+
+
+def scrape(worker):
+    """Each metric's value, by its name and the values of its labels other than the worker."""
+    host, port = worker.logged(r"metrics are at http://([^/]+)").split(":")
+    with closing(http.client.HTTPConnection(host, int(port))) as connection:
+        connection.request("GET", "/metrics")
+        families = text_string_to_metric_families(connection.getresponse().read().decode())
+    return {
+        (sample.name, *(v for k, v in sorted(sample.labels.items()) if k != "worker")): sample.value
+        for family in families
+        for sample in family.samples
+    }
 
 
 class Raw:

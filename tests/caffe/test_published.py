@@ -24,17 +24,18 @@ def test_every_layout_of_files_gives_the_same_model(caffe, tmp_path):
     (saved := tmp_path / "saved").mkdir()
     source = read_source(*(file.read_bytes() for file in files))
     save_model(HeldNet(build(source, schema.NetState(), {})), saved)
-    for path in (tmp_path, files[1], saved, saved / "model.prototxt"):
-        model = open_model(path, "")
+    for path in (tmp_path, saved):
+        model = open_model(path, "", 0)
         assert shapes(model) == [[-1, 3, 32, 32], [-1, 10]]
         np.testing.assert_equal(model.infer([images]), [want])
+    files[1].unlink()
     with fails("INVALID_ARGUMENT", "no weights"):
-        open_model(files[0], "")
+        open_model(tmp_path, "", 0)
     with fails("DEVICE_NOT_FOUND"):
-        open_model(saved, "cuda:0")
+        open_model(saved, "cuda:0", 0)
     shutil.copy(files[0], saved)
     with fails("INVALID_MODEL", "must hold one .prototxt"):
-        open_model(saved, "")
+        open_model(saved, "", 0)
 
 
 @pytest.mark.parametrize(
@@ -47,4 +48,4 @@ def test_every_layout_of_files_gives_the_same_model(caffe, tmp_path):
 )
 def test_a_net_that_mixes_items_is_not_offered_for_batching(tmp_path, kind, settings, expected):
     (tmp_path / "net.prototxt").write_text(inputs(x=(2, 3, 4, 4)) + layer(kind, settings))
-    assert shapes(open_model(tmp_path, "")) == expected
+    assert shapes(open_model(tmp_path, "", 0)) == expected

@@ -1,37 +1,13 @@
-import datetime
-import ipaddress
 from pathlib import Path
 
 import grpc
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import outboard
 from outboard_workers.core.spec import WorkerSpec
+from tests.network import issue_certificate
 from tests.support import Raw, cli, fails, refused
-
-
-def issue_certificate(folder, name):
-    """A self-signed certificate for loopback, which is also its own CA."""
-    key = ec.generate_private_key(ec.SECP256R1())
-    subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
-    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
-    loopback = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    certificate = (
-        x509.CertificateBuilder(subject, subject, key.public_key(), 1, now - day, now + day)
-        .add_extension(loopback, critical=False)
-        .add_extension(x509.BasicConstraints(ca=True, path_length=None), critical=True)
-        .sign(key, hashes.SHA256())
-    )
-    pem, paths = serialization.Encoding.PEM, (folder / f"{name}.crt", folder / f"{name}.key")
-    paths[0].write_bytes(certificate.public_bytes(pem))
-    paths[1].write_bytes(
-        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    )
-    return paths
 
 
 def test_everything_but_health_needs_the_token(serve):
@@ -68,6 +44,9 @@ def test_a_token_file_may_have_a_mark_and_a_line_end(serve, tmp_path, monkeypatc
         (["--listen", "7704", "--no-token"], "HOST:PORT"),
         (["--no-token", "--tls-cert", __file__], "both --tls-cert and --tls-key"),
         (["--no-token", "--tls-cert", __file__, "--tls-key", __file__], "not a PEM file"),
+        (["--no-token", "--inference-token", "x"], "restricts nothing"),
+        (["--token", "x", "--inference-token", "x"], "restricts nothing"),
+        (["--no-token", "--listen", "127.0.0.1:0", "--metrics-listen", "9090"], "HOST:PORT"),
         (["--no-token", "--max-bytes", "plenty"], "'plenty' is not a size"),
     ],
 )
@@ -104,3 +83,10 @@ def test_mutual_tls(serve, tmp_path):
             ob.caffe.info()
     with worker.connect(outboard.Tls(cert, *client)) as ob:
         assert ob.caffe.tensor([1]).numpy() == [1]
+
+
+def test_onnxruntimes_telemetry_is_off(serve, tmp_path, monkeypatch):
+    # When it is on, it leaves a device id and a queue of events in these folders.
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    worker = serve("caffe", env=dict.fromkeys(("HOME", "XDG_CACHE_HOME", "TMPDIR"), str(tmp_path)))
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()], worker.log

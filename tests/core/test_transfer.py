@@ -49,8 +49,8 @@ def test_large_operands_and_results_leave_no_handles(ob):
 def test_progress_is_reported(ob):
     seen = []
     with outboard.transfer_progress(lambda done, total: seen.append((done >> 20, total >> 20))):
-        ob.caffe.tensor(np.zeros(4 << 20, np.uint8)).numpy()
-    assert seen == [(1, 4), (2, 4), (3, 4), (4, 4)] * 2
+        ob.caffe.tensor(np.zeros(6 << 20, np.uint8)).numpy()
+    assert seen == [(4, 6), (6, 6), *((done, 6) for done in range(1, 7))]
 
 
 @pytest.mark.parametrize("length", [0, 1, 127, 16383, 16384, 2097151, 2097152])

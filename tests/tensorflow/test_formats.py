@@ -186,7 +186,7 @@ def test_a_version_folder_is_published_with_any_format(tf1, tmp_path):
     (tmp_path / "labels.pbtxt").write_text("item { id: 1 }")
     assert identify(tmp_path / "frozen.pb")[0] == "tensorflow"
     for path in (tmp_path, tf1.frozen, tf1.saved):
-        assert_array_equal(published.open_model(path, "cpu").infer([tf1.x])[0], tf1.y)
+        assert_array_equal(published.open_model(path, "cpu", 0).infer([tf1.x])[0], tf1.y)
 
 
 def test_what_is_not_a_whole_model_is_named(ob, tf1, tmp_path):

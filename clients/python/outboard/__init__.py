@@ -11,9 +11,11 @@ from outboard._client.arrays import Spec
 from outboard._client.batch import Batch, Step
 from outboard._client.client import Client, connect, local
 from outboard._client.connection import Tls
+from outboard._client.containers import Docker
 from outboard._client.lease import Options
 from outboard._client.operation import Async, Blocking
 from outboard._client.patience import deadline
+from outboard._client.published import Published
 from outboard._client.resource import Resource, Scope
 from outboard._client.tensor import Comparison, Tensor
 from outboard._client.transfer import transfer_progress
@@ -27,8 +29,10 @@ __all__ = [
     "Blocking",
     "Client",
     "Comparison",
+    "Docker",
     "Options",
     "OutboardError",
+    "Published",
     "Resource",
     "Scope",
     "Spec",

@@ -24,7 +24,7 @@ _DEFINITION, _WEIGHTS = ".prototxt", ".caffemodel"
 
 
 class _ServedNet:
-    def __init__(self, net: Net) -> None:
+    def __init__(self, net: Net, threads: int) -> None:
         cut = Cut(net)
         cut.check()
         freedom = Freedom(cut.steps, cut.inputs, batch=True, image=True)
@@ -32,7 +32,7 @@ class _ServedNet:
             freedom = Freedom(cut.steps, cut.inputs, batch=False, image=True)
         self.inputs = [_spec(version, freedom) for version in cut.inputs]
         self.outputs = [_spec(version, freedom) for version in cut.outputs]
-        self._runner = Runner(net)
+        self._runner = Runner(net, threads)
         self._runner.prepare({version.blob: version.shape or () for version in cut.inputs})
 
     def infer(self, inputs: Sequence[Array]) -> Sequence[Array]:
@@ -40,12 +40,12 @@ class _ServedNet:
         return list(self._runner.run(named).values())
 
 
-def open_model(path: Path, device: str) -> Servable:
+def open_model(folder: Path, device: str, threads: int) -> Servable:
     if device.lower() not in ("", "cpu"):
         raise DeviceNotFoundError(f"the caffe worker has no device {device!r}, only the CPU")
-    net = build(read_source(*map(_read, _files(path))), NetState(), {})
+    net = build(read_source(*map(_read, _files(folder))), NetState(), {})
     refuse_errors(net.problems)
-    return _ServedNet(net)
+    return _ServedNet(net, threads)
 
 
 def save_model(held: Held, folder: Path) -> None:
@@ -69,16 +69,15 @@ def save_model(held: Held, folder: Path) -> None:
         file.writelines(writing.caffemodel(alone))
 
 
-def _files(path: Path) -> list[Path]:
+def _files(folder: Path) -> list[Path]:
     """The definition, and then the weights if they are apart."""
-    if not path.is_dir():
-        pair = [path.with_suffix(suffix) for suffix in (_DEFINITION, _WEIGHTS)]
-        return pair if path in pair and all(map(Path.is_file, pair)) else [path]
-    visible = [each for each in sorted(path.iterdir()) if not each.name.startswith(".")]
-    definitions, weights = ([e for e in visible if e.suffix == s] for s in (_DEFINITION, _WEIGHTS))
+    visible = [each for each in sorted(folder.iterdir()) if not each.name.startswith(".")]
+    definitions, weights = (
+        [e for e in visible if e.suffix.lower() == s] for s in (_DEFINITION, _WEIGHTS)
+    )
     if definitions[1:] or weights[1:] or not (definitions or weights):
         raise InvalidModelError(
-            f"{path.name} must hold one {_DEFINITION} and at most one {_WEIGHTS}, and has "
+            f"a version must hold one {_DEFINITION} and at most one {_WEIGHTS}, and has "
             f"{len(definitions)} and {len(weights)}"
         )
     return definitions + weights

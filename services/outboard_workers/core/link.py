@@ -55,6 +55,8 @@ class Start:
     max_bytes: int
     max_physical_bytes: int
     max_handles: int
+    #: Whether its client may attach shared memory.
+    shares_memory: bool
 
 
 def create_buffer(workspace_bytes: int = 0) -> int:

@@ -81,6 +81,9 @@ class Settings:
     log_format: str = _setting(
         "text", "The form of log lines.", type=click.Choice(["text", "json"])
     )
+    plain_grpc: bool = _setting(
+        False, "Serve through grpcio's public API alone, which is slower.", is_flag=True
+    )
     log_calls: str = _setting(
         "failures", "The calls to log.", type=click.Choice(["none", "failures", "all"])
     )

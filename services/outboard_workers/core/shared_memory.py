@@ -6,9 +6,6 @@ import stat
 from outboard.errors import InvalidArgumentError
 from outboard.wire import SHARED_MEMORY_FOLDER
 
-#: Begins the key of the object through which a client on this host uploads.
-UPLOAD_PREFIX = "outboard-upload-"
-
 
 def open_object(key: str, mode: int) -> int:
     name = key.lstrip("/")

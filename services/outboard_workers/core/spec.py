@@ -42,6 +42,8 @@ class WorkerSpec:
     protos: tuple[FileDescriptor, ...]
     #: Modules that the worker's extra installs. "a or b" is met by either.
     requires: tuple[str, ...] = ()
+    #: How the names of its models' files end, in a folder of models to publish.
+    model_suffixes: tuple[str, ...] = ()
     #: Variables that the framework reads as it is imported. The operator's values win.
     environment: Mapping[str, str] = field(default_factory=dict)
 

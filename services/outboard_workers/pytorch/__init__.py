@@ -7,6 +7,7 @@ SPEC = WorkerSpec(
     "pytorch",
     tuple(each.DESCRIPTOR for each in (pytorch_pb2, autograd_pb2, training_pb2, modes_pb2)),
     requires=("torch", "safetensors", "pynvml"),
+    model_suffixes=(".pt2", ".bundle", ".pt", ".pth"),
     # By default, idle OpenMP threads spin for milliseconds, on cores that the front needs.
     environment={"GOMP_SPINCOUNT": "10000"},
 )

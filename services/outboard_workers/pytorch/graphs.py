@@ -46,6 +46,7 @@ class Exported(Graph):
     def __init__(self, program: torch.export.ExportedProgram, under_autocast: bool) -> None:
         self._program = program
         self.module = self._module = program.module()
+        private.unwrap_guards(self._module)
         examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
         signature = program.graph_signature
         self._arguments = [s.arg for s in signature.input_specs if s.kind == InputKind.USER_INPUT]

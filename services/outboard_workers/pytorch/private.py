@@ -1,6 +1,7 @@
 """Every private PyTorch name that this worker uses. A test fails when one of them moves."""
 
 import importlib
+import inspect
 from typing import Any
 
 import torch
@@ -41,3 +42,12 @@ def parse_schema(text: str) -> torch.FunctionSchema:
 
 def is_metadata_assertion(operator: Any) -> bool:
     return bool(operator is torch.ops.aten._assert_tensor_metadata.default)
+
+
+def unwrap_guards(module: torch.nn.Module) -> None:
+    """Keep an exported module's checks of its inputs, without their wrapper for the compiler.
+
+    Entering and leaving that takes longer than a small model does.
+    """
+    if guards := getattr(module, "_guards_fn", None):
+        guards.forward = inspect.unwrap(guards.forward)

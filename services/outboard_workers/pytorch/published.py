@@ -10,7 +10,7 @@ from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.handles import Held
 from outboard_workers.core.runtime.servable import Servable, only_file
-from outboard_workers.pytorch import loading
+from outboard_workers.pytorch import SPEC, loading
 from outboard_workers.pytorch.arrays import to_numpy, to_torch
 from outboard_workers.pytorch.devices import CPU, find_device
 from outboard_workers.pytorch.graphs import Graph
@@ -39,11 +39,11 @@ class Published:
         return list(map(to_numpy, results.values()))
 
 
-def open_model(folder: Path, device: str, threads: int = 0) -> Servable:
+def open_model(folder: Path, device: str, threads: int) -> Servable:
     if threads:
         torch.set_num_threads(threads)
     place = find_device(device)
-    file = only_file(folder, (".pt2", ".pt", ".pth", ".bundle"))
+    file = only_file(folder, SPEC.model_suffixes)
     graphs = loading.load(file, place, under_autocast=False, make_room=lambda _: None)
     if False not in graphs:
         raise InvalidModelError(_TRAIN_ONLY)

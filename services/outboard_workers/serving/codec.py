@@ -5,11 +5,13 @@ so it is parsed and checked once.
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
 from outboard.errors import InvalidArgumentError, UnsupportedError
 from outboard.inference.v1 import inference_pb2 as pb
@@ -97,7 +99,9 @@ def stream_response(response: bytes) -> bytes:
 
 def stream_failure(request: bytes, problem: str) -> bytes:
     failure = pb.ModelStreamInferResponse(error_message=problem)
-    failure.infer_response.MergeFromString(_FINAL + _cut(request)[1])
+    failure.infer_response.MergeFromString(_FINAL)
+    with suppress(DecodeError):
+        failure.infer_response.MergeFromString(_cut(request)[1])
     return failure.SerializeToString()
 
 

@@ -40,7 +40,7 @@ def load(argument: bytes, context: Context, front: Link) -> bytes:
     folder, values = json.loads(argument)
     settings = json_format.ParseDict(values, ModelSettings())
     with failing_as(InvalidModelError, "the model cannot be opened"):
-        model = _worker(context).open_model(Path(folder), settings.device)
+        model = _worker(context).open_model(Path(folder), settings.device, settings.threads)
     signature = warm(model, settings)
     assert front.workspace
     _executor = Executor(model, memoryview(front.workspace))

@@ -25,12 +25,6 @@ from outboard_workers.serving.service import Service
 #: The protocol's own name for the package.
 _PACKAGE = "inference"
 _SERIALIZED = (pb.ModelInferRequest, publish_pb2.PublishRequest)
-_SUFFIXES = {
-    "pytorch": (".pt2", ".pt", ".pth", ".bundle"),
-    "tensorflow": (".keras", ".pb", ".zip", ".tar.gz", ".tgz", ".tar"),
-    "tflite": (".tflite",),
-    "caffe": (".prototxt", ".caffemodel"),
-}
 
 
 class Serving:
@@ -39,7 +33,7 @@ class Serving:
         self.descriptors = _under_protocol_name()
         self._settings = settings = front.settings
         self._repository = Repository(
-            settings.models, _SUFFIXES[front.spec.name], front.host, default_quota(settings)
+            settings.models, front.spec.model_suffixes, front.host, default_quota(settings)
         )
         service = Service(front, self._repository, self.lane)
         for method in methods_in(publish_pb2.DESCRIPTOR):

@@ -19,7 +19,7 @@ from outboard.errors import (
 from outboard.v1.lease_pb2 import Quota
 from outboard.v1.publish_pb2 import ModelSettings, PublishResponse
 from outboard.wire.tensors import Bytes, DataTypeCode
-from outboard_workers.core.front.process import Audience, Host, RuntimeProcess
+from outboard_workers.core.front.process import Audience, CallerLeftError, Host, RuntimeProcess
 from outboard_workers.serving import codec, manifest
 from outboard_workers.serving.binding import Binding, Signature
 from outboard_workers.serving.manifest import Part, Place, Placed
@@ -88,7 +88,7 @@ class Instance:
         )
         try:
             reply = self.process.errand(errand("load"), argument.encode(), audience)
-        except RuntimeUnresponsiveError:
+        except (RuntimeUnresponsiveError, CallerLeftError):
             raise InvalidModelError(
                 f"it did not load and warm up in {settings.load_timeout_seconds:g} s; raise "
                 "load_timeout_seconds"

@@ -18,14 +18,15 @@ from outboard.errors import (
     PermissionDeniedError,
 )
 from outboard.inference.v1 import inference_pb2 as pb
+from outboard.wire import UPLOAD_KEY_PREFIX
 from outboard.wire.tensors import Bytes
-from outboard_workers.core.shared_memory import UPLOAD_PREFIX, open_object
+from outboard_workers.core.shared_memory import open_object
 from outboard_workers.serving.manifest import Place
 
 MAX_REGIONS = 4096
 _MAX_NAME_LENGTH = 256
 # What Outboard, the C library, PyTorch, OpenMP and the GPU's libraries make for themselves.
-_RESERVED = (UPLOAD_PREFIX, "sem.", "torch_", "__KMP_", "cuda.shm.", "nccl-")
+_RESERVED = (UPLOAD_KEY_PREFIX, "sem.", "torch_", "__KMP_", "cuda.shm.", "nccl-")
 
 
 class Slice(NamedTuple):

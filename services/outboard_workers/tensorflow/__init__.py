@@ -7,6 +7,7 @@ SPEC = WorkerSpec(
     "tensorflow",
     (tensorflow_pb2.DESCRIPTOR, devices_pb2.DESCRIPTOR, streams_pb2.DESCRIPTOR),
     requires=("tensorflow", "pynvml"),
+    model_suffixes=(".pb", ".keras", ".zip", ".tar", ".tar.gz", ".tgz"),
     environment={
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # CUDA then numbers the cards as NVML does.
         "KERAS_BACKEND": "tensorflow",

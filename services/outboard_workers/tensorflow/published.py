@@ -41,7 +41,7 @@ class _Published:
         return [to_numpy(output) for output in outputs]
 
 
-def open_model(path: Path, device: str, threads: int = 0) -> Servable:
+def open_model(path: Path, device: str, threads: int) -> Servable:
     if threads and not private.devices_are_in_use():
         devices.configure(ConfigureDevicesRequest(intra_op_threads=threads))
     return _Published(Model(path, Options(device), _check_disk))

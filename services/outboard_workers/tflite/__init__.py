@@ -7,4 +7,5 @@ SPEC = WorkerSpec(
     "tflite",
     (tflite_pb2.DESCRIPTOR, partition_pb2.DESCRIPTOR),
     requires=("ai_edge_litert or tflite_runtime",),
+    model_suffixes=(".tflite",),
 )

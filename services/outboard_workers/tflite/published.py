@@ -9,6 +9,7 @@ from outboard.tflite.v1.tflite_pb2 import InterpreterOptions
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.handles import Held
 from outboard_workers.core.runtime.servable import Servable, only_file
+from outboard_workers.tflite import SPEC
 from outboard_workers.tflite.model import Model
 
 
@@ -24,10 +25,12 @@ class Published:
         return self._model.run(inputs)
 
 
-def open_model(folder: Path, device: str, threads: int = 0) -> Servable:
+def open_model(folder: Path, device: str, threads: int) -> Servable:
     if device not in ("", "cpu"):
         raise InvalidArgumentError(f"TFLite models are served on the CPU, not on {device!r}")
-    return Published(Model(only_file(folder, (".tflite",)), InterpreterOptions(threads=threads)))
+    return Published(
+        Model(only_file(folder, SPEC.model_suffixes), InterpreterOptions(threads=threads))
+    )
 
 
 def save_model(held: Held, folder: Path) -> None:

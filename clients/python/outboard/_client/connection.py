@@ -25,7 +25,8 @@ from outboard.wire.methods import Method, method_for
 T = TypeVar("T")
 Headers: TypeAlias = tuple[tuple[str, str], ...]
 
-_WINDOW = 4
+#: Requests of a conversation that may be unanswered at once.
+WINDOW = 4
 _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", wire.MAX_MESSAGE_BYTES),
     # A connection of its own, so that a load balancer can spread clients over replicas.
@@ -189,7 +190,7 @@ class Connection:
             answered = False
             try:
                 while True:
-                    for request in islice(requests, _WINDOW - len(unanswered)):
+                    for request in islice(requests, WINDOW - len(unanswered)):
                         unanswered.append(request.SerializeToString())
                         outbox.put(unanswered[-1])
                     if not unanswered:

@@ -18,6 +18,7 @@ from outboard import wire
 from outboard._client.connection import Connection, Endpoint, Headers
 from outboard._client.patience import cleaning_up, deadline, time_left
 from outboard._client.replicas import Replicas
+from outboard._client.staging import Staging
 from outboard.errors import (
     DeadlineExceededError,
     InvalidArgumentError,
@@ -82,6 +83,7 @@ class Lease:
         self.options = options
         self.connection = Connection(worker, endpoint, options.retry_for)
         self.replicas = Replicas(worker, endpoint, options.retry_for)
+        self.staging = Staging(possible=endpoint.is_nearby)
         #: Ids of handles that nothing needs any more, waiting for a call to release them.
         self.garbage: deque[int] = deque()
         self._worker = worker
@@ -148,6 +150,7 @@ class Lease:
             with suppress(OutboardError), cleaning_up():
                 self.connection.call(lease_pb2.CloseLeaseRequest(), self._headers)
         self.replicas.close()
+        self.staging.close()
         for connection in (self.connection, *self._replaced):
             connection.close()
 

@@ -1,5 +1,6 @@
 """Chunked uploads and downloads."""
 
+import mmap
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -11,9 +12,11 @@ import numpy as np
 from outboard._client.arrays import to_numpy
 from outboard._client.files import FilePath, replacing
 from outboard._client.lease import Lease
+from outboard._client.staging import SLOT_BYTES
 from outboard.v1.handle_pb2 import Handle
-from outboard.v1.tensor_pb2 import TensorSpec
+from outboard.v1.tensor_pb2 import DATA_TYPE_STRING, CreateTensorRequest, TensorSpec
 from outboard.v1.transfer_pb2 import (
+    CopyAttachedRequest,
     DownloadRequest,
     File,
     TransferHeader,
@@ -40,6 +43,10 @@ def transfer_progress(report: Progress) -> Iterator[None]:
 
 
 def upload_tensor(lease: Lease, spec: TensorSpec, data: memoryview) -> Handle:
+    if spec.dtype != DATA_TYPE_STRING:
+        with lease.staging.borrow(lease.call) as memory:
+            if memory:
+                return _upload_through(memory, lease, spec, data)
     return _upload(lease, TransferHeader(size=len(data), tensor=spec), lambda: chunks.split(data))
 
 
@@ -87,6 +94,29 @@ def _upload(lease: Lease, header: TransferHeader, source: Callable[[], Iterable[
         lambda: chunks.send(header, _reported(source(), header.size, report)),
     )
     return reply.handle
+
+
+def _upload_through(memory: mmap.mmap, lease: Lease, spec: TensorSpec, data: memoryview) -> Handle:
+    """The worker empties one slot of the shared memory while the next is being filled."""
+    handle: Handle = lease.call(CreateTensorRequest(zeros=spec)).tensor.handle
+
+    def requests() -> Iterator[CopyAttachedRequest]:
+        position = 0
+        pieces = (data[start : start + SLOT_BYTES] for start in range(0, len(data), SLOT_BYTES))
+        for piece in _reported(pieces, len(data), _progress.get()):
+            offset = position % len(memory)
+            memory[offset : offset + len(piece)] = piece
+            yield CopyAttachedRequest(
+                tensor=handle, position=position, offset=offset, size=len(piece)
+            )
+            position += len(piece)
+
+    try:
+        lease.converse(method_for(CopyAttachedRequest), requests(), lambda _: None)
+    except BaseException:
+        lease.garbage.append(handle.id)
+        raise
+    return handle
 
 
 def _reported(pieces: Iterable[Bytes], total: int, report: Progress | None) -> Iterator[Bytes]:

@@ -19,6 +19,11 @@ from outboard.wire.tensors import Array, DataTypeCode, dtype_code, dtype_named
 class Worker(Publisher[M]):
     """One worker, seen through one lease, which opens on first use."""
 
+    @property
+    def draining(self) -> float | None:
+        """The seconds that the lease has left, once its worker has begun to shut down."""
+        return self._driver.lease.seconds_left
+
     @operation
     def info(self) -> Steps[worker_pb2.GetInfoResponse]:
         """The runtime's name and version, and the ``lease_pid`` of this lease's process."""

@@ -9,7 +9,7 @@ from outboard._client.arrays import specs
 from outboard._client.files import FilePath
 from outboard._client.operands import Operands, fetch, fetch_named
 from outboard._client.operation import Driver, M, Steps, operation
-from outboard._client.resource import Resource
+from outboard._client.published import Publishable
 from outboard._client.tensor import as_names, checked_arguments
 from outboard.caffe._message import Names, assignments, format_named
 from outboard.caffe.v1 import caffe_pb2 as pb
@@ -67,7 +67,7 @@ class BatchNorm:
     bias: Array | None = None
 
 
-class Net(Resource[M]):
+class Net(Publishable[M]):
     def __init__(self, driver: Driver, handle: Handle, described: pb.Net) -> None:
         super().__init__(driver, handle)
         #: From ``fold_batch_norm``: the layer that took each in, and why each other was left.

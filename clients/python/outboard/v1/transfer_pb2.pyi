@@ -156,3 +156,72 @@ class DownloadResponse(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["header", "chunk", "crc32"] | None: ...
 
 global___DownloadResponse = DownloadResponse
+
+@typing.final
+class AttachMemoryRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: builtins.int
+    key: builtins.str
+    """The object's name, which must start with "outboard-upload-". It replaces any
+    object attached before.
+    """
+    def __init__(
+        self,
+        *,
+        key: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["key", b"key"]) -> None: ...
+
+global___AttachMemoryRequest = AttachMemoryRequest
+
+@typing.final
+class AttachMemoryResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___AttachMemoryResponse = AttachMemoryResponse
+
+@typing.final
+class CopyAttachedRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENSOR_FIELD_NUMBER: builtins.int
+    POSITION_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    position: builtins.int
+    """Where in the tensor's bytes to write."""
+    offset: builtins.int
+    """Where in the attached object to read."""
+    size: builtins.int
+    """The bytes to copy."""
+    @property
+    def tensor(self) -> outboard.v1.handle_pb2.Handle:
+        """A contiguous tensor in host memory, such as CreateTensor makes."""
+
+    def __init__(
+        self,
+        *,
+        tensor: outboard.v1.handle_pb2.Handle | None = ...,
+        position: builtins.int = ...,
+        offset: builtins.int = ...,
+        size: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["tensor", b"tensor"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["offset", b"offset", "position", b"position", "size", b"size", "tensor", b"tensor"]) -> None: ...
+
+global___CopyAttachedRequest = CopyAttachedRequest
+
+@typing.final
+class CopyAttachedResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___CopyAttachedResponse = CopyAttachedResponse

@@ -7,6 +7,8 @@ WORKERS: Final = {"pytorch": 7701, "tensorflow": 7702, "tflite": 7703, "caffe": 
 
 #: Where Linux keeps POSIX shared memory.
 SHARED_MEMORY_FOLDER: Final = "/dev/shm"
+#: Begins the name of the object through which a client on the worker's host uploads.
+UPLOAD_KEY_PREFIX: Final = "outboard-upload-"
 
 LEASE_HEADER: Final = "outboard-lease"
 SEQUENCE_HEADER: Final = "outboard-sequence"

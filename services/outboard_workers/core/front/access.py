@@ -43,7 +43,7 @@ class Access:
         self._credentials = _credentials(settings)
 
     def role(self, authorization: str) -> Role:
-        given = authorization.encode()
+        given = authorization.strip().encode()  # perf_analyzer keeps the space after a colon.
         if not self._owner or hmac.compare_digest(given, self._owner):
             return Role.OWNER
         if self._inference and hmac.compare_digest(given, self._inference):

@@ -9,6 +9,7 @@ import select
 import shutil
 import signal
 import socket
+import struct
 import tempfile
 import threading
 import time
@@ -39,6 +40,7 @@ log = logging.getLogger(__name__)
 
 #: How often a call that is waiting looks whether anyone still wants its answer.
 POLL_SECONDS = 0.05
+_POLL_TIMEVAL = struct.pack("ll", 0, int(POLL_SECONDS * 1e6))
 # How long a sequenced call is left alone after its caller has gone, in case a retry comes.
 _RETRY_SECONDS = 2.0
 _START_SECONDS = 30.0
@@ -74,6 +76,7 @@ class Host:
     spawner: Spawner
     scratch: Path
     call_grace: float
+    shares_memory: bool
     crashes: int = 0
 
 
@@ -89,9 +92,8 @@ class RuntimeProcess:
         self._ending = threading.Lock()
         self._exited = False
         self._scratch = tempfile.mkdtemp(dir=host.scratch)
-        start = link.Start(
-            leased, self._scratch, quota.max_bytes, quota.max_physical_bytes, quota.max_handles
-        )
+        limits = (quota.max_bytes, quota.max_physical_bytes, quota.max_handles)
+        start = link.Start(leased, self._scratch, *limits, host.shares_memory)
         try:
             self._fork(workspace_bytes)
         except BaseException:
@@ -200,7 +202,8 @@ class RuntimeProcess:
             self._link: link.Link = link.Link(ours, buffer)
             self._host.spawner.fork([theirs.fileno(), buffer, lifeline])
             on_failure.pop_all()
-        ours.settimeout(POLL_SECONDS)
+        # The kernel's timeout, since Python's would add a system call to every send and receive.
+        ours.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _POLL_TIMEVAL)
         self._readable = select.poll()
         self._readable.register(ours, select.POLLIN)
 
@@ -232,7 +235,7 @@ class RuntimeProcess:
         while True:
             try:
                 kind, view, number = self._link.receive()
-            except TimeoutError:
+            except BlockingIOError:
                 deserted_at = None if audience.present() else deserted_at or time.monotonic()
                 if deserted_at:
                     self._press(time.monotonic() - deserted_at, audience)

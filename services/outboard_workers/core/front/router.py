@@ -101,6 +101,9 @@ class Router(grpc.GenericRpcHandler):
     def add_handler(self, path: str, handler: Handler, role: Role = Role.OWNER) -> None:
         self._routes[path] = (handler, role)
 
+    def unary_paths(self) -> list[str]:
+        return [path for path, (handler, _) in self._routes.items() if handler.unary_unary]
+
     def service(self, details: grpc.HandlerCallDetails) -> Handler:
         # Decided from the headers alone, so that no stranger's message is ever read.
         role = self._access.role(header(details.invocation_metadata, "authorization"))

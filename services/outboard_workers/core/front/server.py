@@ -22,6 +22,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from outboard import wire
 from outboard.errors import LeaseClosedError
 from outboard_workers.core import allocator
+from outboard_workers.core.front import express
 from outboard_workers.core.front.access import Access, bind
 from outboard_workers.core.front.control import Control
 from outboard_workers.core.front.leases import Leases, default_quota
@@ -131,7 +132,9 @@ class Front:
         self._cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
         spawner = Spawner(spec, settings.runtime_variables(), scratch, self._report_health)
         self._cleanup.callback(spawner.stop)
-        self.host = Host(spawner, scratch, settings.call_grace)
+        # Only the worker's own user can reach its socket.
+        shares_memory = settings.shared_memory or settings.listen.startswith("unix:")
+        self.host = Host(spawner, scratch, settings.call_grace, shares_memory)
         self._leases = Leases(self.host, settings)
         self._pool = Pool(self.host, default_quota(settings), settings.pool_size)
         self.relay = Relay(self._leases, self._pool)
@@ -155,7 +158,13 @@ class Front:
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)  # First: no token.
         server.add_generic_rpc_handlers([self.router])
         self.address = self.access.bind(server)
-        server.start()
+        if express.IS_TESTED and not self.settings.plain_grpc:
+            unary = express.Express(server, self.router, self.router.unary_paths(), _THREADS)
+            self._cleanup.callback(unary.close)
+            server.start()
+            unary.start()
+        else:
+            server.start()
         self._cleanup.callback(lambda: server.stop(grace=1).wait())
         if self.settings.health_listen:
             self._serve_probes(self.settings.health_listen)

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 Stream: TypeAlias = Callable[[Iterator[Bytes], Context], Iterator[bytes]]
 UnaryT = TypeVar("UnaryT", bound=Callable[[Any, Context], Message])
 
-_CORE_MODULES = ("batch", "devices", "memory", "tensors", "transfer")
+_CORE_MODULES = ("batch", "devices", "memory", "staging", "tensors", "transfer")
 _functions: dict[type[Message], Callable[[Any, Context], Any]] = {}
 
 

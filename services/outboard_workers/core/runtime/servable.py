@@ -1,8 +1,8 @@
 """What a worker's ``published`` module gives to the code that serves published models.
 
-The module has two functions. ``open_model(path: Path, device: str) -> Servable`` takes a model file
-or a version's folder, and an empty device for the worker's default. ``save_model(held: Held,
-folder: Path) -> None`` fills an empty folder with what ``open_model`` reads back.
+The module has two functions. ``open_model(folder, device, threads) -> Servable`` takes a version's
+folder; an empty device, or no threads, means the default. ``save_model(held, folder)`` fills an
+empty folder with what ``open_model`` reads back.
 """
 
 from collections.abc import Sequence

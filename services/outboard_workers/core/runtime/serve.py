@@ -43,10 +43,13 @@ def _errand_named(name: bytes) -> Errand:
 
 
 def _run_errand(name: bytes, argument: bytes, context: Context, front: Link) -> None:
+    context.begin_call()
     try:
-        front.send(Kind.REPLY, _errand_named(name)(argument, context, front))
+        kind, answer = Kind.REPLY, _errand_named(name)(argument, context, front)
     except Exception as error:
-        front.send(Kind.ERROR, link.pack_error(as_outboard_error(error)))
+        kind, answer = Kind.ERROR, link.pack_error(as_outboard_error(error))
+    context.end_call()
+    front.send(kind, answer)
 
 
 def _answer(method: Method, request: memoryview, context: Context, front: Link) -> None:

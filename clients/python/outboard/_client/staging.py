@@ -1,0 +1,62 @@
+"""Memory shared with a lease on this host, through which large tensors are uploaded.
+
+It is small and reused, because fresh shared pages cost more than gRPC does.
+"""
+
+import mmap
+import os
+import secrets
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from google.protobuf.message import Message
+
+from outboard import wire
+from outboard._client.connection import WINDOW
+from outboard.errors import InvalidArgumentError, PermissionDeniedError, UnsupportedError
+from outboard.v1.transfer_pb2 import AttachMemoryRequest
+
+SLOT_BYTES = 4 << 20
+# The host has no room, or the worker is elsewhere, or will not.
+_OBSTACLES = (OSError, InvalidArgumentError, PermissionDeniedError, UnsupportedError)
+
+
+class Staging:
+    def __init__(self, possible: bool) -> None:
+        self._untried = possible and sys.platform == "linux"
+        self._memory: mmap.mmap | None = None
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def borrow(self, call: Callable[[Message], object]) -> Iterator[mmap.mmap | None]:
+        """None if there is none to be had, or another thread has it."""
+        if not self._lock.acquire(blocking=False):
+            yield None
+            return
+        try:
+            if self._untried:
+                with suppress(*_OBSTACLES):
+                    self._memory = _attach(call)
+                self._untried = False
+            yield self._memory
+        finally:
+            self._lock.release()
+
+    def close(self) -> None:
+        self._untried, self._memory = False, None
+
+
+def _attach(call: Callable[[Message], object]) -> mmap.mmap:
+    path = Path(wire.SHARED_MEMORY_FOLDER, wire.UPLOAD_KEY_PREFIX + secrets.token_hex(16))
+    descriptor = os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
+    try:
+        call(AttachMemoryRequest(key=path.name))
+        # Reserved now, or a full /dev/shm would kill the application with SIGBUS.
+        os.posix_fallocate(descriptor, 0, WINDOW * SLOT_BYTES)
+        return mmap.mmap(descriptor, WINDOW * SLOT_BYTES)
+    finally:
+        path.unlink()  # With no name, it goes when both processes have.
+        os.close(descriptor)
