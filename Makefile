@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 GENERATOR := .tools/generator
+PYTEST := PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.tools/conda/bin" $(BIN)/pytest \
+	--numprocesses 2 --dist loadfile
+RIVALS := $(patsubst %,.tools/rivals/%/.installed,triton kserve mlserver)
 CONDA_TOOLS := grpcurl=1.9.3 mesa-lavapipe=26.2.3 libvulkan-loader=1.4.357.0
 
 .PHONY: install run test test-large test-tools lint generate check-generated bench clean
@@ -11,13 +14,13 @@ run: install
 	@$(BIN)/outboard demo
 
 test: install
-	PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.tools/conda/bin" $(BIN)/pytest -m "not large"
+	$(PYTEST) -m "not large"
 
 test-large: install
-	PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.tools/conda/bin" $(BIN)/pytest -m large
+	$(PYTEST) -m large
 
 # What some tests need beside Python packages, and skip without. It needs micromamba.
-test-tools: .tools/conda/.installed .tools/tflite-runtime/.installed
+test-tools: $(patsubst %,.tools/%/.installed,conda tflite-runtime caffe inference-clients)
 
 lint: install
 	$(BIN)/ruff check .
@@ -32,11 +35,12 @@ generate: $(GENERATOR)/.installed
 check-generated: $(GENERATOR)/.installed
 	scripts/check-generated.sh $(GENERATOR)
 
-bench: install
+bench: install .tools/inference-clients/.installed $(RIVALS)
 	$(BIN)/python -m benchmarks $(ROWS)
 
 clean:
-	rm -rf .venv .tools dist
+	rm -rf .venv .tools dist clients/java/target clients/node/node_modules clients/node/dist \
+		clients/node/src/gen clients/go/.gopath
 
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Outboard needs Python 3.11 or later; pass PYTHON=python3.11")'
@@ -59,3 +63,21 @@ $(GENERATOR)/.installed: scripts/generator-requirements.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --constraint constraints-tflite-runtime.txt --editable '.[tflite-runtime]'
 	@touch $@
+
+.tools/caffe/.installed: scripts/install-caffe-oracle.sh
+	scripts/install-caffe-oracle.sh $(@D)
+	@touch $@
+
+# Other projects' clients, which need an older protobuf than the workers run on.
+.tools/inference-clients/.installed: pyproject.toml constraints-inference-clients.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint constraints-inference-clients.txt \
+		--editable . kserve psutil 'tritonclient[grpc]'
+	@touch $@
+
+.tools/rivals/%/.installed: benchmarks/serving/requirements/%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-deps --requirement $<
+	@touch $@
+
+include clients/clients.mk deploy/deploy.mk
