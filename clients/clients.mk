@@ -21,8 +21,8 @@ GO := cd $(GO_PATH)/src/outboard && GO111MODULE=off GOFLAGS= GOPATH=$(GO_PATH):/
 
 .PHONY: language-tools test-languages java-client node-client go-client generate-go
 
-# Installing what is missing needs root.
-language-tools: clients/node/node_modules/.package-lock.json
+# Installing what is missing needs root. node-client installs its own tools, while the others build.
+language-tools:
 	scripts/install-debian.sh $(LANGUAGE_PACKAGES)
 
 test-languages: install
