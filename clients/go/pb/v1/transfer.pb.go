@@ -454,6 +454,206 @@ func (*DownloadResponse_Chunk) isDownloadResponse_Part() {}
 
 func (*DownloadResponse_Crc32) isDownloadResponse_Part() {}
 
+type AttachMemoryRequest struct {
+	state         protoimpl.MessageState
+	sizeCache     protoimpl.SizeCache
+	unknownFields protoimpl.UnknownFields
+
+	// The object's name, which must start with "outboard-upload-". It replaces any
+	// object attached before.
+	Key string `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
+}
+
+func (x *AttachMemoryRequest) Reset() {
+	*x = AttachMemoryRequest{}
+	if protoimpl.UnsafeEnabled {
+		mi := &file_outboard_v1_transfer_proto_msgTypes[6]
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		ms.StoreMessageInfo(mi)
+	}
+}
+
+func (x *AttachMemoryRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AttachMemoryRequest) ProtoMessage() {}
+
+func (x *AttachMemoryRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_outboard_v1_transfer_proto_msgTypes[6]
+	if protoimpl.UnsafeEnabled && x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AttachMemoryRequest.ProtoReflect.Descriptor instead.
+func (*AttachMemoryRequest) Descriptor() ([]byte, []int) {
+	return file_outboard_v1_transfer_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *AttachMemoryRequest) GetKey() string {
+	if x != nil {
+		return x.Key
+	}
+	return ""
+}
+
+type AttachMemoryResponse struct {
+	state         protoimpl.MessageState
+	sizeCache     protoimpl.SizeCache
+	unknownFields protoimpl.UnknownFields
+}
+
+func (x *AttachMemoryResponse) Reset() {
+	*x = AttachMemoryResponse{}
+	if protoimpl.UnsafeEnabled {
+		mi := &file_outboard_v1_transfer_proto_msgTypes[7]
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		ms.StoreMessageInfo(mi)
+	}
+}
+
+func (x *AttachMemoryResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AttachMemoryResponse) ProtoMessage() {}
+
+func (x *AttachMemoryResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_outboard_v1_transfer_proto_msgTypes[7]
+	if protoimpl.UnsafeEnabled && x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AttachMemoryResponse.ProtoReflect.Descriptor instead.
+func (*AttachMemoryResponse) Descriptor() ([]byte, []int) {
+	return file_outboard_v1_transfer_proto_rawDescGZIP(), []int{7}
+}
+
+type CopyAttachedRequest struct {
+	state         protoimpl.MessageState
+	sizeCache     protoimpl.SizeCache
+	unknownFields protoimpl.UnknownFields
+
+	// A contiguous tensor in host memory, such as CreateTensor makes.
+	Tensor *Handle `protobuf:"bytes,1,opt,name=tensor,proto3" json:"tensor,omitempty"`
+	// Where in the tensor's bytes to write.
+	Position uint64 `protobuf:"varint,2,opt,name=position,proto3" json:"position,omitempty"`
+	// Where in the attached object to read.
+	Offset uint64 `protobuf:"varint,3,opt,name=offset,proto3" json:"offset,omitempty"`
+	// The bytes to copy.
+	Size uint64 `protobuf:"varint,4,opt,name=size,proto3" json:"size,omitempty"`
+}
+
+func (x *CopyAttachedRequest) Reset() {
+	*x = CopyAttachedRequest{}
+	if protoimpl.UnsafeEnabled {
+		mi := &file_outboard_v1_transfer_proto_msgTypes[8]
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		ms.StoreMessageInfo(mi)
+	}
+}
+
+func (x *CopyAttachedRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CopyAttachedRequest) ProtoMessage() {}
+
+func (x *CopyAttachedRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_outboard_v1_transfer_proto_msgTypes[8]
+	if protoimpl.UnsafeEnabled && x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CopyAttachedRequest.ProtoReflect.Descriptor instead.
+func (*CopyAttachedRequest) Descriptor() ([]byte, []int) {
+	return file_outboard_v1_transfer_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *CopyAttachedRequest) GetTensor() *Handle {
+	if x != nil {
+		return x.Tensor
+	}
+	return nil
+}
+
+func (x *CopyAttachedRequest) GetPosition() uint64 {
+	if x != nil {
+		return x.Position
+	}
+	return 0
+}
+
+func (x *CopyAttachedRequest) GetOffset() uint64 {
+	if x != nil {
+		return x.Offset
+	}
+	return 0
+}
+
+func (x *CopyAttachedRequest) GetSize() uint64 {
+	if x != nil {
+		return x.Size
+	}
+	return 0
+}
+
+type CopyAttachedResponse struct {
+	state         protoimpl.MessageState
+	sizeCache     protoimpl.SizeCache
+	unknownFields protoimpl.UnknownFields
+}
+
+func (x *CopyAttachedResponse) Reset() {
+	*x = CopyAttachedResponse{}
+	if protoimpl.UnsafeEnabled {
+		mi := &file_outboard_v1_transfer_proto_msgTypes[9]
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		ms.StoreMessageInfo(mi)
+	}
+}
+
+func (x *CopyAttachedResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CopyAttachedResponse) ProtoMessage() {}
+
+func (x *CopyAttachedResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_outboard_v1_transfer_proto_msgTypes[9]
+	if protoimpl.UnsafeEnabled && x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CopyAttachedResponse.ProtoReflect.Descriptor instead.
+func (*CopyAttachedResponse) Descriptor() ([]byte, []int) {
+	return file_outboard_v1_transfer_proto_rawDescGZIP(), []int{9}
+}
+
 var File_outboard_v1_transfer_proto protoreflect.FileDescriptor
 
 var file_outboard_v1_transfer_proto_rawDesc = []byte{
@@ -498,19 +698,45 @@ var file_outboard_v1_transfer_proto_rawDesc = []byte{
 	0x63, 0x68, 0x75, 0x6e, 0x6b, 0x18, 0x02, 0x20, 0x01, 0x28, 0x0c, 0x48, 0x00, 0x52, 0x05, 0x63,
 	0x68, 0x75, 0x6e, 0x6b, 0x12, 0x16, 0x0a, 0x05, 0x63, 0x72, 0x63, 0x33, 0x32, 0x18, 0x03, 0x20,
 	0x01, 0x28, 0x0d, 0x48, 0x00, 0x52, 0x05, 0x63, 0x72, 0x63, 0x33, 0x32, 0x42, 0x06, 0x0a, 0x04,
-	0x70, 0x61, 0x72, 0x74, 0x32, 0xa6, 0x01, 0x0a, 0x0f, 0x54, 0x72, 0x61, 0x6e, 0x73, 0x66, 0x65,
-	0x72, 0x53, 0x65, 0x72, 0x76, 0x69, 0x63, 0x65, 0x12, 0x43, 0x0a, 0x06, 0x55, 0x70, 0x6c, 0x6f,
-	0x61, 0x64, 0x12, 0x1a, 0x2e, 0x6f, 0x75, 0x74, 0x62, 0x6f, 0x61, 0x72, 0x64, 0x2e, 0x76, 0x31,
-	0x2e, 0x55, 0x70, 0x6c, 0x6f, 0x61, 0x64, 0x52, 0x65, 0x71, 0x75, 0x65, 0x73, 0x74, 0x1a, 0x1b,
-	0x2e, 0x6f, 0x75, 0x74, 0x62, 0x6f, 0x61, 0x72, 0x64, 0x2e, 0x76, 0x31, 0x2e, 0x55, 0x70, 0x6c,
-	0x6f, 0x61, 0x64, 0x52, 0x65, 0x73, 0x70, 0x6f, 0x6e, 0x73, 0x65, 0x28, 0x01, 0x12, 0x4e, 0x0a,
-	0x08, 0x44, 0x6f, 0x77, 0x6e, 0x6c, 0x6f, 0x61, 0x64, 0x12, 0x1c, 0x2e, 0x6f, 0x75, 0x74, 0x62,
-	0x6f, 0x61, 0x72, 0x64, 0x2e, 0x76, 0x31, 0x2e, 0x44, 0x6f, 0x77, 0x6e, 0x6c, 0x6f, 0x61, 0x64,
-	0x52, 0x65, 0x71, 0x75, 0x65, 0x73, 0x74, 0x1a, 0x1d, 0x2e, 0x6f, 0x75, 0x74, 0x62, 0x6f, 0x61,
-	0x72, 0x64, 0x2e, 0x76, 0x31, 0x2e, 0x44, 0x6f, 0x77, 0x6e, 0x6c, 0x6f, 0x61, 0x64, 0x52, 0x65,
-	0x73, 0x70, 0x6f, 0x6e, 0x73, 0x65, 0x22, 0x03, 0x90, 0x02, 0x01, 0x30, 0x01, 0x42, 0x11, 0x42,
-	0x0d, 0x54, 0x72, 0x61, 0x6e, 0x73, 0x66, 0x65, 0x72, 0x50, 0x72, 0x6f, 0x74, 0x6f, 0x50, 0x01,
-	0x62, 0x06, 0x70, 0x72, 0x6f, 0x74, 0x6f, 0x33,
+	0x70, 0x61, 0x72, 0x74, 0x22, 0x27, 0x0a, 0x13, 0x41, 0x74, 0x74, 0x61, 0x63, 0x68, 0x4d, 0x65,
+	0x6d, 0x6f, 0x72, 0x79, 0x52, 0x65, 0x71, 0x75, 0x65, 0x73, 0x74, 0x12, 0x10, 0x0a, 0x03, 0x6b,
+	0x65, 0x79, 0x18, 0x01, 0x20, 0x01, 0x28, 0x09, 0x52, 0x03, 0x6b, 0x65, 0x79, 0x22, 0x16, 0x0a,
+	0x14, 0x41, 0x74, 0x74, 0x61, 0x63, 0x68, 0x4d, 0x65, 0x6d, 0x6f, 0x72, 0x79, 0x52, 0x65, 0x73,
+	0x70, 0x6f, 0x6e, 0x73, 0x65, 0x22, 0x8a, 0x01, 0x0a, 0x13, 0x43, 0x6f, 0x70, 0x79, 0x41, 0x74,
+	0x74, 0x61, 0x63, 0x68, 0x65, 0x64, 0x52, 0x65, 0x71, 0x75, 0x65, 0x73, 0x74, 0x12, 0x2b, 0x0a,
+	0x06, 0x74, 0x65, 0x6e, 0x73, 0x6f, 0x72, 0x18, 0x01, 0x20, 0x01, 0x28, 0x0b, 0x32, 0x13, 0x2e,
+	0x6f, 0x75, 0x74, 0x62, 0x6f, 0x61, 0x72, 0x64, 0x2e, 0x76, 0x31, 0x2e, 0x48, 0x61, 0x6e, 0x64,
+	0x6c, 0x65, 0x52, 0x06, 0x74, 0x65, 0x6e, 0x73, 0x6f, 0x72, 0x12, 0x1a, 0x0a, 0x08, 0x70, 0x6f,
+	0x73, 0x69, 0x74, 0x69, 0x6f, 0x6e, 0x18, 0x02, 0x20, 0x01, 0x28, 0x04, 0x52, 0x08, 0x70, 0x6f,
+	0x73, 0x69, 0x74, 0x69, 0x6f, 0x6e, 0x12, 0x16, 0x0a, 0x06, 0x6f, 0x66, 0x66, 0x73, 0x65, 0x74,
+	0x18, 0x03, 0x20, 0x01, 0x28, 0x04, 0x52, 0x06, 0x6f, 0x66, 0x66, 0x73, 0x65, 0x74, 0x12, 0x12,
+	0x0a, 0x04, 0x73, 0x69, 0x7a, 0x65, 0x18, 0x04, 0x20, 0x01, 0x28, 0x04, 0x52, 0x04, 0x73, 0x69,
+	0x7a, 0x65, 0x22, 0x16, 0x0a, 0x14, 0x43, 0x6f, 0x70, 0x79, 0x41, 0x74, 0x74, 0x61, 0x63, 0x68,
+	0x65, 0x64, 0x52, 0x65, 0x73, 0x70, 0x6f, 0x6e, 0x73, 0x65, 0x32, 0xde, 0x02, 0x0a, 0x0f, 0x54,
+	0x72, 0x61, 0x6e, 0x73, 0x66, 0x65, 0x72, 0x53, 0x65, 0x72, 0x76, 0x69, 0x63, 0x65, 0x12, 0x43,
+	0x0a, 0x06, 0x55, 0x70, 0x6c, 0x6f, 0x61, 0x64, 0x12, 0x1a, 0x2e, 0x6f, 0x75, 0x74, 0x62, 0x6f,
+	0x61, 0x72, 0x64, 0x2e, 0x76, 0x31, 0x2e, 0x55, 0x70, 0x6c, 0x6f, 0x61, 0x64, 0x52, 0x65, 0x71,
+	0x75, 0x65, 0x73, 0x74, 0x1a, 0x1b, 0x2e, 0x6f, 0x75, 0x74, 0x62, 0x6f, 0x61, 0x72, 0x64, 0x2e,
+	0x76, 0x31, 0x2e, 0x55, 0x70, 0x6c, 0x6f, 0x61, 0x64, 0x52, 0x65, 0x73, 0x70, 0x6f, 0x6e, 0x73,
+	0x65, 0x28, 0x01, 0x12, 0x4e, 0x0a, 0x08, 0x44, 0x6f, 0x77, 0x6e, 0x6c, 0x6f, 0x61, 0x64, 0x12,
+	0x1c, 0x2e, 0x6f, 0x75, 0x74, 0x62, 0x6f, 0x61, 0x72, 0x64, 0x2e, 0x76, 0x31, 0x2e, 0x44, 0x6f,
+	0x77, 0x6e, 0x6c, 0x6f, 0x61, 0x64, 0x52, 0x65, 0x71, 0x75, 0x65, 0x73, 0x74, 0x1a, 0x1d, 0x2e,
+	0x6f, 0x75, 0x74, 0x62, 0x6f, 0x61, 0x72, 0x64, 0x2e, 0x76, 0x31, 0x2e, 0x44, 0x6f, 0x77, 0x6e,
+	0x6c, 0x6f, 0x61, 0x64, 0x52, 0x65, 0x73, 0x70, 0x6f, 0x6e, 0x73, 0x65, 0x22, 0x03, 0x90, 0x02,
+	0x01, 0x30, 0x01, 0x12, 0x58, 0x0a, 0x0c, 0x41, 0x74, 0x74, 0x61, 0x63, 0x68, 0x4d, 0x65, 0x6d,
+	0x6f, 0x72, 0x79, 0x12, 0x20, 0x2e, 0x6f, 0x75, 0x74, 0x62, 0x6f, 0x61, 0x72, 0x64, 0x2e, 0x76,
+	0x31, 0x2e, 0x41, 0x74, 0x74, 0x61, 0x63, 0x68, 0x4d, 0x65, 0x6d, 0x6f, 0x72, 0x79, 0x52, 0x65,
+	0x71, 0x75, 0x65, 0x73, 0x74, 0x1a, 0x21, 0x2e, 0x6f, 0x75, 0x74, 0x62, 0x6f, 0x61, 0x72, 0x64,
+	0x2e, 0x76, 0x31, 0x2e, 0x41, 0x74, 0x74, 0x61, 0x63, 0x68, 0x4d, 0x65, 0x6d, 0x6f, 0x72, 0x79,
+	0x52, 0x65, 0x73, 0x70, 0x6f, 0x6e, 0x73, 0x65, 0x22, 0x03, 0x90, 0x02, 0x02, 0x12, 0x5c, 0x0a,
+	0x0c, 0x43, 0x6f, 0x70, 0x79, 0x41, 0x74, 0x74, 0x61, 0x63, 0x68, 0x65, 0x64, 0x12, 0x20, 0x2e,
+	0x6f, 0x75, 0x74, 0x62, 0x6f, 0x61, 0x72, 0x64, 0x2e, 0x76, 0x31, 0x2e, 0x43, 0x6f, 0x70, 0x79,
+	0x41, 0x74, 0x74, 0x61, 0x63, 0x68, 0x65, 0x64, 0x52, 0x65, 0x71, 0x75, 0x65, 0x73, 0x74, 0x1a,
+	0x21, 0x2e, 0x6f, 0x75, 0x74, 0x62, 0x6f, 0x61, 0x72, 0x64, 0x2e, 0x76, 0x31, 0x2e, 0x43, 0x6f,
+	0x70, 0x79, 0x41, 0x74, 0x74, 0x61, 0x63, 0x68, 0x65, 0x64, 0x52, 0x65, 0x73, 0x70, 0x6f, 0x6e,
+	0x73, 0x65, 0x22, 0x03, 0x90, 0x02, 0x02, 0x28, 0x01, 0x30, 0x01, 0x42, 0x11, 0x42, 0x0d, 0x54,
+	0x72, 0x61, 0x6e, 0x73, 0x66, 0x65, 0x72, 0x50, 0x72, 0x6f, 0x74, 0x6f, 0x50, 0x01, 0x62, 0x06,
+	0x70, 0x72, 0x6f, 0x74, 0x6f, 0x33,
 }
 
 var (
@@ -525,33 +751,42 @@ func file_outboard_v1_transfer_proto_rawDescGZIP() []byte {
 	return file_outboard_v1_transfer_proto_rawDescData
 }
 
-var file_outboard_v1_transfer_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
+var file_outboard_v1_transfer_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
 var file_outboard_v1_transfer_proto_goTypes = []interface{}{
-	(*File)(nil),             // 0: outboard.v1.File
-	(*TransferHeader)(nil),   // 1: outboard.v1.TransferHeader
-	(*UploadRequest)(nil),    // 2: outboard.v1.UploadRequest
-	(*UploadResponse)(nil),   // 3: outboard.v1.UploadResponse
-	(*DownloadRequest)(nil),  // 4: outboard.v1.DownloadRequest
-	(*DownloadResponse)(nil), // 5: outboard.v1.DownloadResponse
-	(*Handle)(nil),           // 6: outboard.v1.Handle
-	(*TensorSpec)(nil),       // 7: outboard.v1.TensorSpec
+	(*File)(nil),                 // 0: outboard.v1.File
+	(*TransferHeader)(nil),       // 1: outboard.v1.TransferHeader
+	(*UploadRequest)(nil),        // 2: outboard.v1.UploadRequest
+	(*UploadResponse)(nil),       // 3: outboard.v1.UploadResponse
+	(*DownloadRequest)(nil),      // 4: outboard.v1.DownloadRequest
+	(*DownloadResponse)(nil),     // 5: outboard.v1.DownloadResponse
+	(*AttachMemoryRequest)(nil),  // 6: outboard.v1.AttachMemoryRequest
+	(*AttachMemoryResponse)(nil), // 7: outboard.v1.AttachMemoryResponse
+	(*CopyAttachedRequest)(nil),  // 8: outboard.v1.CopyAttachedRequest
+	(*CopyAttachedResponse)(nil), // 9: outboard.v1.CopyAttachedResponse
+	(*Handle)(nil),               // 10: outboard.v1.Handle
+	(*TensorSpec)(nil),           // 11: outboard.v1.TensorSpec
 }
 var file_outboard_v1_transfer_proto_depIdxs = []int32{
-	6, // 0: outboard.v1.File.handle:type_name -> outboard.v1.Handle
-	7, // 1: outboard.v1.TransferHeader.tensor:type_name -> outboard.v1.TensorSpec
-	1, // 2: outboard.v1.UploadRequest.header:type_name -> outboard.v1.TransferHeader
-	6, // 3: outboard.v1.UploadResponse.handle:type_name -> outboard.v1.Handle
-	6, // 4: outboard.v1.DownloadRequest.handle:type_name -> outboard.v1.Handle
-	1, // 5: outboard.v1.DownloadResponse.header:type_name -> outboard.v1.TransferHeader
-	2, // 6: outboard.v1.TransferService.Upload:input_type -> outboard.v1.UploadRequest
-	4, // 7: outboard.v1.TransferService.Download:input_type -> outboard.v1.DownloadRequest
-	3, // 8: outboard.v1.TransferService.Upload:output_type -> outboard.v1.UploadResponse
-	5, // 9: outboard.v1.TransferService.Download:output_type -> outboard.v1.DownloadResponse
-	8, // [8:10] is the sub-list for method output_type
-	6, // [6:8] is the sub-list for method input_type
-	6, // [6:6] is the sub-list for extension type_name
-	6, // [6:6] is the sub-list for extension extendee
-	0, // [0:6] is the sub-list for field type_name
+	10, // 0: outboard.v1.File.handle:type_name -> outboard.v1.Handle
+	11, // 1: outboard.v1.TransferHeader.tensor:type_name -> outboard.v1.TensorSpec
+	1,  // 2: outboard.v1.UploadRequest.header:type_name -> outboard.v1.TransferHeader
+	10, // 3: outboard.v1.UploadResponse.handle:type_name -> outboard.v1.Handle
+	10, // 4: outboard.v1.DownloadRequest.handle:type_name -> outboard.v1.Handle
+	1,  // 5: outboard.v1.DownloadResponse.header:type_name -> outboard.v1.TransferHeader
+	10, // 6: outboard.v1.CopyAttachedRequest.tensor:type_name -> outboard.v1.Handle
+	2,  // 7: outboard.v1.TransferService.Upload:input_type -> outboard.v1.UploadRequest
+	4,  // 8: outboard.v1.TransferService.Download:input_type -> outboard.v1.DownloadRequest
+	6,  // 9: outboard.v1.TransferService.AttachMemory:input_type -> outboard.v1.AttachMemoryRequest
+	8,  // 10: outboard.v1.TransferService.CopyAttached:input_type -> outboard.v1.CopyAttachedRequest
+	3,  // 11: outboard.v1.TransferService.Upload:output_type -> outboard.v1.UploadResponse
+	5,  // 12: outboard.v1.TransferService.Download:output_type -> outboard.v1.DownloadResponse
+	7,  // 13: outboard.v1.TransferService.AttachMemory:output_type -> outboard.v1.AttachMemoryResponse
+	9,  // 14: outboard.v1.TransferService.CopyAttached:output_type -> outboard.v1.CopyAttachedResponse
+	11, // [11:15] is the sub-list for method output_type
+	7,  // [7:11] is the sub-list for method input_type
+	7,  // [7:7] is the sub-list for extension type_name
+	7,  // [7:7] is the sub-list for extension extendee
+	0,  // [0:7] is the sub-list for field type_name
 }
 
 func init() { file_outboard_v1_transfer_proto_init() }
@@ -634,6 +869,54 @@ func file_outboard_v1_transfer_proto_init() {
 				return nil
 			}
 		}
+		file_outboard_v1_transfer_proto_msgTypes[6].Exporter = func(v interface{}, i int) interface{} {
+			switch v := v.(*AttachMemoryRequest); i {
+			case 0:
+				return &v.state
+			case 1:
+				return &v.sizeCache
+			case 2:
+				return &v.unknownFields
+			default:
+				return nil
+			}
+		}
+		file_outboard_v1_transfer_proto_msgTypes[7].Exporter = func(v interface{}, i int) interface{} {
+			switch v := v.(*AttachMemoryResponse); i {
+			case 0:
+				return &v.state
+			case 1:
+				return &v.sizeCache
+			case 2:
+				return &v.unknownFields
+			default:
+				return nil
+			}
+		}
+		file_outboard_v1_transfer_proto_msgTypes[8].Exporter = func(v interface{}, i int) interface{} {
+			switch v := v.(*CopyAttachedRequest); i {
+			case 0:
+				return &v.state
+			case 1:
+				return &v.sizeCache
+			case 2:
+				return &v.unknownFields
+			default:
+				return nil
+			}
+		}
+		file_outboard_v1_transfer_proto_msgTypes[9].Exporter = func(v interface{}, i int) interface{} {
+			switch v := v.(*CopyAttachedResponse); i {
+			case 0:
+				return &v.state
+			case 1:
+				return &v.sizeCache
+			case 2:
+				return &v.unknownFields
+			default:
+				return nil
+			}
+		}
 	}
 	file_outboard_v1_transfer_proto_msgTypes[0].OneofWrappers = []interface{}{
 		(*File_Content)(nil),
@@ -655,7 +938,7 @@ func file_outboard_v1_transfer_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: file_outboard_v1_transfer_proto_rawDesc,
 			NumEnums:      0,
-			NumMessages:   6,
+			NumMessages:   10,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -23,6 +23,14 @@ type TransferServiceClient interface {
 	Upload(ctx context.Context, opts ...grpc.CallOption) (TransferService_UploadClient, error)
 	// Download reads a resident tensor or a stored file.
 	Download(ctx context.Context, in *DownloadRequest, opts ...grpc.CallOption) (TransferService_DownloadClient, error)
+	// AttachMemory opens a POSIX shared-memory object of a client on the worker's
+	// host, which may then unlink it. It fails with PERMISSION_DENIED unless the
+	// worker has --shared-memory or listens on a Unix socket. It is optional: a
+	// faster way to do what Upload does.
+	AttachMemory(ctx context.Context, in *AttachMemoryRequest, opts ...grpc.CallOption) (*AttachMemoryResponse, error)
+	// CopyAttached copies from the attached object into a resident tensor of
+	// numbers, one range for each message. A range may be reused once answered.
+	CopyAttached(ctx context.Context, opts ...grpc.CallOption) (TransferService_CopyAttachedClient, error)
 }
 
 type transferServiceClient struct {
@@ -99,6 +107,46 @@ func (x *transferServiceDownloadClient) Recv() (*DownloadResponse, error) {
 	return m, nil
 }
 
+func (c *transferServiceClient) AttachMemory(ctx context.Context, in *AttachMemoryRequest, opts ...grpc.CallOption) (*AttachMemoryResponse, error) {
+	out := new(AttachMemoryResponse)
+	err := c.cc.Invoke(ctx, "/outboard.v1.TransferService/AttachMemory", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *transferServiceClient) CopyAttached(ctx context.Context, opts ...grpc.CallOption) (TransferService_CopyAttachedClient, error) {
+	stream, err := c.cc.NewStream(ctx, &_TransferService_serviceDesc.Streams[2], "/outboard.v1.TransferService/CopyAttached", opts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &transferServiceCopyAttachedClient{stream}
+	return x, nil
+}
+
+type TransferService_CopyAttachedClient interface {
+	Send(*CopyAttachedRequest) error
+	Recv() (*CopyAttachedResponse, error)
+	grpc.ClientStream
+}
+
+type transferServiceCopyAttachedClient struct {
+	grpc.ClientStream
+}
+
+func (x *transferServiceCopyAttachedClient) Send(m *CopyAttachedRequest) error {
+	return x.ClientStream.SendMsg(m)
+}
+
+func (x *transferServiceCopyAttachedClient) Recv() (*CopyAttachedResponse, error) {
+	m := new(CopyAttachedResponse)
+	if err := x.ClientStream.RecvMsg(m); err != nil {
+		return nil, err
+	}
+	return m, nil
+}
+
 // TransferServiceServer is the server API for TransferService service.
 // All implementations must embed UnimplementedTransferServiceServer
 // for forward compatibility
@@ -109,6 +157,14 @@ type TransferServiceServer interface {
 	Upload(TransferService_UploadServer) error
 	// Download reads a resident tensor or a stored file.
 	Download(*DownloadRequest, TransferService_DownloadServer) error
+	// AttachMemory opens a POSIX shared-memory object of a client on the worker's
+	// host, which may then unlink it. It fails with PERMISSION_DENIED unless the
+	// worker has --shared-memory or listens on a Unix socket. It is optional: a
+	// faster way to do what Upload does.
+	AttachMemory(context.Context, *AttachMemoryRequest) (*AttachMemoryResponse, error)
+	// CopyAttached copies from the attached object into a resident tensor of
+	// numbers, one range for each message. A range may be reused once answered.
+	CopyAttached(TransferService_CopyAttachedServer) error
 	mustEmbedUnimplementedTransferServiceServer()
 }
 
@@ -121,6 +177,12 @@ func (UnimplementedTransferServiceServer) Upload(TransferService_UploadServer) e
 }
 func (UnimplementedTransferServiceServer) Download(*DownloadRequest, TransferService_DownloadServer) error {
 	return status.Errorf(codes.Unimplemented, "method Download not implemented")
+}
+func (UnimplementedTransferServiceServer) AttachMemory(context.Context, *AttachMemoryRequest) (*AttachMemoryResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method AttachMemory not implemented")
+}
+func (UnimplementedTransferServiceServer) CopyAttached(TransferService_CopyAttachedServer) error {
+	return status.Errorf(codes.Unimplemented, "method CopyAttached not implemented")
 }
 func (UnimplementedTransferServiceServer) mustEmbedUnimplementedTransferServiceServer() {}
 
@@ -182,10 +244,59 @@ func (x *transferServiceDownloadServer) Send(m *DownloadResponse) error {
 	return x.ServerStream.SendMsg(m)
 }
 
+func _TransferService_AttachMemory_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(AttachMemoryRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(TransferServiceServer).AttachMemory(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/outboard.v1.TransferService/AttachMemory",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(TransferServiceServer).AttachMemory(ctx, req.(*AttachMemoryRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _TransferService_CopyAttached_Handler(srv interface{}, stream grpc.ServerStream) error {
+	return srv.(TransferServiceServer).CopyAttached(&transferServiceCopyAttachedServer{stream})
+}
+
+type TransferService_CopyAttachedServer interface {
+	Send(*CopyAttachedResponse) error
+	Recv() (*CopyAttachedRequest, error)
+	grpc.ServerStream
+}
+
+type transferServiceCopyAttachedServer struct {
+	grpc.ServerStream
+}
+
+func (x *transferServiceCopyAttachedServer) Send(m *CopyAttachedResponse) error {
+	return x.ServerStream.SendMsg(m)
+}
+
+func (x *transferServiceCopyAttachedServer) Recv() (*CopyAttachedRequest, error) {
+	m := new(CopyAttachedRequest)
+	if err := x.ServerStream.RecvMsg(m); err != nil {
+		return nil, err
+	}
+	return m, nil
+}
+
 var _TransferService_serviceDesc = grpc.ServiceDesc{
 	ServiceName: "outboard.v1.TransferService",
 	HandlerType: (*TransferServiceServer)(nil),
-	Methods:     []grpc.MethodDesc{},
+	Methods: []grpc.MethodDesc{
+		{
+			MethodName: "AttachMemory",
+			Handler:    _TransferService_AttachMemory_Handler,
+		},
+	},
 	Streams: []grpc.StreamDesc{
 		{
 			StreamName:    "Upload",
@@ -196,6 +307,12 @@ var _TransferService_serviceDesc = grpc.ServiceDesc{
 			StreamName:    "Download",
 			Handler:       _TransferService_Download_Handler,
 			ServerStreams: true,
+		},
+		{
+			StreamName:    "CopyAttached",
+			Handler:       _TransferService_CopyAttached_Handler,
+			ServerStreams: true,
+			ClientStreams: true,
 		},
 	},
 	Metadata: "outboard/v1/transfer.proto",
