@@ -1,6 +1,7 @@
 """Published models: against other servers, and with batching against without."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -48,7 +49,7 @@ def serving() -> Iterator[Row]:
             identity[rival], cnn[rival] = (
                 Target(address, pid, model) for model in ("identity", "cnn")
             )
-        large = Trial(identity, (1, 16 << 20), rounds=5, calls=1, clients=0)
+        large = Trial(identity, (1, 16 << 20), rounds=3, calls=1, clients=0)
         sharing = {name: identity[name] for name in (OURS, "Triton")}
         results = {  # The CNN is first, before large messages have grown anyone's heap.
             _REAL: _drive(Trial(cnn, (1, 224, 224, 3), rounds=20, calls=15)),
@@ -74,7 +75,7 @@ def batching() -> Iterator[Row]:
         folder = Path(name)
         _make_models("wide", folder)
         shutil.copy(folder / "wide.pt2", folder / "batched.pt2")
-        (folder / "batched.toml").write_text("max_batch_size = 16\nmax_wait_ms = 5")
+        (folder / "batched.toml").write_text("max_batch_size = 16\nmax_wait_ms = 20")
         with _published("pytorch", folder, "wide") as off:
             targets = {"on": replace(off, model="batched"), "off": off}
             measured = _drive(Trial(targets, (1, 256), rounds=1, calls=1, clients=16))
@@ -111,5 +112,7 @@ def _published(worker: str, folder: Path, model: str) -> Iterator[Target]:
 def _drive(trial: Trial) -> dict[str, Figures]:
     python = servers.ROOT / ".tools/inference-clients/bin/python"
     command = [str(python), "-m", "benchmarks.serving.driver"]
-    answer = subprocess.check_output(command, input=json.dumps(asdict(trial)), text=True)
+    answer = subprocess.check_output(
+        command, input=json.dumps(asdict(trial)), text=True, env=os.environ | servers.ALLOCATOR
+    )
     return {name: Figures(**each) for name, each in json.loads(answer).items()}

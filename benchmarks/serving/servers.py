@@ -17,8 +17,8 @@ import psutil
 ROOT = Path(__file__).parents[2]
 _RIVALS = Path(__file__).parent / "rivals"
 _START_SECONDS = 120
-# What Outboard's processes ask of the allocator, given to every rival too.
-_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
+# What Outboard's processes ask of the allocator, given to every rival and the client too.
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
 _TRITON_CONFIG = """backend: "python"
 input {{ name: "x" data_type: TYPE_FP32 dims: {} }}
 output {{ name: "output" data_type: TYPE_FP32 dims: [-1, -1] }}
@@ -104,7 +104,7 @@ def rival(name: str, folder: Path, cnn: Path) -> Iterator[tuple[str, int]]:
     """Its address and process id."""
     (home := folder / name).mkdir()
     command, variables = RIVALS[name](home, port := _free_port())
-    variables = {**os.environ, **_ALLOCATOR, "BENCHMARK_CNN": str(cnn), **variables}
+    variables = {**os.environ, **ALLOCATOR, "BENCHMARK_CNN": str(cnn), **variables}
     variables["PYTHONPATH"] = os.pathsep.join(
         filter(None, (variables.get("PYTHONPATH"), str(ROOT)))
     )

@@ -64,6 +64,7 @@ def test_leases_spread_and_stay_and_published_models_balance_under_tls(serve, tm
             stack.enter_context(first).tflite.published("sine").run(np.ones((1, 1), "float32"))
         for client in (clients[0], clients[2], clients[4]):
             assert client.tflite.published("sine").statistics()[0].inference_count >= 3
+    assert not any("No match found for server name" in worker.log for worker in workers)
 
 
 def test_a_name_with_several_addresses_spreads_leases_too(serve):

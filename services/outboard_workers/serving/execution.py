@@ -54,8 +54,11 @@ class Executor:
         return [[result[start:end] for result in results] for start, end in pairwise(bounds)]
 
     def _infer(self, inputs: Sequence[Array]) -> Sequence[Array]:
-        with failing_as(ExecutionError, "the model failed"):
+        try:
             results = self._model.infer(inputs)
+        except Exception:
+            with failing_as(ExecutionError, "the model failed"):  # Too slow to enter every time.
+                raise
         if len(results) != len(self._names):  # Some models learn their outputs only by running.
             self._names = [spec.name for spec in self._model.outputs]
         return results

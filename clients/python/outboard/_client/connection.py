@@ -100,7 +100,8 @@ class Endpoint:
     def replica(self, address: str) -> "Endpoint":
         """One replica behind this address. All share the certificate of the name in front."""
         dialled = re.sub(r"^dns:(//[^/]*/)?|^ipv[46]:", "", self.address).partition(",")[0]
-        return replace(self, address=address, authority=dialled if self.tls else "")
+        host = re.sub(r":\d+$", "", dialled)
+        return replace(self, address=address, authority=host if self.tls else "")
 
 
 class Connection:

@@ -18,6 +18,7 @@ from outboard import wire
 from outboard._client.connection import WINDOW
 from outboard.errors import InvalidArgumentError, PermissionDeniedError, UnsupportedError
 from outboard.v1.transfer_pb2 import AttachMemoryRequest
+from outboard.v1.worker_pb2 import GetInfoRequest
 
 SLOT_BYTES = 4 << 20
 # The host has no room, or the worker is elsewhere, or will not.
@@ -51,11 +52,12 @@ class Staging:
 
 def _attach(call: Callable[[Message], object]) -> mmap.mmap:
     path = Path(wire.SHARED_MEMORY_FOLDER, wire.UPLOAD_KEY_PREFIX + secrets.token_hex(16))
+    call(GetInfoRequest())  # While this waits its turn, there is no name for a crash to leave.
     descriptor = os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
     try:
-        call(AttachMemoryRequest(key=path.name))
         # Reserved now, or a full /dev/shm would kill the application with SIGBUS.
         os.posix_fallocate(descriptor, 0, WINDOW * SLOT_BYTES)
+        call(AttachMemoryRequest(key=path.name))
         return mmap.mmap(descriptor, WINDOW * SLOT_BYTES)
     finally:
         path.unlink()  # With no name, it goes when both processes have.

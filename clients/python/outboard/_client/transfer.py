@@ -105,7 +105,8 @@ def _upload_through(memory: mmap.mmap, lease: Lease, spec: TensorSpec, data: mem
         pieces = (data[start : start + SLOT_BYTES] for start in range(0, len(data), SLOT_BYTES))
         for piece in _reported(pieces, len(data), _progress.get()):
             offset = position % len(memory)
-            memory[offset : offset + len(piece)] = piece
+            slot = np.frombuffer(memory, np.uint8, len(piece), offset)
+            np.copyto(slot, np.frombuffer(piece, np.uint8))  # Unlike mmap, it frees the GIL.
             yield CopyAttachedRequest(
                 tensor=handle, position=position, offset=offset, size=len(piece)
             )

@@ -1,7 +1,6 @@
 """What the ``outboard caffe`` commands share."""
 
 import functools
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ import click
 from outboard.caffe import Net
 from outboard.cli import display
 from outboard.cli.connecting import client_for
+from outboard.cli.data import named_shape
 from outboard.cli.paths import EXISTING_FILE, NEW_FILE
 
 
@@ -30,13 +30,6 @@ class NetFiles:
             yield net
 
 
-def _input_shape(text: str) -> tuple[str, list[int]]:
-    name, _, dims = text.rpartition("=")
-    if not (name and re.fullmatch(r"[0-9]{1,12}( *[,x] *[0-9]{1,12})*", dims)):
-        raise click.BadParameter(f"{text!r} should look like data=1,3,224,224")
-    return name, [int(size) for size in re.split("[,x]", dims)]
-
-
 def takes_net(command: Callable[..., None]) -> Callable[..., None]:
     """Gives a command its first argument: the NetFiles that the command line names."""
 
@@ -45,7 +38,7 @@ def takes_net(command: Callable[..., None]) -> Callable[..., None]:
     @click.option(
         "--input-shape",
         "input_shapes",
-        type=_input_shape,
+        type=named_shape,
         multiple=True,
         metavar="NAME=DIMS",
         help="Such as data=1,3,224,224.",

@@ -1,11 +1,13 @@
 """Reads a model's inputs from the command line, and writes its outputs."""
 
 import json
+import re
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import click
 import numpy as np
 
 from outboard._client.files import reading, replacing
@@ -94,3 +96,10 @@ def _is_file(text: str) -> bool:
         return Path(text).exists()
     except OSError:  # Too long for a name.
         return False
+
+
+def named_shape(text: str) -> tuple[str, list[int]]:
+    name, _, dims = text.rpartition("=")
+    if not (name and re.fullmatch(r"[0-9]{1,12}( *[,x] *[0-9]{1,12})*", dims)):
+        raise click.BadParameter(f"{text!r} should look like data=1,3,224,224")
+    return name, [int(size) for size in re.split("[,x]", dims)]

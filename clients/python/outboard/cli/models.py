@@ -39,7 +39,9 @@ def inspect(file: Path, weights: Path | None, as_json: bool) -> None:
     if weights:
         raise click.UsageError("--weights goes only with a Caffe net")
     with client_for(worker) as client:
-        model = _load(client, worker, file)
+        # Describing a graph does not need the devices that it was pinned to.
+        options = {"clear_devices": True} if worker == "tensorflow" else {}
+        model = _load(client, worker, file, **options)
     if as_json:
         fields = {name: value for name, value in vars(model).items() if not name.startswith("_")}
         display.print_json({"worker": worker, **fields})
@@ -58,6 +60,7 @@ def inspect(file: Path, weights: Path | None, as_json: bool) -> None:
 @click.option("--blob", "blobs", multiple=True, help="A blob of a Caffe net, to return.")
 @click.option("--signature", default="", help="The signature of a SavedModel or TFLite model.")
 @click.option("--device", default="", help="Such as cuda:0 for PyTorch, or GPU:0 for a SavedModel.")
+@click.option("--clear-devices", is_flag=True, help="Ignore the devices in a TensorFlow graph.")
 @click.option("--resize", is_flag=True, help="Let a TFLite model take any shapes.")
 @click.option(
     "--real", is_flag=True, help="Quantize a TFLite model's inputs, and dequantize its outputs."
@@ -71,6 +74,7 @@ def run(
     blobs: tuple[str, ...],
     signature: str,
     device: str,
+    clear_devices: bool,
     resize: bool,
     real: bool,
     output: Path | None,
@@ -83,13 +87,14 @@ def run(
         ("--blob", blobs, worker == "caffe"),
         ("--signature", signature, worker in ("tensorflow", "tflite")),
         ("--device", device, worker in ("pytorch", "tensorflow")),
+        ("--clear-devices", clear_devices, worker == "tensorflow"),
         ("--resize", resize, worker == "tflite"),
         ("--real", real, worker == "tflite"),
     ):
         if given and not fits:
             raise click.UsageError(f"{flag} is not for a {worker} model")
     with client_for(worker) as client:
-        options = {"device": device, "weights": weights}
+        options = {"device": device, "weights": weights, "clear_devices": clear_devices}
         model = _load(client, worker, file, **{k: v for k, v in options.items() if v})
         arrays = data.read_inputs(inputs, _input_names(model, signature))
         with display.working("Running"):
@@ -155,7 +160,7 @@ def _show_pytorch(model: pytorch.Model) -> None:
 
 def _show_tensorflow(model: tensorflow.Model) -> None:
     for name, signature in model.signatures.items():
-        display.say(f"SavedModel signature {name}", "bold")
+        display.say(f"{model.format} signature {name}", "bold")
         display.signature_table(signature.inputs, signature.outputs)
 
 

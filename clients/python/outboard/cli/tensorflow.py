@@ -1,6 +1,5 @@
 """``outboard tensorflow``."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -23,13 +22,6 @@ _signature_option = click.option("--signature", default="", help="The default: s
 _clear_devices_option = click.option(
     "--clear-devices", is_flag=True, help="Ignore the devices that the graph pins its ops to."
 )
-
-
-def _named_shape(text: str) -> tuple[str, list[int]]:
-    name, _, sizes = text.rpartition("=")
-    if not (name and re.fullmatch(r"[0-9]{1,9}([,x][0-9]{1,9})*", sizes)):
-        raise click.BadParameter(f"{text!r} is not like image=1,224,224,3")
-    return name, [int(size) for size in re.split("[,x]", sizes)]
 
 
 @click.group()
@@ -91,7 +83,7 @@ def placement(
 @click.option(
     "--input-shape",
     "shapes",
-    type=_named_shape,
+    type=data.named_shape,
     multiple=True,
     metavar="NAME=1,28,28",
     help="Fix an input's free sizes.",

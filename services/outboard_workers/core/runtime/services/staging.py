@@ -1,8 +1,9 @@
 """TransferService's uploads through a client's shared memory.
 
-The memory is read with system calls and never mapped, so shrinking it is only an error.
+A client that shrinks it in the middle of a copy crashes its own lease, and nothing else.
 """
 
+import mmap
 import os
 
 import numpy as np
@@ -16,20 +17,23 @@ from outboard_workers.core.runtime.operations import operation
 from outboard_workers.core.runtime.residents import ResidentTensor
 from outboard_workers.core.shared_memory import open_object
 
-#: The descriptor of the attached object, if there is one.
-_attached: list[int] = []
+_attached: mmap.mmap | None = None
 
 
 @operation
 def attach(request: pb.AttachMemoryRequest, context: Context) -> pb.AttachMemoryResponse:
+    global _attached
     if not request.key.lstrip("/").startswith(wire.UPLOAD_KEY_PREFIX):
         raise InvalidArgumentError(f"the key must start with {wire.UPLOAD_KEY_PREFIX!r}")
     if not context.limits.shares_memory:
         raise PermissionDeniedError("shared memory is off; start the worker with --shared-memory")
     descriptor = open_object(request.key, os.O_RDONLY)
-    while _attached:
-        os.close(_attached.pop())
-    _attached.append(descriptor)
+    try:
+        _attached = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+    except (OSError, ValueError) as error:
+        raise InvalidArgumentError(f"cannot map {request.key!r}: {error}") from None
+    finally:
+        os.close(descriptor)
     return pb.AttachMemoryResponse()
 
 
@@ -37,16 +41,15 @@ def attach(request: pb.AttachMemoryRequest, context: Context) -> pb.AttachMemory
 def copy(request: pb.CopyAttachedRequest, context: Context) -> pb.CopyAttachedResponse:
     if not _attached:
         raise InvalidArgumentError("no memory is attached; call AttachMemory first")
-    (descriptor,) = _attached
     memory = _own_bytes(context.handles.get(request.tensor, ResidentTensor))
     target = memory[request.position : request.position + request.size]
     if len(target) < request.size:
         raise InvalidArgumentError(
             f"the range does not lie within the tensor's {len(memory)} bytes"
         )
-    fits = request.offset + request.size <= os.fstat(descriptor).st_size
-    if not fits or os.preadv(descriptor, [target], request.offset) < request.size:
+    if (end := request.offset + request.size) > min(len(_attached), _attached.size()):
         raise InvalidArgumentError("the range does not lie within the attached memory")
+    target[:] = memoryview(_attached)[request.offset : end]
     return pb.CopyAttachedResponse()
 
 
