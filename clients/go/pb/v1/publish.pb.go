@@ -281,7 +281,7 @@ type PublishResponse struct {
 	sizeCache     protoimpl.SizeCache
 	unknownFields protoimpl.UnknownFields
 
-	// One more than the name's highest so far.
+	// One more than the newest that the name was serving.
 	Version uint64 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
 	// What requests must send.
 	Inputs []*TensorSpec `protobuf:"bytes,2,rep,name=inputs,proto3" json:"inputs,omitempty"`

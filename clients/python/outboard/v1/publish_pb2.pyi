@@ -157,7 +157,7 @@ class PublishResponse(google.protobuf.message.Message):
     INPUTS_FIELD_NUMBER: builtins.int
     OUTPUTS_FIELD_NUMBER: builtins.int
     version: builtins.int
-    """One more than the name's highest so far."""
+    """One more than the newest that the name was serving."""
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.TensorSpec]:
         """What requests must send."""
