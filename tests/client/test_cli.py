@@ -90,7 +90,7 @@ def test_a_command_starts_its_own_worker(examples):
     [
         (["inspect", "absent"], "No such file"),
         (["inspect", "disc.npy"], "is not a PyTorch model"),
-        (["inspect", "."], "no saved_model.pb"),
+        (["inspect", "edges/variables"], "no saved_model.pb"),
         (["run", "classifier.pt2"], "no tensor is given for 'points'"),
         (["run", "classifier.pt2", "disc.npy"], "must have shape [any, 2]"),
         (["run", "classifier.pt2", "deploy.prototxt"], "not .npy, .npz or JSON"),
