@@ -38,6 +38,11 @@ class Echo(nn.Module):
         return x
 
 
+class Positive(nn.Module):
+    def forward(self, x):
+        return x[x.sqrt().isfinite()], torch.arange(3)[x.long().abs()]
+
+
 class Total(nn.Module):
     def forward(self, x):
         return x.sum(0, keepdim=True).expand(2 * x.shape[0], -1)
@@ -56,6 +61,7 @@ def worker(tmp_path_factory):
     (folder / "total.toml").write_text("max_batch_size = 2\nmax_wait_ms = 60_000")
     (folder / "training.pt2").write_bytes(exported(nn.Dropout().train(), torch.ones(2)))
     with warnings.catch_warnings(action="ignore"):
+        torch.jit.save(torch.jit.script(Positive()), folder / "positive.pt")
         for name in ("echo", "typed_echo"):
             torch.jit.save(torch.jit.script(Echo()), folder / f"{name}.pt")
     (folder / "typed_echo.toml").write_text('inputs.x = {dtype = "int16", shape = [-1, 2]}')
@@ -203,6 +209,19 @@ def test_unknown_fields_are_passed_over_and_damage_is_refused(raw):
     for damaged in (whole[:-1], whole + b"\x3a", whole + b"\x1a\x01\xff", b"\xff" * 9):
         with refused("INVALID_ARGUMENT", "does not parse"):
             call(damaged, metadata=raw.metadata())
+
+
+def test_requests_of_one_shape_get_their_own_answers_whatever_came_before(worker):
+    with worker.connect() as ob:
+        model = ob.pytorch.published("positive")
+        for x in ([1, 2], [2, 1], [-1, 2], [1, -2], [-1, -1], [9, 9], [0, 1], [0, 1]):
+            if 9 in x:
+                with fails("EXECUTION_FAILED"):
+                    model.run(np.float32(x))
+                continue
+            kept, sizes = model.run(np.float32(x)).values()
+            assert (kept.tolist(), sizes.tolist()) == ([v for v in x if v >= 0], list(map(abs, x)))
+            assert list(model.run(np.float32(x), outputs=["output_1"])) == ["output_1"]
 
 
 def test_settings_and_warming_fill_in_what_torchscript_leaves_out(worker):

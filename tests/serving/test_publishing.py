@@ -70,8 +70,10 @@ def test_an_exported_models_guards_still_hold(ob, name):
             return a + b
 
     model = ob.pytorch.load(exported(Add(), torch.ones(3), torch.ones(3))).publish(name)
-    with fails("EXECUTION_FAILED", "Guard failed"):
-        model.run({"a": np.ones(3, "float32"), "b": np.ones(1, "float32")})
+    for _ in range(2):
+        assert model.run({"a": np.ones(3, "float32"), "b": np.ones(3, "float32")})["output"][0] == 2
+        with fails("EXECUTION_FAILED", "Guard failed"):
+            model.run({"a": np.ones(3, "float32"), "b": np.ones(1, "float32")})
 
 
 def test_tflite(ob, name):

@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import numpy as np
 import torch
 
 from outboard.errors import UnsupportedError
@@ -16,6 +17,7 @@ from outboard.wire.tensors import (
     numpy_dtype,
 )
 
+_COMMON = frozenset(map(np.dtype, ("float32", "float64", "int32", "int64", "uint8")))
 # torch converts only NumPy's own types. Those of ml_dtypes cross as integers of the same width.
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
@@ -45,6 +47,8 @@ def spec_of(name: str, tensor: torch.Tensor) -> TensorSpec:
 
 
 def to_torch(array: Array) -> torch.Tensor:
+    if array.dtype in _COMMON and array.flags.writeable:
+        return torch.from_numpy(array)
     dtype = torch_dtype(dtype_code(array.dtype))
     if not array.flags.writeable:
         array = array.copy()
@@ -54,6 +58,13 @@ def to_torch(array: Array) -> torch.Tensor:
 
 
 def to_numpy(tensor: torch.Tensor) -> Array:
+    try:
+        return tensor.numpy()
+    except (
+        TypeError,
+        RuntimeError,
+    ):  # It is sparse, on a GPU, has a history, or is of a rare type.
+        pass
     if tensor.layout != torch.strided:
         tensor = tensor.to_dense()
     dtype = numpy_dtype(code_of(tensor.dtype))

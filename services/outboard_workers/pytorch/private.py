@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes as without_modes
 
 __all__ = ["FakeTensorMode", "TorchDispatchMode", "without_modes"]
 
+_REMEMBERED_SHAPES = 1024
 _LAZILY_IMPORTED = (
     "sympy.tensor.tensor",
     "torch._dynamo",
@@ -51,3 +52,19 @@ def unwrap_guards(module: torch.nn.Module) -> None:
     """
     if guards := getattr(module, "_guards_fn", None):
         guards.forward = inspect.unwrap(guards.forward)
+
+
+def remember_guards(module: torch.nn.Module) -> None:
+    """Check each set of input shapes once. Only for a module that will not be traced or saved."""
+    if not (guards := getattr(module, "_guards_fn", None)):
+        return
+    passed: set[tuple[Any, ...]] = set()
+
+    def check(*inputs: Any) -> None:
+        key = tuple([getattr(each, "shape", each) for each in inputs])
+        if key not in passed:
+            guards(*inputs)
+            if len(passed) < _REMEMBERED_SHAPES:
+                passed.add(key)
+
+    vars(module)["_guards_fn"] = check

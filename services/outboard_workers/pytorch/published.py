@@ -10,7 +10,7 @@ from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.handles import Held
 from outboard_workers.core.runtime.servable import Servable, only_file
-from outboard_workers.pytorch import SPEC, loading
+from outboard_workers.pytorch import SPEC, loading, private
 from outboard_workers.pytorch.arrays import to_numpy, to_torch
 from outboard_workers.pytorch.devices import CPU, find_device
 from outboard_workers.pytorch.graphs import Graph
@@ -47,6 +47,7 @@ def open_model(folder: Path, device: str, threads: int) -> Servable:
     graphs = loading.load(file, place, under_autocast=False, make_room=lambda _: None)
     if False not in graphs:
         raise InvalidModelError(_TRAIN_ONLY)
+    private.remember_guards(graphs[False].module)
     torch.set_grad_enabled(False)  # The process does nothing else.
     return Published(graphs[False], place)
 

@@ -17,7 +17,7 @@ from outboard_workers.core.link import Link
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.handles import Held
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.serving import manifest
+from outboard_workers.serving import regions
 from outboard_workers.serving.execution import Executor
 from outboard_workers.serving.warming import warm
 
@@ -48,7 +48,7 @@ def load(argument: bytes, context: Context, front: Link) -> bytes:
 
 
 def infer(argument: bytes, _: Context, __: Link) -> bytes:
-    return manifest.pack(_executor.run(manifest.unpack(argument)))
+    return _executor.run(argument)
 
 
 def rest(_: bytes, __: Context, front: Link) -> bytes:
@@ -56,6 +56,7 @@ def rest(_: bytes, __: Context, front: Link) -> bytes:
     assert front.workspace
     if sys.platform == "linux":
         front.workspace.madvise(mmap.MADV_REMOVE)
+    regions.forget_mappings()
     allocator.trim()
     return b""
 

@@ -2,22 +2,35 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from outboard import wire
 from outboard.errors import ExecutionError, InvalidArgumentError, LimitExceededError
+from outboard.v1.tensor_pb2 import DATA_TYPE_STRING
 from outboard.wire import tensors
 from outboard.wire.sizes import format_size
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.inputs import choose
 from outboard_workers.core.runtime.operations import as_outboard_error, failing_as
 from outboard_workers.core.runtime.servable import Servable
-from outboard_workers.serving import regions
+from outboard_workers.serving import manifest, regions
 from outboard_workers.serving.manifest import Manifest, Part, Place, Placed, after
 
 # Room in a response for all but its elements.
 _MAX_OUTPUT_BYTES = wire.MAX_MESSAGE_BYTES - (1 << 20)
+_ROUTINES = 64
+
+
+class _Routine(NamedTuple):
+    """All that a lone request of numbers needs, when one of the same shapes has come before."""
+
+    #: Views of the workspace, as are the outputs, each of which has its position in the results.
+    inputs: list[Array]
+    expected: list[tuple[object, tuple[int, ...]]]
+    outputs: list[tuple[int, Array]]
+    answer: bytes
 
 
 class Executor:
@@ -27,11 +40,47 @@ class Executor:
         self._names = [spec.name for spec in model.outputs]
         #: Outputs go after the inputs, since an output may be a view of one.
         self._free = 0
+        self._routines: dict[bytes, _Routine] = {}
 
-    def run(self, batch: Manifest) -> Manifest:
+    def run(self, packed: bytes) -> bytes:
+        """From a manifest to that of its answer."""
+        results = None
+        if known := self._routines.get(packed):
+            try:
+                results = self._infer(known.inputs)
+            except Exception as error:
+                return manifest.pack((_failure(error),))
+            if [(each.dtype, each.shape) for each in results] == known.expected:
+                for position, destination in known.outputs:
+                    destination[...] = results[position]
+                return known.answer
+        batch = manifest.unpack(packed)
         places = (each.place for part in batch for each in part.inputs)
         self._free = max((after(at) for at in places if at and not at.key), default=0)
-        return tuple(self._run_or_halve(batch))
+        if len(batch) > 1:
+            return manifest.pack(tuple(self._run_or_halve(batch)))
+        try:
+            results = self._run_together(batch)[0] if results is None else results
+        except Exception as error:
+            return manifest.pack((_failure(error),))
+        answer = self._answer(batch[0], results)
+        self._learn(packed, batch[0], results, answer)
+        return manifest.pack((answer,))
+
+    def _learn(self, packed: bytes, request: Part, results: Sequence[Array], answer: Part) -> None:
+        placed = (*request.inputs, *answer.outputs)
+        if answer.error or any(
+            e.dtype == DATA_TYPE_STRING or (e.place and e.place.key) for e in placed
+        ):
+            return
+        if len(self._routines) >= _ROUTINES:
+            self._routines.clear()
+        self._routines[packed] = _Routine(
+            inputs=list(map(self._read, request.inputs)),
+            expected=[(each.dtype, each.shape) for each in results],
+            outputs=[(self._names.index(each.name), self._read(each)) for each in answer.outputs],
+            answer=manifest.pack((answer,)),
+        )
 
     def _run_or_halve(self, batch: Manifest) -> list[Part]:
         try:

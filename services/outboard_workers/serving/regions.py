@@ -1,7 +1,7 @@
 """Clients' shared memory.
 
 The front only checks a region's bounds, and never maps it, so no client can crash it by shrinking
-one. An instance opens the object afresh for each tensor, so it holds on to nothing.
+one. An instance checks the object again for each tensor, and lets go of it when it rests.
 """
 
 import mmap
@@ -9,12 +9,14 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import NamedTuple
 
 from outboard.errors import (
     AlreadyExistsError,
     InvalidArgumentError,
     LimitExceededError,
+    OutOfSpaceError,
     PermissionDeniedError,
 )
 from outboard.inference.v1 import inference_pb2 as pb
@@ -90,20 +92,34 @@ class Regions:
 def read(place: Place) -> Bytes:
     """A private view, so a model that writes to its input leaves the client's as it was."""
     with _opened(place) as descriptor:
-        if not place.size:
-            return b""
-        skipped = place.offset % mmap.ALLOCATIONGRANULARITY
-        length, start = skipped + place.size, place.offset - skipped
-        return memoryview(mmap.mmap(descriptor, length, access=mmap.ACCESS_COPY, offset=start))[
-            skipped:
-        ]
+        return _map(descriptor, place, mmap.ACCESS_COPY) if place.size else b""
 
 
 def write(place: Place, data: memoryview) -> None:
+    with _opened(place):
+        if data:
+            _mapped_for_writing(place)[: len(data)] = data
+
+
+def forget_mappings() -> None:
+    _mapped_for_writing.cache_clear()
+
+
+@lru_cache(32)
+def _mapped_for_writing(place: Place) -> memoryview:
+    """Kept, because faulting its pages in again would take longer than filling them."""
     with _opened(place) as descriptor:
-        written = 0
-        while written < len(data):
-            written += os.pwrite(descriptor, data[written:], place.offset + written)
+        try:
+            os.posix_fallocate(descriptor, place.offset, place.size)  # Or a full host is a SIGBUS.
+        except OSError as error:
+            raise OutOfSpaceError(f"{place.key!r} cannot be filled: {error.strerror}") from None
+        return _map(descriptor, place, mmap.ACCESS_WRITE)
+
+
+def _map(descriptor: int, place: Place, access: int) -> memoryview:
+    skipped = place.offset % mmap.ALLOCATIONGRANULARITY
+    length, start = skipped + place.size, place.offset - skipped
+    return memoryview(mmap.mmap(descriptor, length, access=access, offset=start))[skipped:]
 
 
 @contextmanager
