@@ -20,7 +20,14 @@ from outboard.v1 import (
 from outboard.wire.methods import Method, methods_in
 
 _CORE_PROTOS = (batch_pb2, device_pb2, handle_pb2, lease_pb2, tensor_pb2, transfer_pb2, worker_pb2)
-_CORE_REQUIRES = ("google.rpc", "grpc_health", "grpc_reflection", "ml_dtypes", "psutil")
+_CORE_REQUIRES = (
+    "google.rpc",
+    "grpc_health",
+    "grpc_reflection",
+    "ml_dtypes",
+    "prometheus_client",
+    "psutil",
+)
 
 #: Served by the front itself. Every other method runs in a runtime process.
 FRONT_REQUESTS = frozenset(
