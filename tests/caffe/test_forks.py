@@ -41,6 +41,7 @@ def test_activations(agrees):
     )
     agrees(X + layer("Swish", "beta: 2"), lambda x: x / (1 + np.exp(-2 * x)))
     agrees(X + layer("Clip", "min: -0.5 max: 0.25"), lambda x: np.clip(x, -0.5, 0.25))
+    agrees(X + layer("Clip", "min: 0.5 max: 0.25"), lambda x: np.full_like(x, 0.5))
     agrees(X + layer("Dropout", "dropout_ratio: 0.25 scale_train: false"), lambda x: 0.75 * x)
 
 
@@ -110,6 +111,8 @@ def interpolated(x, sizes):
         ("shrink_factor: 2", slice(None), lambda n: (n - 1) // 2 + 1),
         ("shrink_factor: 2 zoom_factor: 4", slice(None), lambda n: (n - 1) // 2 * 4 + 1),
         ("height: 1 width: 1", slice(None), lambda n: 1),
+        ("height: 3 width: 3 zoom_factor: 2", slice(None), lambda n: 2 * n - 1),
+        ("height: 3 width: 3 zoom_factor: 2 shrink_factor: 4", slice(None), lambda n: 3),
         ("zoom_factor: 2 pad_beg: -1 pad_end: -1", slice(1, -1), lambda n: 2 * n - 1),
     ],
 )
@@ -124,6 +127,8 @@ def test_interp(agrees, settings, crop, size):
 def test_interp_to_the_size_of_another_blob(agrees):
     text = X + inputs(z=(1, 1, 9, 3)) + layer("Interp", "", "x z>y")
     agrees(text, lambda x, z: interpolated(x, z.shape[2:]), {}, {"z": (1, 1, 2, 11)})
+    text = X + inputs(z=(1, 1, 9, 3)) + layer("Interp", "height: 2 width: 7", "x z>y")
+    agrees(text, lambda x, z: interpolated(x, (2, 7)))
 
 
 def test_roi_pooling(agrees):

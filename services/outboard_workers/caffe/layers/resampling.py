@@ -27,15 +27,19 @@ class Interp(LayerType):
     bottoms = range(1, 3)
 
     def top_sizes(self, cropped: Sequence[Any], reference: Sequence[Any]) -> Sequence[Any]:
+        """As in DeepLab 2, one factor comes before height and width, those before both factors,
+        and all before a second bottom. Other forks refuse to be given several.
+        """
         settings, has = self.settings, self.settings.HasField
-        scaled = has("zoom_factor") or has("shrink_factor")
-        explicit = has("height") and has("width")
-        require(
-            scaled + explicit + bool(reference) == 1,
-            "it needs one of zoom_factor or shrink_factor, height with width, or a second bottom",
-        )
-        if not scaled:
-            return reference or (settings.height, settings.width)
+        factors = has("zoom_factor") + has("shrink_factor")
+        if has("height") and has("width") and factors != 1:
+            return settings.height, settings.width
+        if not factors:
+            require(
+                reference,
+                "it needs zoom_factor or shrink_factor, height with width, or a second bottom",
+            )
+            return reference
         zoom, shrink = settings.zoom_factor, settings.shrink_factor
         require(min(zoom, shrink) >= 1, "zoom_factor and shrink_factor must be positive")
         return [(size - 1) // shrink * zoom + 1 for size in cropped]
