@@ -62,7 +62,10 @@ class Dropout(Activation):
     def apply(self, x: Value) -> Value:
         if not self.testing:
             raise NotConvertibleError("it is random in the TRAIN phase; load the net for TEST")
-        return x if self.settings.scale_train else x * float(1 - self.settings.dropout_ratio)
+        ratio = float(self.settings.dropout_ratio)
+        # The node does nothing in inference. It is there for whoever trains the file.
+        y = x.op("Dropout", ratio) if 0 < ratio < 1 else x
+        return y if self.settings.scale_train else y * (1 - ratio)
 
     def flops(self, bottoms: Bottoms, shapes: Shapes) -> int:
         return 0 if self.testing and self.settings.scale_train else super().flops(bottoms, shapes)

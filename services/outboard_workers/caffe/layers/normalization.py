@@ -53,6 +53,12 @@ class BatchNorm(LayerType):
     def eps(self) -> float:
         return float(max(self.settings.eps, _NVCAFFE_MIN_EPS) if self.fused else self.settings.eps)
 
+    @property
+    def momentum(self) -> float:
+        """What training leaves of the statistics at each step. 1: it applies them as they are."""
+        frozen = self.settings.use_global_stats and not self.fused
+        return 1.0 if frozen else float(self.settings.moving_average_fraction)
+
     def statistics(self, arrays: Sequence[Array]) -> tuple[Array, Array]:
         """The mean and the variance that it applies. A factor of 0 makes both 0."""
         factor = np.float32(1) if self.fused else arrays[2][0]
@@ -90,7 +96,15 @@ class BatchNorm(LayerType):
         else:
             scale, bias = (site.graph.constant(np.full_like(arrays[0], n)) for n in (1, 0))
         mean, variance = (site.param(*each) for each in enumerate(self.statistics(arrays)))
-        return x.op("BatchNormalization", scale, bias, mean, variance, epsilon=self.eps)
+        return x.op(
+            "BatchNormalization",
+            scale,
+            bias,
+            mean,
+            variance,
+            epsilon=self.eps,
+            momentum=self.momentum,
+        )
 
     def flops(self, bottoms: Bottoms, shapes: Shapes) -> int:
         return math.prod(bottoms[0]) * (2 if self.use_global_stats else 5)
