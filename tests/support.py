@@ -25,6 +25,9 @@ ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 COMMAND = [sys.executable, "-P", "-m", "outboard"]
 STRICT = bool(os.getenv("OUTBOARD_TESTS_STRICT"))
+#: Tests of faults, load and bad input are brief unless ``make soak`` sets this.
+SOAK = bool(os.getenv("OUTBOARD_SOAK"))
+SEED = int(os.getenv("OUTBOARD_SEED", "0"))
 
 
 def lacking(what):

@@ -19,6 +19,7 @@ from outboard._client.published import Published
 from outboard._client.resource import Resource, Scope
 from outboard._client.tensor import Comparison, Tensor
 from outboard._client.transfer import transfer_progress
+from outboard._client.verification import Verification
 from outboard._client.worker import Worker
 from outboard._version import __version__
 from outboard.errors import OutboardError
@@ -39,6 +40,7 @@ __all__ = [
     "Step",
     "Tensor",
     "Tls",
+    "Verification",
     "Worker",
     "__version__",
     "aio",

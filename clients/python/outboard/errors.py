@@ -70,6 +70,12 @@ class InvalidCheckpointError(OutboardError):
     reason, code = "INVALID_CHECKPOINT", StatusCode.INVALID_ARGUMENT
 
 
+class ConversionDivergedError(OutboardError):
+    """The converted model's outputs are too far from its source's, so it was not kept."""
+
+    reason, code = "CONVERSION_DIVERGED", StatusCode.FAILED_PRECONDITION
+
+
 class UnsupportedError(OutboardError):
     """The worker does not offer this method, type or op."""
 

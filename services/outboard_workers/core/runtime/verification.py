@@ -1,0 +1,168 @@
+"""Holds a converted model to its source, by running both on the same inputs."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from outboard.errors import (
+    ConversionDivergedError,
+    ExecutionError,
+    InvalidArgumentError,
+    UnsupportedError,
+)
+from outboard.v1.tensor_pb2 import Tensor, TensorSpec
+from outboard.v1.verification_pb2 import OutputDifference, Verification, VerifyOptions
+from outboard.wire.tensors import Array
+from outboard_workers.core.runtime.context import Context
+from outboard_workers.core.runtime.inputs import bind_inputs
+from outboard_workers.core.runtime.inventing import plausible_inputs
+from outboard_workers.core.runtime.operations import failing_as
+
+Values: TypeAlias = Mapping[str, Array]
+Run: TypeAlias = Callable[[Values], Values]
+#: For one sample, each layer's name, its value in the source, and its converted value, in order.
+Layers: TypeAlias = Callable[[Values], Iterable[tuple[str, Array, Array]]]
+
+TOLERANCE = 1e-4
+
+
+class Verifier:
+    """Made before a conversion starts, so that a wrong sample costs no work."""
+
+    def __init__(
+        self,
+        options: VerifyOptions,
+        inputs: Sequence[TensorSpec],
+        context: Context,
+        *,
+        tolerance: float = TOLERANCE,
+        bind: Callable[[Sequence[Tensor]], Values] | None = None,
+    ) -> None:
+        """``tolerance`` is the default. ``bind`` is for inputs that have aliases or defaults."""
+        self.tolerance = options.tolerance if options.HasField("tolerance") else tolerance
+        if not self.tolerance >= 0:
+            raise InvalidArgumentError(f"the tolerance must be 0 or more, not {self.tolerance}")
+        self._inputs, self._context, self._skip = inputs, context, options.skip
+        #: The caller's.
+        self.samples = [(bind or self._bind)(sample.inputs) for sample in options.samples]
+
+    def _bind(self, given: Sequence[Tensor]) -> Values:
+        arrays = bind_inputs(self._inputs, given, self._context)
+        return {spec.name: array for spec, array in zip(self._inputs, arrays, strict=True)}
+
+    def check(self, source: Run, converted: Run, layers: Layers) -> Verification:
+        """Compares the outputs that ``source`` gives. ``layers`` runs only if they diverge."""
+        if self._skip:
+            return Verification(not_verified="verification was skipped")
+        try:
+            truths = list(self._truths(source))
+        except (ExecutionError, UnsupportedError) as error:
+            if self.samples:
+                raise
+            return Verification(not_verified=f"on made-up inputs, {error.message}; give samples")
+        results = []
+        for sample, _ in truths:
+            self._context.check_cancelled()
+            results.append(_run(converted, sample, "the converted model failed"))
+        outputs = [
+            compare(name, [truth[name] for _, truth in truths], [each[name] for each in results])
+            for name in truths[0][1]
+        ]
+        worst = max(outputs, key=lambda output: output.difference, default=OutputDifference())
+        if worst.difference > self.tolerance:
+            gaps = [
+                compare("", [truth[worst.name]], [result[worst.name]]).max_absolute
+                for (_, truth), result in zip(truths, results, strict=True)
+            ]
+            raise self._divergence(worst, layers, truths[int(np.argmax(gaps))][0])
+        return Verification(
+            difference=worst.difference,
+            tolerance=self.tolerance,
+            outputs=outputs,
+            samples=len(self.samples),
+        )
+
+    def _truths(self, source: Run) -> Iterator[tuple[Values, Values]]:
+        for sample in self.samples:
+            self._context.check_cancelled()
+            yield sample, _run(source, sample, "the source model failed")
+        if not self.samples:
+            yield self._made_up_truth(source)
+
+    def _made_up_truth(self, source: Run) -> tuple[Values, Values]:
+        failure = ExecutionError("none could be made small enough")
+        for sample in plausible_inputs(self._inputs):
+            self._context.check_cancelled()
+            try:
+                truth = _run(source, sample, "the source model failed")
+            except ExecutionError as error:
+                failure = error
+                continue
+            if not any(map(_has_nan, truth.values())):  # NaNs would agree, whatever made them.
+                return sample, truth
+            failure = ExecutionError("the source model gave NaN")
+        raise failure
+
+    def _divergence(
+        self, output: OutputDifference, layers: Layers, sample: Values
+    ) -> ConversionDivergedError:
+        message = (
+            f"the converted model's output {output.name!r} differs from the source's by "
+            f"{output.difference:.3g} of its largest value, past the tolerance {self.tolerance:g}"
+        )
+        metadata = {"output": output.name, "difference": repr(output.difference)}
+        try:
+            with failing_as(ExecutionError, "its layers could not be compared"):
+                gaps = ((n, compare(n, [a], [b]).difference) for n, a, b in layers(sample))
+                first = next((each for each in gaps if each[1] > self.tolerance), None)
+        except (ExecutionError, UnsupportedError) as error:
+            return ConversionDivergedError(f"{message}; {error.message}", metadata)
+        layer, difference = first or (output.name, output.difference)
+        return ConversionDivergedError(
+            f"{message}; the first layer to diverge is {layer!r}, by {difference:.3g}. "
+            "Give real samples, or a larger tolerance to accept it",
+            {**metadata, "layer": layer},
+        )
+
+
+def compare(name: str, wanted: Sequence[Array], got: Sequence[Array]) -> OutputDifference:
+    """One output, over several samples."""
+    if [np.shape(each) for each in wanted] != [np.shape(each) for each in got]:
+        far = math.inf
+        return OutputDifference(
+            name=name, difference=far, max_absolute=far, mean_absolute=far, relative=far
+        )
+    truth, result = (np.concatenate([np.ravel(each) for each in side]) for side in (wanted, got))
+    if truth.dtype.kind in "OSU":
+        gaps, truth = (truth != result).astype(np.float64), np.ones(truth.size)
+    else:
+        wide = np.complex128 if truth.dtype.kind == "c" else np.float64
+        truth, result = truth.astype(wide), result.astype(wide)
+        agree = (truth == result) | (np.isnan(truth) & np.isnan(result))
+        with np.errstate(all="ignore"):
+            gaps = np.where(agree, 0, np.abs(truth - result))
+        gaps[np.isnan(gaps)] = np.inf
+    magnitudes = np.abs(truth[np.isfinite(truth)])
+    with np.errstate(over="ignore"):
+        return OutputDifference(
+            name=name,
+            difference=_share(gaps.max(initial=0), magnitudes.max(initial=0)),
+            max_absolute=gaps.max(initial=0),
+            mean_absolute=gaps.sum() / max(gaps.size, 1),
+            relative=_share(float(np.linalg.norm(gaps)), float(np.linalg.norm(magnitudes))),
+        )
+
+
+def _share(part: float, whole: float) -> float:
+    return float(part / whole) if whole else math.inf if part else 0.0
+
+
+def _run(model: Run, sample: Values, what: str) -> Values:
+    with failing_as(ExecutionError, what):  # Copied, as a runtime may reuse its buffers.
+        return {name: np.array(array) for name, array in model(sample).items()}
+
+
+def _has_nan(array: Array) -> bool:
+    return array.dtype.kind in "fc" and bool(np.isnan(array).any())

@@ -1,0 +1,52 @@
+"""Runs a graph with onnxruntime, which is the truth that its translations are held to."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+
+import onnxruntime
+
+from outboard.errors import ExecutionError, UnsupportedError
+from outboard.wire.tensors import Array
+from outboard_workers.core.runtime.operations import failing_as
+from outboard_workers.interchange.graph import Graph, Node
+
+_FATAL_ONLY = 4
+
+
+def open_session(
+    model: bytes, *, threads: int = 0, optimize: bool = True
+) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = _FATAL_ONLY  # Its errors go to the caller.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_cpu_mem_arena = False
+    with failing_as(UnsupportedError, "onnxruntime cannot run this model"):
+        return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
+class Reference:
+    """Runs each node as it is written. It copies no weights, and does nothing until it runs."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+
+    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        session, weights = self._session
+        feeds = {value.name: inputs[value.name] for value in self._graph.inputs}
+        with failing_as(ExecutionError, "the ONNX model failed"):
+            results = session.run(None, weights | feeds)
+        return {value.name: each for value, each in zip(self._graph.outputs, results, strict=True)}
+
+    def trace(self, inputs: Mapping[str, Array]) -> Iterator[tuple[Node, Array]]:
+        """Each node in order, with its first output."""
+        nodes = [node for node in self._graph.nodes if node.outputs and node.outputs[0]]
+        values = Reference(self._graph.cut([node.outputs[0] for node in nodes])).run(inputs)
+        return ((node, values[node.outputs[0]]) for node in nodes)
+
+    @cached_property
+    def _session(self) -> tuple[onnxruntime.InferenceSession, dict[str, Array]]:
+        skeleton, weights = self._graph.skeleton()
+        return open_session(skeleton.SerializeToString(), optimize=False), weights
