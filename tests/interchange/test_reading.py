@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 from onnx import numpy_helper
 
-from outboard_workers.interchange.reading import OLDEST_OPSET, read
+from outboard_workers.interchange.reading import OLDEST_OPSET, read, subgraph
 from outboard_workers.interchange.reference import Reference
 from tests.support import fails
 
@@ -64,6 +64,14 @@ def test_nodes_out_of_order_and_functions_are_read(tmp_path):
     path = saved(tmp_path, model("y = ours.Twice(c) c = Conv(x, w)", extra=twice))
     assert [node.op for node in read(path).nodes] == ["Conv", "Add"]
     assert_runs_as_its_file(read(path), path)
+
+
+def test_a_subgraph_keeps_the_outer_values_that_it_uses(tmp_path):
+    body = "b (float[3, 4, 4] e) => (float[3, 4, 4] s) { s = Add(e, k) }"
+    scan = f"y = Scan<num_scan_inputs = 1, body = {body}>(x) k = ReduceMax<keepdims = 0>(w)"
+    graph = read(path := saved(tmp_path, model(scan)))
+    assert [v.name for v in subgraph(graph.nodes[1].attributes["body"], 17).inputs] == ["e", "k"]
+    assert_runs_as_its_file(graph, path)
 
 
 def test_external_data_comes_only_from_the_archive_or_folder(tmp_path):

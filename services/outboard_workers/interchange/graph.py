@@ -97,7 +97,7 @@ class Graph:
         for node in reversed(self.nodes):
             if needed.intersection(filter(None, node.outputs)):
                 nodes.append(node)
-                needed.update(node.inputs)
+                needed.update(reads(node.proto))
         return replace(
             self,
             nodes=nodes[::-1],
@@ -178,6 +178,19 @@ def op_name(node: onnx.NodeProto) -> str:
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
 
+def reads(node: onnx.NodeProto) -> list[str]:
+    """Its inputs, and the outer values that its subgraphs use."""
+    bodies = (attribute.g for attribute in node.attribute if attribute.HasField("g"))
+    return [*filter(None, node.input), *(name for body in bodies for name in captured(body))]
+
+
+def captured(body: onnx.GraphProto) -> list[str]:
+    own = {value.name for value in body.input} | {tensor.name for tensor in body.initializer}
+    own.update(name for node in body.node for name in node.output)
+    used = [*(name for node in body.node for name in reads(node)), *(v.name for v in body.output)]
+    return [name for name in dict.fromkeys(used) if name not in own]
+
+
 def in_order(nodes: Sequence[onnx.NodeProto], given: Iterable[str]) -> list[onnx.NodeProto]:
     """Each after those that it reads from, and otherwise as they were."""
     makers: dict[str, int | None] = dict.fromkeys(given)
@@ -188,7 +201,7 @@ def in_order(nodes: Sequence[onnx.NodeProto], given: Iterable[str]) -> list[onnx
             makers[name] = index
     readers, waiting = defaultdict(list), [0] * len(nodes)
     for index, node in enumerate(nodes):
-        for name in filter(None, node.input):
+        for name in reads(node):
             if name not in makers:
                 raise InvalidModelError(
                     f"a {node.op_type} node reads {name!r}, which nothing makes"

@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 from outboard.errors import InvalidModelError, LimitExceededError, UnsupportedError
 from outboard.wire.onnx_files import is_onnx, onnx_members
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.interchange.graph import Graph, Node, in_order, op_name
+from outboard_workers.interchange.graph import Graph, Node, captured, in_order, op_name
 from outboard_workers.interchange.values import ExternalData, array_of, constant_value
 
 #: Older graphs are upgraded to this, so that a translation need not know their ops.
@@ -37,6 +37,14 @@ def read(path: Path, outputs: Sequence[str] = (), *, folder: Path | None = None)
         graph = _graph(_parse(content), external).cut(outputs)
     _check(graph)
     return _upgraded(graph) if graph.opset < OLDEST_OPSET else graph
+
+
+def subgraph(body: onnx.GraphProto, opset: int) -> Graph:
+    """A node's body. After its own inputs come the outer values that it uses."""
+    model = onnx.ModelProto(graph=body, opset_import=[onnx.helper.make_opsetid("", opset)])
+    model.graph.input.extend(onnx.ValueInfoProto(name=name) for name in captured(body))
+    _check(graph := _graph(model, None).cut())
+    return graph
 
 
 def holds_onnx(path: Path) -> bool:
