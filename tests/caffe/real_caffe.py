@@ -25,10 +25,25 @@ def evaluate(folder):
         np.savez(str(folder / path.name.replace("inputs", "outputs")), **blobs)
 
 
+def train(folder):
+    """One iteration for each set of inputs, whose outputs are then the learned blobs."""
+    os.chdir(str(folder))
+    solver = caffe.get_solver("solver.prototxt")
+    solver.net.copy_from("weights.caffemodel")
+    for index in range(len(list(folder.glob("inputs*.npz")))):
+        for name, array in np.load(f"inputs{index}.npz").items():
+            solver.net.blobs[name].data[...] = array
+        solver.step(1)
+        layers = solver.net.params.items()
+        blobs = {f"{name}.{i}": blob.data for name, own in layers for i, blob in enumerate(own)}
+        np.savez(f"outputs{index}.npz", **blobs)
+
+
 for line in sys.stdin:
     if not os.fork():
         with Path(line.strip(), "log").open("w") as log:
             os.dup2(log.fileno(), 2)
-        evaluate(Path(line.strip()))
+        given = Path(line.strip())
+        (train if (given / "solver.prototxt").exists() else evaluate)(given)
         os._exit(0)
     print(os.wait()[1], flush=True)

@@ -11,6 +11,7 @@ from torch.optim import lr_scheduler
 import outboard
 from outboard.pytorch import SGD, Adam, Group, layers, schedulers
 from outboard.pytorch.v1 import optimizers_pb2, schedulers_pb2
+from outboard_workers.pytorch.schedulers import CLASSES
 from tests.pytorch.conftest import assert_same_weights, images, seed_both, step_in_process
 from tests.support import fails
 
@@ -47,7 +48,7 @@ def test_messages_and_classes_have_the_runtimes_arguments(name):
 
 def test_scheduler_fields_are_the_runtimes_arguments():
     for field in schedulers_pb2.Scheduler.DESCRIPTOR.fields:
-        native = inspect.signature(getattr(lr_scheduler, field.message_type.name)).parameters
+        native = inspect.signature(CLASSES[field.message_type.name]).parameters
         assert set(field.message_type.fields_by_name) <= {name.lower() for name in native}
 
 

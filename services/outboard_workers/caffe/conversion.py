@@ -16,13 +16,12 @@ from outboard.errors import InvalidArgumentError, LimitExceededError, Unsupporte
 from outboard.wire.tensors import Array
 from outboard_workers.caffe.freedom import Freedom
 from outboard_workers.caffe.graph import Dims, Graph, Value, describe
-from outboard_workers.caffe.layers.base import LayerError, NotConvertibleError, Shape
+from outboard_workers.caffe.layers.base import LayerError, NotConvertibleError
 from outboard_workers.caffe.messages.reflection import as_text, suggestion
 from outboard_workers.caffe.net import Layer, Net, Param, Version
 from outboard_workers.caffe.problems import Severity, summary
 from outboard_workers.core.runtime.inputs import listing
-
-_MAX_CONSTANT_BYTES = (2 << 30) - (16 << 20)  # Protobuf's limit, less room for the nodes.
+from outboard_workers.interchange.graph import MAX_FILE_BYTES
 
 
 class Cut:
@@ -65,15 +64,18 @@ class _Site:
     top_shapes: Sequence[Dims]
     arrays: Sequence[Array]
     params: Sequence[Param]
-    initializers: dict[tuple[Param, Shape, bool], Value]
+    initializers: dict[tuple[Param, bool], Value]
 
     def param(self, index: int, array: Array | None = None) -> Value:
         param, stored = self.params[index], self.arrays[index]
         array = stored if array is None else array
-        key = param, array.shape, np.may_share_memory(array, stored)
+        key = param, np.may_share_memory(array, stored)
         if key not in self.initializers:
             self.initializers[key] = self.graph.constant(array, name=param.name)
-        return self.initializers[key]
+            self.initializers[key].shape = array.shape
+        # A shared blob is stored once, whatever its shapes, so that training keeps it shared.
+        value = self.initializers[key]
+        return value if value.shape == array.shape else value.reshape(*array.shape)
 
 
 def convert(cut: Cut, freedom: Freedom, inputs: Sequence[Version]) -> onnx.ModelProto:
@@ -81,7 +83,7 @@ def convert(cut: Cut, freedom: Freedom, inputs: Sequence[Version]) -> onnx.Model
     net = cut.net
     graph = Graph(reserved=net.blobs)
     values: dict[Version, Value] = {}
-    initializers: dict[tuple[Param, Shape, bool], Value] = {}
+    initializers: dict[tuple[Param, bool], Value] = {}
 
     def name_of(version: Version) -> str:
         owner = net.inputs.get(version.blob) or net.blobs[version.blob]
@@ -107,7 +109,7 @@ def convert(cut: Cut, freedom: Freedom, inputs: Sequence[Version]) -> onnx.Model
             top.name, top.shape, node.name = name_of(version), shape, step.name or node.name
             values[version] = top
 
-    if graph.constant_bytes > _MAX_CONSTANT_BYTES:
+    if graph.constant_bytes > MAX_FILE_BYTES:
         raise LimitExceededError("the net's weights pass the 2 GiB that an ONNX file can hold")
     model = graph.model()
     model.producer_name, model.producer_version = "outboard", __version__

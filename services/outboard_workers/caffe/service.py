@@ -25,7 +25,9 @@ from outboard_workers.caffe.messages.blobs import Blob
 from outboard_workers.caffe.messages.reflection import as_text
 from outboard_workers.caffe.net import Layer, Net
 from outboard_workers.caffe.problems import Problem, refuse_errors
+from outboard_workers.caffe.solver import read_solver, translate
 from outboard_workers.caffe.source import Source, read_source, take_blobs
+from outboard_workers.caffe.trained import read_trained, with_trained
 from outboard_workers.core.runtime.context import Context, Runtime
 from outboard_workers.core.runtime.conversion import convert
 from outboard_workers.core.runtime.inputs import listing
@@ -166,6 +168,27 @@ def edit_net(request: pb.EditNetRequest, context: Context) -> pb.EditNetResponse
 
 
 @operation
+def replace_weights(
+    request: pb.ReplaceWeightsRequest, context: Context
+) -> pb.ReplaceWeightsResponse:
+    held = context.handles.get(request.net, HeldNet)
+    path = context.file(request.weights, "the weights file")
+    context.handles.make_room(path.stat().st_size)
+    net, notes = with_trained(held.net, read_trained(path))
+    handle = _hold(net, held.threads, context)
+    return pb.ReplaceWeightsResponse(handle=handle, net=_describe(net), notes=notes)
+
+
+@operation
+def translate_solver(
+    request: pb.TranslateSolverRequest, context: Context
+) -> pb.TranslateSolverResponse:
+    solver = read_solver(context.file(request.solver, "the solver").read_bytes())
+    given = _source(request.net, context).definition if request.HasField("net") else None
+    return translate(solver, given)
+
+
+@operation
 def fold_batch_norm(request: pb.FoldBatchNormRequest, context: Context) -> pb.FoldBatchNormResponse:
     held = context.handles.get(request.net, HeldNet)
     net, outcomes = fold(held.net)
@@ -188,14 +211,7 @@ def derive_deploy_net(
 
 @operation
 def diff_nets(request: pb.DiffNetsRequest, context: Context) -> pb.DiffNetsResponse:
-    def source(operand: pb.NetOperand) -> Source:
-        if operand.HasField("handle"):
-            return _net(operand.handle, context).source
-        read = _read(operand.source, context)
-        refuse_errors(read.problems)
-        return read
-
-    differences = compare(source(request.first), source(request.second))
+    differences = compare(_source(request.first, context), _source(request.second, context))
     return pb.DiffNetsResponse(differences=[pb.Difference(**asdict(d)) for d in differences])
 
 
@@ -220,6 +236,14 @@ def _read(source: pb.NetSource, context: Context) -> Source:
     if source.HasField("weights"):
         files.append(context.file(source.weights, "the weights file"))
     return read_source(*(file.read_bytes() for file in files))
+
+
+def _source(operand: pb.NetOperand, context: Context) -> Source:
+    if operand.HasField("handle"):
+        return _net(operand.handle, context).source
+    read = _read(operand.source, context)
+    refuse_errors(read.problems)
+    return read
 
 
 def _build(source: pb.NetSource, context: Context) -> Net:

@@ -1,13 +1,14 @@
 """The PyTorch worker."""
 
 from outboard.pytorch.v1 import autograd_pb2, modes_pb2, pytorch_pb2, training_pb2
+from outboard_workers import interchange
 from outboard_workers.core.spec import WorkerSpec
 
 SPEC = WorkerSpec(
     "pytorch",
     tuple(each.DESCRIPTOR for each in (pytorch_pb2, autograd_pb2, training_pb2, modes_pb2)),
-    requires=("torch", "safetensors", "pynvml"),
-    model_suffixes=(".pt2", ".bundle", ".pt", ".pth"),
+    requires=("torch", "safetensors", "pynvml", "onnxscript", *interchange.REQUIRES),
+    model_suffixes=(".pt2", ".bundle", ".pt", ".pth", ".onnx"),
     # By default, idle OpenMP threads spin for milliseconds, on cores that the front needs.
-    environment={"GOMP_SPINCOUNT": "10000"},
+    environment={"GOMP_SPINCOUNT": "10000", **interchange.ENVIRONMENT},
 )

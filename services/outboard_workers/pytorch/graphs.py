@@ -12,8 +12,9 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from outboard.errors import InvalidModelError
 from outboard.v1 import tensor_pb2
 from outboard.v1.tensor_pb2 import TensorSpec
+from outboard.wire.tensors import Array
 from outboard_workers.pytorch import private
-from outboard_workers.pytorch.arrays import spec_of, torch_dtype
+from outboard_workers.pytorch.arrays import spec_of, to_numpy, to_torch, torch_dtype
 from outboard_workers.pytorch.tracking import LOCATION
 
 _SCALAR_TYPES = {
@@ -30,6 +31,8 @@ class Graph(ABC):
     outputs: list[TensorSpec]
     #: True if train mode is built in, False if eval mode is, None if it does both.
     training: bool | None = None
+    #: The outputs that are known to be a Softmax's.
+    probabilities: Sequence[str] = ()
 
     @abstractmethod
     def run(
@@ -41,8 +44,28 @@ class Graph(ABC):
     def save(self, folder: Path) -> None:
         """Write a file that loads as this graph, with its present weights."""
 
+    def statistics(self) -> list[str]:
+        """The names of BatchNorm's means and variances."""
+        buffers = self.module.named_buffers()
+        return [name for name, _ in buffers if name.endswith(("running_mean", "running_var"))]
 
-class Exported(Graph):
+    def infer(self, inputs: Mapping[str, Array], device: torch.device) -> dict[str, Array]:
+        """In eval mode, on copies, because a model may write to its input."""
+        tensors = [to_torch(inputs[spec.name]).to(device, copy=True) for spec in self.inputs]
+        with torch.no_grad():
+            return {name: to_numpy(v) for name, v in self.run(tensors, training=False).items()}
+
+
+class Traceable(Graph):
+    @abstractmethod
+    def program(self) -> torch.export.ExportedProgram:
+        """This graph, with its present weights."""
+
+    def save(self, folder: Path) -> None:
+        torch.export.save(self.program(), folder / "model.pt2")
+
+
+class Exported(Traceable):
     def __init__(self, program: torch.export.ExportedProgram, under_autocast: bool) -> None:
         self._program = program
         self.module = self._module = program.module()
@@ -94,12 +117,12 @@ class Exported(Graph):
         results = (_Locating(self._module).run if located else self._module.forward)(*flat)
         return {name: _as_tensor(results[place]) for name, place in self._places.items()}
 
-    def save(self, folder: Path) -> None:
+    def program(self) -> torch.export.ExportedProgram:
         # Tying and sharing have replaced some of the module's tensors since it was made.
         state = named_state(self._module)
         for stored in (self._program.state_dict, self._program.constants):
             stored.update({name: state[name] for name in stored.keys() & state.keys()})
-        torch.export.save(self._program, folder / "model.pt2")
+        return self._program
 
 
 class _Locating(torch.fx.Interpreter):
@@ -108,8 +131,7 @@ class _Locating(torch.fx.Interpreter):
         self.extra_traceback = False
 
     def run_node(self, n: torch.fx.Node) -> Any:
-        nesting = list((n.meta.get("nn_module_stack") or {}).values())
-        LOCATION.module = nesting[-1][0] if nesting else ""
+        LOCATION.module = module_of(n)
         result = super().run_node(n)
         LOCATION.label_history(result)
         return result
@@ -158,7 +180,7 @@ class Scripted(Graph):
             torch.jit.save(self.module, folder / "model.pt")
 
 
-class Layers(Graph):
+class Layers(Traceable):
     def __init__(self, module: torch.nn.Sequential, takes: TensorSpec, gives: TensorSpec) -> None:
         self.module = self._layers = module
         self.inputs, self.outputs = [takes], [gives]
@@ -177,13 +199,17 @@ class Layers(Graph):
                 LOCATION.label_history(value)
         return {"output": value}
 
-    def save(self, folder: Path) -> None:
+    def program(self) -> torch.export.ExportedProgram:
         (spec,) = self.inputs
         device = next(iter(named_state(self.module).values()), torch.empty(0)).device
         example = torch.zeros((2, *spec.shape[1:]), dtype=torch_dtype(spec.dtype), device=device)
         free_batch = ({0: torch.export.Dim.DYNAMIC},)
-        program = torch.export.export(self.module.eval(), (example,), dynamic_shapes=free_batch)
-        torch.export.save(program, folder / "model.pt2")
+        return torch.export.export(self.module.eval(), (example,), dynamic_shapes=free_batch)
+
+
+def module_of(node: torch.fx.Node) -> str:
+    nesting = list((node.meta.get("nn_module_stack") or {}).values())
+    return str(nesting[-1][0]) if nesting else ""
 
 
 def named_state(module: torch.nn.Module) -> dict[str, torch.Tensor]:

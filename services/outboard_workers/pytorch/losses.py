@@ -83,7 +83,7 @@ class Objective:
             torch.promote_types(prediction.dtype, torch.float32) if narrowed else prediction.dtype
         )
         if self._takes_classes(target):
-            target = target.long()
+            prediction, target = _scores(prediction, target), target.long()
         elif target.shape == prediction.shape:
             target = target.to(real)
         else:  # PyTorch would broadcast some of these, and train on the wrong thing.
@@ -103,7 +103,7 @@ class Objective:
         if target is None or not self._takes_classes(target):
             return 0, 0
         counted = target != self._options.get("ignore_index", _IGNORED_BY_DEFAULT)
-        correct = (self._pick(outputs).argmax(dim=1) == target) & counted
+        correct = (_scores(self._pick(outputs), target).argmax(dim=1) == target) & counted
         return int(correct.sum()), int(counted.sum())
 
     def _takes_classes(self, target: torch.Tensor) -> bool:
@@ -112,6 +112,12 @@ class Objective:
     def _pick(self, outputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
         default = "loss" if not self._function and "loss" in outputs else next(iter(outputs), "")
         return choose(outputs, self._output or default, "output")
+
+
+def _scores(prediction: torch.Tensor, classes: torch.Tensor) -> torch.Tensor:
+    """A net that ends in a convolution has scores of shape [N, C, 1, 1], for one class an item."""
+    is_one_pixel = prediction.ndim > 2 and prediction.shape[2:].numel() == 1
+    return prediction.flatten(1) if is_one_pixel and classes.ndim == 1 else prediction
 
 
 @cache

@@ -43,7 +43,7 @@ class Model(Held):
         self.inputs = self._main.inputs
         self.parameters: dict[str, torch.Tensor] = dict(self.module.named_parameters())
         self._buffers = dict(self.module.named_buffers())
-        self._statistics = {n: b for n, b in self._buffers.items() if n.endswith(_STATISTICS[:2])}
+        self._statistics = {name: self._buffers[name] for name in self._main.statistics()}
         #: The mode that the client chose, or None to pick one for each call.
         self._training: bool | None = None
         self._autocast = torch_dtype(options.autocast) if options.autocast else None
@@ -65,6 +65,7 @@ class Model(Held):
             parameters=[spec_of(name, value) for name, value in self.parameters.items()],
             modes=[mode for mode, training in _MODES.items() if training in self._graphs],
             device=str(self.device),
+            probabilities=self._main.probabilities,
         )
 
     def set_mode(self, mode: pb.ModelMode.ValueType) -> None:

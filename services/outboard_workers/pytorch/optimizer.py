@@ -1,7 +1,9 @@
 """An optimizer as an object of a lease: its groups, and the update with what surrounds it."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from itertools import islice
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from outboard.errors import ExecutionError, InvalidArgumentError, NotFiniteError
 from outboard.pytorch.v1 import training_pb2 as pb
 from outboard.pytorch.v1.optimizers_pb2 import OptimizerOptions
 from outboard_workers.core.runtime.handles import Held
+from outboard_workers.core.runtime.inputs import listing
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.pytorch import options
 from outboard_workers.pytorch.model import Model, matching
@@ -33,6 +36,15 @@ class Optimizer(Held):
     ) -> None:
         self.parents = parents
         self.parameters = {name: named[name] for name in matching(named, request.only) or named}
+        multipliers = request.recipe.multipliers
+        if multipliers and named and named.keys().isdisjoint(multipliers):
+            raise InvalidArgumentError(
+                f"the multipliers are for other parameters, such as {min(multipliers)!r}; the "
+                f"first here are {listing(islice(named, 8))}"
+            )
+        for name in multipliers:
+            if not _factors(multipliers[name])[0]:
+                self.parameters.pop(name, None)
         if not self.parameters:
             raise InvalidArgumentError("there is nothing to train: no parameter is trainable")
         self.device = next(iter(self.parameters.values())).device
@@ -66,6 +78,8 @@ class Optimizer(Held):
         if left:
             self.groups.append(list(left))
             self._options.append(overall)
+        if multipliers:
+            self._multiply(multipliers)
         with failing_as(InvalidArgumentError, "PyTorch refuses this optimizer"):
             native_groups = [
                 {"params": [self.parameters[name] for name in names], **each.arguments}
@@ -77,6 +91,22 @@ class Optimizer(Held):
             self.schedule = Schedule(
                 self.recipe.scheduler, self.recipe.scheduler_interval, self.native
             )
+
+    def _multiply(self, multipliers: Mapping[str, pb.Multipliers]) -> None:
+        """Split each group into one for each pair of factors."""
+        whole = list(zip(self.groups, self._options, strict=True))
+        self.groups, self._options = [], []
+        for names, base in whole:
+            parts: dict[tuple[float, float], list[str]] = {}
+            for name in names:
+                parts.setdefault(_factors(multipliers.get(name)), []).append(name)
+            # The plain rate comes first, since the first group's is the one that is reported.
+            for rate, decay in sorted(parts, key=lambda factors: factors[0] != 1):
+                arguments = {**base.arguments, "lr": base.arguments["lr"] * rate}
+                if "weight_decay" in arguments:
+                    arguments["weight_decay"] *= decay
+                self.groups.append(parts[rate, decay])
+                self._options.append(options.validate(self.kind, arguments, self.device))
 
     @property
     def model(self) -> Model:
@@ -134,7 +164,8 @@ class Optimizer(Held):
             trained = [] if closure else self._with_gradients()
             with STACK.active("optimizer"):
                 norm = self._clip(trained)
-                searched_from = self.native.step(closure)
+                with self._decaying_by_sign() if self.recipe.l1_decay else nullcontext():
+                    searched_from = self.native.step(closure)
         self.steps += 1
         self.accumulated = 0
         if stepped_too:
@@ -161,6 +192,22 @@ class Optimizer(Held):
             raise InvalidArgumentError("no parameter has a gradient; call Backward, or send them")
         return trained
 
+    @contextmanager
+    def _decaying_by_sign(self) -> Iterator[None]:
+        """Add L1's term to the gradients, and keep PyTorch from adding L2's."""
+        decays = [(group, group["weight_decay"]) for group in self.native.param_groups]
+        for group, decay in decays:
+            for parameter in group["params"] if decay else ():
+                if parameter.grad is not None:
+                    parameter.grad = parameter.detach().sign().mul_(decay).add_(parameter.grad)
+        try:
+            for group, _ in decays:
+                group["weight_decay"] = 0
+            yield
+        finally:
+            for group, decay in decays:
+                group["weight_decay"] = decay
+
     def _clip(self, trained: list[torch.Tensor]) -> float | None:
         if self.recipe.HasField("clip_value"):
             utils.clip_grad_value_(trained, self.recipe.clip_value)
@@ -173,6 +220,12 @@ class Optimizer(Held):
         return value
 
 
+def _factors(multipliers: pb.Multipliers | None) -> tuple[float, float]:
+    """For the rate, and for the weight decay."""
+    given = {field.name: value for field, value in multipliers.ListFields()} if multipliers else {}
+    return given.get("lr", 1.0), given.get("weight_decay", 1.0)
+
+
 def _checked(recipe: pb.Recipe, kind: str) -> pb.Recipe:
     clips = [name for name in ("clip_norm", "clip_value") if recipe.HasField(name)]
     for name in clips:
@@ -180,6 +233,8 @@ def _checked(recipe: pb.Recipe, kind: str) -> pb.Recipe:
             raise InvalidArgumentError(f"{name} must be above 0, not {getattr(recipe, name)}")
     if kind == "lbfgs" and (clips or recipe.accumulate > 1):
         raise InvalidArgumentError("LBFGS needs exact gradients, so it cannot clip or accumulate")
+    if recipe.l1_decay and "weight_decay" not in options.defaults_of(kind):
+        raise InvalidArgumentError(f"{kind} has no weight_decay, so it cannot take l1_decay")
     checked = pb.Recipe(accumulate=1)
     checked.MergeFrom(recipe)
     return checked

@@ -45,6 +45,20 @@ def is_metadata_assertion(operator: Any) -> bool:
     return bool(operator is torch.ops.aten._assert_tensor_metadata.default)
 
 
+def without_onnx_form(program: torch.export.ExportedProgram) -> list[str]:
+    """The operators that the ONNX exporter can neither translate nor decompose."""
+    from torch.onnx._internal.exporter import _core, _dispatching, _registration  # A slow import.
+
+    registry = _registration.ONNXRegistry.from_torchlib()
+    lowered = _core._prepare_exported_program_for_export(program, registry=registry)
+    return [
+        node.target.name()
+        for part in lowered.graph_module.modules()
+        for node in (part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ())
+        if schema_of(node.target) and not _dispatching.dispatch(node, registry)[0]
+    ]
+
+
 def unwrap_guards(module: torch.nn.Module) -> None:
     """Keep an exported module's checks of its inputs, without their wrapper for the compiler.
 

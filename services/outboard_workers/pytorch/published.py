@@ -6,15 +6,18 @@ from pathlib import Path
 import torch
 
 from outboard.errors import InvalidArgumentError, InvalidModelError
+from outboard.pytorch.v1.pytorch_pb2 import OnnxOptions
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.handles import Held
 from outboard_workers.core.runtime.servable import Servable, only_file
+from outboard_workers.interchange.reading import holds_onnx
 from outboard_workers.pytorch import SPEC, loading, private
 from outboard_workers.pytorch.arrays import to_numpy, to_torch
 from outboard_workers.pytorch.devices import CPU, find_device
 from outboard_workers.pytorch.graphs import Graph
 from outboard_workers.pytorch.model import Model
+from outboard_workers.pytorch.onnx.imported import Imported, prepare
 
 _TRAIN_ONLY = (
     "the model has train mode built in, so its answers would be random or depend on other "
@@ -44,7 +47,11 @@ def open_model(folder: Path, device: str, threads: int) -> Servable:
         torch.set_num_threads(threads)
     place = find_device(device)
     file = only_file(folder, SPEC.model_suffixes)
-    graphs = loading.load(file, place, under_autocast=False, make_room=lambda _: None)
+    if holds_onnx(file):
+        prepared = prepare(file, OnnxOptions(), make_room=lambda _: None, folder=folder)
+        graphs: dict[bool, Graph] = {False: Imported(prepared.graph, place)}
+    else:
+        graphs = loading.load(file, place, under_autocast=False, make_room=lambda _: None)
     if False not in graphs:
         raise InvalidModelError(_TRAIN_ONLY)
     private.remember_guards(graphs[False].module)

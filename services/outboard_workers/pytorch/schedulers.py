@@ -1,6 +1,7 @@
 """Learning-rate schedulers from their messages."""
 
 import inspect
+import math
 import warnings
 from contextlib import suppress
 from typing import Any
@@ -15,6 +16,34 @@ from outboard_workers.pytorch.options import check_number
 
 # PyTorch divides by these, some of them only after an update has been applied.
 _POSITIVE = ("step_size", "t_max", "total_iters", "step_size_up", "step_size_down")
+
+
+class InverseLR(lr_scheduler.LRScheduler):
+    """Caffe's "inv" policy."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, gamma: float, power: float) -> None:
+        self.gamma, self.power = gamma, power
+        super().__init__(optimizer)
+
+    def get_lr(self) -> list[Any]:
+        return [base * (1 + self.gamma * self.last_epoch) ** -self.power for base in self.base_lrs]
+
+
+class SigmoidLR(lr_scheduler.LRScheduler):
+    """Caffe's "sigmoid" policy."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, gamma: float, midpoint: int) -> None:
+        self.gamma, self.midpoint = gamma, midpoint
+        super().__init__(optimizer)
+
+    def get_lr(self) -> list[Any]:
+        # By tanh, which cannot overflow.
+        factor = (1 + math.tanh(self.gamma * (self.last_epoch - self.midpoint) / 2)) / 2
+        return [base * factor for base in self.base_lrs]
+
+
+#: The class for each message.
+CLASSES: dict[str, Any] = {**vars(lr_scheduler), "InverseLR": InverseLR, "SigmoidLR": SigmoidLR}
 
 
 class Schedule:
@@ -45,11 +74,11 @@ def _build(message: pb.Scheduler, optimizer: torch.optim.Optimizer, nested: bool
     if not kind or (nested and kind in ("sequential", "on_plateau")):
         raise ValueError(f"{kind or 'a scheduler with no kind'} cannot be used here")
     settings = getattr(message, kind)
-    native = getattr(lr_scheduler, settings.DESCRIPTOR.name)
+    native = CLASSES[settings.DESCRIPTOR.name]
     spelling = {name.lower(): name for name in inspect.signature(native).parameters}
     arguments = {}
     for field, value in settings.ListFields():
-        check_number(field.name, value)
+        check_number(field.name, value, may_be_negative=kind == "sigmoid")
         if field.name in _POSITIVE and not value:
             raise ValueError(f"{field.name} must be above 0")
         if field.name == "schedulers":

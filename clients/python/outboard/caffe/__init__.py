@@ -1,6 +1,7 @@
 """The client of the Caffe worker. Caffe's own messages are in ``outboard.caffe.schema``."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from google.protobuf.descriptor_pb2 import DescriptorProto
@@ -15,12 +16,36 @@ from outboard.caffe._net import BatchNorm, Difference, Layer, Net, Problem, prob
 from outboard.caffe.v1 import caffe_pb2 as pb
 from outboard.caffe.v1 import messages_pb2
 from outboard.caffe.v1 import schema_pb2 as schema
+from outboard.pytorch import OptimizerOptions
+from outboard.pytorch.v1.training_pb2 import Recipe
 from outboard.v1.tensor_pb2 import Shape
 
-__all__ = ["BatchNorm", "Caffe", "Difference", "Layer", "Message", "Net", "Problem", "schema"]
+__all__ = [
+    "BatchNorm",
+    "Caffe",
+    "Difference",
+    "Layer",
+    "Message",
+    "Net",
+    "Problem",
+    "Solver",
+    "schema",
+]
 
 #: A loaded net, a definition, or a definition and its weights.
 NetLike: TypeAlias = Net[Any] | FileSource | tuple[FileSource, FileSource | None]
+
+
+@dataclass(frozen=True)
+class Solver:
+    """For ``ob.pytorch.optimizer(model, solver.options, recipe=solver.recipe)``."""
+
+    options: OptimizerOptions
+    recipe: Recipe
+    #: The updates that Caffe would make, or 0.
+    max_iter: int
+    #: Where the run would differ from Caffe's, and what was assumed.
+    notes: tuple[str, ...]
 
 
 class Caffe(Worker[M]):
@@ -62,16 +87,9 @@ class Caffe(Worker[M]):
     @operation
     def diff(self, first: NetLike, second: NetLike) -> Steps[list[Difference]]:
         """Each is a net, a file, or a pair of a definition and its weights."""
-
-        def operand(net: NetLike) -> pb.NetOperand:
-            if isinstance(net, Net):
-                return pb.NetOperand(handle=net._handle)
-            definition, weights = net if isinstance(net, tuple) else (net, None)
-            return pb.NetOperand(source=_source(operands, definition, weights))
-
         with Operands(self._driver) as operands, checked_arguments():
             reply: pb.DiffNetsResponse = yield pb.DiffNetsRequest(
-                first=operand(first), second=operand(second)
+                first=_operand(operands, first), second=_operand(operands, second)
             )
         return [
             Difference(
@@ -82,6 +100,16 @@ class Caffe(Worker[M]):
             )
             for each in reply.differences
         ]
+
+    @operation
+    def solver(self, file: FileSource, net: NetLike | None = None) -> Steps[Solver]:
+        """Translate a solver file. ``net``, usually the training net, has the multipliers."""
+        with Operands(self._driver) as operands, checked_arguments():
+            reply: pb.TranslateSolverResponse = yield pb.TranslateSolverRequest(
+                solver=operands.file(file), net=None if net is None else _operand(operands, net)
+            )
+        options = OptimizerOptions.from_message(reply.options)
+        return Solver(options, reply.recipe, reply.max_iter, tuple(reply.notes))
 
     @operation
     def message(self, type: str, source: MessageLike = "") -> Steps[Message[M]]:
@@ -119,6 +147,13 @@ class Caffe(Worker[M]):
                 messages_pb2.DescribeMessageRequest(type=type)
             )
         return reply.message_type
+
+
+def _operand(operands: Operands, net: NetLike) -> pb.NetOperand:
+    if isinstance(net, Net):
+        return pb.NetOperand(handle=net._handle)
+    definition, weights = net if isinstance(net, tuple) else (net, None)
+    return pb.NetOperand(source=_source(operands, definition, weights))
 
 
 def _source(

@@ -6,7 +6,7 @@ from typing import Any
 
 from outboard._client import transfer
 from outboard._client.arrays import specs
-from outboard._client.files import FilePath
+from outboard._client.files import FilePath, FileSource
 from outboard._client.operands import Operands, fetch, fetch_named
 from outboard._client.operation import Driver, M, Steps, operation
 from outboard._client.published import Publishable
@@ -73,7 +73,7 @@ class Net(Publishable[M]):
         #: From ``fold_batch_norm``: the layer that took each in, and why each other was left.
         self.folded: dict[str, str] = {}
         self.skipped: dict[str, str] = {}
-        #: From ``deploy``: what was changed or assumed.
+        #: From ``deploy`` or ``with_weights``: what was changed or assumed.
         self.notes: tuple[str, ...] = ()
         self._take(described)
 
@@ -134,6 +134,17 @@ class Net(Publishable[M]):
         edits = assignments(values, layers, layer_types)
         reply: pb.EditNetResponse = yield pb.EditNetRequest(net=self._handle, edits=edits)
         return Net(self._driver, reply.handle, reply.net)
+
+    @operation
+    def with_weights(self, file: FileSource) -> Steps["Net[M]"]:
+        """A new net, with a safetensors file of the weights that were trained from its ONNX."""
+        with Operands(self._driver) as operands:
+            reply: pb.ReplaceWeightsResponse = yield pb.ReplaceWeightsRequest(
+                net=self._handle, weights=operands.file(file)
+            )
+        net: Net[M] = Net(self._driver, reply.handle, reply.net)
+        net.notes = tuple(reply.notes)
+        return net
 
     @operation
     def fold_batch_norm(self) -> Steps["Net[M]"]:

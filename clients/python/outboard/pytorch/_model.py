@@ -9,6 +9,7 @@ from outboard._client.files import FilePath, FileSource
 from outboard._client.operands import Operands, fetch_named
 from outboard._client.operation import Driver, M, Steps, operation
 from outboard._client.tensor import Tensor, as_names, checked_arguments
+from outboard._client.verification import Verification, verification, verify_options
 from outboard._client.worker import Runnable
 from outboard.pytorch import _messages as messages
 from outboard.pytorch.v1 import autograd_pb2, training_pb2
@@ -31,6 +32,12 @@ class Model(Runnable[M]):
         self.parameters = specs(info.parameters)
         self.modes = tuple(_MODE_NAMES[mode] for mode in info.modes)
         self.device = info.device
+        #: The outputs of an ONNX model that a Softmax makes.
+        self.probabilities = tuple(info.probabilities)
+        #: For an ONNX model: how far it was from onnxruntime when it was loaded.
+        self.verification: Verification | None = None
+        #: The parameters of the last layer that ``classes`` made.
+        self.new_parameters: tuple[str, ...] = ()
 
     @operation
     def run(self, inputs: Any) -> Steps[dict[str, Array]]:
@@ -124,6 +131,23 @@ class Model(Runnable[M]):
         """Write the state dict as a safetensors file."""
         reply: pb.ExportWeightsResponse = yield pb.ExportWeightsRequest(model=self._handle)
         transfer.save_file(self._driver.lease, reply.file, path)
+
+    @operation
+    def to_onnx(
+        self,
+        path: FilePath,
+        *,
+        samples: Iterable[Any] = (),
+        tolerance: float | None = None,
+        verify: bool = True,
+    ) -> Steps[Verification]:
+        """Write its eval mode, if onnxruntime agrees with it. TorchScript needs a sample."""
+        with Operands(self._driver) as operands:
+            reply: pb.ExportToOnnxResponse = yield pb.ExportToOnnxRequest(
+                model=self._handle, verify=verify_options(operands, samples, tolerance, verify)
+            )
+        transfer.save_file(self._driver.lease, reply.file, path)
+        return verification(reply.verification)
 
     @operation
     def load_weights(

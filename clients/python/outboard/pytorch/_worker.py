@@ -5,10 +5,12 @@ from typing import Any, Literal
 
 from google.protobuf.message import Message
 
+from outboard._client.external_data import with_external_data
 from outboard._client.files import FileSource
 from outboard._client.operands import Operands, fetch
 from outboard._client.operation import Driver, M, Steps, operation
 from outboard._client.tensor import Tensor, as_dims, as_names, checked_arguments
+from outboard._client.verification import verification, verify_options
 from outboard._client.worker import Worker
 from outboard.errors import InvalidArgumentError
 from outboard.pytorch import _messages as messages
@@ -37,14 +39,33 @@ class PyTorch(Worker[M]):
         frozen: str | Iterable[str] = (),
         autocast: Literal["bfloat16", "float16"] | None = None,
         compile: bool = False,
+        outputs: str | Iterable[str] = (),
+        logits: bool = False,
+        classes: int | None = None,
+        samples: Iterable[Any] = (),
+        tolerance: float | None = None,
+        verify: bool = True,
     ) -> Steps[Model[M]]:
-        """Load a bundle, a torch.export file or TorchScript, on "cpu", "cuda:N" or "auto"."""
+        """Load a bundle, a torch.export file, TorchScript or ONNX, on "cpu", "cuda:N" or "auto".
+
+        The arguments from ``outputs`` on are for ONNX. ``outputs`` may name any values, ``logits``
+        takes a final Softmax off, and ``classes`` replaces the last layer.
+        """
         options = _model_options(device, frozen, autocast, compile)
-        with Operands(self._driver) as operands:
+        with checked_arguments():
+            changes = pb.OnnxOptions(outputs=as_names(outputs), logits=logits, classes=classes)
+        with Operands(self._driver) as operands, with_external_data(file) as source:
             reply: pb.LoadModelResponse = yield pb.LoadModelRequest(
-                file=operands.file(file), options=options
+                file=operands.file(source),
+                options=options,
+                onnx=changes,
+                verify=verify_options(operands, samples, tolerance, verify),
             )
-        return Model(self._driver, reply.info)
+        model: Model[M] = Model(self._driver, reply.info)
+        model.new_parameters = tuple(reply.new_parameters)
+        if reply.HasField("verification"):
+            model.verification = verification(reply.verification)
+        return model
 
     @operation
     def build(
@@ -83,12 +104,14 @@ class PyTorch(Worker[M]):
         scheduler_interval: Literal["step", "epoch"] | None = None,
         clip_norm: float | None = None,
         clip_value: float | None = None,
-        accumulate: int = 1,
+        accumulate: int | None = None,
+        recipe: training_pb2.Recipe | None = None,
     ) -> Steps[Optimizer[M]]:
         """Make an optimizer over a model's trainable parameters, or over resident tensors.
 
         Parameters in none of the ``groups`` form a last one. ``only`` limits training to those
         that match. With ``accumulate``, one update in that many batches uses their mean gradient.
+        A ``recipe``, such as a Caffe solver's, gives what the arguments before it leave out.
         """
         if not isinstance(options, OptimizerOptions):
             raise InvalidArgumentError(
@@ -97,18 +120,19 @@ class PyTorch(Worker[M]):
         with Operands(self._driver) as operands, checked_arguments():
             interval = f"SCHEDULER_INTERVAL_{(scheduler_interval or 'unspecified').upper()}"
             request = training_pb2.CreateOptimizerRequest(
-                options=options.to_message(),
-                only=as_names(only),
-                recipe=training_pb2.Recipe(
-                    scheduler=None
-                    if scheduler is None
-                    else messages.one_of(schedulers_pb2.Scheduler, scheduler),
+                options=options.to_message(), only=as_names(only), recipe=recipe
+            )
+            request.recipe.MergeFrom(
+                training_pb2.Recipe(
                     scheduler_interval=schedulers_pb2.SchedulerInterval.Value(interval),
                     clip_norm=clip_norm,
                     clip_value=clip_value,
                     accumulate=accumulate,
-                ),
+                )
             )
+            if scheduler is not None:
+                wrapped = messages.one_of(schedulers_pb2.Scheduler, scheduler)
+                request.recipe.scheduler.CopyFrom(wrapped)
             for group in groups:
                 request.groups.add(
                     patterns=as_names(group.patterns), options=group.options.to_message()

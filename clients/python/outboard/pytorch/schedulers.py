@@ -1,4 +1,7 @@
-"""The schedulers of ``torch.optim.lr_scheduler``, with their arguments' names in lower case."""
+"""The schedulers of ``torch.optim.lr_scheduler``, with their arguments' names in lower case.
+
+``InverseLR`` and ``SigmoidLR`` are Caffe's.
+"""
 
 from outboard.pytorch._messages import sequential as SequentialLR  # noqa: N812
 from outboard.pytorch.v1.schedulers_pb2 import (
@@ -7,11 +10,13 @@ from outboard.pytorch.v1.schedulers_pb2 import (
     CosineAnnealingWarmRestarts,
     CyclicLR,
     ExponentialLR,
+    InverseLR,
     LinearLR,
     MultiStepLR,
     OneCycleLR,
     PolynomialLR,
     ReduceLROnPlateau,
+    SigmoidLR,
     StepLR,
 )
 
@@ -21,11 +26,13 @@ __all__ = [
     "CosineAnnealingWarmRestarts",
     "CyclicLR",
     "ExponentialLR",
+    "InverseLR",
     "LinearLR",
     "MultiStepLR",
     "OneCycleLR",
     "PolynomialLR",
     "ReduceLROnPlateau",
     "SequentialLR",
+    "SigmoidLR",
     "StepLR",
 ]

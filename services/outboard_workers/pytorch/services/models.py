@@ -1,25 +1,55 @@
 """PyTorchService."""
 
+from functools import partial
+from pathlib import Path
+
 import torch
 
-from outboard.errors import ExecutionError, InvalidArgumentError
+from outboard.errors import ExecutionError, InvalidArgumentError, UnsupportedError
 from outboard.pytorch.v1 import pytorch_pb2 as pb
 from outboard.v1.tensor_pb2 import Tensor
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.operations import failing_as, operation
+from outboard_workers.core.runtime.residents import StoredFile
+from outboard_workers.core.runtime.verification import Verifier
+from outboard_workers.interchange.reading import holds_onnx
+from outboard_workers.interchange.reference import Reference
 from outboard_workers.pytorch import checkpoint, layers, loading, weights
 from outboard_workers.pytorch.arrays import code_of, to_numpy
 from outboard_workers.pytorch.devices import find_device
 from outboard_workers.pytorch.model import Model
 from outboard_workers.pytorch.modes import STACK
+from outboard_workers.pytorch.onnx import exporting
+from outboard_workers.pytorch.onnx.imported import Imported, prepare
 from outboard_workers.pytorch.resident import keep, operand
 
 
 @operation
 def load_model(request: pb.LoadModelRequest, context: Context) -> pb.LoadModelResponse:
     device, autocast = find_device(request.options.device), bool(request.options.autocast)
-    graphs = loading.load(context.file(request.file), device, autocast, context.handles.make_room)
+    if holds_onnx(path := context.file(request.file)):
+        return _load_onnx(path, device, request, context)
+    graphs = loading.load(path, device, autocast, context.handles.make_room)
+    if request.onnx.ByteSize() or request.verify.ByteSize():
+        raise InvalidArgumentError(
+            "outputs, logits, classes and verification are for ONNX files, and this is not one"
+        )
     return pb.LoadModelResponse(info=_register(Model(graphs, device, request.options), context))
+
+
+def _load_onnx(
+    path: Path, device: torch.device, request: pb.LoadModelRequest, context: Context
+) -> pb.LoadModelResponse:
+    prepared = prepare(path, request.onnx, context.handles.make_room)
+    verifier = Verifier(request.verify, prepared.graph.input_specs, context)
+    graph = Imported(prepared.graph, device)
+    model = Model({True: graph, False: graph}, device, request.options)
+    source, converted = Reference(prepared.graph).run, partial(graph.infer, device=device)
+    return pb.LoadModelResponse(
+        verification=verifier.check(source, converted, graph.layers),
+        new_parameters=[name for name in prepared.new if name in model.parameters],
+        info=_register(model, context),
+    )
 
 
 @operation
@@ -88,6 +118,19 @@ def get_state_dict(request: pb.GetStateDictRequest, context: Context) -> pb.GetS
 def export_weights(request: pb.ExportWeightsRequest, context: Context) -> pb.ExportWeightsResponse:
     state = context.handles.get(request.model, Model).module.state_dict()
     return pb.ExportWeightsResponse(file=context.file_result(weights.write(state, {})))
+
+
+@operation
+def export_to_onnx(request: pb.ExportToOnnxRequest, context: Context) -> pb.ExportToOnnxResponse:
+    model = context.handles.get(request.model, Model)
+    if not model.eval_graph:
+        raise UnsupportedError(
+            "the model has train mode built in, and an ONNX file is for inference; export the "
+            "module in eval mode or with 'outboard export', and load these weights into that"
+        )
+    verifier, stored = Verifier(request.verify, model.inputs, context), StoredFile()
+    verification = exporting.export(model.eval_graph, model.device, verifier, stored.path)
+    return pb.ExportToOnnxResponse(file=context.file_result(stored), verification=verification)
 
 
 @operation

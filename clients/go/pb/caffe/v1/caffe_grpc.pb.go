@@ -42,6 +42,13 @@ type CaffeServiceClient interface {
 	ExportNet(ctx context.Context, in *ExportNetRequest, opts ...grpc.CallOption) (*ExportNetResponse, error)
 	// EditNet makes a new net, with an edited definition and the same weights.
 	EditNet(ctx context.Context, in *EditNetRequest, opts ...grpc.CallOption) (*EditNetResponse, error)
+	// ReplaceWeights makes a new net, with the weights that were trained from this
+	// one's ONNX. A layer that now has another number of outputs gets that as its
+	// num_output. Weights that do not fit fail with INVALID_CHECKPOINT.
+	ReplaceWeights(ctx context.Context, in *ReplaceWeightsRequest, opts ...grpc.CallOption) (*ReplaceWeightsResponse, error)
+	// TranslateSolver returns what the PyTorch worker's CreateOptimizer needs to
+	// train a net's ONNX as a solver would.
+	TranslateSolver(ctx context.Context, in *TranslateSolverRequest, opts ...grpc.CallOption) (*TranslateSolverResponse, error)
 	// FoldBatchNorm makes a new net, in which each BatchNorm, Scale and Bias layer
 	// is part of the convolution, deconvolution or inner product before it,
 	// wherever that leaves the results alone.
@@ -154,6 +161,24 @@ func (c *caffeServiceClient) EditNet(ctx context.Context, in *EditNetRequest, op
 	return out, nil
 }
 
+func (c *caffeServiceClient) ReplaceWeights(ctx context.Context, in *ReplaceWeightsRequest, opts ...grpc.CallOption) (*ReplaceWeightsResponse, error) {
+	out := new(ReplaceWeightsResponse)
+	err := c.cc.Invoke(ctx, "/outboard.caffe.v1.CaffeService/ReplaceWeights", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *caffeServiceClient) TranslateSolver(ctx context.Context, in *TranslateSolverRequest, opts ...grpc.CallOption) (*TranslateSolverResponse, error) {
+	out := new(TranslateSolverResponse)
+	err := c.cc.Invoke(ctx, "/outboard.caffe.v1.CaffeService/TranslateSolver", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *caffeServiceClient) FoldBatchNorm(ctx context.Context, in *FoldBatchNormRequest, opts ...grpc.CallOption) (*FoldBatchNormResponse, error) {
 	out := new(FoldBatchNormResponse)
 	err := c.cc.Invoke(ctx, "/outboard.caffe.v1.CaffeService/FoldBatchNorm", in, out, opts...)
@@ -219,6 +244,13 @@ type CaffeServiceServer interface {
 	ExportNet(context.Context, *ExportNetRequest) (*ExportNetResponse, error)
 	// EditNet makes a new net, with an edited definition and the same weights.
 	EditNet(context.Context, *EditNetRequest) (*EditNetResponse, error)
+	// ReplaceWeights makes a new net, with the weights that were trained from this
+	// one's ONNX. A layer that now has another number of outputs gets that as its
+	// num_output. Weights that do not fit fail with INVALID_CHECKPOINT.
+	ReplaceWeights(context.Context, *ReplaceWeightsRequest) (*ReplaceWeightsResponse, error)
+	// TranslateSolver returns what the PyTorch worker's CreateOptimizer needs to
+	// train a net's ONNX as a solver would.
+	TranslateSolver(context.Context, *TranslateSolverRequest) (*TranslateSolverResponse, error)
 	// FoldBatchNorm makes a new net, in which each BatchNorm, Scale and Bias layer
 	// is part of the convolution, deconvolution or inner product before it,
 	// wherever that leaves the results alone.
@@ -267,6 +299,12 @@ func (UnimplementedCaffeServiceServer) ExportNet(context.Context, *ExportNetRequ
 }
 func (UnimplementedCaffeServiceServer) EditNet(context.Context, *EditNetRequest) (*EditNetResponse, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method EditNet not implemented")
+}
+func (UnimplementedCaffeServiceServer) ReplaceWeights(context.Context, *ReplaceWeightsRequest) (*ReplaceWeightsResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method ReplaceWeights not implemented")
+}
+func (UnimplementedCaffeServiceServer) TranslateSolver(context.Context, *TranslateSolverRequest) (*TranslateSolverResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method TranslateSolver not implemented")
 }
 func (UnimplementedCaffeServiceServer) FoldBatchNorm(context.Context, *FoldBatchNormRequest) (*FoldBatchNormResponse, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method FoldBatchNorm not implemented")
@@ -473,6 +511,42 @@ func _CaffeService_EditNet_Handler(srv interface{}, ctx context.Context, dec fun
 	return interceptor(ctx, in, info, handler)
 }
 
+func _CaffeService_ReplaceWeights_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ReplaceWeightsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(CaffeServiceServer).ReplaceWeights(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/outboard.caffe.v1.CaffeService/ReplaceWeights",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(CaffeServiceServer).ReplaceWeights(ctx, req.(*ReplaceWeightsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _CaffeService_TranslateSolver_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(TranslateSolverRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(CaffeServiceServer).TranslateSolver(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/outboard.caffe.v1.CaffeService/TranslateSolver",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(CaffeServiceServer).TranslateSolver(ctx, req.(*TranslateSolverRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _CaffeService_FoldBatchNorm_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(FoldBatchNormRequest)
 	if err := dec(in); err != nil {
@@ -588,6 +662,14 @@ var _CaffeService_serviceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "EditNet",
 			Handler:    _CaffeService_EditNet_Handler,
+		},
+		{
+			MethodName: "ReplaceWeights",
+			Handler:    _CaffeService_ReplaceWeights_Handler,
+		},
+		{
+			MethodName: "TranslateSolver",
+			Handler:    _CaffeService_TranslateSolver_Handler,
 		},
 		{
 			MethodName: "FoldBatchNorm",

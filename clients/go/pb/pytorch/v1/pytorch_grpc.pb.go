@@ -20,6 +20,10 @@ type PyTorchServiceClient interface {
 	// LoadModel loads a torch.export file, a TorchScript file, or a bundle from
 	// `outboard export`. Pickles and native code are refused, but a model file is
 	// still code: loading one runs it as the worker's user.
+	//
+	// It also loads an ONNX file, or a zip archive of one and its external data,
+	// as a model with both modes, and verifies that against onnxruntime. Ops with
+	// no translation are all named at once, with UNSUPPORTED.
 	LoadModel(ctx context.Context, in *LoadModelRequest, opts ...grpc.CallOption) (*LoadModelResponse, error)
 	// BuildModel makes a new model from a list of layers.
 	BuildModel(ctx context.Context, in *BuildModelRequest, opts ...grpc.CallOption) (*BuildModelResponse, error)
@@ -35,6 +39,10 @@ type PyTorchServiceClient interface {
 	GetStateDict(ctx context.Context, in *GetStateDictRequest, opts ...grpc.CallOption) (*GetStateDictResponse, error)
 	// ExportWeights returns the same as a safetensors file.
 	ExportWeights(ctx context.Context, in *ExportWeightsRequest, opts ...grpc.CallOption) (*ExportWeightsResponse, error)
+	// ExportToOnnx returns the model's eval mode as an ONNX file, verified with
+	// onnxruntime. It fails with UNSUPPORTED if the model has only train mode, or
+	// has ops with no translation, which it names.
+	ExportToOnnx(ctx context.Context, in *ExportToOnnxRequest, opts ...grpc.CallOption) (*ExportToOnnxResponse, error)
 	// ImportWeights overwrites parameters and buffers: all that it is given, or
 	// on any mismatch, none.
 	ImportWeights(ctx context.Context, in *ImportWeightsRequest, opts ...grpc.CallOption) (*ImportWeightsResponse, error)
@@ -114,6 +122,15 @@ func (c *pyTorchServiceClient) ExportWeights(ctx context.Context, in *ExportWeig
 	return out, nil
 }
 
+func (c *pyTorchServiceClient) ExportToOnnx(ctx context.Context, in *ExportToOnnxRequest, opts ...grpc.CallOption) (*ExportToOnnxResponse, error) {
+	out := new(ExportToOnnxResponse)
+	err := c.cc.Invoke(ctx, "/outboard.pytorch.v1.PyTorchService/ExportToOnnx", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *pyTorchServiceClient) ImportWeights(ctx context.Context, in *ImportWeightsRequest, opts ...grpc.CallOption) (*ImportWeightsResponse, error) {
 	out := new(ImportWeightsResponse)
 	err := c.cc.Invoke(ctx, "/outboard.pytorch.v1.PyTorchService/ImportWeights", in, out, opts...)
@@ -139,6 +156,10 @@ type PyTorchServiceServer interface {
 	// LoadModel loads a torch.export file, a TorchScript file, or a bundle from
 	// `outboard export`. Pickles and native code are refused, but a model file is
 	// still code: loading one runs it as the worker's user.
+	//
+	// It also loads an ONNX file, or a zip archive of one and its external data,
+	// as a model with both modes, and verifies that against onnxruntime. Ops with
+	// no translation are all named at once, with UNSUPPORTED.
 	LoadModel(context.Context, *LoadModelRequest) (*LoadModelResponse, error)
 	// BuildModel makes a new model from a list of layers.
 	BuildModel(context.Context, *BuildModelRequest) (*BuildModelResponse, error)
@@ -154,6 +175,10 @@ type PyTorchServiceServer interface {
 	GetStateDict(context.Context, *GetStateDictRequest) (*GetStateDictResponse, error)
 	// ExportWeights returns the same as a safetensors file.
 	ExportWeights(context.Context, *ExportWeightsRequest) (*ExportWeightsResponse, error)
+	// ExportToOnnx returns the model's eval mode as an ONNX file, verified with
+	// onnxruntime. It fails with UNSUPPORTED if the model has only train mode, or
+	// has ops with no translation, which it names.
+	ExportToOnnx(context.Context, *ExportToOnnxRequest) (*ExportToOnnxResponse, error)
 	// ImportWeights overwrites parameters and buffers: all that it is given, or
 	// on any mismatch, none.
 	ImportWeights(context.Context, *ImportWeightsRequest) (*ImportWeightsResponse, error)
@@ -187,6 +212,9 @@ func (UnimplementedPyTorchServiceServer) GetStateDict(context.Context, *GetState
 }
 func (UnimplementedPyTorchServiceServer) ExportWeights(context.Context, *ExportWeightsRequest) (*ExportWeightsResponse, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method ExportWeights not implemented")
+}
+func (UnimplementedPyTorchServiceServer) ExportToOnnx(context.Context, *ExportToOnnxRequest) (*ExportToOnnxResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method ExportToOnnx not implemented")
 }
 func (UnimplementedPyTorchServiceServer) ImportWeights(context.Context, *ImportWeightsRequest) (*ImportWeightsResponse, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method ImportWeights not implemented")
@@ -333,6 +361,24 @@ func _PyTorchService_ExportWeights_Handler(srv interface{}, ctx context.Context,
 	return interceptor(ctx, in, info, handler)
 }
 
+func _PyTorchService_ExportToOnnx_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ExportToOnnxRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(PyTorchServiceServer).ExportToOnnx(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/outboard.pytorch.v1.PyTorchService/ExportToOnnx",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(PyTorchServiceServer).ExportToOnnx(ctx, req.(*ExportToOnnxRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _PyTorchService_ImportWeights_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(ImportWeightsRequest)
 	if err := dec(in); err != nil {
@@ -400,6 +446,10 @@ var _PyTorchService_serviceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ExportWeights",
 			Handler:    _PyTorchService_ExportWeights_Handler,
+		},
+		{
+			MethodName: "ExportToOnnx",
+			Handler:    _PyTorchService_ExportToOnnx_Handler,
 		},
 		{
 			MethodName: "ImportWeights",

@@ -11,6 +11,8 @@ import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import outboard.caffe.v1.messages_pb2
 import outboard.caffe.v1.schema_pb2
+import outboard.pytorch.v1.optimizers_pb2
+import outboard.pytorch.v1.training_pb2
 import outboard.v1.handle_pb2
 import outboard.v1.tensor_pb2
 import outboard.v1.transfer_pb2
@@ -784,6 +786,126 @@ class EditNetResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["handle", b"handle", "net", b"net"]) -> None: ...
 
 global___EditNetResponse = EditNetResponse
+
+@typing.final
+class ReplaceWeightsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NET_FIELD_NUMBER: builtins.int
+    WEIGHTS_FIELD_NUMBER: builtins.int
+    @property
+    def net(self) -> outboard.v1.handle_pb2.Handle:
+        """A net from LoadNet."""
+
+    @property
+    def weights(self) -> outboard.v1.transfer_pb2.File:
+        """A safetensors file, or a checkpoint, with tensors named as in ExportOnnx:
+        LAYER.0, LAYER.1 and so on. A blob that it lacks keeps its numbers.
+        """
+
+    def __init__(
+        self,
+        *,
+        net: outboard.v1.handle_pb2.Handle | None = ...,
+        weights: outboard.v1.transfer_pb2.File | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["net", b"net", "weights", b"weights"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["net", b"net", "weights", b"weights"]) -> None: ...
+
+global___ReplaceWeightsRequest = ReplaceWeightsRequest
+
+@typing.final
+class ReplaceWeightsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HANDLE_FIELD_NUMBER: builtins.int
+    NET_FIELD_NUMBER: builtins.int
+    NOTES_FIELD_NUMBER: builtins.int
+    @property
+    def handle(self) -> outboard.v1.handle_pb2.Handle:
+        """The new net."""
+
+    @property
+    def net(self) -> global___Net:
+        """Its layers and blobs."""
+
+    @property
+    def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What changed in the definition, and which layers kept their weights."""
+
+    def __init__(
+        self,
+        *,
+        handle: outboard.v1.handle_pb2.Handle | None = ...,
+        net: global___Net | None = ...,
+        notes: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["handle", b"handle", "net", b"net"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["handle", b"handle", "net", b"net", "notes", b"notes"]) -> None: ...
+
+global___ReplaceWeightsResponse = ReplaceWeightsResponse
+
+@typing.final
+class TranslateSolverRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SOLVER_FIELD_NUMBER: builtins.int
+    NET_FIELD_NUMBER: builtins.int
+    @property
+    def solver(self) -> outboard.v1.transfer_pb2.File:
+        """A SolverParameter, in any format."""
+
+    @property
+    def net(self) -> global___NetOperand:
+        """The net whose lr_mult and decay_mult apply, in its TRAIN phase. Absent: the
+        one that is written out in the solver, if any.
+        """
+
+    def __init__(
+        self,
+        *,
+        solver: outboard.v1.transfer_pb2.File | None = ...,
+        net: global___NetOperand | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["net", b"net", "solver", b"solver"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["net", b"net", "solver", b"solver"]) -> None: ...
+
+global___TranslateSolverRequest = TranslateSolverRequest
+
+@typing.final
+class TranslateSolverResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OPTIONS_FIELD_NUMBER: builtins.int
+    RECIPE_FIELD_NUMBER: builtins.int
+    MAX_ITER_FIELD_NUMBER: builtins.int
+    NOTES_FIELD_NUMBER: builtins.int
+    max_iter: builtins.int
+    """The updates that the solver would make. 0: it does not say."""
+    @property
+    def options(self) -> outboard.pytorch.v1.optimizers_pb2.OptimizerOptions:
+        """The kind of optimizer, and its options."""
+
+    @property
+    def recipe(self) -> outboard.pytorch.v1.training_pb2.Recipe:
+        """The schedule, clipping, accumulation and multipliers."""
+
+    @property
+    def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Where this run would differ from Caffe's, and what was assumed."""
+
+    def __init__(
+        self,
+        *,
+        options: outboard.pytorch.v1.optimizers_pb2.OptimizerOptions | None = ...,
+        recipe: outboard.pytorch.v1.training_pb2.Recipe | None = ...,
+        max_iter: builtins.int = ...,
+        notes: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["options", b"options", "recipe", b"recipe"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["max_iter", b"max_iter", "notes", b"notes", "options", b"options", "recipe", b"recipe"]) -> None: ...
+
+global___TranslateSolverResponse = TranslateSolverResponse
 
 @typing.final
 class Fold(google.protobuf.message.Message):

@@ -26,9 +26,10 @@ from outboard.pytorch.v1 import layers_pb2 as outboard_dot_pytorch_dot_v1_dot_la
 from outboard.v1 import handle_pb2 as outboard_dot_v1_dot_handle__pb2
 from outboard.v1 import tensor_pb2 as outboard_dot_v1_dot_tensor__pb2
 from outboard.v1 import transfer_pb2 as outboard_dot_v1_dot_transfer__pb2
+from outboard.v1 import verification_pb2 as outboard_dot_v1_dot_verification__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!outboard/pytorch/v1/pytorch.proto\x12\x13outboard.pytorch.v1\x1a outboard/pytorch/v1/layers.proto\x1a\x18outboard/v1/handle.proto\x1a\x18outboard/v1/tensor.proto\x1a\x1aoutboard/v1/transfer.proto\"h\n\x0cModelOptions\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x0e\n\x06\x66rozen\x18\x02 \x03(\t\x12\'\n\x08\x61utocast\x18\x03 \x01(\x0e\x32\x15.outboard.v1.DataType\x12\x0f\n\x07\x63ompile\x18\x04 \x01(\x08\"\xee\x01\n\tModelInfo\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\'\n\x06inputs\x18\x02 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12(\n\x07outputs\x18\x03 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12+\n\nparameters\x18\x04 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12-\n\x05modes\x18\x05 \x03(\x0e\x32\x1e.outboard.pytorch.v1.ModelMode\x12\x0e\n\x06\x64\x65vice\x18\x06 \x01(\t\"g\n\x10LoadModelRequest\x12\x1f\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x11.outboard.v1.File\x12\x32\n\x07options\x18\x02 \x01(\x0b\x32!.outboard.pytorch.v1.ModelOptions\"A\n\x11LoadModelResponse\x12,\n\x04info\x18\x01 \x01(\x0b\x32\x1e.outboard.pytorch.v1.ModelInfo\"\x88\x01\n\x11\x42uildModelRequest\x12\x13\n\x0binput_shape\x18\x01 \x03(\x03\x12*\n\x06layers\x18\x02 \x03(\x0b\x32\x1a.outboard.pytorch.v1.Layer\x12\x32\n\x07options\x18\x03 \x01(\x0b\x32!.outboard.pytorch.v1.ModelOptions\"B\n\x12\x42uildModelResponse\x12,\n\x04info\x18\x01 \x01(\x0b\x32\x1e.outboard.pytorch.v1.ModelInfo\"g\n\x13SetModelModeRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12,\n\x04mode\x18\x02 \x01(\x0e\x32\x1e.outboard.pytorch.v1.ModelMode\"\x16\n\x14SetModelModeResponse\"a\n\x17\x46reezeParametersRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\x10\n\x08patterns\x18\x02 \x03(\t\x12\x10\n\x08unfreeze\x18\x03 \x01(\x08\"-\n\x18\x46reezeParametersResponse\x12\x11\n\ttrainable\x18\x01 \x03(\t\"p\n\x0fRunModelRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12#\n\x06inputs\x18\x02 \x03(\x0b\x32\x13.outboard.v1.Tensor\x12\x14\n\x0ckeep_outputs\x18\x03 \x01(\x08\"8\n\x10RunModelResponse\x12$\n\x07outputs\x18\x01 \x03(\x0b\x32\x13.outboard.v1.Tensor\"9\n\x13GetStateDictRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\"<\n\x14GetStateDictResponse\x12$\n\x07tensors\x18\x01 \x03(\x0b\x32\x13.outboard.v1.Tensor\":\n\x14\x45xportWeightsRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\"8\n\x15\x45xportWeightsResponse\x12\x1f\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x11.outboard.v1.File\"\x92\x01\n\x14ImportWeightsRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\x1f\n\x04\x66ile\x18\x02 \x01(\x0b\x32\x11.outboard.v1.File\x12$\n\x07tensors\x18\x03 \x03(\x0b\x32\x13.outboard.v1.Tensor\x12\x0f\n\x07partial\x18\x04 \x01(\x08\"<\n\x15ImportWeightsResponse\x12\x0f\n\x07missing\x18\x01 \x03(\t\x12\x12\n\nunexpected\x18\x02 \x03(\t\"\x1b\n\x0bSeedRequest\x12\x0c\n\x04seed\x18\x01 \x01(\x04\"\x0e\n\x0cSeedResponse*R\n\tModelMode\x12\x1a\n\x16MODEL_MODE_UNSPECIFIED\x10\x00\x12\x14\n\x10MODEL_MODE_TRAIN\x10\x01\x12\x13\n\x0fMODEL_MODE_EVAL\x10\x02\x32\xfc\x06\n\x0ePyTorchService\x12Z\n\tLoadModel\x12%.outboard.pytorch.v1.LoadModelRequest\x1a&.outboard.pytorch.v1.LoadModelResponse\x12]\n\nBuildModel\x12&.outboard.pytorch.v1.BuildModelRequest\x1a\'.outboard.pytorch.v1.BuildModelResponse\x12\x63\n\x0cSetModelMode\x12(.outboard.pytorch.v1.SetModelModeRequest\x1a).outboard.pytorch.v1.SetModelModeResponse\x12o\n\x10\x46reezeParameters\x12,.outboard.pytorch.v1.FreezeParametersRequest\x1a-.outboard.pytorch.v1.FreezeParametersResponse\x12W\n\x08RunModel\x12$.outboard.pytorch.v1.RunModelRequest\x1a%.outboard.pytorch.v1.RunModelResponse\x12\x63\n\x0cGetStateDict\x12(.outboard.pytorch.v1.GetStateDictRequest\x1a).outboard.pytorch.v1.GetStateDictResponse\x12\x66\n\rExportWeights\x12).outboard.pytorch.v1.ExportWeightsRequest\x1a*.outboard.pytorch.v1.ExportWeightsResponse\x12\x66\n\rImportWeights\x12).outboard.pytorch.v1.ImportWeightsRequest\x1a*.outboard.pytorch.v1.ImportWeightsResponse\x12K\n\x04Seed\x12 .outboard.pytorch.v1.SeedRequest\x1a!.outboard.pytorch.v1.SeedResponseB\x10\x42\x0cPytorchProtoP\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!outboard/pytorch/v1/pytorch.proto\x12\x13outboard.pytorch.v1\x1a outboard/pytorch/v1/layers.proto\x1a\x18outboard/v1/handle.proto\x1a\x18outboard/v1/tensor.proto\x1a\x1aoutboard/v1/transfer.proto\x1a\x1eoutboard/v1/verification.proto\"h\n\x0cModelOptions\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x0e\n\x06\x66rozen\x18\x02 \x03(\t\x12\'\n\x08\x61utocast\x18\x03 \x01(\x0e\x32\x15.outboard.v1.DataType\x12\x0f\n\x07\x63ompile\x18\x04 \x01(\x08\"\x85\x02\n\tModelInfo\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\'\n\x06inputs\x18\x02 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12(\n\x07outputs\x18\x03 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12+\n\nparameters\x18\x04 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12-\n\x05modes\x18\x05 \x03(\x0e\x32\x1e.outboard.pytorch.v1.ModelMode\x12\x0e\n\x06\x64\x65vice\x18\x06 \x01(\t\x12\x15\n\rprobabilities\x18\x07 \x03(\t\"P\n\x0bOnnxOptions\x12\x0f\n\x07outputs\x18\x01 \x03(\t\x12\x0e\n\x06logits\x18\x02 \x01(\x08\x12\x14\n\x07\x63lasses\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\n\n\x08_classes\"\xc3\x01\n\x10LoadModelRequest\x12\x1f\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x11.outboard.v1.File\x12\x32\n\x07options\x18\x02 \x01(\x0b\x32!.outboard.pytorch.v1.ModelOptions\x12.\n\x04onnx\x18\x03 \x01(\x0b\x32 .outboard.pytorch.v1.OnnxOptions\x12*\n\x06verify\x18\x04 \x01(\x0b\x32\x1a.outboard.v1.VerifyOptions\"\x8a\x01\n\x11LoadModelResponse\x12,\n\x04info\x18\x01 \x01(\x0b\x32\x1e.outboard.pytorch.v1.ModelInfo\x12/\n\x0cverification\x18\x02 \x01(\x0b\x32\x19.outboard.v1.Verification\x12\x16\n\x0enew_parameters\x18\x03 \x03(\t\"\x88\x01\n\x11\x42uildModelRequest\x12\x13\n\x0binput_shape\x18\x01 \x03(\x03\x12*\n\x06layers\x18\x02 \x03(\x0b\x32\x1a.outboard.pytorch.v1.Layer\x12\x32\n\x07options\x18\x03 \x01(\x0b\x32!.outboard.pytorch.v1.ModelOptions\"B\n\x12\x42uildModelResponse\x12,\n\x04info\x18\x01 \x01(\x0b\x32\x1e.outboard.pytorch.v1.ModelInfo\"g\n\x13SetModelModeRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12,\n\x04mode\x18\x02 \x01(\x0e\x32\x1e.outboard.pytorch.v1.ModelMode\"\x16\n\x14SetModelModeResponse\"a\n\x17\x46reezeParametersRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\x10\n\x08patterns\x18\x02 \x03(\t\x12\x10\n\x08unfreeze\x18\x03 \x01(\x08\"-\n\x18\x46reezeParametersResponse\x12\x11\n\ttrainable\x18\x01 \x03(\t\"p\n\x0fRunModelRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12#\n\x06inputs\x18\x02 \x03(\x0b\x32\x13.outboard.v1.Tensor\x12\x14\n\x0ckeep_outputs\x18\x03 \x01(\x08\"8\n\x10RunModelResponse\x12$\n\x07outputs\x18\x01 \x03(\x0b\x32\x13.outboard.v1.Tensor\"9\n\x13GetStateDictRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\"<\n\x14GetStateDictResponse\x12$\n\x07tensors\x18\x01 \x03(\x0b\x32\x13.outboard.v1.Tensor\":\n\x14\x45xportWeightsRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\"8\n\x15\x45xportWeightsResponse\x12\x1f\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x11.outboard.v1.File\"e\n\x13\x45xportToOnnxRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12*\n\x06verify\x18\x02 \x01(\x0b\x32\x1a.outboard.v1.VerifyOptions\"h\n\x14\x45xportToOnnxResponse\x12\x1f\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x11.outboard.v1.File\x12/\n\x0cverification\x18\x02 \x01(\x0b\x32\x19.outboard.v1.Verification\"\x92\x01\n\x14ImportWeightsRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\x1f\n\x04\x66ile\x18\x02 \x01(\x0b\x32\x11.outboard.v1.File\x12$\n\x07tensors\x18\x03 \x03(\x0b\x32\x13.outboard.v1.Tensor\x12\x0f\n\x07partial\x18\x04 \x01(\x08\"<\n\x15ImportWeightsResponse\x12\x0f\n\x07missing\x18\x01 \x03(\t\x12\x12\n\nunexpected\x18\x02 \x03(\t\"\x1b\n\x0bSeedRequest\x12\x0c\n\x04seed\x18\x01 \x01(\x04\"\x0e\n\x0cSeedResponse*R\n\tModelMode\x12\x1a\n\x16MODEL_MODE_UNSPECIFIED\x10\x00\x12\x14\n\x10MODEL_MODE_TRAIN\x10\x01\x12\x13\n\x0fMODEL_MODE_EVAL\x10\x02\x32\xe1\x07\n\x0ePyTorchService\x12Z\n\tLoadModel\x12%.outboard.pytorch.v1.LoadModelRequest\x1a&.outboard.pytorch.v1.LoadModelResponse\x12]\n\nBuildModel\x12&.outboard.pytorch.v1.BuildModelRequest\x1a\'.outboard.pytorch.v1.BuildModelResponse\x12\x63\n\x0cSetModelMode\x12(.outboard.pytorch.v1.SetModelModeRequest\x1a).outboard.pytorch.v1.SetModelModeResponse\x12o\n\x10\x46reezeParameters\x12,.outboard.pytorch.v1.FreezeParametersRequest\x1a-.outboard.pytorch.v1.FreezeParametersResponse\x12W\n\x08RunModel\x12$.outboard.pytorch.v1.RunModelRequest\x1a%.outboard.pytorch.v1.RunModelResponse\x12\x63\n\x0cGetStateDict\x12(.outboard.pytorch.v1.GetStateDictRequest\x1a).outboard.pytorch.v1.GetStateDictResponse\x12\x66\n\rExportWeights\x12).outboard.pytorch.v1.ExportWeightsRequest\x1a*.outboard.pytorch.v1.ExportWeightsResponse\x12\x63\n\x0c\x45xportToOnnx\x12(.outboard.pytorch.v1.ExportToOnnxRequest\x1a).outboard.pytorch.v1.ExportToOnnxResponse\x12\x66\n\rImportWeights\x12).outboard.pytorch.v1.ImportWeightsRequest\x1a*.outboard.pytorch.v1.ImportWeightsResponse\x12K\n\x04Seed\x12 .outboard.pytorch.v1.SeedRequest\x1a!.outboard.pytorch.v1.SeedResponseB\x10\x42\x0cPytorchProtoP\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,48 +37,54 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'outboard.pytorch.v1.pytorch
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'B\014PytorchProtoP\001'
-  _globals['_MODELMODE']._serialized_start=1840
-  _globals['_MODELMODE']._serialized_end=1922
-  _globals['_MODELOPTIONS']._serialized_start=172
-  _globals['_MODELOPTIONS']._serialized_end=276
-  _globals['_MODELINFO']._serialized_start=279
-  _globals['_MODELINFO']._serialized_end=517
-  _globals['_LOADMODELREQUEST']._serialized_start=519
-  _globals['_LOADMODELREQUEST']._serialized_end=622
-  _globals['_LOADMODELRESPONSE']._serialized_start=624
-  _globals['_LOADMODELRESPONSE']._serialized_end=689
-  _globals['_BUILDMODELREQUEST']._serialized_start=692
-  _globals['_BUILDMODELREQUEST']._serialized_end=828
-  _globals['_BUILDMODELRESPONSE']._serialized_start=830
-  _globals['_BUILDMODELRESPONSE']._serialized_end=896
-  _globals['_SETMODELMODEREQUEST']._serialized_start=898
-  _globals['_SETMODELMODEREQUEST']._serialized_end=1001
-  _globals['_SETMODELMODERESPONSE']._serialized_start=1003
-  _globals['_SETMODELMODERESPONSE']._serialized_end=1025
-  _globals['_FREEZEPARAMETERSREQUEST']._serialized_start=1027
-  _globals['_FREEZEPARAMETERSREQUEST']._serialized_end=1124
-  _globals['_FREEZEPARAMETERSRESPONSE']._serialized_start=1126
-  _globals['_FREEZEPARAMETERSRESPONSE']._serialized_end=1171
-  _globals['_RUNMODELREQUEST']._serialized_start=1173
-  _globals['_RUNMODELREQUEST']._serialized_end=1285
-  _globals['_RUNMODELRESPONSE']._serialized_start=1287
-  _globals['_RUNMODELRESPONSE']._serialized_end=1343
-  _globals['_GETSTATEDICTREQUEST']._serialized_start=1345
-  _globals['_GETSTATEDICTREQUEST']._serialized_end=1402
-  _globals['_GETSTATEDICTRESPONSE']._serialized_start=1404
-  _globals['_GETSTATEDICTRESPONSE']._serialized_end=1464
-  _globals['_EXPORTWEIGHTSREQUEST']._serialized_start=1466
-  _globals['_EXPORTWEIGHTSREQUEST']._serialized_end=1524
-  _globals['_EXPORTWEIGHTSRESPONSE']._serialized_start=1526
-  _globals['_EXPORTWEIGHTSRESPONSE']._serialized_end=1582
-  _globals['_IMPORTWEIGHTSREQUEST']._serialized_start=1585
-  _globals['_IMPORTWEIGHTSREQUEST']._serialized_end=1731
-  _globals['_IMPORTWEIGHTSRESPONSE']._serialized_start=1733
-  _globals['_IMPORTWEIGHTSRESPONSE']._serialized_end=1793
-  _globals['_SEEDREQUEST']._serialized_start=1795
-  _globals['_SEEDREQUEST']._serialized_end=1822
-  _globals['_SEEDRESPONSE']._serialized_start=1824
-  _globals['_SEEDRESPONSE']._serialized_end=1838
-  _globals['_PYTORCHSERVICE']._serialized_start=1925
-  _globals['_PYTORCHSERVICE']._serialized_end=2817
+  _globals['_MODELMODE']._serialized_start=2353
+  _globals['_MODELMODE']._serialized_end=2435
+  _globals['_MODELOPTIONS']._serialized_start=204
+  _globals['_MODELOPTIONS']._serialized_end=308
+  _globals['_MODELINFO']._serialized_start=311
+  _globals['_MODELINFO']._serialized_end=572
+  _globals['_ONNXOPTIONS']._serialized_start=574
+  _globals['_ONNXOPTIONS']._serialized_end=654
+  _globals['_LOADMODELREQUEST']._serialized_start=657
+  _globals['_LOADMODELREQUEST']._serialized_end=852
+  _globals['_LOADMODELRESPONSE']._serialized_start=855
+  _globals['_LOADMODELRESPONSE']._serialized_end=993
+  _globals['_BUILDMODELREQUEST']._serialized_start=996
+  _globals['_BUILDMODELREQUEST']._serialized_end=1132
+  _globals['_BUILDMODELRESPONSE']._serialized_start=1134
+  _globals['_BUILDMODELRESPONSE']._serialized_end=1200
+  _globals['_SETMODELMODEREQUEST']._serialized_start=1202
+  _globals['_SETMODELMODEREQUEST']._serialized_end=1305
+  _globals['_SETMODELMODERESPONSE']._serialized_start=1307
+  _globals['_SETMODELMODERESPONSE']._serialized_end=1329
+  _globals['_FREEZEPARAMETERSREQUEST']._serialized_start=1331
+  _globals['_FREEZEPARAMETERSREQUEST']._serialized_end=1428
+  _globals['_FREEZEPARAMETERSRESPONSE']._serialized_start=1430
+  _globals['_FREEZEPARAMETERSRESPONSE']._serialized_end=1475
+  _globals['_RUNMODELREQUEST']._serialized_start=1477
+  _globals['_RUNMODELREQUEST']._serialized_end=1589
+  _globals['_RUNMODELRESPONSE']._serialized_start=1591
+  _globals['_RUNMODELRESPONSE']._serialized_end=1647
+  _globals['_GETSTATEDICTREQUEST']._serialized_start=1649
+  _globals['_GETSTATEDICTREQUEST']._serialized_end=1706
+  _globals['_GETSTATEDICTRESPONSE']._serialized_start=1708
+  _globals['_GETSTATEDICTRESPONSE']._serialized_end=1768
+  _globals['_EXPORTWEIGHTSREQUEST']._serialized_start=1770
+  _globals['_EXPORTWEIGHTSREQUEST']._serialized_end=1828
+  _globals['_EXPORTWEIGHTSRESPONSE']._serialized_start=1830
+  _globals['_EXPORTWEIGHTSRESPONSE']._serialized_end=1886
+  _globals['_EXPORTTOONNXREQUEST']._serialized_start=1888
+  _globals['_EXPORTTOONNXREQUEST']._serialized_end=1989
+  _globals['_EXPORTTOONNXRESPONSE']._serialized_start=1991
+  _globals['_EXPORTTOONNXRESPONSE']._serialized_end=2095
+  _globals['_IMPORTWEIGHTSREQUEST']._serialized_start=2098
+  _globals['_IMPORTWEIGHTSREQUEST']._serialized_end=2244
+  _globals['_IMPORTWEIGHTSRESPONSE']._serialized_start=2246
+  _globals['_IMPORTWEIGHTSRESPONSE']._serialized_end=2306
+  _globals['_SEEDREQUEST']._serialized_start=2308
+  _globals['_SEEDREQUEST']._serialized_end=2335
+  _globals['_SEEDRESPONSE']._serialized_start=2337
+  _globals['_SEEDRESPONSE']._serialized_end=2351
+  _globals['_PYTORCHSERVICE']._serialized_start=2438
+  _globals['_PYTORCHSERVICE']._serialized_end=3431
 # @@protoc_insertion_point(module_scope)

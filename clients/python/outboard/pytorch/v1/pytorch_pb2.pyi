@@ -13,6 +13,7 @@ import outboard.pytorch.v1.layers_pb2
 import outboard.v1.handle_pb2
 import outboard.v1.tensor_pb2
 import outboard.v1.transfer_pb2
+import outboard.v1.verification_pb2
 import sys
 import typing
 
@@ -101,6 +102,7 @@ class ModelInfo(google.protobuf.message.Message):
     PARAMETERS_FIELD_NUMBER: builtins.int
     MODES_FIELD_NUMBER: builtins.int
     DEVICE_FIELD_NUMBER: builtins.int
+    PROBABILITIES_FIELD_NUMBER: builtins.int
     device: builtins.str
     """Where it runs."""
     @property
@@ -126,6 +128,12 @@ class ModelInfo(google.protobuf.message.Message):
     def modes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[global___ModelMode.ValueType]:
         """The modes that it has."""
 
+    @property
+    def probabilities(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The outputs of an ONNX model that a Softmax makes. The cross_entropy loss
+        would apply another; see OnnxOptions.logits.
+        """
+
     def __init__(
         self,
         *,
@@ -135,11 +143,49 @@ class ModelInfo(google.protobuf.message.Message):
         parameters: collections.abc.Iterable[outboard.v1.tensor_pb2.TensorSpec] | None = ...,
         modes: collections.abc.Iterable[global___ModelMode.ValueType] | None = ...,
         device: builtins.str = ...,
+        probabilities: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["device", b"device", "inputs", b"inputs", "model", b"model", "modes", b"modes", "outputs", b"outputs", "parameters", b"parameters"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["device", b"device", "inputs", b"inputs", "model", b"model", "modes", b"modes", "outputs", b"outputs", "parameters", b"parameters", "probabilities", b"probabilities"]) -> None: ...
 
 global___ModelInfo = ModelInfo
+
+@typing.final
+class OnnxOptions(google.protobuf.message.Message):
+    """OnnxOptions change an ONNX graph as it is loaded, in this order."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OUTPUTS_FIELD_NUMBER: builtins.int
+    LOGITS_FIELD_NUMBER: builtins.int
+    CLASSES_FIELD_NUMBER: builtins.int
+    logits: builtins.bool
+    """Take the Softmax or LogSoftmax off each output that ends in one. It is an
+    error if none does.
+    """
+    classes: builtins.int
+    """Replace the last Gemm, MatMul or convolution before the one output by one
+    with this many classes. Its parameters keep their names, and are drawn from
+    the lease's random state.
+    """
+    @property
+    def outputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Any values of the graph, of which only what they depend on is kept. Empty:
+        its outputs.
+        """
+
+    def __init__(
+        self,
+        *,
+        outputs: collections.abc.Iterable[builtins.str] | None = ...,
+        logits: builtins.bool = ...,
+        classes: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_classes", b"_classes", "classes", b"classes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_classes", b"_classes", "classes", b"classes", "logits", b"logits", "outputs", b"outputs"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_classes", b"_classes"]) -> typing.Literal["classes"] | None: ...
+
+global___OnnxOptions = OnnxOptions
 
 @typing.final
 class LoadModelRequest(google.protobuf.message.Message):
@@ -147,6 +193,8 @@ class LoadModelRequest(google.protobuf.message.Message):
 
     FILE_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
+    ONNX_FIELD_NUMBER: builtins.int
+    VERIFY_FIELD_NUMBER: builtins.int
     @property
     def file(self) -> outboard.v1.transfer_pb2.File:
         """The model."""
@@ -155,14 +203,24 @@ class LoadModelRequest(google.protobuf.message.Message):
     def options(self) -> global___ModelOptions:
         """Where and how it runs."""
 
+    @property
+    def onnx(self) -> global___OnnxOptions:
+        """Only for an ONNX file."""
+
+    @property
+    def verify(self) -> outboard.v1.verification_pb2.VerifyOptions:
+        """Only for an ONNX file. It is verified after the changes above."""
+
     def __init__(
         self,
         *,
         file: outboard.v1.transfer_pb2.File | None = ...,
         options: global___ModelOptions | None = ...,
+        onnx: global___OnnxOptions | None = ...,
+        verify: outboard.v1.verification_pb2.VerifyOptions | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["file", b"file", "options", b"options"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["file", b"file", "options", b"options"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["file", b"file", "onnx", b"onnx", "options", b"options", "verify", b"verify"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["file", b"file", "onnx", b"onnx", "options", b"options", "verify", b"verify"]) -> None: ...
 
 global___LoadModelRequest = LoadModelRequest
 
@@ -171,17 +229,29 @@ class LoadModelResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     INFO_FIELD_NUMBER: builtins.int
+    VERIFICATION_FIELD_NUMBER: builtins.int
+    NEW_PARAMETERS_FIELD_NUMBER: builtins.int
     @property
     def info(self) -> global___ModelInfo:
         """The loaded model."""
+
+    @property
+    def verification(self) -> outboard.v1.verification_pb2.Verification:
+        """For an ONNX file: how far the model is from onnxruntime."""
+
+    @property
+    def new_parameters(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The parameters of the layer that OnnxOptions.classes made."""
 
     def __init__(
         self,
         *,
         info: global___ModelInfo | None = ...,
+        verification: outboard.v1.verification_pb2.Verification | None = ...,
+        new_parameters: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["info", b"info"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["info", b"info"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["info", b"info", "verification", b"verification"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["info", b"info", "new_parameters", b"new_parameters", "verification", b"verification"]) -> None: ...
 
 global___LoadModelResponse = LoadModelResponse
 
@@ -440,6 +510,56 @@ class ExportWeightsResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["file", b"file"]) -> None: ...
 
 global___ExportWeightsResponse = ExportWeightsResponse
+
+@typing.final
+class ExportToOnnxRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    VERIFY_FIELD_NUMBER: builtins.int
+    @property
+    def model(self) -> outboard.v1.handle_pb2.Handle:
+        """The model."""
+
+    @property
+    def verify(self) -> outboard.v1.verification_pb2.VerifyOptions:
+        """TorchScript declares no shapes, so it needs a sample, even to skip."""
+
+    def __init__(
+        self,
+        *,
+        model: outboard.v1.handle_pb2.Handle | None = ...,
+        verify: outboard.v1.verification_pb2.VerifyOptions | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model", "verify", b"verify"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "verify", b"verify"]) -> None: ...
+
+global___ExportToOnnxRequest = ExportToOnnxRequest
+
+@typing.final
+class ExportToOnnxResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FILE_FIELD_NUMBER: builtins.int
+    VERIFICATION_FIELD_NUMBER: builtins.int
+    @property
+    def file(self) -> outboard.v1.transfer_pb2.File:
+        """With its weights. The batch size is free if the model's is."""
+
+    @property
+    def verification(self) -> outboard.v1.verification_pb2.Verification:
+        """How far the file, in onnxruntime, is from the model."""
+
+    def __init__(
+        self,
+        *,
+        file: outboard.v1.transfer_pb2.File | None = ...,
+        verification: outboard.v1.verification_pb2.Verification | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["file", b"file", "verification", b"verification"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["file", b"file", "verification", b"verification"]) -> None: ...
+
+global___ExportToOnnxResponse = ExportToOnnxResponse
 
 @typing.final
 class ImportWeightsRequest(google.protobuf.message.Message):

@@ -64,6 +64,8 @@ class Scheduler(google.protobuf.message.Message):
     CYCLIC_FIELD_NUMBER: builtins.int
     ON_PLATEAU_FIELD_NUMBER: builtins.int
     SEQUENTIAL_FIELD_NUMBER: builtins.int
+    INVERSE_FIELD_NUMBER: builtins.int
+    SIGMOID_FIELD_NUMBER: builtins.int
     @property
     def step(self) -> global___StepLR:
         """Multiply the rate at a fixed period."""
@@ -112,6 +114,14 @@ class Scheduler(google.protobuf.message.Message):
     def sequential(self) -> global___SequentialLR:
         """One scheduler after another."""
 
+    @property
+    def inverse(self) -> global___InverseLR:
+        """Decay the rate by a power of the step. PyTorch has no such class."""
+
+    @property
+    def sigmoid(self) -> global___SigmoidLR:
+        """Follow a logistic curve. PyTorch has no such class."""
+
     def __init__(
         self,
         *,
@@ -127,10 +137,12 @@ class Scheduler(google.protobuf.message.Message):
         cyclic: global___CyclicLR | None = ...,
         on_plateau: global___ReduceLROnPlateau | None = ...,
         sequential: global___SequentialLR | None = ...,
+        inverse: global___InverseLR | None = ...,
+        sigmoid: global___SigmoidLR | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["constant", b"constant", "cosine_annealing", b"cosine_annealing", "cyclic", b"cyclic", "exponential", b"exponential", "kind", b"kind", "linear", b"linear", "multi_step", b"multi_step", "on_plateau", b"on_plateau", "one_cycle", b"one_cycle", "polynomial", b"polynomial", "sequential", b"sequential", "step", b"step", "warm_restarts", b"warm_restarts"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["constant", b"constant", "cosine_annealing", b"cosine_annealing", "cyclic", b"cyclic", "exponential", b"exponential", "kind", b"kind", "linear", b"linear", "multi_step", b"multi_step", "on_plateau", b"on_plateau", "one_cycle", b"one_cycle", "polynomial", b"polynomial", "sequential", b"sequential", "step", b"step", "warm_restarts", b"warm_restarts"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["step", "multi_step", "exponential", "cosine_annealing", "warm_restarts", "linear", "constant", "polynomial", "one_cycle", "cyclic", "on_plateau", "sequential"] | None: ...
+    def HasField(self, field_name: typing.Literal["constant", b"constant", "cosine_annealing", b"cosine_annealing", "cyclic", b"cyclic", "exponential", b"exponential", "inverse", b"inverse", "kind", b"kind", "linear", b"linear", "multi_step", b"multi_step", "on_plateau", b"on_plateau", "one_cycle", b"one_cycle", "polynomial", b"polynomial", "sequential", b"sequential", "sigmoid", b"sigmoid", "step", b"step", "warm_restarts", b"warm_restarts"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["constant", b"constant", "cosine_annealing", b"cosine_annealing", "cyclic", b"cyclic", "exponential", b"exponential", "inverse", b"inverse", "kind", b"kind", "linear", b"linear", "multi_step", b"multi_step", "on_plateau", b"on_plateau", "one_cycle", b"one_cycle", "polynomial", b"polynomial", "sequential", b"sequential", "sigmoid", b"sigmoid", "step", b"step", "warm_restarts", b"warm_restarts"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["step", "multi_step", "exponential", "cosine_annealing", "warm_restarts", "linear", "constant", "polynomial", "one_cycle", "cyclic", "on_plateau", "sequential", "inverse", "sigmoid"] | None: ...
 
 global___Scheduler = Scheduler
 
@@ -568,3 +580,57 @@ class SequentialLR(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["milestones", b"milestones", "schedulers", b"schedulers"]) -> None: ...
 
 global___SequentialLR = SequentialLR
+
+@typing.final
+class InverseLR(google.protobuf.message.Message):
+    """Caffe's "inv" policy: the first rate times (1 + gamma * step) ^ -power."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GAMMA_FIELD_NUMBER: builtins.int
+    POWER_FIELD_NUMBER: builtins.int
+    gamma: builtins.float
+    """Required."""
+    power: builtins.float
+    """Required."""
+    def __init__(
+        self,
+        *,
+        gamma: builtins.float | None = ...,
+        power: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_gamma", b"_gamma", "_power", b"_power", "gamma", b"gamma", "power", b"power"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_gamma", b"_gamma", "_power", b"_power", "gamma", b"gamma", "power", b"power"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_gamma", b"_gamma"]) -> typing.Literal["gamma"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_power", b"_power"]) -> typing.Literal["power"] | None: ...
+
+global___InverseLR = InverseLR
+
+@typing.final
+class SigmoidLR(google.protobuf.message.Message):
+    """Caffe's "sigmoid" policy: the full rate over 1 + exp(-gamma * (step - midpoint))."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GAMMA_FIELD_NUMBER: builtins.int
+    MIDPOINT_FIELD_NUMBER: builtins.int
+    gamma: builtins.float
+    """The rate rises if this is positive, and falls if it is negative. Required."""
+    midpoint: builtins.int
+    """The step at which the rate is half the full one. Required."""
+    def __init__(
+        self,
+        *,
+        gamma: builtins.float | None = ...,
+        midpoint: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_gamma", b"_gamma", "_midpoint", b"_midpoint", "gamma", b"gamma", "midpoint", b"midpoint"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_gamma", b"_gamma", "_midpoint", b"_midpoint", "gamma", b"gamma", "midpoint", b"midpoint"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_gamma", b"_gamma"]) -> typing.Literal["gamma"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_midpoint", b"_midpoint"]) -> typing.Literal["midpoint"] | None: ...
+
+global___SigmoidLR = SigmoidLR

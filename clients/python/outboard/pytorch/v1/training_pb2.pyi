@@ -55,11 +55,31 @@ class Recipe(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class MultipliersEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> global___Multipliers: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: global___Multipliers | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     SCHEDULER_FIELD_NUMBER: builtins.int
     SCHEDULER_INTERVAL_FIELD_NUMBER: builtins.int
     CLIP_NORM_FIELD_NUMBER: builtins.int
     CLIP_VALUE_FIELD_NUMBER: builtins.int
     ACCUMULATE_FIELD_NUMBER: builtins.int
+    MULTIPLIERS_FIELD_NUMBER: builtins.int
+    L1_DECAY_FIELD_NUMBER: builtins.int
     scheduler_interval: outboard.pytorch.v1.schedulers_pb2.SchedulerInterval.ValueType
     """When it steps."""
     clip_norm: builtins.float
@@ -72,9 +92,20 @@ class Recipe(google.protobuf.message.Message):
     """Update once in this many batches, from the mean of their gradients. Zero
     means 1.
     """
+    l1_decay: builtins.bool
+    """Weight decay adds weight_decay times each weight's sign to its gradient, in
+    place of what the optimizer would do.
+    """
     @property
     def scheduler(self) -> outboard.pytorch.v1.schedulers_pb2.Scheduler:
         """Optional."""
+
+    @property
+    def multipliers(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___Multipliers]:
+        """By exact parameter name. Each group is split into one for each pair of
+        factors, those with the plain rate first. Names that are not trained are
+        ignored, unless that is all of them.
+        """
 
     def __init__(
         self,
@@ -84,15 +115,46 @@ class Recipe(google.protobuf.message.Message):
         clip_norm: builtins.float | None = ...,
         clip_value: builtins.float | None = ...,
         accumulate: builtins.int = ...,
+        multipliers: collections.abc.Mapping[builtins.str, global___Multipliers] | None = ...,
+        l1_decay: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_clip_norm", b"_clip_norm", "_clip_value", b"_clip_value", "clip_norm", b"clip_norm", "clip_value", b"clip_value", "scheduler", b"scheduler"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_clip_norm", b"_clip_norm", "_clip_value", b"_clip_value", "accumulate", b"accumulate", "clip_norm", b"clip_norm", "clip_value", b"clip_value", "scheduler", b"scheduler", "scheduler_interval", b"scheduler_interval"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_clip_norm", b"_clip_norm", "_clip_value", b"_clip_value", "accumulate", b"accumulate", "clip_norm", b"clip_norm", "clip_value", b"clip_value", "l1_decay", b"l1_decay", "multipliers", b"multipliers", "scheduler", b"scheduler", "scheduler_interval", b"scheduler_interval"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_clip_norm", b"_clip_norm"]) -> typing.Literal["clip_norm"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_clip_value", b"_clip_value"]) -> typing.Literal["clip_value"] | None: ...
 
 global___Recipe = Recipe
+
+@typing.final
+class Multipliers(google.protobuf.message.Message):
+    """Multipliers scale one parameter's options, as Caffe's lr_mult and decay_mult
+    do. An absent one is 1.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LR_FIELD_NUMBER: builtins.int
+    WEIGHT_DECAY_FIELD_NUMBER: builtins.int
+    lr: builtins.float
+    """For the rate. Zero: the parameter is not trained."""
+    weight_decay: builtins.float
+    """For the weight decay."""
+    def __init__(
+        self,
+        *,
+        lr: builtins.float | None = ...,
+        weight_decay: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_lr", b"_lr", "_weight_decay", b"_weight_decay", "lr", b"lr", "weight_decay", b"weight_decay"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_lr", b"_lr", "_weight_decay", b"_weight_decay", "lr", b"lr", "weight_decay", b"weight_decay"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_lr", b"_lr"]) -> typing.Literal["lr"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_weight_decay", b"_weight_decay"]) -> typing.Literal["weight_decay"] | None: ...
+
+global___Multipliers = Multipliers
 
 @typing.final
 class DataSet(google.protobuf.message.Message):

@@ -1,0 +1,1 @@
+"""ONNX graphs as trainable models, and any model as an ONNX file."""

@@ -1,0 +1,156 @@
+"""Changes that make a graph, which was written for inference, fit to train."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import onnx
+
+from outboard.errors import OutboardError
+from outboard.wire.tensors import Array
+from outboard_workers.core.runtime.inventing import filled, made_up
+from outboard_workers.core.runtime.verification import TOLERANCE, compare
+from outboard_workers.interchange.graph import Graph, Node, reads
+from outboard_workers.interchange.reference import Reference
+from outboard_workers.pytorch.onnx.roles import CAFFE_BLOB, STATISTICS
+
+#: For the free axes of the sample on which a free batch size is tried.
+_TRIAL_SIZE = 224
+_MAX_TRIAL_ELEMENTS = 1 << 26
+
+
+class Draft:
+    """A graph that is being changed. Its nodes are known by their place."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self.nodes, self.arrays = list(graph.nodes), dict(graph.arrays)
+        self.inputs, self.outputs = list(graph.inputs), list(graph.outputs)
+        self.literals = set(graph.literals)
+        self.makers = {name: at for at, node in enumerate(graph.nodes) for name in node.outputs}
+        self.uses = Counter(name for node in graph.nodes for name in reads(node.proto))
+        self.uses.update(value.name for value in graph.outputs)
+
+    def rewrite(
+        self,
+        at: int,
+        inputs: Sequence[str] | None = None,
+        outputs: Sequence[str] | None = None,
+        without: str = "",
+    ) -> None:
+        """``without`` names an attribute."""
+        old = self.nodes[at].proto
+        new = onnx.NodeProto(
+            name=old.name,
+            op_type=old.op_type,
+            input=old.input if inputs is None else inputs,
+            output=old.output if outputs is None else outputs,
+            attribute=[each for each in old.attribute if each.name != without],
+        )
+        self.nodes[at] = Node.of(new, self._graph.opset)
+
+    def put(self, at: int, position: int, array: Array) -> str:
+        """Give one input of a node this array. It keeps its name, unless another reads that too."""
+        inputs = list(self.nodes[at].inputs)
+        name = old = inputs[position]
+        if self.uses[old] > 1:
+            self.uses[old] -= 1
+            taken = {*self.arrays, *self.makers, *self.uses}
+            name = inputs[position] = next(
+                each for n in range(2, len(taken) + 2) if (each := f"{old}_{n}") not in taken
+            )
+            self.rewrite(at, inputs)
+            if old in self.literals:
+                self.literals.add(name)
+        self.arrays[name] = array
+        return name
+
+    def forget_sizes(self) -> None:
+        """Those that the file declares for its outputs. They are inferred again."""
+        self.outputs = [_with_free_axes(value, slice(None)) for value in self.outputs]
+
+    def finish(self) -> Graph:
+        return replace(
+            self._graph,
+            nodes=[node for node in self.nodes if self.arrays.keys().isdisjoint(node.outputs)],
+            arrays=self.arrays,
+            literals=frozenset(self.literals),
+            inputs=self.inputs,
+            outputs=self.outputs,
+        ).cut()
+
+
+def in_eval_form(graph: Graph) -> Graph:
+    """Without the train mode that an exporter may have built in. The model has both modes."""
+    draft = Draft(graph)
+    for at, node in enumerate(graph.nodes):
+        if node.op == "Dropout" and node.inputs[2:]:
+            draft.rewrite(at, node.inputs[:2])
+        elif node.op == "BatchNormalization" and not any(draft.uses[n] for n in node.outputs[1:]):
+            draft.rewrite(at, outputs=node.outputs[:1], without="training_mode")
+    return draft.finish()
+
+
+def untied(graph: Graph) -> Graph:
+    """Exporters store equal arrays once, so that a new BatchNorm's variance is also its scale.
+
+    What a Caffe net shares, it means to.
+    """
+    draft = Draft(graph)
+
+    def is_stored(name: str) -> bool:
+        return name in draft.arrays and not (name in graph.literals or CAFFE_BLOB.fullmatch(name))
+
+    for node in graph.nodes:
+        if node.op == "Identity" and is_stored(node.inputs[0]):
+            draft.arrays[node.outputs[0]] = draft.arrays[node.inputs[0]]
+            draft.uses[node.inputs[0]] -= 1
+    for at, node in enumerate(graph.nodes):
+        for position in STATISTICS if node.op == "BatchNormalization" else ():
+            if is_stored(name := node.inputs[position]):
+                draft.put(at, position, draft.arrays[name])
+    return draft.finish()
+
+
+def with_free_batch(graph: Graph) -> Graph:
+    """A graph that takes any batch size, if a trial shows that it then treats each item alike."""
+    specs = graph.input_specs
+    sizes = {spec.shape[0] if len(spec.shape) > 1 else -1 for spec in specs}
+    if len(sizes) != 1 or (batch := sizes.pop()) < 1:
+        return graph
+    draft, batched = Draft(graph), {spec.name for spec in specs}
+    draft.inputs = [_with_free_axes(value, slice(1), "batch") for value in graph.inputs]
+    draft.forget_sizes()
+    for at, node in enumerate(graph.nodes):
+        if not batched.isdisjoint(node.inputs):
+            batched.update(node.outputs)
+            shape = graph.arrays.get(node.inputs[1]) if node.op == "Reshape" else None
+            if shape is not None and shape.ndim == 1 and shape.size and shape[0] > 0:
+                # -1 takes what is left. Where that is spoken for, 0 keeps the input's size.
+                draft.put(at, 1, np.array([0 if -1 in shape else -1, *shape[1:]], shape.dtype))
+                draft.rewrite(at, without="allowzero")
+    shapes = [(batch + 1, *filled(spec, others=_TRIAL_SIZE)[1:]) for spec in specs]
+    if sum(np.prod(shape, dtype=float) for shape in shapes) > _MAX_TRIAL_ELEMENTS:
+        return graph
+    with suppress(OutboardError):
+        freed, more = draft.finish(), made_up(specs, shapes)
+        wanted = Reference(graph).run({name: rows[1:] for name, rows in more.items()})
+        if all(
+            got.ndim and compare(name, [wanted[name]], [got[1:]]).difference <= TOLERANCE
+            for name, got in Reference(freed).run(more).items()
+        ):
+            return freed
+    return graph
+
+
+def _with_free_axes(
+    value: onnx.ValueInfoProto, axes: slice, label: str = ""
+) -> onnx.ValueInfoProto:
+    freed = onnx.ValueInfoProto.FromString(value.SerializeToString())
+    for dim in freed.type.tensor_type.shape.dim[axes]:
+        dim.Clear()
+        if label:
+            dim.dim_param = label
+    return freed

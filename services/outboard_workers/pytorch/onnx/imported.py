@@ -1,0 +1,115 @@
+"""An ONNX graph as a model with train and eval modes."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from outboard.errors import InvalidArgumentError, InvalidModelError
+from outboard.pytorch.v1.pytorch_pb2 import OnnxOptions
+from outboard.wire.tensors import Array
+from outboard_workers.core.runtime.operations import failing_as
+from outboard_workers.core.runtime.verification import Values
+from outboard_workers.interchange import reading
+from outboard_workers.interchange.graph import Graph as OnnxGraph
+from outboard_workers.interchange.reference import Reference
+from outboard_workers.pytorch.arrays import to_numpy, to_torch
+from outboard_workers.pytorch.graphs import Graph
+from outboard_workers.pytorch.onnx import editing, heads, roles
+from outboard_workers.pytorch.onnx.program import Program, require_translations
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A file's graph, changed as the caller asked, and known to have a translation."""
+
+    graph: OnnxGraph
+    #: The arrays of a new last layer.
+    new: Sequence[str]
+
+
+def prepare(
+    path: Path, options: OnnxOptions, make_room: Callable[[int], None], folder: Path | None = None
+) -> Prepared:
+    if options.HasField("classes") and not options.classes:
+        raise InvalidArgumentError("a last layer needs at least one class")
+    graph, new = reading.read(path, options.outputs, folder=folder), list[str]()
+    with failing_as(InvalidModelError, "this ONNX model is not valid"):
+        graph = editing.in_eval_form(graph)
+        require_translations(graph)
+        graph = editing.untied(graph)
+        make_room(sum(array.nbytes for array in graph.arrays.values()))
+        if options.logits:
+            graph = heads.with_logits(graph)
+        if options.classes:
+            graph, new = heads.with_classes(graph, options.classes, make_room)
+        return Prepared(editing.with_free_batch(graph), new)
+
+
+class Imported(Graph):
+    def __init__(self, graph: OnnxGraph, device: torch.device) -> None:
+        with failing_as(InvalidModelError, "PyTorch cannot take this ONNX model"):
+            parameters, self._statistics = roles.classify(graph)
+            own = {name: graph.arrays[name].copy() for name in (*parameters, *self._statistics)}
+            tensors = {name: to_torch(array).to(device) for name, array in own.items()}
+            self.module = self._weights = _Weights(tensors, self._statistics)
+            self._program = Program(graph, device, list(own))
+        # On the CPU, these arrays are the tensors' memory, so that the weights are held once.
+        self._graph = replace(graph, arrays={**graph.arrays, **own})
+        self.inputs, self.outputs = graph.input_specs, graph.output_specs
+        self.probabilities = heads.probabilities(graph)
+        self._device = device
+
+    def run(
+        self, inputs: Sequence[torch.Tensor], training: bool, located: bool = False
+    ) -> dict[str, torch.Tensor]:
+        results = self._program.run(inputs, self._weights.tensors(), training, located)
+        return {spec.name: value for spec, value in zip(self.outputs, results, strict=True)}
+
+    def statistics(self) -> list[str]:
+        return self._statistics
+
+    def save(self, folder: Path) -> None:
+        (folder / "model.onnx").write_bytes(self.as_onnx().model().SerializeToString())
+
+    def as_onnx(self) -> OnnxGraph:
+        """With its present weights."""
+        weights = {name: to_numpy(value) for name, value in self.module.state_dict().items()}
+        return replace(self._graph, arrays={**self._graph.arrays, **weights})
+
+    def layers(self, sample: Values) -> Iterator[tuple[str, Array, Array]]:
+        """Each node's name, its value in onnxruntime, and its value here."""
+        inputs = [to_torch(sample[spec.name]).to(self._device) for spec in self.inputs]
+        ours: dict[str, torch.Tensor] = {}
+        with torch.no_grad():
+            self._program.run(inputs, self._weights.tensors(), False, watch=ours.update)
+        for node, theirs in Reference(self.as_onnx()).trace(sample):
+            yield node.name, theirs, to_numpy(ours[node.outputs[0]])
+
+
+class _Weights(torch.nn.Module):
+    """Reports its tensors under any names. A module's own cannot hold a dot, or be "training"."""
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor], buffers: Sequence[str]) -> None:
+        super().__init__()
+        self._names = {str(slot): name for slot, name in enumerate(tensors)}
+        untrained = set(buffers)
+        for slot, name in self._names.items():
+            if name in untrained:
+                self.register_buffer(slot, tensors[name])
+            else:
+                self.register_parameter(slot, torch.nn.Parameter(tensors[name]))
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {name: getattr(self, slot) for slot, name in self._names.items()}
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
+        return ((self._names[slot], t) for slot, t in super().named_parameters(*args, **kwargs))
+
+    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        return ((self._names[slot], t) for slot, t in super().named_buffers(*args, **kwargs))
+
+    def state_dict(self, *_: Any, keep_vars: bool = False, **__: Any) -> Any:
+        return {name: t if keep_vars else t.detach() for name, t in self.tensors().items()}

@@ -1,0 +1,15 @@
+"""ONNX's ops in PyTorch, from opset 17 on. Importing this fills the table."""
+
+from outboard_workers.pytorch.onnx.ops import (  # noqa: F401
+    arithmetic,
+    control,
+    detection,
+    indexing,
+    layers,
+    resizing,
+    shapes,
+    windows,
+)
+from outboard_workers.pytorch.onnx.ops.table import OPS, Op
+
+__all__ = ["OPS", "Op"]

@@ -1,0 +1,215 @@
+"""Ops on each element, and reductions."""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+from typing import Literal
+
+import torch
+from onnx import helper
+from torch import Tensor
+from torch.nn import functional
+
+from outboard.wire.tensors import dtype_code
+from outboard_workers.pytorch.arrays import torch_dtype
+from outboard_workers.pytorch.onnx.ops.table import Ints, op
+
+_UNARY: dict[str, Callable[[Tensor], Tensor]] = {
+    "Abs": torch.abs,
+    "Acos": torch.acos,
+    "Asin": torch.asin,
+    "Atan": torch.atan,
+    "Ceil": torch.ceil,
+    "Cos": torch.cos,
+    "Cosh": torch.cosh,
+    "Erf": torch.erf,
+    "Exp": torch.exp,
+    "Floor": torch.floor,
+    "HardSwish": functional.hardswish,
+    "Identity": lambda x: x,
+    "IsNaN": torch.isnan,
+    "Log": torch.log,
+    "Mish": functional.mish,
+    "Neg": torch.neg,
+    "Not": torch.logical_not,
+    "Reciprocal": torch.reciprocal,
+    "Relu": torch.relu,
+    "Round": torch.round,
+    "Sigmoid": torch.sigmoid,
+    "Sign": torch.sign,
+    "Sin": torch.sin,
+    "Sinh": torch.sinh,
+    "Softplus": functional.softplus,
+    "Softsign": functional.softsign,
+    "Sqrt": torch.sqrt,
+    "Tan": torch.tan,
+    "Tanh": torch.tanh,
+}
+_COMBINING: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "Add": torch.add,
+    "And": torch.logical_and,
+    "Equal": torch.eq,
+    "Greater": torch.gt,
+    "GreaterOrEqual": torch.ge,
+    "Less": torch.lt,
+    "LessOrEqual": torch.le,
+    "MatMul": torch.matmul,
+    "Max": torch.maximum,
+    "Min": torch.minimum,
+    "Mul": torch.mul,
+    "Or": torch.logical_or,
+    "Sub": torch.sub,
+    "Sum": torch.add,
+    "Xor": torch.logical_xor,
+}
+#: Each keeps the axes that it reduces.
+_REDUCING: dict[str, Callable[[Tensor, list[int]], Tensor]] = {
+    "ReduceL1": lambda x, axes: x.abs().sum(axes, True),
+    "ReduceL2": lambda x, axes: torch.linalg.vector_norm(x, 2, axes, True),
+    "ReduceLogSum": lambda x, axes: x.sum(axes, True).log(),
+    "ReduceLogSumExp": lambda x, axes: x.logsumexp(axes, True),
+    "ReduceMax": lambda x, axes: x.amax(axes, True),
+    "ReduceMean": lambda x, axes: (x if x.is_floating_point() else x.double()).mean(axes, True),
+    "ReduceMin": lambda x, axes: x.amin(axes, True),
+    "ReduceProd": lambda x, axes: reduce(lambda y, axis: y.prod(axis, True), axes, x),
+    "ReduceSum": lambda x, axes: x.sum(axes, True),
+    "ReduceSumSquare": lambda x, axes: x.square().sum(axes, True),
+}
+
+
+def _unary(name: str, function: Callable[[Tensor], Tensor]) -> None:
+    @op(name)
+    def apply(x: Tensor) -> Tensor:
+        return function(x)
+
+
+def _combining(name: str, function: Callable[[Tensor, Tensor], Tensor]) -> None:
+    @op(name)
+    def combine(*operands: Tensor) -> Tensor:
+        return reduce(function, operands)
+
+
+def _reducing(name: str, function: Callable[[Tensor, list[int]], Tensor]) -> None:
+    @op(name)
+    def over_axes(
+        x: Tensor, axes: Ints | None = None, *, keepdims: int, noop_with_empty_axes: int = 0
+    ) -> Tensor:
+        if not axes and noop_with_empty_axes:  # Each element is reduced alone.
+            x, axes, keepdims = x.unsqueeze(0), [0], 0
+        axes = list(axes or range(x.ndim))
+        y = function(x, axes).to(x.dtype)
+        return y if keepdims else y.squeeze(axes)
+
+
+for _name, _function in _UNARY.items():
+    _unary(_name, _function)
+for _name, _operator in _COMBINING.items():
+    _combining(_name, _operator)
+for _name, _reducer in _REDUCING.items():
+    _reducing(_name, _reducer)
+
+
+@op("Mean")
+def mean(*operands: Tensor) -> Tensor:
+    return reduce(torch.add, operands) / len(operands)
+
+
+@op("Div")
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    return torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc")
+
+
+@op("Mod")
+def modulo(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
+    return torch.fmod(a, b) if fmod else torch.remainder(a, b)
+
+
+@op("Pow")
+def power(base: Tensor, exponent: Tensor) -> Tensor:
+    return torch.pow(base, exponent).to(base.dtype)
+
+
+@op("Where")
+def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return torch.where(condition, a, b)
+
+
+@op("Clip")
+def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    return x if low is None and high is None else torch.clamp(x, low, high)
+
+
+@op("IsInf")
+def is_infinite(x: Tensor, *, detect_negative: int, detect_positive: int) -> Tensor:
+    return (x.isneginf() & bool(detect_negative)) | (x.isposinf() & bool(detect_positive))
+
+
+@op("Cast")
+def cast(x: Tensor, *, to: int) -> Tensor:
+    return x.to(torch_dtype(dtype_code(helper.tensor_dtype_to_np_dtype(to))))
+
+
+@op("CastLike")
+def cast_like(x: Tensor, other: Tensor) -> Tensor:
+    return x.to(other.dtype)
+
+
+@op("CumSum")
+def running_sum(x: Tensor, axis: int, *, exclusive: int, reverse: int) -> Tensor:
+    sums = x.flip(axis).cumsum(axis).flip(axis) if reverse else x.cumsum(axis)
+    return (sums - x if exclusive else sums).to(x.dtype)
+
+
+@op("Einsum")
+def einsum(*operands: Tensor, equation: str) -> Tensor:
+    return torch.einsum(equation, *operands)
+
+
+@op("LeakyRelu")
+def leaky_relu(x: Tensor, *, alpha: float) -> Tensor:
+    return functional.leaky_relu(x, alpha)
+
+
+@op("PRelu")
+def prelu(x: Tensor, slope: Tensor) -> Tensor:
+    per_channel = 0 < x.ndim - 1 <= slope.ndim and slope.shape[1 - x.ndim] == slope.numel()
+    if per_channel or slope.numel() == 1:
+        return functional.prelu(x, slope.reshape(-1))
+    return torch.where(x > 0, x, x * slope)
+
+
+@op("Elu")
+def elu(x: Tensor, *, alpha: float) -> Tensor:
+    return functional.elu(x, alpha)
+
+
+@op("Celu")
+def celu(x: Tensor, *, alpha: float) -> Tensor:
+    return functional.celu(x, alpha)
+
+
+@op("Selu")
+def selu(x: Tensor, *, alpha: float, gamma: float) -> Tensor:
+    return functional.elu(x, alpha) * gamma
+
+
+@op("Gelu")
+def gelu(x: Tensor, *, approximate: Literal["none", "tanh"]) -> Tensor:
+    return functional.gelu(x, approximate=approximate)
+
+
+@op("Swish")
+def swish(x: Tensor, *, alpha: float) -> Tensor:
+    return x * torch.sigmoid(alpha * x)
+
+
+@op("HardSigmoid")
+def hard_sigmoid(x: Tensor, *, alpha: float, beta: float) -> Tensor:
+    if math.isclose(alpha, 1 / 6, rel_tol=1e-6) and beta == 0.5:
+        return functional.hardsigmoid(x)
+    return (alpha * x + beta).clamp(0, 1)
+
+
+@op("ThresholdedRelu")
+def thresholded_relu(x: Tensor, *, alpha: float) -> Tensor:
+    return functional.threshold(x, alpha, 0.0)

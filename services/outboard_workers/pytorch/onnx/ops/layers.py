@@ -1,0 +1,113 @@
+"""Ops that are a network's layers, other than those that slide a window."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from outboard_workers.pytorch.onnx.ops.table import op
+
+
+@op("Gemm")
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float,
+    beta: float,
+    transA: int,  # noqa: N803
+    transB: int,  # noqa: N803
+) -> Tensor:
+    a, b = a.T if transA else a, b.T if transB else b
+    if c is not None:
+        return torch.addmm(c, a, b, alpha=alpha, beta=beta)
+    return a @ b if alpha == 1 else alpha * (a @ b)
+
+
+@op("Softmax")
+def softmax(x: Tensor, *, axis: int) -> Tensor:
+    return x.softmax(axis)
+
+
+@op("LogSoftmax")
+def log_softmax(x: Tensor, *, axis: int) -> Tensor:
+    return x.log_softmax(axis)
+
+
+@op("Dropout")
+def dropout(
+    x: Tensor,
+    ratio: float | None = None,
+    _mode: bool | None = None,
+    *,
+    training: bool,
+    outputs: int,
+) -> Tensor | tuple[Tensor, Tensor]:
+    ratio = 0.5 if ratio is None else ratio
+    if outputs == 1:
+        return functional.dropout(x, ratio, training)
+    scales = functional.dropout(torch.ones_like(x), ratio, training)
+    return x * scales, scales > 0
+
+
+@op("BatchNormalization")
+def batch_norm(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    epsilon: float,
+    momentum: float,
+    training_mode: Literal[0],
+    training: bool,
+) -> Tensor:
+    """ONNX's momentum is what stays of the statistics. At 1, training applies them as they are."""
+    learning = training and momentum < 1
+    return functional.batch_norm(x, mean, variance, scale, bias, learning, 1 - momentum, epsilon)
+
+
+@op("InstanceNormalization")
+def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float) -> Tensor:
+    return torch.group_norm(x, x.shape[1], scale, bias, epsilon)
+
+
+@op("GroupNormalization")
+def group_norm(
+    x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float, num_groups: int
+) -> Tensor:
+    repeats = x.shape[1] // len(scale)  # Before opset 21, both have a number for each group.
+    scale, bias = scale.repeat_interleave(repeats), bias.repeat_interleave(repeats)
+    return torch.group_norm(x, num_groups, scale, bias, epsilon)
+
+
+@op("LayerNormalization")
+def layer_norm(
+    x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int, epsilon: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    shape = x.shape[axis:]
+    if scale.shape == shape and (bias is None or bias.shape == shape):
+        return torch.native_layer_norm(x, shape, scale, bias, epsilon)
+    y, mean, inverse_deviation = torch.native_layer_norm(x, shape, None, None, epsilon)
+    return y * scale if bias is None else y * scale + bias, mean, inverse_deviation
+
+
+@op("RMSNormalization")
+def rms_norm(x: Tensor, scale: Tensor, *, axis: int, epsilon: float) -> Tensor:
+    return functional.rms_norm(x, list(x.shape[axis:]), eps=epsilon) * scale
+
+
+@op("LpNormalization")
+def unit_length(x: Tensor, *, axis: int, p: Literal[1, 2]) -> Tensor:
+    return functional.normalize(x, p, axis, eps=torch.finfo(x.dtype).tiny)
+
+
+@op("LRN")
+def local_response_norm(x: Tensor, *, size: int, alpha: float, beta: float, bias: float) -> Tensor:
+    # PyTorch's puts the longer half of an even window on the other side.
+    squares = functional.pad(x.square().flatten(2), (0, 0, (size - 1) // 2, size // 2))
+    means = functional.avg_pool2d(squares.unsqueeze(1), (size, 1), 1).view_as(x)
+    return x * (bias + alpha * means) ** -beta
