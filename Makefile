@@ -6,7 +6,13 @@ PYTEST := PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.tools/conda/bin" $(BIN)/pytes
 RIVALS := $(patsubst %,.tools/rivals/%/.installed,triton kserve mlserver)
 CONDA_TOOLS := grpcurl=1.9.3 mesa-lavapipe=26.2.3 libvulkan-loader=1.4.357.0
 
-.PHONY: install run test test-large test-tools lint generate check-generated bench clean
+# Folders of tests that have a target of their own.
+APART := manual faults hostile
+RELEASED := tests/promises/released
+SEED ?= 0
+
+.PHONY: install run test test-large $(APART:%=test-%) soak baseline test-tools lint generate \
+	check-generated bench clean
 
 install: .venv/.installed
 
@@ -14,10 +20,23 @@ run: install
 	@$(BIN)/outboard demo
 
 test: install
-	$(PYTEST) -m "not large"
+	$(PYTEST) -m "not large" $(APART:%=--ignore=tests/%)
 
 test-large: install
-	$(PYTEST) -m large
+	$(PYTEST) -m large $(APART:%=--ignore=tests/%)
+
+$(APART:%=test-%): test-%: install
+	$(PYTEST) tests/$*
+
+# The same faults, load and bad input, for much longer. SEED=7 takes another path.
+soak: install
+	OUTBOARD_SOAK=1 OUTBOARD_SEED=$(SEED) $(PYTEST) --numprocesses 0 --capture no tests/faults tests/hostile
+
+# Records what a release offers, unless that breaks what the last one did.
+baseline: install
+	$(PYTEST) tests/promises/test_surface.py
+	$(BIN)/buf build --exclude-source-info --output $(RELEASED)/protos.binpb.gz
+	$(BIN)/python -m tests.promises.surface >$(RELEASED)/surface.txt
 
 # What some tests need beside Python packages, and skip without. It needs micromamba.
 test-tools: $(patsubst %,.tools/%/.installed,conda tflite-runtime caffe inference-clients)
@@ -29,10 +48,11 @@ lint: install
 	$(BIN)/buf lint
 	$(BIN)/buf format --diff --exit-code
 
-generate: $(GENERATOR)/.installed
+generate: install $(GENERATOR)/.installed
 	scripts/generate.sh $(GENERATOR) clients/python
+	$(BIN)/python scripts/rpc_reference.py docs/rpc
 
-check-generated: $(GENERATOR)/.installed
+check-generated: install $(GENERATOR)/.installed
 	scripts/check-generated.sh $(GENERATOR)
 
 bench: install .tools/inference-clients/.installed $(RIVALS)

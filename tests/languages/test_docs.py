@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from outboard.wire import WORKERS
 from outboard_workers.core.spec import WorkerSpec
 from tests.languages.puppet import CLIENTS, built, java_classpath
+from tests.manual import pages
 from tests.support import ROOT, shared, tool
 
 MODEL = "tflite/models/hello_world_float.tflite"
@@ -18,10 +20,8 @@ MODEL = "tflite/models/hello_world_float.tflite"
 @pytest.fixture
 def blocks(served):
     def of(page, kind):
-        text = (ROOT / "docs" / page).read_text()
-        for name, port in WORKERS.items():
-            text = text.replace(f"127.0.0.1:{port}", served[name].address)
-        return re.findall(rf"^```{kind}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+        addresses = {name: worker.address for name, worker in served.items()}
+        return [pages.readdressed(block.text, addresses) for block in pages.blocks(page, kind)]
 
     return of
 
@@ -43,13 +43,14 @@ def run_java(blocks, run, folder):
 
 
 def run_node(blocks, run, folder):
-    """Against what ``npm pack`` ships, with the dependencies that are already here."""
-    modules, package = built("node/node_modules"), folder / "node_modules" / "outboard"
-    package.mkdir(parents=True)
-    for scope in ("@bufbuild", "@grpc", "@types"):
-        (package.parent / scope).symlink_to(modules / scope)
-    run("npm", "pack", "--silent", "--ignore-scripts", CLIENTS / "node")
-    run("tar", "-xf", *folder.glob("*.tgz"), "-C", package, "--strip-components=1")
+    """Packed and installed as the page says, in a copy of the sources."""
+    made = shutil.ignore_patterns("node_modules", "dist", "gen")
+    shutil.copytree(CLIENTS / "node", folder / "clients/node", ignore=made)
+    shutil.copytree(ROOT / "protos", folder / "protos")
+    (folder / "package.json").write_text("{}")
+    (script,) = blocks("node.md", "sh")
+    run("bash", "-ec", script.replace("path/to/", "./"), npm_config_audit="false")
+    modules = built("node/node_modules")
     (folder / "hello.mts").write_text(*blocks("node.md", "ts"))
     flags = ["--strict", "--module", "nodenext", "--target", "es2022", "--types", "node"]
     run(modules / ".bin" / "tsc", *flags, "hello.mts")

@@ -9,7 +9,7 @@ from typing import Any
 
 from google.protobuf import json_format
 
-from outboard.errors import InvalidModelError
+from outboard.errors import InvalidModelError, UnsupportedError
 from outboard.v1.handle_pb2 import Handle
 from outboard.v1.publish_pb2 import ModelSettings
 from outboard_workers.core import allocator
@@ -62,4 +62,6 @@ def rest(_: bytes, __: Context, front: Link) -> bytes:
 
 
 def _worker(context: Context) -> Any:
+    if not context.spec.model_suffixes:
+        raise UnsupportedError(f"the {context.spec.name} worker does not publish models")
     return importlib.import_module(f"outboard_workers.{context.spec.name}.published")

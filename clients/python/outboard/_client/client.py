@@ -57,6 +57,12 @@ class Client(Generic[M]):
     def caffe(self) -> Caffe[M]:
         return self._worker("caffe", Caffe)
 
+    def worker(self, name: str) -> Worker[M]:
+        """A worker by its name. One with no class of its own has what all have, and ``call``."""
+        check_names([name])
+        found: Worker[M] = getattr(self, name, None) or self._worker(name, Worker)
+        return found
+
     @property
     def addresses(self) -> dict[str, str]:
         """Where each worker listens, as ``connect`` takes them."""

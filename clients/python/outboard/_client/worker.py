@@ -12,7 +12,9 @@ from outboard._client.operands import Operands, batch_budget, fetch_named
 from outboard._client.operation import M, Steps, operation
 from outboard._client.published import Publishable, Publisher
 from outboard._client.tensor import Tensor, as_dims, checked_arguments
+from outboard.errors import InvalidArgumentError
 from outboard.v1 import device_pb2, handle_pb2, tensor_pb2, worker_pb2
+from outboard.wire.methods import is_unary
 from outboard.wire.tensors import Array, DataTypeCode, dtype_code, dtype_named
 
 
@@ -82,6 +84,13 @@ class Worker(Publisher[M]):
         """Return the lease's freed memory to the system, and report what is left."""
         reply: handle_pb2.TrimResponse = yield handle_pb2.TrimRequest()
         return reply.stats
+
+    @operation
+    def call(self, request: Message) -> Steps[Any]:
+        """Send any request of the protos that has one response, on this lease and with retries."""
+        if not isinstance(request, Message) or not is_unary(type(request)):
+            raise InvalidArgumentError(f"{type(request).__name__} is no unary method's request")
+        return (yield request)
 
     def batch(self) -> Batch[M]:
         return Batch(self._driver)

@@ -48,7 +48,7 @@ def _ask(name: str, local: LocalWorkers | None) -> dict[str, Any]:
             local.await_ready()
         endpoint = local.endpoints[name] if local else discovery.locate(name)
         with Client({name: endpoint} if endpoint else {}, None, asynchronous=False) as client:
-            worker = getattr(client, name)
+            worker = client.worker(name)
             return {
                 "devices": list(map(_fields, worker.devices())),
                 "why_no_gpu": worker.why_no_gpu(),

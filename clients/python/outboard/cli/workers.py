@@ -130,7 +130,7 @@ def status(as_json: bool) -> None:
     reports: dict[str, dict[str, Any]] = {name: {"state": "not running"} for name in wire.WORKERS}
     with outboard.connect(options=_STATUS_OPTIONS) as client:
         for name, address in client.addresses.items():
-            reports[name] = {"address": address, **_ask(getattr(client, name))}
+            reports[name] = {"address": address, **_ask(client.worker(name))}
     if as_json:
         display.print_json({"workers": reports})
     else:

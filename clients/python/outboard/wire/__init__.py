@@ -3,7 +3,12 @@
 from typing import Final
 
 #: Each worker and its usual port.
-WORKERS: Final = {"pytorch": 7701, "tensorflow": 7702, "tflite": 7703, "caffe": 7704}
+WORKERS: Final = {
+    "pytorch": 7701,
+    "tensorflow": 7702,
+    "tflite": 7703,
+    "caffe": 7704,
+}
 
 #: Where Linux keeps POSIX shared memory.
 SHARED_MEMORY_FOLDER: Final = "/dev/shm"

@@ -70,3 +70,8 @@ def method_for(request: type[Message]) -> Method:
     if request not in _by_request:
         _by_request.update({m.request: m for m in methods_in(request.DESCRIPTOR.file)[::-1]})
     return _by_request[request]
+
+
+def is_unary(request: type[Message]) -> bool:
+    methods = methods_in(request.DESCRIPTOR.file)
+    return any(each.request is request and each.shape == "unary_unary" for each in methods)
