@@ -5,7 +5,7 @@ import sys
 import click
 
 from outboard import __version__
-from outboard.cli import caffe, devices, export, models, tensorflow, tflite, train, workers
+from outboard.cli import caffe, convert, devices, export, models, tensorflow, tflite, train, workers
 from outboard.cli.display import printable
 from outboard.errors import OutboardError
 
@@ -40,6 +40,7 @@ for command in (
     models.run,
     train.train,
     export.export,
+    convert.convert,
     tensorflow.tensorflow,
     tflite.tflite,
     caffe.caffe,

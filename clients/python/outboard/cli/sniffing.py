@@ -8,6 +8,7 @@ from outboard._client.files import reading
 from outboard.errors import InvalidModelError
 from outboard.pytorch import bundle
 from outboard.wire.impostors import HEAD_BYTES, refuse_impostor
+from outboard.wire.onnx_files import is_onnx
 
 _TORCH_MEMBERS = {"archive_format", "serialized_exported_program.json", "data.pkl", bundle.MANIFEST}
 _SAVED_MODEL_MEMBERS = {"saved_model.pb", "saved_model.pbtxt"}
@@ -36,6 +37,8 @@ def identify(path: Path) -> tuple[str, Path]:
     refuse_impostor(head[:HEAD_BYTES], str(path))
     if head[4:8] == b"TFL3":
         return "tflite", path
+    if holds_onnx(path):
+        return "pytorch", path  # The TensorFlow worker takes it too.
     if head.startswith(b"PK"):
         return _archive_worker(path), path
     text = head.replace(b"\0", b"")  # It may be UTF-16.
@@ -53,11 +56,18 @@ def identify(path: Path) -> tuple[str, Path]:
     raise _unrecognized(path)
 
 
+def holds_onnx(path: Path) -> bool:
+    if path.is_dir():
+        return False
+    with reading(path), path.open("rb") as file:
+        return is_onnx(file)
+
+
 def _archive_worker(path: Path) -> str:
     try:
         with zipfile.ZipFile(path) as archive:
             names = {name.rpartition("/")[2] for name in archive.namelist()}
-    except zipfile.BadZipFile:
+    except (zipfile.BadZipFile, ValueError, NotImplementedError):
         raise InvalidModelError(f"{path} is a damaged archive; it may be cut short") from None
     if names & _TORCH_MEMBERS:
         return "pytorch"
@@ -68,5 +78,5 @@ def _archive_worker(path: Path) -> str:
 
 def _unrecognized(path: Path) -> InvalidModelError:
     return InvalidModelError(
-        f"{path} is not a PyTorch model, a TensorFlow model, a TFLite model or a Caffe net"
+        f"{path} is not a PyTorch model, a TensorFlow model, a TFLite model, a Caffe net or ONNX"
     )

@@ -1,0 +1,134 @@
+"""``outboard convert``."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import click
+
+from outboard import Verification
+from outboard.cli import data, display, samples
+from outboard.cli.connecting import client_for
+from outboard.cli.paths import EXISTING_FILE
+from outboard.cli.routes import CAFFE, ONNX, PYTORCH, TARGETS, TENSORFLOW, TFLITE, Job, Route
+from outboard.cli.sniffing import holds_onnx, identify
+from outboard.errors import InvalidArgumentError, UnsupportedError
+from outboard.tensorflow import QUANTIZATIONS
+
+_BY_WORKER = {"caffe": CAFFE, "pytorch": PYTORCH, "tensorflow": TENSORFLOW, "tflite": TFLITE}
+_BY_SUFFIX = {
+    ".tflite": TFLITE,
+    ".onnx": ONNX,
+    ".caffemodel": CAFFE,
+    ".prototxt": CAFFE,
+    ".zip": TENSORFLOW,
+    "": TENSORFLOW,
+}
+
+
+@click.command()
+@click.argument("source", metavar="IN", type=click.Path(path_type=Path))
+@click.argument("target", metavar="OUT", type=click.Path(path_type=Path))
+@click.option("--weights", type=EXISTING_FILE, help="A Caffe net's .caffemodel.")
+@click.option("--trained", type=EXISTING_FILE, help="Weights from 'outboard train', to put in.")
+@click.option("--fold", is_flag=True, help="Fold a Caffe net's BatchNorm layers first.")
+@click.option(
+    "--blob", "outputs", multiple=True, help="A blob or value to output, in place of the model's."
+)
+@click.option(
+    "--input-shape",
+    "input_shapes",
+    type=data.named_shape,
+    multiple=True,
+    metavar="NAME=1,3,224,224",
+    help="Fix an input's shape.",
+)
+@click.option(
+    "--free-size", is_flag=True, help="From Caffe: leave height and width free in TFLite."
+)
+@click.option("--channels-last", is_flag=True, help="Make OUT take and give images as NHWC.")
+@click.option("--signature", default="", help="The signature of a SavedModel, to convert.")
+@click.option("--quantize", type=click.Choice(list(QUANTIZATIONS)), help="int8 needs --samples.")
+@samples.option
+@samples.tolerance_option
+@click.option("--no-verify", is_flag=True, help="Run neither side of a conversion.")
+@display.json_option
+def convert(source: Path, target: Path, no_verify: bool, as_json: bool, **given: Any) -> None:
+    """Convert a Caffe, PyTorch, ONNX or TensorFlow model, and verify each step.
+
+    OUT is a .tflite or .onnx file, a folder or .zip for a SavedModel, or a .caffemodel.
+    """
+    worker, source = identify(source)
+    source_format = ONNX if holds_onnx(source) else _BY_WORKER[worker]
+    if source_format in (PYTORCH, ONNX) and not given["trained"]:
+        given["trained"], given["weights"] = given["weights"], None
+    given["input_shapes"] = dict(given["input_shapes"])
+    job = Job(source, source_format, target, _format_of(target), verify=not no_verify, **given)
+    _check_route(job)
+    _check_flags(job)
+    _check_target(job)
+    with client_for(*job.workers) as client, tempfile.TemporaryDirectory() as scratch:
+        route = Route(job, client, Path(scratch))
+        route.follow()
+    if as_json:
+        steps = [{"step": step, **vars(report)} for step, report in route.steps.items()]
+        display.print_json({"written": list(map(str, job.written)), "steps": steps})
+        return
+    if route.steps:
+        columns = ("Step", "Largest difference", "Tolerance", "Checked on")
+        display.table(columns, ((step, *_cells(report)) for step, report in route.steps.items()))
+    display.say(f"Wrote {' and '.join(map(str, job.written))}.")
+
+
+def _format_of(target: Path) -> str:
+    if target.suffix.lower() not in _BY_SUFFIX:
+        raise click.UsageError(
+            f"cannot write {target.suffix} files; name a .tflite, .onnx or .caffemodel file, "
+            "or a folder or .zip for a SavedModel"
+        )
+    return _BY_SUFFIX[target.suffix.lower()]
+
+
+def _check_route(job: Job) -> None:
+    if job.target_format not in (targets := TARGETS[job.source_format]):
+        raise UnsupportedError(
+            f"there is no route from {job.source_format} to {job.target_format}; "
+            f"{job.source_format} converts to {', '.join(targets) or 'nothing'}"
+        )
+
+
+def _check_flags(job: Job) -> None:
+    source, target = job.source_format, job.target_format
+    builds = target in (TENSORFLOW, TFLITE) and source != TENSORFLOW
+    for flag, given, fits in (
+        ("--weights", job.weights, source == CAFFE),
+        ("--trained", job.trained, source != TENSORFLOW),
+        ("--fold", job.fold, source == CAFFE),
+        ("--blob", job.outputs, source != PYTORCH and target != CAFFE),
+        ("--input-shape", job.input_shapes, source == CAFFE or builds or target == TFLITE),
+        ("--free-size", job.free_size, source == CAFFE and not job.input_shapes),
+        ("--channels-last", job.channels_last, builds),
+        ("--signature", job.signature, source == TENSORFLOW and target == TFLITE),
+        ("--quantize", job.quantize, target == TFLITE),
+    ):
+        if given and not fits:
+            raise click.UsageError(f"{flag} has no use in this conversion, {source} to {target}")
+    if job.quantize == "int8" and not job.samples:
+        raise click.UsageError("--quantize int8 needs --samples to calibrate on")
+
+
+def _check_target(job: Job) -> None:
+    """Before minutes of work."""
+    inputs = [path for path in (job.source, job.weights, job.trained) if path]
+    for path in job.written:
+        if not path.absolute().parent.is_dir():
+            raise InvalidArgumentError(f"cannot write {path}: there is no folder {path.parent}")
+        if path.exists() and any(map(path.samefile, inputs)):
+            raise InvalidArgumentError(f"{path} is an input, and would be lost; name another OUT")
+
+
+def _cells(report: Verification) -> tuple[str, str, str]:
+    if report.not_verified:
+        return "", "", f"nothing: {report.not_verified}"
+    tolerance = "none" if report.tolerance == float("inf") else f"{report.tolerance:g}"
+    return f"{report.difference:.2g}", tolerance, samples.described(report)

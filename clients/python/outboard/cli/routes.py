@@ -1,0 +1,183 @@
+"""Carries a model from worker to worker, as standard files, until it is in the wanted format."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from outboard import Client, Spec, Verification, tensorflow
+from outboard.cli import display, samples
+from outboard.cli.caffe import warn_of_problems
+from outboard.cli.samples import Shapes
+
+CAFFE, PYTORCH, ONNX, TENSORFLOW, TFLITE = "Caffe", "PyTorch", "ONNX", "SavedModel", "TFLite"
+#: The formats that each can be turned into.
+TARGETS = {
+    CAFFE: (CAFFE, ONNX, TENSORFLOW, TFLITE),
+    PYTORCH: (ONNX, TENSORFLOW, TFLITE),
+    ONNX: (ONNX, TENSORFLOW, TFLITE),
+    TENSORFLOW: (TENSORFLOW, TFLITE),
+    TFLITE: (),
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    source: Path
+    source_format: str
+    target: Path
+    target_format: str
+    weights: Path | None
+    trained: Path | None
+    fold: bool
+    outputs: Sequence[str]
+    input_shapes: Mapping[str, Sequence[int]]
+    free_size: bool
+    channels_last: bool
+    signature: str
+    quantize: Any
+    samples: Sequence[str]
+    tolerance: float | None
+    verify: bool
+
+    @property
+    def workers(self) -> list[str]:
+        needs = {
+            "caffe": self.source_format == CAFFE,
+            "pytorch": self.source_format == PYTORCH
+            or (self.source_format == ONNX and bool(self.trained or self.target_format == ONNX)),
+            "tensorflow": self.target_format in (TENSORFLOW, TFLITE),
+        }
+        return [worker for worker, needed in needs.items() if needed]
+
+    @property
+    def written(self) -> list[Path]:
+        if self.target_format == CAFFE:
+            return [self.target.with_suffix(suffix) for suffix in (".prototxt", ".caffemodel")]
+        return [self.target]
+
+
+@dataclass
+class Route:
+    """Only the last step writes outside ``scratch``, so one that fails leaves no output."""
+
+    job: Job
+    client: Client
+    scratch: Path
+    #: Each conversion, and what verifying it found.
+    steps: dict[str, Verification] = field(default_factory=dict)
+
+    def follow(self) -> None:
+        job, model = self.job, self.job.source
+        onnx = job.target if job.target_format == ONNX else self.scratch / "model.onnx"
+        if "caffe" in job.workers:
+            self._from_caffe(model := onnx)
+        if "pytorch" in job.workers:
+            self._from_pytorch(model := onnx)
+        if "tensorflow" in job.workers:
+            self._through_tensorflow(model)
+
+    def _from_caffe(self, onnx: Path) -> None:
+        job = self.job
+        with display.working(f"Reading {job.source.name}"):
+            net = self.client.caffe.load(job.source, job.weights, input_shapes=job.input_shapes)
+        warn_of_problems(net)
+        if job.trained:
+            net = net.with_weights(job.trained)
+            for note in net.notes:
+                display.warn(note)
+        declared = {name: net.blob_shapes[name] for name in net.inputs}
+        shapes = {name: shape and (-1, *shape[1:]) for name, shape in declared.items()}
+        checks = self._checks(shapes)
+        if job.fold:
+            with display.working("Folding"):
+                net = net.fold_batch_norm(**checks)
+            self._record("Folding BatchNorm", net.verification)
+        if job.target_format == CAFFE:
+            net.save(*job.written)
+            return
+        fixed = bool(job.input_shapes)
+        with display.working("Converting to ONNX"):
+            self.steps["Caffe to ONNX"] = net.to_onnx(
+                onnx,
+                outputs=job.outputs,
+                fixed_batch=fixed,
+                fixed_size=fixed or (job.target_format == TFLITE and not job.free_size),
+                **checks,
+            )
+
+    def _from_pytorch(self, onnx: Path) -> None:
+        job = self.job
+        # From ONNX, the export is held to this load, and so needs no check of the load itself.
+        options: dict[str, Any] = {"outputs": job.outputs} if job.source_format == ONNX else {}
+        with display.working(f"Loading {job.source.name}"):
+            model = self.client.pytorch.load(job.source, verify=False, **options)
+            if job.trained:
+                model.load_weights(job.trained)
+        checks = self._checks(_shapes(model.inputs))
+        with display.working("Converting to ONNX"):
+            self.steps["PyTorch to ONNX"] = model.to_onnx(onnx, **checks)
+
+    def _through_tensorflow(self, path: Path) -> None:
+        job = self.job
+        if job.source_format == TENSORFLOW:
+            with display.working(f"Loading {path.name}"):
+                model = self.client.tensorflow.load(path, outputs=job.outputs, clear_devices=True)
+            checks = self._checks(_shapes(samples.inputs_of(model, job.signature)))
+            options = {"signature": job.signature, "input_shapes": job.input_shapes}
+        else:
+            with display.working("Building a SavedModel"):
+                model, checks = self._from_onnx(path)
+            self._record("ONNX to SavedModel", model.verification)
+            options = {}
+        if job.target_format == TENSORFLOW:
+            model.save(job.target)
+            return
+        with display.working("Converting to TFLite"):
+            checks["tolerance"] = job.tolerance
+            result = model.to_tflite(job.target, quantize=job.quantize, **options, **checks)
+        self.steps[f"SavedModel to {job.quantize or 'float'} TFLite"] = result.verification
+
+    def _from_onnx(self, path: Path) -> tuple[tensorflow.Model, dict[str, Any]]:
+        job = self.job
+        options: dict[str, Any] = {
+            # The Caffe worker has already applied these two.
+            "outputs": () if job.source_format == CAFFE else job.outputs,
+            "input_shapes": None if job.source_format == CAFFE else job.input_shapes,
+        }
+        shapes: Shapes = {}
+        if job.samples:  # Cutting them up takes the inputs' shapes, which only a worker can read.
+            with self.client.tensorflow.load(path, verify=False, **options) as model:
+                shapes = _shapes(samples.inputs_of(model, ""))
+        checks = self._checks(shapes)
+        if job.channels_last:
+            checks["samples"] = [_channels_last(sample) for sample in checks["samples"]]
+        load = self.client.tensorflow.load
+        return load(path, channels_last=job.channels_last, **options, **checks), checks
+
+    def _checks(self, shapes: Shapes) -> dict[str, Any]:
+        job = self.job
+        return {
+            "samples": samples.read(job.samples, {**shapes, **job.input_shapes}),
+            # A tolerance for quantization would hide a fault in the steps before it.
+            "tolerance": None if job.quantize else job.tolerance,
+            "verify": job.verify,
+        }
+
+    def _record(self, step: str, report: Verification | None) -> None:
+        assert report
+        self.steps[step] = report
+
+
+def _shapes(specs: Sequence[Spec]) -> Shapes:
+    return {spec.name: spec.shape for spec in specs}
+
+
+def _channels_last(sample: Mapping[str, Any]) -> dict[str, Any]:
+    def moved(value: Any) -> Any:
+        array = np.moveaxis(np.asarray(value), 1, -1)
+        return array.tolist() if isinstance(value, list) else array  # Lists take any type.
+
+    return {name: moved(value) if np.ndim(value) == 4 else value for name, value in sample.items()}
