@@ -1,6 +1,6 @@
 """The differences between two nets, layer by layer and field by field."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -71,14 +71,17 @@ def _fields(layer: str, prefix: str, first: Message, second: Message) -> Iterato
         )
         if one != other:
             yield Difference(layer, prefix + field.name, one, other)
-    unknown = [unknown_fields(message) for message in pair]
-    for name in dict.fromkeys(each.name for fields in unknown for each in fields):
-        one, other = (
-            " ".join(e.text[len(name) :].lstrip(": ") for e in fields if e.name == name) or None
-            for fields in unknown
-        )
-        if one != other:
-            yield Difference(layer, prefix + name, one, other)
+    ours, theirs = map(_unknown_values, pair)
+    for name in ours | theirs:
+        if ours.get(name) != theirs.get(name):
+            yield Difference(layer, prefix + name, ours.get(name), theirs.get(name))
+
+
+def _unknown_values(message: Message) -> dict[str, str]:
+    values = defaultdict(list)
+    for name, text in unknown_fields(message):
+        values[name].append(text[len(name) :].lstrip(": "))
+    return {name: " ".join(texts) for name, texts in values.items()}
 
 
 def _blobs(layer: str, first: Sequence[Blob], second: Sequence[Blob]) -> Iterator[Difference]:

@@ -10,7 +10,8 @@ from outboard_workers.caffe.layers.losses import Loss
 from outboard_workers.caffe.layers.normalization import BatchNorm
 from outboard_workers.caffe.layers.sources import Data
 from outboard_workers.caffe.messages.prototxt import value_text
-from outboard_workers.caffe.net import Layer, Net, Version
+from outboard_workers.caffe.net import Net
+from outboard_workers.caffe.parts import Layer, Version
 from outboard_workers.caffe.writing import declare, flattened
 
 
@@ -21,7 +22,8 @@ def derive_deploy(net: Net) -> tuple[Net, list[str]]:
     losses = {e: e.behaviour for e in net.layers if isinstance(e.behaviour, Loss)}
     predictions = [v for layer, loss in losses.items() for v in layer.reads[: loss.predictions]]
     others = (net.blobs[name] for name in net.outputs)
-    predictions += [v for v in others if not (v.is_input or _follows_loss(net, v, losses))]
+    measures = _following_losses(net)
+    predictions += [v for v in others if not (v.is_input or v in measures)]
     steps, inputs = net.upstream(predictions)
     kept = net.layers_among(steps)
     if not kept:
@@ -56,9 +58,13 @@ def derive_deploy(net: Net) -> tuple[Net, list[str]]:
     return Net(replace(source, lines=(), problems=()), NetState(phase=TEST), {}), notes
 
 
-def _follows_loss(net: Net, version: Version, losses: dict[Layer, Loss]) -> bool:
-    steps, _ = net.upstream([version])
-    return any(step in losses or any(step.definition.loss_weight) for step in steps)
+def _following_losses(net: Net) -> set[Version]:
+    found: set[Version] = set()
+    for step in net.steps:
+        is_loss = isinstance(step.behaviour, Loss) or any(step.definition.loss_weight)
+        if is_loss or not found.isdisjoint(step.reads):
+            found.update(version for version in step.writes if not version.is_input)
+    return found
 
 
 def _strip_training(layer: Layer, written: LayerParameter, notes: list[str]) -> None:

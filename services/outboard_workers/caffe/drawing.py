@@ -6,9 +6,11 @@ branches do in a history of commits. That stays readable at any length, and a br
 
 import math
 from collections.abc import Iterator
+from heapq import heappop, heappush
 from html import escape
 
-from outboard_workers.caffe.net import Layer, Net, Version
+from outboard_workers.caffe.net import Net
+from outboard_workers.caffe.parts import Layer, Version
 from outboard_workers.caffe.problems import Severity
 
 _ROW, _LANE, _MARGIN, _CHARACTER = 24, 14, 20, 7.9
@@ -67,15 +69,18 @@ def _route(
         written.update({version.blob: version for version in layer.writes})
     last_reader = {version: layer for layer, versions in sources.items() for version in versions}
 
-    def free_lane() -> int:
-        return min(set(range(len(busy) + 1)) - set(busy.values()))
-
+    free = list(range(len(last_reader) + 1))  # A heap.
     for layer in net.layers:
         edges += [(version.producer, busy[version], layer) for version in sources[layer]]
-        ending = [busy.pop(v) for v in set(sources[layer]) if last_reader[v] is layer]
-        lanes[layer] = min(ending) if ending else free_lane()
-        for version in (each for each in layer.writes if each in last_reader):
-            busy[version] = free_lane() if lanes[layer] in busy.values() else lanes[layer]
+        ending = sorted(busy.pop(v) for v in set(sources[layer]) if last_reader[v] is layer)
+        lanes[layer] = ending.pop(0) if ending else heappop(free)
+        for lane in ending:
+            heappush(free, lane)
+        going_on = [version for version in layer.writes if version in last_reader]
+        for place, version in enumerate(going_on):
+            busy[version] = heappop(free) if place else lanes[layer]
+        if not going_on:
+            heappush(free, lanes[layer])
     return lanes, edges
 
 

@@ -9,7 +9,8 @@ from outboard.errors import InvalidArgumentError
 from outboard.wire.tensors import Array
 from outboard_workers.caffe.layers.base import Affine, LayerType
 from outboard_workers.caffe.messages.blobs import Blob
-from outboard_workers.caffe.net import Layer, Net, Version
+from outboard_workers.caffe.net import Net
+from outboard_workers.caffe.parts import Layer, Version
 from outboard_workers.caffe.problems import Severity
 from outboard_workers.caffe.writing import flattened, weights_of
 

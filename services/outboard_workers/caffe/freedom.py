@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from outboard_workers.caffe.graph import Dims
 from outboard_workers.caffe.layers.base import LayerError, Shape, resized
-from outboard_workers.caffe.net import Layer, Version
+from outboard_workers.caffe.parts import Layer, Version
 
 BATCH = "batch"
 #: Each size is a number, the name of an input's free axis, or None where it merely varies.
@@ -69,6 +69,9 @@ class Freedom:
 
     def _free(self, name: str, candidates: _Axes) -> None:
         """Each axis alone if that works, or with the others of its size, or else with all."""
+        if len(candidates) > _MAX_ATTEMPTS:  # Each attempt goes through the whole net.
+            self._try(None, candidates)
+            return
         bound: dict[int, list[tuple[Version, int]]] = {}
         for version, axis in candidates:
             if not self._try(name, [(version, axis)]):

@@ -13,10 +13,13 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from outboard.errors import LimitExceededError
 from outboard.wire.tensors import Array
 
 OPSET = 17
 _IR_VERSION = 8
+#: Numbers that no file holds, which settings alone can ask for: priors, labels and the like.
+MAX_GENERATED = 1 << 24
 
 #: None is a size that is known only when the graph runs.
 Dims: TypeAlias = tuple[int | None, ...]
@@ -146,10 +149,20 @@ class Graph:
         #: What the names of new nodes and constants start with.
         self.scope = ""
         self._constants: list[tuple[Value, Array]] = []
+        self._generated = 0
 
     @property
     def constant_bytes(self) -> int:
         return sum(array.nbytes for _, array in self._constants)
+
+    def make_room(self, count: Size) -> None:
+        """Before a layer works out this many numbers for a constant."""
+        self._generated += count if isinstance(count, int) else 0
+        if self._generated > MAX_GENERATED:
+            raise LimitExceededError(
+                f"layer {self.scope!r} takes the net past {MAX_GENERATED} numbers in constants "
+                "that are not weights"
+            )
 
     def node(
         self,
@@ -183,6 +196,7 @@ class Graph:
     def count_to(self, size: Size) -> "Array | Value":
         """0, 1, 2 and so on, as floats."""
         if isinstance(size, int):
+            self.make_room(size)
             return np.arange(size, dtype=np.float32)
         return self.constant(0).op("Range", size.cast(np.float32).squeeze(0), 1)
 

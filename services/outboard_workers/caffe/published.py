@@ -13,7 +13,8 @@ from outboard_workers.caffe.conversion import Cut
 from outboard_workers.caffe.freedom import BATCH, Freedom
 from outboard_workers.caffe.held import HeldNet, build
 from outboard_workers.caffe.messages import formats
-from outboard_workers.caffe.net import Net, Version
+from outboard_workers.caffe.net import Net
+from outboard_workers.caffe.parts import Version
 from outboard_workers.caffe.problems import refuse_errors
 from outboard_workers.caffe.running import Runner
 from outboard_workers.caffe.source import Source, read_source

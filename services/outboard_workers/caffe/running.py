@@ -2,20 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 
-import onnxruntime
-
-from outboard.errors import ExecutionError, InvalidArgumentError, UnsupportedError
+from outboard.errors import ExecutionError, InvalidArgumentError
 from outboard.wire.tensors import Array
 from outboard_workers.caffe.conversion import Cut, convert
 from outboard_workers.caffe.freedom import Freedom
 from outboard_workers.caffe.layers.base import Shape
-from outboard_workers.caffe.net import Net, Version
+from outboard_workers.caffe.net import Net
+from outboard_workers.caffe.parts import Version
 from outboard_workers.core.runtime.inputs import listing
 from outboard_workers.core.runtime.operations import failing_as
+from outboard_workers.interchange.reference import open_session
 
 _MAX_SESSIONS = 3  # Each holds its own copy of the weights.
 _MAX_REMEMBERED_SHAPES = 256
-_FATAL_ONLY = 4
 
 
 class _Session:
@@ -29,12 +28,7 @@ class _Session:
         self._fixed_size = _is_fixed_size(cut)
         content = model.SerializeToString()
         del model
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        options.log_severity_level = _FATAL_ONLY  # Its errors go to the caller.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        with failing_as(UnsupportedError, "onnxruntime cannot run this net"):
-            self.native = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+        self.native = open_session(content, threads=threads)
 
     def serves(self, cut: Cut) -> bool:
         """Whether every size that the graph takes as fixed is the same in ``cut``."""

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from outboard.caffe.v1.schema_pb2 import NetParameter
 from outboard.errors import InvalidModelError
 from outboard.wire.tensors import Bytes
-from outboard_workers.caffe.messages import blobs, formats, framing
+from outboard_workers.caffe.messages import blobs, bounds, formats, framing
 from outboard_workers.caffe.messages.blobs import Blob
 from outboard_workers.caffe.messages.reflection import mend_strings, walk
 from outboard_workers.caffe.messages.unknown import unknown_fields
@@ -83,6 +83,7 @@ def _read(content: bytes, what: str) -> Source:
     found: list[list[Blob]] = []
     if form == "binary":
         _require_net(formats.identify_binary(content), what)
+        bounds.check_binary(content, NetParameter.DESCRIPTOR)
         try:
             light = b"".join(_without_blobs(memoryview(content), NetParameter.DESCRIPTOR, found))
         except DecodeError:

@@ -6,7 +6,8 @@ from outboard.caffe.v1.schema_pb2 import LayerParameter, NetParameter
 from outboard.wire.tensors import Bytes
 from outboard_workers.caffe.messages import blobs, framing
 from outboard_workers.caffe.messages.blobs import Blob
-from outboard_workers.caffe.net import Layer, Net
+from outboard_workers.caffe.net import Net
+from outboard_workers.caffe.parts import Layer
 
 
 def flattened(net: Net, layers: Sequence[Layer]) -> NetParameter:

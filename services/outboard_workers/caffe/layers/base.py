@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeAlias
 
 from outboard.caffe.v1.schema_pb2 import TEST, FillerParameter, LayerParameter
-from outboard.wire.tensors import Array
+from outboard.wire.tensors import MAX_RANK, Array
 from outboard_workers.caffe.graph import Dims, Graph, Value
 
 Shape: TypeAlias = tuple[int, ...]
@@ -128,7 +128,8 @@ class LayerType:
         shapes = self.shapes(bottoms)
         del shapes.tops[len(self.layer.top) :]
         for shape in (*shapes.tops, *shapes.params):
-            if len(shape) > 32 or min(shape, default=0) < 0:
+            require(len(shape) <= MAX_RANK, f"it would make a blob of more than {MAX_RANK} axes")
+            if min(shape, default=0) < 0:
                 raise LayerError(f"it would make a blob of the impossible shape {list(shape)}")
         return shapes
 

@@ -175,5 +175,6 @@ class Im2col(Sliding, Rearranging):
         kernel, channels = [w.kernel for w in self.windows(len(x.shape), axis)], x.shape[axis]
         if channels is None:
             raise NotConvertibleError("its number of channels varies")
+        site.graph.make_room(channels * math.prod(kernel) ** 2)
         picks = np.tile(np.eye(math.prod(kernel), dtype=np.float32), (channels, 1))
         return self.slide(x, "Conv", [site.graph.constant(picks.reshape(-1, 1, *kernel))], channels)

@@ -21,6 +21,7 @@ from outboard_workers.caffe.layers.base import (
     require_image,
 )
 
+MAX_PRIOR_SETTINGS = 256
 _SAME_RATIO = 1e-6
 _LOWEST = float(np.finfo(np.float32).min)
 
@@ -63,6 +64,7 @@ class PriorBox(Rearranging):
             *settings.variance,
         )
         require(settings.min_size, "it needs a min_size")
+        require(len(numbers) <= MAX_PRIOR_SETTINGS, f"it has over {MAX_PRIOR_SETTINGS} numbers")
         require(all(0 < n < math.inf for n in numbers), "its sizes and ratios must be positive")
         require(
             len(settings.max_size) in (0, len(settings.min_size)), "each min_size needs a max_size"
@@ -82,6 +84,8 @@ class PriorBox(Rearranging):
     def emit(self, site: Site) -> Tops:
         """With fixed sizes, all but the last steps are NumPy's, and give a constant."""
         (cells, image), graph, settings = site.bottoms, site.graph, self.settings
+        fixed_cells = math.prod(size or 1 for size in cells.shape[2:])
+        graph.make_room(8 * len(self.box_sizes()) * fixed_cells)
         extents = self.given("img_size", "img") or [as_float(image.size(a)) for a in (3, 2)]
         steps, corners = self.given("step", "step"), []
         for index, (extent, shape) in enumerate(
@@ -134,6 +138,7 @@ class DetectionOutput(LayerType):
     def emit(self, site: Site) -> Tops:
         (offsets, scores, priors, *_), graph, settings = site.bottoms, site.graph, self.settings
         nms = settings.nms_param
+        graph.make_room(settings.num_classes)
         if not self.labels or settings.keep_top_k == 0 or (nms.HasField("top_k") and not nms.top_k):
             return _blank_rows(graph, offsets.size(0)).unsqueeze(0, 1)
         images, count = offsets.size(0), priors.size(2) // 4

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from outboard.wire.tensors import MAX_RANK
 from outboard_workers.caffe.graph import concat
 from outboard_workers.caffe.layers.base import (
     Bottoms,
@@ -130,6 +131,7 @@ class Reshape(Viewing):
 
     def shapes(self, bottoms: Bottoms) -> Shapes:
         (bottom,), sizes = bottoms, self.settings.shape.dim
+        require(len(sizes) <= MAX_RANK, f"its shape has more than {MAX_RANK} axes")
         start, end = self.span(len(bottom))
         top = [*bottom[:start], *sizes, *bottom[end:]]
         for axis, size in enumerate(sizes, start):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from outboard.caffe.v1.schema_pb2 import BlobProto, BlobShape
-from outboard.wire.tensors import Array, Bytes
+from outboard.wire.tensors import MAX_RANK, Array, Bytes
 from outboard_workers.caffe.messages import framing
 from outboard_workers.caffe.messages.unknown import numbered
 
@@ -32,9 +32,13 @@ class Blob:
 
     @property
     def flaw(self) -> str:
-        if min(self.shape, default=0) < 0 or math.prod(self.shape) != self.values.size:
+        if len(self.shape) > MAX_RANK:
+            return f"has {len(self.shape)} axes"
+        # NumPy refuses an empty array too when its other sizes overflow.
+        impossible = min(self.shape, default=0) < 0 or math.prod(filter(None, self.shape)) >= 2**31
+        if impossible or math.prod(self.shape) != self.values.size:
             return f"has shape {list(self.shape)} and {self.values.size} values"
-        return f"has {len(self.shape)} axes" if len(self.shape) > 32 else ""
+        return ""
 
     def fits(self, shape: tuple[int, ...]) -> bool:
         return self.shape == ((1,) * (4 - len(shape)) + shape if self.legacy else shape)

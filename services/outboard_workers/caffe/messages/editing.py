@@ -1,5 +1,6 @@
 """Changes to a message, by the paths of its fields."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ from outboard_workers.caffe.messages.unknown import unknown_fields
 from outboard_workers.caffe.messages.upgrade import upgrade_net
 from outboard_workers.caffe.problems import Severity
 
+_INDEX = re.compile(r"0|[1-9][0-9]{0,9}")
+
 
 def locate(message: Message, path: str) -> tuple[Any, Any]:
     """The message that holds a path's field, and that field. Looking makes nothing present."""
@@ -38,7 +41,7 @@ def descend(message: Message, path: str) -> Any:
         if is_repeated(field):
             elements: Any = message
             index = next(steps, "")
-            if index not in map(str, range(len(elements))):
+            if not (_INDEX.fullmatch(index) and int(index) < len(elements)):
                 raise InvalidArgumentError(
                     f"{owner}.{name} has {len(elements)} elements; a path goes on with the number "
                     f"of one, from 0, and not with {index!r}"
@@ -99,7 +102,8 @@ def select_layers(net: Message, names: Sequence[str], types: Sequence[str]) -> l
                 raise InvalidArgumentError(
                     f"the net has no layer {noun} {each!r}{suggestion(each, present)}"
                 )
-    return [layer for layer in net.layer if layer.name in names or layer.type in types]
+    named, typed = set(names), set(types)
+    return [layer for layer in net.layer if layer.name in named or layer.type in typed]
 
 
 def _in_full(message: Message, path: str) -> str:

@@ -11,11 +11,11 @@ from google.protobuf.message import DecodeError, Message
 
 from outboard.caffe.v1.schema_pb2 import BlobProto, NetParameter, SolverParameter, SolverState
 from outboard.errors import InvalidModelError
-from outboard_workers.caffe.messages import framing, prototxt, syntax
+from outboard_workers.caffe.messages import bounds, framing, prototxt, syntax
 from outboard_workers.caffe.messages.reflection import is_repeated, walk
 from outboard_workers.caffe.messages.unknown import unknown_fields
 from outboard_workers.caffe.problems import Problem, Severity
-from outboard_workers.core.runtime.text import UTF16_MARKS, decode_text
+from outboard_workers.core.runtime.text import JSON_ERRORS, UTF16_MARKS, decode_text
 
 Format: TypeAlias = Literal["text", "binary", "json"]
 
@@ -76,6 +76,7 @@ def read(content: bytes, kind: type[Message] | None, form: Format, what: str) ->
     """
     if form == "binary":
         return _read_binary(content, kind or identify_binary(content), what)
+    bounds.check_text_size(content, what)
     if form == "json":
         return _read_json(_decode(content), kind, what)
     try:
@@ -87,6 +88,7 @@ def read(content: bytes, kind: type[Message] | None, form: Format, what: str) ->
         ) from None
     message = (kind or _best_fit([entry.name for entry in entries]))()
     lines = [entry.line for entry in entries if entry.name in ("layer", "layers")]
+    bounds.check_layers(len(lines))
     return Parsed(message, form, prototxt.merge(entries, message), lines)
 
 
@@ -155,6 +157,7 @@ def _best_fit(names: list[str]) -> type[Message]:
 
 
 def _read_binary(content: bytes, kind: type[Message], what: str) -> Parsed:
+    bounds.check_binary(content, kind.DESCRIPTOR)
     try:
         message = kind.FromString(content)
     except DecodeError:
@@ -163,6 +166,7 @@ def _read_binary(content: bytes, kind: type[Message], what: str) -> Parsed:
 
 
 def _read_json(text: str, kind: type[Message] | None, what: str) -> Parsed:
+    bounds.check_fields(sum(map(text.count, ",[{")))
     try:
         fields = json.loads(text)
         if not isinstance(fields, dict):
@@ -170,8 +174,9 @@ def _read_json(text: str, kind: type[Message] | None, what: str) -> Parsed:
         snake_case = [re.sub("([A-Z])", r"_\1", name).lower() for name in fields]
         message = (kind or _best_fit(snake_case))()
         return Parsed(message, "json", _from_json(fields, message))
-    except (ValueError, TypeError, RecursionError, json_format.ParseError) as error:
+    except JSON_ERRORS as error:
         cause = str(error).partition("\n")[0].replace("outboard.caffe.v1.", "")
+        cause = cause.encode(errors="backslashreplace").decode()  # JSON allows lone surrogates.
         raise InvalidModelError(f"{what} does not parse as JSON: {cause}") from None
 
 
@@ -183,6 +188,7 @@ def _from_json(fields: dict[str, Any], message: Message) -> list[Problem]:
             problems += prototxt.merge_text("\n".join(value), message)
         elif known and known.message_type and value is not None:
             target = getattr(message, known.name)
+            bounds.check_layers(len(value) if known.name in ("layer", "layers") else 0)
             for element in value if is_repeated(known) else [value]:
                 if not isinstance(element, dict):
                     raise ValueError(f"{name} takes objects")

@@ -1,14 +1,19 @@
 """Small questions about any of Caffe's messages."""
 
 import difflib
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from itertools import count
+from typing import Any, TypeAlias
 
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
 from outboard.caffe.v1 import schema_pb2
 from outboard.errors import InvalidArgumentError
+
+Suggest: TypeAlias = Callable[[str, Iterable[str]], str]
+
+_SUGGESTIONS = 50
 
 
 def message_class(name: str) -> type[Message]:
@@ -20,9 +25,15 @@ def message_class(name: str) -> type[Message]:
 
 
 def suggestion(name: str, choices: Iterable[str]) -> str:
-    by_lower_case = {choice.lower(): choice for choice in choices}
+    by_lower_case = {choice[:100].lower(): choice for choice in choices}
     close = difflib.get_close_matches(name[:100].lower(), by_lower_case, 1, cutoff=0.8)
     return f" (did you mean {by_lower_case[close[0]]!r}?)" if close else ""
+
+
+def first_suggestions() -> Suggest:
+    """Each is slow, and a file may have any number of mistakes, so only the first few get one."""
+    asked = count()
+    return lambda name, choices: suggestion(name, choices) if next(asked) < _SUGGESTIONS else ""
 
 
 def is_repeated(field: Any) -> bool:

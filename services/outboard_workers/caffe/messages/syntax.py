@@ -8,6 +8,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
+from outboard_workers.caffe.messages import bounds
+
 _TOKEN = re.compile(
     r"""(?P<skipped> [^\S\n]+ | \#[^\n]* )
       | (?P<newline> \n )
@@ -19,7 +21,7 @@ _TOKEN = re.compile(
 )
 _NAME = re.compile(r"[A-Za-z_]\w*|\d{1,9}", re.ASCII)
 _CLOSERS = {"{": "}", "<": ">"}
-_MAX_DEPTH = 64
+MAX_DEPTH = 64
 
 
 class PrototxtSyntaxError(Exception):
@@ -55,13 +57,14 @@ def parse(text: str) -> list[Entry]:
 
 class _Parser:
     def __init__(self, text: str) -> None:
+        self._values = 0
         self._tokens = self._tokenize(text)
         self._kind, self._token, self._line = next(self._tokens)
 
     def entries(self, closer: str, depth: int) -> list[Entry]:
         opened, entries = self._line, []
-        if depth > _MAX_DEPTH:
-            raise PrototxtSyntaxError(f"messages nest more than {_MAX_DEPTH} deep", opened)
+        if depth > MAX_DEPTH:
+            raise PrototxtSyntaxError(f"messages nest more than {MAX_DEPTH} deep", opened)
         if closer:
             self._advance()
         while self._token != closer:
@@ -92,6 +95,8 @@ class _Parser:
         return elements
 
     def _value(self, depth: int) -> Value:
+        self._values += 1
+        bounds.check_fields(self._values)
         if self._token in _CLOSERS:
             return self.entries(_CLOSERS[self._token], depth + 1)
         if self._kind == "word":

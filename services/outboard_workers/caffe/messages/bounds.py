@@ -1,0 +1,48 @@
+"""How much a file may hold. A parsed field takes a hundred times the room of its bytes."""
+
+from contextlib import suppress
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from outboard.errors import LimitExceededError
+from outboard.wire.sizes import format_size
+from outboard_workers.caffe.messages import framing
+
+MAX_TEXT_BYTES = 64 << 20
+#: In a binary file, all the numbers of a blob are one field.
+MAX_FIELDS = 1_000_000
+MAX_LAYERS = 20_000
+
+_ADVICE = "weights belong in a binary file"
+
+
+def check_text_size(content: bytes, what: str) -> None:
+    if len(content) > MAX_TEXT_BYTES:
+        raise LimitExceededError(
+            f"{what} is text of more than {format_size(MAX_TEXT_BYTES)}; {_ADVICE}"
+        )
+
+
+def check_fields(count: int) -> None:
+    if count > MAX_FIELDS:
+        raise LimitExceededError(f"a message has at most {MAX_FIELDS} fields; {_ADVICE}")
+
+
+def check_layers(count: int) -> None:
+    if count > MAX_LAYERS:
+        raise LimitExceededError(f"a net has at most {MAX_LAYERS} layers")
+
+
+def check_binary(content: bytes, descriptor: Any) -> None:
+    """Counts fields and layers without parsing them. The parser reports any damage."""
+    fields, waiting = 0, [(memoryview(content), descriptor)]
+    while waiting:
+        (encoded, descriptor), layers = waiting.pop(), 0
+        with suppress(DecodeError):
+            for part in framing.scan(encoded):
+                check_fields(fields := fields + 1)
+                known = descriptor.fields_by_number.get(part.number)
+                if known and known.message_type and part.wire_type == framing.DELIMITED:
+                    check_layers(layers := layers + (known.name in ("layer", "layers")))
+                    waiting.append((part.payload, known.message_type))
