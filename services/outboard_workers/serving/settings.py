@@ -2,7 +2,6 @@
 
 import json
 import re
-import tomllib
 from pathlib import Path
 
 from google.protobuf import json_format
@@ -11,13 +10,17 @@ from outboard.errors import InvalidArgumentError
 from outboard.inference.v1.inference_pb2 import ModelConfig
 from outboard.v1.publish_pb2 import ModelSettings
 from outboard_workers.core.runtime.inputs import listing
-from outboard_workers.core.runtime.text import decode_text
+from outboard_workers.core.runtime.text import (
+    JSON_ERRORS,
+    check_settings_size,
+    decode_text,
+    parse_toml,
+)
 
-_MAX_FILE_BYTES = 1 << 20
 _DEFAULTS = ModelSettings(
     instances=1, max_wait_ms=2, max_queue=128, versions=2, load_timeout_seconds=600
 )
-_MAXIMA = {
+MAXIMA = {
     "instances": 64,
     "max_batch_size": 65536,
     "max_wait_ms": 60_000,
@@ -30,7 +33,7 @@ _MAXIMA = {
 
 def complete(given: ModelSettings) -> ModelSettings:
     """Checked, and with the defaults filled in."""
-    for name, most in _MAXIMA.items():
+    for name, most in MAXIMA.items():
         if not 0 <= (value := getattr(given, name)) <= most:
             raise InvalidArgumentError(f"{name} must be from 0 to {most}, not {value:g}")
     settings = ModelSettings()
@@ -43,15 +46,14 @@ def read(path: Path | None) -> ModelSettings:
     if not path:
         return complete(ModelSettings())
     try:
-        if path.stat().st_size > _MAX_FILE_BYTES:
-            raise InvalidArgumentError("it is larger than 1 MiB")
-        values = tomllib.loads(decode_text(path.read_bytes()))
+        check_settings_size(path.stat().st_size)
+        values = parse_toml(decode_text(path.read_bytes()))
         if unknown := values.keys() - (known := ModelSettings.DESCRIPTOR.fields_by_name.keys()):
             raise InvalidArgumentError(
                 f"there is no setting {listing(sorted(unknown))}; the settings are {listing(known)}"
             )
         return complete(json_format.ParseDict(values, ModelSettings()))
-    except (InvalidArgumentError, ValueError, RecursionError, json_format.ParseError) as error:
+    except (InvalidArgumentError, *JSON_ERRORS) as error:
         problem = re.sub(r"\s+", " ", str(error))
         raise InvalidArgumentError(f"{path.name} cannot be used: {problem}") from None
 
@@ -59,6 +61,7 @@ def read(path: Path | None) -> ModelSettings:
 def override(settings: ModelSettings, triton_config: str) -> ModelSettings:
     """As in Triton, max_batch_size joins requests only together with dynamic_batching."""
     try:
+        check_settings_size(len(triton_config))
         if not isinstance(values := json.loads(triton_config), dict):
             raise ValueError("it is not an object")
         config = json_format.ParseDict(values, ModelConfig(), ignore_unknown_fields=True)
@@ -67,6 +70,6 @@ def override(settings: ModelSettings, triton_config: str) -> ModelSettings:
             changed.instances = sum(group.count or 1 for group in config.instance_group)
         changed.max_batch_size = config.max_batch_size if config.HasField("dynamic_batching") else 0
         changed.max_wait_ms = config.dynamic_batching.max_queue_delay_microseconds / 1000
-    except (ValueError, RecursionError, json_format.ParseError) as error:
+    except JSON_ERRORS as error:
         raise InvalidArgumentError(f"the config is not a ModelConfig in JSON: {error}") from None
     return complete(changed)

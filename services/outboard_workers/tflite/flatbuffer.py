@@ -6,17 +6,20 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 from outboard.errors import InvalidArgumentError, UnsupportedError
 from outboard.tflite.v1 import tflite_pb2 as pb
 from outboard.v1.tensor_pb2 import TensorSpec
-from outboard.wire.tensors import dtype_named, numpy_dtype
+from outboard.wire.tensors import MAX_RANK, dtype_named, numpy_dtype
 from outboard_workers.tflite import control_edges, names
 from outboard_workers.tflite.partition import OMITTED, Graph, Node
-from outboard_workers.tflite.tables import DamageError, Reader, Table
+from outboard_workers.tflite.tables import Reader, Table, damaged
 
 _OPS_WITH_SIDE_EFFECTS = ("IF", "WHILE", "CALL_ONCE")
 _OPS_THAT_UNPACK = ("DEQUANTIZE", "DENSIFY")
+
+T = TypeVar("T")
 
 
 class Flatbuffer:
@@ -34,7 +37,7 @@ class Flatbuffer:
         self.subgraphs = [Subgraph(self, table, i) for i, table in enumerate(root.tables(2))]
         self.signatures = [Signature(table, self.subgraphs) for table in root.tables(7)]
         if not self.subgraphs:
-            raise DamageError("it has no graph")
+            raise damaged("it has no graph")
 
     def subgraph(self, index: int) -> "Subgraph":
         if not 0 <= index < len(self.subgraphs):
@@ -47,13 +50,12 @@ class Flatbuffer:
 
     @cached_property
     def metadata(self) -> dict[str, bytes]:
-        known = range(len(self.buffers))
-        return {
-            name: self.buffer(index) for name, index in self._metadata.items() if index in known
-        }
+        known = {name: n for name, n in self._metadata.items() if n < len(self.buffers)}
+        self._reader.spend(sum(self.buffers[index][1] for index in known.values()))
+        return {name: self.buffer(index) for name, index in known.items()}
 
     def verify(self) -> None:
-        """Read what is otherwise read only when needed, for a runtime that checks nothing."""
+        """Read what is otherwise read only when needed, before code that checks nothing."""
         for subgraph in self.subgraphs:
             subgraph.verify()
 
@@ -75,8 +77,10 @@ class Subgraph:
         self._tensors = table.tables(0)
         self._operators = table.tables(3)
         #: Each node's op and version.
-        self.codes = [file.codes[operator.scalar(0, "I")] for operator in self._operators]
+        self.codes = [_item(file.codes, each.scalar(0, "I"), "op") for each in self._operators]
         self.ops = [name for name, _ in self.codes]
+        self.input_ports = self._ports(self.inputs, "input")
+        self.output_ports = self._ports(self.outputs, "output")
 
     @cached_property
     def types(self) -> list[str]:
@@ -92,6 +96,7 @@ class Subgraph:
         nodes = []
         for op, operator in zip(self.ops, self._operators, strict=True):
             inputs, outputs = operator.numbers(1), operator.numbers(2)
+            self._require_tensors(inputs + outputs)
             touches_state = bool(resources) and not resources.isdisjoint(inputs + outputs)
             nodes.append(Node(inputs, outputs, touches_state or op in _OPS_WITH_SIDE_EFFECTS))
         entry = self._file.metadata.get(control_edges.METADATA_NAME, b"")
@@ -110,15 +115,17 @@ class Subgraph:
         return found
 
     def tensor(self, number: int) -> pb.TensorInfo:
-        table = self._tensors[number]
+        table = _item(self._tensors, number, "tensor")
         shape, buffer = table.numbers(0), table.scalar(2, "I")
+        if len(shape) > MAX_RANK:
+            raise damaged(f"tensor {number} has more than {MAX_RANK} dimensions")
         spec = TensorSpec(name=table.text(3), shape=table.numbers(7) or shape)
         spec.unknown_rank = not shape and not table.scalar(8, "B")
         info = pb.TensorInfo(spec=spec, variable=bool(table.scalar(5, "B")))
         with suppress(UnsupportedError):  # A resource or a variant.
             info.spec.dtype = dtype_named(_type_name(table))
             info.size = min(abs(math.prod(shape)) * numpy_dtype(info.spec.dtype).itemsize, 1 << 56)
-        if stored := buffer and self._file.buffers[buffer][1]:
+        if stored := buffer and _item(self._file.buffers, buffer, "buffer")[1]:
             info.constant, info.size = not info.variable, stored
         if quantization := table.table(4):
             info.scales.extend(quantization.numbers(2, "f"))
@@ -126,7 +133,21 @@ class Subgraph:
             info.quantized_dimension = quantization.scalar(6, "i")
         return info
 
-    def ports(self, numbers: Sequence[int], side: str) -> list[pb.TensorInfo]:
+    def describe(self) -> pb.Subgraph:
+        return pb.Subgraph(
+            name=self.name,
+            ops=self.ops,
+            inputs=specs_of(self.input_ports),
+            outputs=specs_of(self.output_ports),
+        )
+
+    def verify(self) -> None:
+        _ = self.tensors, self.graph
+        for operator in self._operators:
+            operator.table(4)  # Its options.
+            operator.span(5)  # A custom op's.
+
+    def _ports(self, numbers: Sequence[int], side: str) -> list[pb.TensorInfo]:
         """These tensors under distinct names, which results by name need and files may lack."""
         infos, taken = [self.tensor(number) for number in numbers], set()
         for position, info in enumerate(infos):
@@ -136,27 +157,15 @@ class Subgraph:
             taken.add(info.spec.name)
         return infos
 
-    def describe(self) -> pb.Subgraph:
-        return pb.Subgraph(
-            name=self.name,
-            ops=self.ops,
-            inputs=specs_of(self.ports(self.inputs, "input")),
-            outputs=specs_of(self.ports(self.outputs, "output")),
-        )
-
-    def verify(self) -> None:
-        known = range(OMITTED, len(self.tensors))
-        for node, operator in zip(self.graph.nodes, self._operators, strict=True):
-            if not all(number in known for number in (*node.inputs, *node.outputs)):
-                raise DamageError("a node names a tensor that does not exist")
-            operator.table(4)  # Its options.
-            operator.span(5)  # A custom op's.
+    def _require_tensors(self, numbers: Sequence[int]) -> None:
+        if numbers and not OMITTED <= min(numbers) <= max(numbers) < len(self._tensors):
+            raise damaged("a node names a tensor that does not exist")
 
 
 class Signature:
     def __init__(self, table: Table, subgraphs: Sequence[Subgraph]) -> None:
         self.name = table.text(2)
-        self.subgraph = subgraph = subgraphs[table.scalar(4, "I")]
+        self.subgraph = subgraph = _item(subgraphs, table.scalar(4, "I"), "subgraph")
         #: Each tensor's number by its name here, in the subgraph's order.
         self.inputs = _by_name(table.tables(0), subgraph.inputs)
         self.outputs = _by_name(table.tables(1), subgraph.outputs)
@@ -178,6 +187,12 @@ class Signature:
 
 def specs_of(infos: Iterable[pb.TensorInfo]) -> list[TensorSpec]:
     return [info.spec for info in infos]
+
+
+def _item(items: Sequence[T], index: int, noun: str) -> T:
+    if not 0 <= index < len(items):
+        raise damaged(f"it names {noun} {index}, and has {len(items)}")
+    return items[index]
 
 
 def _by_name(entries: list[Table], order: Sequence[int]) -> dict[str, int]:

@@ -53,12 +53,11 @@ class Model(Runnable):
         self.path.unlink()
         os.link(path, self.path)
         self.options = InterpreterOptions.FromString(options.SerializeToString())
-        with failing_as(InvalidModelError, "this TFLite model is damaged or cut short"):
-            self.file = Flatbuffer(self.path)
-            if backend.IS_LEGACY:
-                self.file.verify()
-                backend.rehearse_loading(self.path)
-            self._interfaces = self._find_interfaces()
+        self.file = Flatbuffer(self.path)
+        if backend.IS_LEGACY:
+            self.file.verify()
+            backend.rehearse_loading(self.path)
+        self._interfaces = self._find_interfaces()
         self.reset()
         #: What each real delegate said about each subgraph.
         self.verdicts: dict[tuple[str, int], object] = {}
@@ -117,9 +116,7 @@ class Model(Runnable):
 
     def _find_interfaces(self) -> dict[str, Interface]:
         main = self.file.subgraphs[0]
-        self._main = Interface(
-            main.ports(main.inputs, "input"), main.ports(main.outputs, "output"), self.aliases(0)
-        )
+        self._main = Interface(main.input_ports, main.output_ports, self.aliases(0))
         return {
             each.name: Interface(each.ports(each.inputs), each.ports(each.outputs))
             for each in self.file.signatures

@@ -16,6 +16,7 @@ from outboard.tflite.v1.tflite_pb2 import InterpreterOptions
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.core.runtime.residents import StoredFile
+from outboard_workers.core.runtime.text import decode_text
 from outboard_workers.tflite.cutting import Cut
 from outboard_workers.tflite.model import Interface, Model, Runnable
 
@@ -105,12 +106,10 @@ def assemble(
 ) -> Pieces:
     subgraph, aliases = model.file.subgraphs[index], model.aliases(index)
     manifest, models = Manifest(format=FORMAT, version=VERSION), []
-    for place, info in enumerate(subgraph.ports(subgraph.inputs, "input")):
+    for place, info in enumerate(subgraph.input_ports):
         others = [name for name, position in aliases.items() if position == place]
         manifest.inputs.add(tensor=subgraph.inputs[place], info=info, aliases=others)
-    for number, info in zip(
-        subgraph.outputs, subgraph.ports(subgraph.outputs, "output"), strict=True
-    ):
+    for number, info in zip(subgraph.outputs, subgraph.output_ports, strict=True):
         manifest.outputs.add(tensor=number, info=info)
     for place, (cut, content) in enumerate(zip(cuts, files, strict=True)):
         manifest.pieces.add(
@@ -134,7 +133,7 @@ def load_archive(
         zipfile.ZipFile(path) as archive,
     ):
         make_room(sum(member.file_size for member in archive.infolist()))
-        fields = json.loads(archive.read(MANIFEST))
+        fields = json.loads(decode_text(archive.read(MANIFEST)))
         if (fields.get("format"), fields.get("version")) != (FORMAT, VERSION):
             raise InvalidModelError(
                 f"this worker reads version {VERSION} of {FORMAT}, and the manifest is version "

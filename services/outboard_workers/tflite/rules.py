@@ -1,27 +1,33 @@
 """Judges nodes by a user's description of an accelerator."""
 
 import json
-import tomllib
 from collections import defaultdict
 from collections.abc import Iterator
 from difflib import get_close_matches
+from pathlib import Path
 
 from google.protobuf import json_format
 
 from outboard.errors import InvalidArgumentError
 from outboard.tflite.v1.partition_pb2 import Rule, Rules
-from outboard_workers.core.runtime.text import decode_text
+from outboard_workers.core.runtime.text import (
+    JSON_ERRORS,
+    check_settings_size,
+    decode_text,
+    parse_toml,
+)
 from outboard_workers.tflite import names
 from outboard_workers.tflite.flatbuffer import Subgraph
 from outboard_workers.tflite.partition import OMITTED
 
 
-def parse(content: bytes) -> Rules:
-    text = decode_text(content)
+def read(path: Path) -> Rules:
     try:
-        fields = json.loads(text) if text.lstrip().startswith("{") else tomllib.loads(text)
+        check_settings_size(path.stat().st_size)
+        text = decode_text(path.read_bytes())
+        fields = json.loads(text) if text.lstrip().startswith("{") else parse_toml(text)
         return json_format.ParseDict(fields, Rules())
-    except (ValueError, TypeError, RecursionError, json_format.ParseError) as error:
+    except JSON_ERRORS as error:
         raise InvalidArgumentError(
             f"the rules file is not valid TOML or JSON rules: {error}"
         ) from None

@@ -44,7 +44,7 @@ def find(
     elif ruled:
         given = support.rules
         if support.HasField("rules_file"):
-            given = rules.parse(context.file(support.rules_file, "the rules file").read_bytes())
+            given = rules.read(context.file(support.rules_file, "the rules file"))
         reasons = rules.judge(model.file.subgraphs[subgraph], given)
         verdict = Verdict(
             frozenset(range(len(ops))).difference(reasons), pb.EVIDENCE_RULES, reasons

@@ -8,16 +8,19 @@ from typing import Any
 import flatbuffers
 from ai_edge_litert import schema_py_generated as schema
 
-from outboard.errors import LimitExceededError
+from outboard.errors import InvalidModelError, LimitExceededError
+from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.tflite.cutting import Cut
 from outboard_workers.tflite.flatbuffer import Flatbuffer
 from outboard_workers.tflite.partition import OMITTED
 
 _NAMES_A_SUBGRAPH = re.compile(r"[sS]ubgraph(Index|Indices)?$")
 _BUFFER_ALIGNMENT = 16
-_MAX_BYTES = (1 << 31) - (16 << 20)
+MAX_PIECE_BYTES = (1 << 31) - (16 << 20)
 # The other entries describe the whole model's inputs, nodes or memory plan.
 _KEPT_METADATA = ("min_runtime_version",)
+# The schema's classes check nothing, and the runtime's loader leaves some numbers unchecked too.
+_CANNOT_COPY = "this TFLite model is damaged, so its parts cannot be copied"
 
 
 class _Numbering(dict[int, int]):
@@ -49,10 +52,13 @@ class _AlignedBuffer:
 
 
 class Writer:
+    @failing_as(InvalidModelError, _CANNOT_COPY)
     def __init__(self, file: Flatbuffer) -> None:
+        file.verify()
         self._file = file
         self._whole = schema.ModelT.InitFromPackedBuf(file.content, 0)
 
+    @failing_as(InvalidModelError, _CANNOT_COPY)
     def calls_with_state(self, subgraph: int) -> list[int]:
         """The nodes that run, at any depth, a subgraph with resources or variables."""
 
@@ -69,6 +75,7 @@ class Writer:
         operators = self._whole.subgraphs[subgraph].operators or ()
         return [index for index, operator in enumerate(operators) if has_state(operator)]
 
+    @failing_as(InvalidModelError, _CANNOT_COPY)
     def write(self, subgraph: int, cut: Cut) -> bytes:
         subgraphs, buffers, codes = _Numbering({subgraph: 0}), _Numbering({0: 0}), _Numbering()
         piece = schema.ModelT()
@@ -101,7 +108,7 @@ class Writer:
         ]
         for entry in piece.metadata:
             entry.buffer = buffers[entry.buffer]
-        if sum(self._file.buffers[number][1] for number in buffers) > _MAX_BYTES:
+        if sum(self._file.buffers[number][1] for number in buffers) > MAX_PIECE_BYTES:
             raise LimitExceededError("a piece holds at most 2 GiB of weights; cut into more")
         piece.buffers = [_AlignedBuffer(self._file.buffer(number)) for number in buffers]
         builder = flatbuffers.Builder()
@@ -119,9 +126,8 @@ class Writer:
             setattr(
                 options, name, subgraphs[value] if isinstance(value, int) else subgraphs.all(value)
             )
-        if (
-            start := source.largeCustomOptionsOffset
-        ) > 1:  # They follow the whole model's flatbuffer.
+        # Large options follow the whole model's flatbuffer.
+        if (start := source.largeCustomOptionsOffset) > 1:
             operator.customOptions = list(
                 self._file.content[start : start + source.largeCustomOptionsSize]
             )

@@ -2,10 +2,11 @@
 
 import json
 import re
+import sys
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import click
 import numpy as np
@@ -52,12 +53,8 @@ def read_data(source: str) -> Any:
         if not file.peek(8).startswith(_NUMPY_MARKS):
             return _from_json(file.read(), source)
         try:
-            loaded = np.load(file, allow_pickle=False)
-            if not isinstance(loaded, Mapping):
-                return loaded
-            # What np.savez(path, x) writes.
-            return loaded["arr_0"] if list(loaded) == ["arr_0"] else dict(loaded)
-        except (ValueError, EOFError, zipfile.BadZipFile) as error:
+            return _from_numpy(file)
+        except Exception as error:  # NumPy lets through those of its parsers, zipfile and malloc.
             raise InvalidArgumentError(f"cannot read {source}: {error}") from None
 
 
@@ -76,6 +73,24 @@ def _storable(array: Array) -> Array:
     if is_numpy_type(array.dtype):
         return array
     return array.astype(np.complex64 if "complex" in array.dtype.name else np.float32)
+
+
+def _from_numpy(file: BinaryIO) -> Any:
+    loaded = np.load(file, allow_pickle=False)
+    if not isinstance(loaded, Mapping):
+        return _checked(loaded)
+    arrays = {name: _checked(array) for name, array in loaded.items()}
+    return arrays["arr_0"] if list(arrays) == ["arr_0"] else arrays  # From np.savez(path, x).
+
+
+def _checked(array: Array | bytes) -> Array:
+    if not isinstance(array, np.ndarray):
+        raise ValueError("it holds a file that is not .npy")
+    if array.dtype.kind == "U":
+        codes = array.ravel().view(np.dtype(np.uint32).newbyteorder(array.dtype.byteorder))
+        if (codes > sys.maxunicode).any():
+            raise ValueError("its strings are not Unicode")
+    return array
 
 
 def _from_json(text: str | bytes, what: str) -> Any:
