@@ -1,11 +1,13 @@
 """Writes a small Caffe net and its weights. Caffe's messages come with the client."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 from google.protobuf import text_format
 
 from outboard.caffe import schema
+from outboard.wire.tensors import Array
 
 PROTOTXT = """\
 name: "TwoBlocks"
@@ -49,10 +51,13 @@ def main(folder: Path) -> None:
     for name, channels in (("bn1", 4), ("bn2", 8)):
         statistics = [random.normal(size=channels), random.uniform(0.5, 2, channels), np.ones(1)]
         blobs[name] = [SUM_WEIGHT * values for values in statistics]
+    write(PROTOTXT, blobs, folder)
 
-    trained = text_format.Parse(PROTOTXT, schema.NetParameter())
+
+def write(prototxt: str, blobs: Mapping[str, Sequence[Array]], folder: Path) -> None:
+    trained = text_format.Parse(prototxt, schema.NetParameter())
     for layer in trained.layer:
         for array in blobs.get(layer.name, []):
             layer.blobs.add(shape=schema.BlobShape(dim=array.shape), data=array.ravel())
-    (folder / "deploy.prototxt").write_text(PROTOTXT)
+    (folder / "deploy.prototxt").write_text(prototxt)
     (folder / "weights.caffemodel").write_bytes(trained.SerializeToString())

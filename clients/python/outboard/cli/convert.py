@@ -43,9 +43,7 @@ _BY_SUFFIX = {
     metavar="NAME=1,3,224,224",
     help="Fix an input's shape.",
 )
-@click.option(
-    "--free-size", is_flag=True, help="From Caffe: leave height and width free in TFLite."
-)
+@click.option("--free-size", is_flag=True, help="Leave a Caffe net's height and width free.")
 @click.option("--channels-last", is_flag=True, help="Make OUT take and give images as NHWC.")
 @click.option("--signature", default="", help="The signature of a SavedModel, to convert.")
 @click.option("--quantize", type=click.Choice(list(QUANTIZATIONS)), help="int8 needs --samples.")
