@@ -39,7 +39,7 @@ baseline: install
 	$(BIN)/python -m tests.promises.surface >$(RELEASED)/surface.txt
 
 # What some tests need beside Python packages, and skip without. It needs micromamba.
-test-tools: $(patsubst %,.tools/%/.installed,conda tflite-runtime caffe inference-clients)
+test-tools: $(patsubst %,.tools/%/.installed,conda tflite-runtime caffe inference-clients generator)
 
 lint: install
 	$(BIN)/ruff check .

@@ -35,6 +35,6 @@ install "$wheel[all]"
 venv/bin/outboard demo
 
 echo "-- The demo, from a git URL"
-rm -rf venv
+venv/bin/pip uninstall --quiet --yes outboard
 install "outboard[all] @ git+file://localhost$checkout"
 venv/bin/outboard demo
