@@ -133,8 +133,8 @@ def test_the_commands(convnet, split, tmp_path):
 
     np.save(tmp_path / "images.npy", convnet.x)
     convert = ["tensorflow", "to-tflite", convnet.keras, tmp_path / "net.tflite"]
-    int8 = ["--quantize", "int8", "--samples", tmp_path / "images.npy", "--max-error", 1e-6]
-    done = cli(*convert, *int8, status=1)
-    assert "Error on 16 samples" in done.stdout
-    assert "the error of logits is past 1e-06" in done.stderr
+    int8 = ["--quantize", "int8", "--samples", tmp_path / "images.npy", "--max-error"]
+    assert "past the tolerance 1e-06" in cli(*convert, *int8, 1e-6, status=1).stderr
+    assert not (tmp_path / "net.tflite").exists()
+    assert "Error on 16 samples" in cli(*convert, *int8, 0.1).stdout
     assert (tmp_path / "net.tflite").read_bytes()[4:8] == b"TFL3"

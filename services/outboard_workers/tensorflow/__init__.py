@@ -1,14 +1,16 @@
 """The TensorFlow worker."""
 
 from outboard.tensorflow.v1 import devices_pb2, streams_pb2, tensorflow_pb2
+from outboard_workers import interchange
 from outboard_workers.core.spec import WorkerSpec
 
 SPEC = WorkerSpec(
     "tensorflow",
     (tensorflow_pb2.DESCRIPTOR, devices_pb2.DESCRIPTOR, streams_pb2.DESCRIPTOR),
-    requires=("tensorflow", "pynvml"),
+    requires=("tensorflow", "pynvml", *interchange.REQUIRES),
     model_suffixes=(".pb", ".keras", ".zip", ".tar", ".tar.gz", ".tgz"),
     environment={
+        **interchange.ENVIRONMENT,
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # CUDA then numbers the cards as NVML does.
         "KERAS_BACKEND": "tensorflow",
         "TF_CPP_MIN_LOG_LEVEL": "2",

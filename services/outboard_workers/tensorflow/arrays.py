@@ -1,6 +1,6 @@
 """Arrays and specs, to and from TensorFlow's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any, TypeAlias
@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from outboard.errors import UnsupportedError
 from outboard.v1.tensor_pb2 import TensorSpec
-from outboard.wire.tensors import Array, DataTypeCode, dtype_named, numpy_dtype
+from outboard.wire.tensors import Array, DataTypeCode, dtype_named, element_count
+from outboard_workers.core.runtime.inputs import check_shape, choose
 from outboard_workers.core.runtime.residents import footprint
 from outboard_workers.tensorflow import private
 from outboard_workers.tensorflow.failures import op_failure
@@ -61,18 +62,15 @@ def to_shape(spec: TensorSpec) -> Any:
     return tf.TensorShape(None if spec.unknown_rank else sizes)
 
 
-def made_up(specs: Sequence[TensorSpec]) -> list[Array]:
-    """Inputs that most models accept, and the same ones each time."""
-    random, arrays = np.random.default_rng(0), []
-    for spec in specs:
-        dtype, shape = numpy_dtype(spec.dtype), [1 if size < 0 else size for size in spec.shape]
-        if dtype.hasobject:
-            arrays.append(np.full(shape, b"", object))
-        elif dtype.kind in "biu":  # They may be indices.
-            arrays.append(random.integers(2, size=shape).astype(dtype))
-        else:
-            arrays.append(random.random(shape).astype(dtype))
-    return arrays
+def with_shapes(specs: Sequence[TensorSpec], shapes: Iterable[TensorSpec]) -> list[TensorSpec]:
+    """The inputs, with the free sizes of those that ``shapes`` names fixed."""
+    by_name = {spec.name: spec for spec in specs}
+    for fixed in shapes:
+        spec = choose(by_name, fixed.name, "input")
+        element_count(fixed.shape)  # Refuses a negative size.
+        check_shape(spec, fixed.shape)
+        by_name[spec.name] = TensorSpec(name=spec.name, dtype=spec.dtype, shape=fixed.shape)
+    return list(by_name.values())
 
 
 @cache

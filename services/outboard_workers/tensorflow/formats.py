@@ -72,8 +72,8 @@ def locate(
         (made / GRAPH_FILES[0]).write_bytes(saved.SerializeToString())
         return Source("SavedModel", made)
     raise InvalidModelError(
-        "this is not a SavedModel's folder, a zip or tar archive of one, a .keras file or a "
-        "GraphDef; it may be cut short"
+        "this is not a SavedModel's folder, a zip or tar archive of one, a .keras file, a "
+        "GraphDef or ONNX; it may be cut short"
     )
 
 

@@ -1,6 +1,6 @@
 """Gives a frozen GraphDef the signature that it lacks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -39,18 +39,23 @@ def wrap(graph: GraphDef, inputs: Sequence[str], outputs: Sequence[str]) -> tupl
             )
 
     meta_graph = tf.compat.v1.MetaGraphDef(graph_def=graph)
-    meta_graph.meta_info_def.tags.append(tf.saved_model.SERVING)
-    signature = meta_graph.signature_def[tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY]
-    order = []
-    for side, tensors in ((signature.inputs, fed), (signature.outputs, fetched)):
-        for tensor in tensors:
-            order.append(tensor.name.removesuffix(":0"))
-            info = side[order[-1]]
-            info.name, info.dtype = tensor.name, tensor.dtype.as_datatype_enum
-            info.tensor_shape.CopyFrom(tensor.shape.as_proto())
+    sides = [{t.name.removesuffix(":0"): t for t in tensors} for tensors in (fed, fetched)]
+    order = sign(meta_graph, *sides)
     if _TABLE_INITIALIZER in nodes:
         meta_graph.collection_def["saved_model_main_op"].node_list.value.append(_TABLE_INITIALIZER)
     return meta_graph, order
+
+
+def sign(meta_graph: Any, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> list[str]:
+    """Makes these tensors its default signature, and returns their names in order."""
+    meta_graph.meta_info_def.tags.append(tf.saved_model.SERVING)
+    signature = meta_graph.signature_def[tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY]
+    signature.method_name = tf.saved_model.PREDICT_METHOD_NAME
+    for side, tensors in ((signature.inputs, inputs), (signature.outputs, outputs)):
+        for name, tensor in tensors.items():
+            side[name].name, side[name].dtype = tensor.name, tensor.dtype.as_datatype_enum
+            side[name].tensor_shape.CopyFrom(tensor.shape.as_proto())
+    return [*inputs, *outputs]
 
 
 def _tensor(graph: Any, name: str) -> Any:

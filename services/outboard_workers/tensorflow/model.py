@@ -2,10 +2,11 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeAlias
 
 import tensorflow as tf
 
@@ -26,6 +27,9 @@ from outboard_workers.tensorflow.program import CHECKPOINT, EntryPoint, Program
 from outboard_workers.tensorflow.shortcut import Shortcut, only_reads, shortcut_for
 from outboard_workers.tensorflow.variables import Variables
 
+#: Writes a SavedModel into an empty folder.
+Build: TypeAlias = Callable[[Path], formats.Source]
+
 _DEFAULT_SIGNATURE = "serving_default"
 
 
@@ -40,7 +44,7 @@ class Options:
 class Model(Held):
     noun = "a model"
 
-    def __init__(self, path: Path, options: Options, make_room: MakeRoom) -> None:
+    def __init__(self, origin: Path | Build, options: Options, make_room: MakeRoom) -> None:
         self.device = devices.claim(options.device)
         self._options = options
         self._functions: dict[str, Function] = {}
@@ -49,7 +53,7 @@ class Model(Held):
             # It lasts as long as the model, whose ops may read its assets at any time.
             scratch = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="model-"))
             with failing_as(InvalidModelError, "TensorFlow cannot load this model"):
-                self._read(path.resolve(), Path(scratch).resolve(), make_room)
+                self._read(origin, Path(scratch).resolve(), make_room)
                 self._initialize()
             self._cleanup = self._cleanup.pop_all()
 
@@ -110,9 +114,12 @@ class Model(Held):
             Path(name, "assets").symlink_to(self._folder / "assets")  # The converter looks there.
             yield Path(name)
 
-    def _read(self, path: Path, scratch: Path, make_room: MakeRoom) -> None:
+    def _read(self, origin: Path | Build, scratch: Path, make_room: MakeRoom) -> None:
         selection = self._options.selection
-        source = formats.locate(path, scratch, selection, make_room)
+        if isinstance(origin, Path):
+            source = formats.locate(origin.resolve(), scratch, selection, make_room)
+        else:
+            source = origin(scratch)
         if source.format != "GraphDef" and (selection.inputs or selection.outputs):
             raise InvalidArgumentError("only a frozen GraphDef takes names of inputs and outputs")
         self.format, self._folder = source.format, source.folder

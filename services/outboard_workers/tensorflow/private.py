@@ -1,15 +1,22 @@
 """Every use of TensorFlow's private Python interfaces."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
+from tensorflow.lite.python import schema_py_generated
+from tensorflow.lite.python.convert import mlir_quantize
 from tensorflow.lite.python.lite import TFLiteSavedModelConverterV2
+from tensorflow.lite.tools import flatbuffer_utils
 from tensorflow.python.eager import context
 from tensorflow.python.eager.execute import quick_execute
 from tensorflow.python.framework import op_def_registry, ops
+from tensorflow.python.grappler import tf_optimizer
+
+#: The classes of a TFLite model's parts.
+tflite_schema = schema_py_generated
 
 
 def devices_are_in_use() -> bool:
@@ -20,6 +27,21 @@ def devices_are_in_use() -> bool:
 def session_config() -> Any:
     """The ConfigProto that gives a session the same devices as eager ops have."""
     return context.context().config
+
+
+def eagerly() -> Any:
+    """A context in which ops run at once. ``tf.init_scope`` does not leave a tf.Graph."""
+    return context.eager_mode()
+
+
+def inlined(meta_graph: Any, kept: Sequence[str]) -> Any:
+    """The GraphDef with its function calls replaced by their nodes. Loops stay whole."""
+    config = tf.compat.v1.ConfigProto()
+    rewriting = config.graph_options.rewrite_options
+    rewriting.optimizers.append("function")
+    rewriting.min_graph_nodes = -1
+    meta_graph.collection_def["train_op"].node_list.value.extend(kept)
+    return tf_optimizer.OptimizeGraph(config, meta_graph)
 
 
 def op_definition(name: str) -> Any:
@@ -67,3 +89,21 @@ def inline_callable(
 def tflite_converter(saved_model: Path, signature: str) -> Any:
     """``from_saved_model`` would also load the model eagerly, and never free its variables."""
     return TFLiteSavedModelConverterV2(str(saved_model), {tf.saved_model.SERVING}, [signature])
+
+
+def calibrate_only(converter: Any) -> None:
+    """Makes it return a float model with each tensor's range, for ``quantized``."""
+    converter._experimental_calibrate_only = True
+
+
+def quantized(calibrated: bytes, float_tensors: Collection[str]) -> bytes:
+    """In int8, but for the ops that make these tensors."""
+    return bytes(mlir_quantize(calibrated, denylisted_nodes=list(float_tensors)))
+
+
+def unpack_tflite(content: bytes) -> Any:
+    return flatbuffer_utils.convert_bytearray_to_object(content)
+
+
+def pack_tflite(model: Any) -> bytes:
+    return bytes(flatbuffer_utils.convert_object_to_bytearray(model))

@@ -106,8 +106,13 @@ class Session:
     ops: Mapping[str, str]
 
     def run(self, inputs: Mapping[str, Array], **tracing: Any) -> dict[str, Any]:
-        feeds = {self.signature.inputs[name].name: array for name, array in inputs.items()}
         fetches = {name: info.name for name, info in self.signature.outputs.items()}
+        return self.fetch(fetches, inputs, **tracing)
+
+    def fetch(
+        self, fetches: Mapping[str, Any], inputs: Mapping[str, Array], **tracing: Any
+    ) -> dict[str, Any]:
+        feeds = {self.signature.inputs[name].name: array for name, array in inputs.items()}
         try:
             outputs: dict[str, Any] = self.session.run(fetches, feeds, **tracing)
         except tf.errors.OpError as error:

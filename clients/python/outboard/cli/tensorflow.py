@@ -8,13 +8,13 @@ from typing import Any
 import click
 import numpy as np
 
-from outboard import Spec
+from outboard import Spec, Verification
 from outboard.cli import data, display
 from outboard.cli.connecting import client_for
 from outboard.cli.paths import NEW_FILE
 from outboard.cli.sniffing import identify
-from outboard.errors import ExecutionError, InvalidArgumentError, InvalidModelError
-from outboard.tensorflow import QUANTIZATIONS, Conversion, Model, Placement
+from outboard.errors import InvalidArgumentError, InvalidModelError
+from outboard.tensorflow import QUANTIZATIONS, Model, Placement
 from outboard.wire.sizes import format_size
 
 _model_argument = click.argument("model", type=click.Path(exists=True, path_type=Path))
@@ -89,7 +89,11 @@ def placement(
     help="Fix an input's free sizes.",
 )
 @click.option(
-    "--max-error", type=click.FloatRange(min=0), help="Exit 1 if a relative error is greater."
+    "--tolerance",
+    "--max-error",
+    type=click.FloatRange(min=0),
+    help="Write nothing past this share of an output's largest value. The default is 1e-4, and "
+    "none with --quantize.",
 )
 @display.json_option
 def to_tflite(
@@ -99,7 +103,7 @@ def to_tflite(
     quantize: Any,
     samples: tuple[str, ...],
     shapes: tuple[tuple[str, list[int]], ...],
-    max_error: float | None,
+    tolerance: float | None,
     as_json: bool,
 ) -> None:
     """Convert a model to TFLite, and show how far its outputs are from the original's."""
@@ -111,18 +115,18 @@ def to_tflite(
         }
         calls = _calls(data.read_inputs(samples, list(specs)), specs)
         result = loaded.to_tflite(
-            output, quantize=quantize, samples=calls, signature=signature, input_shapes=fixed
+            output,
+            quantize=quantize,
+            samples=calls,
+            signature=signature,
+            input_shapes=fixed,
+            tolerance=tolerance,
         )
     if as_json:
         display.print_json(result)
     else:
         display.say(f"Wrote {output}, of {format_size(result.size)}.", "bold")
-        _show_errors(result, len(calls))
-    if max_error is not None:
-        if result.not_measured:
-            raise ExecutionError(f"the error was not measured: {result.not_measured}")
-        if beyond := [name for name, each in result.errors.items() if each.relative > max_error]:
-            raise click.ClickException(f"the error of {', '.join(beyond)} is past {max_error:g}")
+        _show_errors(result.verification)
 
 
 def _loadable(path: Path) -> Path:
@@ -158,16 +162,17 @@ def _calls(
     return [dict(zip(pieces, call, strict=True)) for call in zip(*pieces.values(), strict=True)]
 
 
-def _show_errors(result: Conversion, samples: int) -> None:
-    if result.not_measured:
-        display.say(f"The error was not measured: {result.not_measured}.")
+def _show_errors(report: Verification) -> None:
+    if report.not_verified:
+        display.say(f"The error was not measured: {report.not_verified}.")
         return
-    display.say(f"Error on {samples} samples:" if samples else "Error on made-up inputs:")
+    count = report.samples
+    display.say(f"Error on {count} samples:" if count else "Error on made-up inputs:")
     rows = (
-        (name, *(f"{x:.3g}" for x in (each.max_absolute, each.mean_absolute, each.relative)))
-        for name, each in result.errors.items()
+        (name, *(f"{x:.3g}" for x in (e.difference, e.max_absolute, e.mean_absolute, e.relative)))
+        for name, e in report.outputs.items()
     )
-    display.table(("Output", "Largest", "Mean", "Relative"), rows)
+    display.table(("Output", "Difference", "Largest", "Mean", "Relative"), rows)
 
 
 def _show_placement(report: Placement, top: int) -> None:

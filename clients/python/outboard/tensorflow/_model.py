@@ -15,10 +15,13 @@ from outboard._client.files import FilePath
 from outboard._client.operands import Operands, fetch_named
 from outboard._client.operation import Driver, M, Steps, operation
 from outboard._client.tensor import as_dims, as_names, checked_arguments
+from outboard._client.verification import Verification, verification, verify_options
 from outboard._client.worker import Runnable
 from outboard.errors import InvalidArgumentError
 from outboard.tensorflow._tensors import DeviceTensor
 from outboard.tensorflow.v1 import tensorflow_pb2 as pb
+from outboard.v1.tensor_pb2 import TensorSpec
+from outboard.v1.verification_pb2 import OutputDifference
 from outboard.wire.tensors import Array
 
 QUANTIZATIONS = {
@@ -57,10 +60,17 @@ class Placement:
 class Conversion:
     #: The length of the .tflite file.
     size: int
-    #: By output name. Each has ``max_absolute``, ``mean_absolute`` and ``relative``.
-    errors: dict[str, pb.OutputError]
-    #: Why there are no errors, if there are none.
-    not_measured: str
+    verification: Verification
+
+    @property
+    def errors(self) -> Mapping[str, OutputDifference]:
+        """Short for ``verification.outputs``."""
+        return self.verification.outputs
+
+    @property
+    def not_measured(self) -> str:
+        """Short for ``verification.not_verified``."""
+        return self.verification.not_verified
 
 
 class Model(Runnable[M]):
@@ -76,6 +86,10 @@ class Model(Runnable[M]):
             for each in loaded.signatures
         }
         self.variables = specs(loaded.variables)
+        #: How far it is from onnxruntime, if it came from ONNX.
+        self.verification = (
+            verification(loaded.verification) if loaded.HasField("verification") else None
+        )
 
     @operation
     def run(self, inputs: Any = None, *, signature: str = "") -> Steps[dict[str, Array]]:
@@ -150,29 +164,33 @@ class Model(Runnable[M]):
         samples: Iterable[Any] = (),
         signature: str = "",
         input_shapes: Mapping[str, Sequence[int]] | None = None,
+        tolerance: float | None = None,
+        verify: bool = True,
     ) -> Steps[Conversion]:
         """Write a .tflite file, and report how far its outputs are from the model's.
 
         Each of the ``samples`` is one call's inputs, as ``run`` takes them. "int8" calibrates on
-        them. ``input_shapes`` fixes the free sizes of inputs.
+        them. ``input_shapes`` fixes the free sizes of inputs. Past the ``tolerance`` nothing is
+        written. It is 1e-4 by default, and a quantized file has none unless you give one.
         """
         if quantize is not None and quantize not in QUANTIZATIONS:
             known = ", ".join(QUANTIZATIONS)
             raise InvalidArgumentError(f"there is no quantization {quantize!r}; use {known}")
-        if isinstance(samples, Mapping) or hasattr(samples, "shape"):
-            samples = [samples]
         with Operands(self._driver) as operands, checked_arguments():
             request = pb.ConvertToTfLiteRequest(
                 model=self._handle,
                 signature=signature,
                 quantization=QUANTIZATIONS.get(quantize or "", pb.QUANTIZATION_UNSPECIFIED),
-                samples=[pb.Sample(inputs=operands.inputs(each)) for each in samples],
+                verify=verify_options(operands, samples, tolerance, verify),
+                input_shapes=shape_specs(input_shapes),
             )
-            for name, shape in (input_shapes or {}).items():
-                request.input_shapes.add(name=name, shape=as_dims(shape))
             reply: pb.ConvertToTfLiteResponse = yield request
         transfer.save_file(self._driver.lease, reply.file, path)
-        return Conversion(reply.size, {e.name: e for e in reply.errors}, reply.not_measured)
+        return Conversion(reply.size, verification(reply.verification))
+
+
+def shape_specs(shapes: Mapping[str, Sequence[int]] | None) -> list[TensorSpec]:
+    return [TensorSpec(name=name, shape=as_dims(shape)) for name, shape in (shapes or {}).items()]
 
 
 def _is_occupied(path: Path) -> bool:

@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from outboard._client.external_data import with_external_data
 from outboard._client.files import FileSource
 from outboard._client.operands import Operands
 from outboard._client.operation import M, Steps, operation
 from outboard._client.tensor import as_names, checked_arguments
+from outboard._client.verification import verify_options
 from outboard._client.worker import Worker
-from outboard.tensorflow._model import Model
+from outboard.tensorflow._model import Model, shape_specs
 from outboard.tensorflow._streams import DeviceContext, Stream, Watch
 from outboard.tensorflow._tensors import DeviceTensor, call_op, device_name
 from outboard.tensorflow.v1 import devices_pb2, streams_pb2, tensorflow_pb2
@@ -59,21 +61,37 @@ class TensorFlow(Worker[M]):
         inputs: str | Iterable[str] = (),
         outputs: str | Iterable[str] = (),
         clear_devices: bool = False,
+        input_shapes: Mapping[str, Sequence[int]] | None = None,
+        channels_last: bool = False,
+        samples: Iterable[Any] = (),
+        tolerance: float | None = None,
+        verify: bool = True,
     ) -> Steps[Model[M]]:
-        """Load a SavedModel's folder or archive, a frozen GraphDef or a .keras file.
+        """Load a SavedModel's folder or archive, a frozen GraphDef, a .keras file or ONNX.
 
         ``tags`` picks one of a SavedModel's graphs. ``inputs`` and ``outputs`` name a GraphDef's
         tensors. ``clear_devices`` ignores the devices that the graph pins its ops to.
+
+        The rest are for ONNX, whose ``outputs`` may be any of its values. ``input_shapes`` fixes
+        free sizes, and ``channels_last`` makes images NHWC at the inputs and outputs too. The
+        model is held to onnxruntime on the ``samples``, or on one that is made up.
         """
-        with Operands(self._driver) as operands, checked_arguments():
+        with (
+            with_external_data(model) as source,
+            Operands(self._driver) as operands,
+            checked_arguments(),
+        ):
             reply: tensorflow_pb2.LoadModelResponse = yield tensorflow_pb2.LoadModelRequest(
-                file=operands.file(model),
+                file=operands.file(source),
                 device=device_name(device),
                 xla=xla,
                 tags=as_names(tags),
                 inputs=as_names(inputs),
                 outputs=as_names(outputs),
                 clear_devices=clear_devices,
+                input_shapes=shape_specs(input_shapes),
+                channels_last=channels_last,
+                verify=verify_options(operands, samples, tolerance, verify),
             )
         return Model(self._driver, reply)
 

@@ -1,23 +1,30 @@
 """TensorFlowService."""
 
+import math
 import tempfile
 from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
-from outboard.errors import ExecutionError, InvalidArgumentError, OutboardError
+from outboard.errors import ExecutionError, InvalidArgumentError
 from outboard.tensorflow.v1 import tensorflow_pb2 as pb
 from outboard.v1.tensor_pb2 import Tensor, TensorSpec
 from outboard.wire import tensors
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.inputs import check_shape, choose, match_inputs
+from outboard_workers.core.runtime.inventing import filled, made_up
 from outboard_workers.core.runtime.operations import failing_as, operation
 from outboard_workers.core.runtime.residents import StoredFile
+from outboard_workers.core.runtime.verification import TOLERANCE, Verifier
+from outboard_workers.interchange.reading import holds_onnx
 from outboard_workers.tensorflow import archive, lite, placement, snapshot
-from outboard_workers.tensorflow.arrays import EagerTensor, made_up, to_numpy, to_shape
+from outboard_workers.tensorflow.arrays import EagerTensor, to_numpy, to_shape, with_shapes
 from outboard_workers.tensorflow.dispatch import Job, check_same_device, dispatch, stream_of
 from outboard_workers.tensorflow.formats import Selection
 from outboard_workers.tensorflow.model import Model, Options
+from outboard_workers.tensorflow.onnx_import.importer import Importer
 from outboard_workers.tensorflow.program import EntryPoint
 from outboard_workers.tensorflow.resident import operand
 
@@ -26,12 +33,22 @@ from outboard_workers.tensorflow.resident import operand
 def load_model(request: pb.LoadModelRequest, context: Context) -> pb.LoadModelResponse:
     selection = Selection(list(request.tags), list(request.inputs), list(request.outputs))
     options = Options(request.device, request.xla, request.clear_devices, selection)
-    model = Model(context.file(request.file), options, context.handles.make_room)
-    try:
+    path, verification = context.file(request.file), None
+    with ExitStack() as unless_loaded:
+        if holds_onnx(path):
+            source = Importer(path, request, context)
+            model = Model(
+                source.build, replace(options, selection=Selection()), context.handles.make_room
+            )
+            unless_loaded.callback(model.close)
+            verification = source.verify(model)
+        elif request.input_shapes or request.channels_last or request.verify.samples:
+            raise InvalidArgumentError("only ONNX takes input_shapes, channels_last and samples")
+        else:
+            model = Model(path, options, context.handles.make_room)
+            unless_loaded.callback(model.close)
         handle = context.handles.add(model)
-    except OutboardError:
-        model.close()
-        raise
+        unless_loaded.pop_all()
     return pb.LoadModelResponse(
         model=handle,
         signatures=[entry.describe() for entry in model.entry_points.values()],
@@ -39,6 +56,7 @@ def load_model(request: pb.LoadModelRequest, context: Context) -> pb.LoadModelRe
         default_signature=model.default_signature,
         variables=model.variables.specs.values(),
         format=model.format,
+        verification=verification,
     )
 
 
@@ -123,28 +141,21 @@ def convert_to_tflite(
 ) -> pb.ConvertToTfLiteResponse:
     model = context.handles.get(request.model, Model)
     entry = model.entry_point(request.signature)
-    specs = {port.spec.name: port.spec for port in entry.inputs}
-    for fixed in request.input_shapes:
-        spec = choose(specs, fixed.name, "input")
-        tensors.element_count(fixed.shape)  # Refuses a negative size.
-        check_shape(spec, fixed.shape)
-        specs[spec.name] = TensorSpec(name=spec.name, dtype=spec.dtype, shape=fixed.shape)
-    inputs = list(specs.values())
-    samples = [_sample(entry, inputs, each.inputs, context) for each in request.samples]
-    response = pb.ConvertToTfLiteResponse()
+    specs, quantization = with_shapes(entry.specs, request.input_shapes), request.quantization
+    verifier = Verifier(
+        request.verify,
+        specs,
+        context,
+        tolerance=math.inf if quantization else TOLERANCE,
+        bind=lambda given: _sample(entry, specs, given, context),
+    )
     with model.copy(entry, shapes={each.name: each.shape for each in request.input_shapes}) as copy:
-        converted = lite.convert(copy, entry.name, request.quantization, samples)
-        try:
-            with failing_as(ExecutionError, "the model failed"):
-                errors = lite.compare(copy, entry.name, converted, samples or [_invent(inputs)])
-            response.errors.extend(errors[port.spec.name] for port in entry.outputs)
-        except ExecutionError as error:
-            if samples:
-                raise
-            response.not_measured = f"on made-up inputs, {error.message}; give samples"
-    response.size = len(converted)
-    response.file.CopyFrom(context.file_result(StoredFile([converted])))
-    return response
+        converted = lite.convert(copy, entry, specs, quantization, verifier.samples)
+        verification = lite.verify(copy, entry.name, converted, verifier)
+    if request.verify.HasField("tolerance") and verification.not_verified:
+        raise ExecutionError(f"the tolerance cannot be checked: {verification.not_verified}")
+    file = context.file_result(StoredFile([converted]))
+    return pb.ConvertToTfLiteResponse(file=file, size=len(converted), verification=verification)
 
 
 def _match(entry: EntryPoint, given: Sequence[Tensor]) -> list[Tensor]:
@@ -172,4 +183,6 @@ def _sample(
 
 
 def _invent(specs: Sequence[TensorSpec]) -> dict[str, Array]:
-    return {spec.name: array for spec, array in zip(specs, made_up(specs), strict=True)}
+    """One of unknown rank is a scalar."""
+    ranked = [TensorSpec(name=spec.name, dtype=spec.dtype, shape=spec.shape) for spec in specs]
+    return made_up(ranked, [filled(spec) for spec in specs], low=0)

@@ -20,6 +20,8 @@ type TensorFlowServiceClient interface {
 	// LoadModel loads a model onto a device. Before any of it runs, one that
 	// could touch files outside its own folder, use the network or call Python
 	// fails with INVALID_MODEL, with the op under "op" in the error's metadata.
+	// ONNX is built into a SavedModel, which is held to onnxruntime. Ops that have
+	// no translation fail with UNSUPPORTED, and are all under "ops".
 	LoadModel(ctx context.Context, in *LoadModelRequest, opts ...grpc.CallOption) (*LoadModelResponse, error)
 	// RunModel calls one signature. One that updates variables trains the model.
 	RunModel(ctx context.Context, in *RunModelRequest, opts ...grpc.CallOption) (*RunModelResponse, error)
@@ -33,7 +35,7 @@ type TensorFlowServiceClient interface {
 	// model, without XLA, so the model's own variables do not change.
 	ReportPlacement(ctx context.Context, in *ReportPlacementRequest, opts ...grpc.CallOption) (*ReportPlacementResponse, error)
 	// ConvertToTfLite converts one signature, with the variables as they are now,
-	// and compares the result's outputs with the model's.
+	// and holds the result's outputs to the model's.
 	ConvertToTfLite(ctx context.Context, in *ConvertToTfLiteRequest, opts ...grpc.CallOption) (*ConvertToTfLiteResponse, error)
 }
 
@@ -115,6 +117,8 @@ type TensorFlowServiceServer interface {
 	// LoadModel loads a model onto a device. Before any of it runs, one that
 	// could touch files outside its own folder, use the network or call Python
 	// fails with INVALID_MODEL, with the op under "op" in the error's metadata.
+	// ONNX is built into a SavedModel, which is held to onnxruntime. Ops that have
+	// no translation fail with UNSUPPORTED, and are all under "ops".
 	LoadModel(context.Context, *LoadModelRequest) (*LoadModelResponse, error)
 	// RunModel calls one signature. One that updates variables trains the model.
 	RunModel(context.Context, *RunModelRequest) (*RunModelResponse, error)
@@ -128,7 +132,7 @@ type TensorFlowServiceServer interface {
 	// model, without XLA, so the model's own variables do not change.
 	ReportPlacement(context.Context, *ReportPlacementRequest) (*ReportPlacementResponse, error)
 	// ConvertToTfLite converts one signature, with the variables as they are now,
-	// and compares the result's outputs with the model's.
+	// and holds the result's outputs to the model's.
 	ConvertToTfLite(context.Context, *ConvertToTfLiteRequest) (*ConvertToTfLiteResponse, error)
 	mustEmbedUnimplementedTensorFlowServiceServer()
 }

@@ -13,6 +13,7 @@ import google.protobuf.message
 import outboard.v1.handle_pb2
 import outboard.v1.tensor_pb2
 import outboard.v1.transfer_pb2
+import outboard.v1.verification_pb2
 import sys
 import typing
 
@@ -37,7 +38,7 @@ class _QuantizationEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._E
     """Weights are stored as int8, and activations are quantized as the model runs."""
     QUANTIZATION_INT8: _Quantization.ValueType  # 3
     """Weights and activations are int8, with ranges calibrated on the samples. An
-    op that has no int8 kernel stays in floating point.
+    op that has no int8 kernel stays in floating point, as does a final softmax.
     """
 
 class Quantization(_Quantization, metaclass=_QuantizationEnumTypeWrapper):
@@ -53,7 +54,7 @@ QUANTIZATION_DYNAMIC_RANGE: Quantization.ValueType  # 2
 """Weights are stored as int8, and activations are quantized as the model runs."""
 QUANTIZATION_INT8: Quantization.ValueType  # 3
 """Weights and activations are int8, with ranges calibrated on the samples. An
-op that has no int8 kernel stays in floating point.
+op that has no int8 kernel stays in floating point, as does a final softmax.
 """
 global___Quantization = Quantization
 
@@ -94,26 +95,6 @@ class Signature(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "name", b"name", "optional_inputs", b"optional_inputs", "outputs", b"outputs"]) -> None: ...
 
 global___Signature = Signature
-
-@typing.final
-class Sample(google.protobuf.message.Message):
-    """Sample is the inputs of one call."""
-
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    INPUTS_FIELD_NUMBER: builtins.int
-    @property
-    def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.Tensor]:
-        """As in RunModelRequest."""
-
-    def __init__(
-        self,
-        *,
-        inputs: collections.abc.Iterable[outboard.v1.tensor_pb2.Tensor] | None = ...,
-    ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["inputs", b"inputs"]) -> None: ...
-
-global___Sample = Sample
 
 @typing.final
 class OpPlacement(google.protobuf.message.Message):
@@ -185,39 +166,6 @@ class DeviceCopy(google.protobuf.message.Message):
 global___DeviceCopy = DeviceCopy
 
 @typing.final
-class OutputError(google.protobuf.message.Message):
-    """OutputError compares one output of a converted model with the original's,
-    over all the samples. A NaN or an infinity that only one has counts as
-    an infinite error.
-    """
-
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    NAME_FIELD_NUMBER: builtins.int
-    MAX_ABSOLUTE_FIELD_NUMBER: builtins.int
-    MEAN_ABSOLUTE_FIELD_NUMBER: builtins.int
-    RELATIVE_FIELD_NUMBER: builtins.int
-    name: builtins.str
-    """The output's name."""
-    max_absolute: builtins.float
-    """The largest absolute difference. Two strings differ by 0 or 1."""
-    mean_absolute: builtins.float
-    """The mean absolute difference."""
-    relative: builtins.float
-    """The norm of the difference, over the norm of the original."""
-    def __init__(
-        self,
-        *,
-        name: builtins.str = ...,
-        max_absolute: builtins.float = ...,
-        mean_absolute: builtins.float = ...,
-        relative: builtins.float = ...,
-    ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["max_absolute", b"max_absolute", "mean_absolute", b"mean_absolute", "name", b"name", "relative", b"relative"]) -> None: ...
-
-global___OutputError = OutputError
-
-@typing.final
 class LoadModelRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -228,6 +176,9 @@ class LoadModelRequest(google.protobuf.message.Message):
     INPUTS_FIELD_NUMBER: builtins.int
     OUTPUTS_FIELD_NUMBER: builtins.int
     CLEAR_DEVICES_FIELD_NUMBER: builtins.int
+    INPUT_SHAPES_FIELD_NUMBER: builtins.int
+    CHANNELS_LAST_FIELD_NUMBER: builtins.int
+    VERIFY_FIELD_NUMBER: builtins.int
     device: builtins.str
     """A Device.name, or its short form such as "CPU:0" or "GPU:1". Empty: the
     first CPU. One that does not exist fails with DEVICE_NOT_FOUND.
@@ -238,10 +189,15 @@ class LoadModelRequest(google.protobuf.message.Message):
     """Ignore the devices that the graph pins its ops to. Without this, a pin to a
     device that does not exist fails with DEVICE_NOT_FOUND.
     """
+    channels_last: builtins.bool
+    """For ONNX: inputs and outputs of four axes are NHWC, and not NCHW. So are
+    `input_shapes` and the samples.
+    """
     @property
     def file(self) -> outboard.v1.transfer_pb2.File:
         """A .keras file, a frozen GraphDef in binary or text form, or a zip or tar
-        archive that holds a SavedModel's folder or one such file.
+        archive that holds a SavedModel's folder or one such file. Or an ONNX file,
+        or a zip archive of one and its external data.
         """
 
     @property
@@ -254,7 +210,19 @@ class LoadModelRequest(google.protobuf.message.Message):
 
     @property
     def outputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """A GraphDef's output tensors. Empty: those that no node consumes."""
+        """A GraphDef's output tensors, or any values of an ONNX graph. Empty: the
+        tensors that no node consumes, or the ONNX graph's own outputs.
+        """
+
+    @property
+    def input_shapes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.TensorSpec]:
+        """For ONNX: fixes the free sizes of the inputs that these name. Only `name`
+        and `shape` are read.
+        """
+
+    @property
+    def verify(self) -> outboard.v1.verification_pb2.VerifyOptions:
+        """For ONNX: how the SavedModel is held to onnxruntime."""
 
     def __init__(
         self,
@@ -266,9 +234,12 @@ class LoadModelRequest(google.protobuf.message.Message):
         inputs: collections.abc.Iterable[builtins.str] | None = ...,
         outputs: collections.abc.Iterable[builtins.str] | None = ...,
         clear_devices: builtins.bool = ...,
+        input_shapes: collections.abc.Iterable[outboard.v1.tensor_pb2.TensorSpec] | None = ...,
+        channels_last: builtins.bool = ...,
+        verify: outboard.v1.verification_pb2.VerifyOptions | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["file", b"file"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["clear_devices", b"clear_devices", "device", b"device", "file", b"file", "inputs", b"inputs", "outputs", b"outputs", "tags", b"tags", "xla", b"xla"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["file", b"file", "verify", b"verify"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["channels_last", b"channels_last", "clear_devices", b"clear_devices", "device", b"device", "file", b"file", "input_shapes", b"input_shapes", "inputs", b"inputs", "outputs", b"outputs", "tags", b"tags", "verify", b"verify", "xla", b"xla"]) -> None: ...
 
 global___LoadModelRequest = LoadModelRequest
 
@@ -282,12 +253,13 @@ class LoadModelResponse(google.protobuf.message.Message):
     DEFAULT_SIGNATURE_FIELD_NUMBER: builtins.int
     VARIABLES_FIELD_NUMBER: builtins.int
     FORMAT_FIELD_NUMBER: builtins.int
+    VERIFICATION_FIELD_NUMBER: builtins.int
     device: builtins.str
     """The full name of the device that it runs on."""
     default_signature: builtins.str
     """"serving_default", or else the name of the only signature."""
     format: builtins.str
-    """"SavedModel", "GraphDef" or "Keras"."""
+    """"SavedModel", "GraphDef", "Keras" or "ONNX"."""
     @property
     def model(self) -> outboard.v1.handle_pb2.Handle:
         """The loaded model."""
@@ -300,6 +272,10 @@ class LoadModelResponse(google.protobuf.message.Message):
     def variables(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.TensorSpec]:
         """Its variables, in the graph's order."""
 
+    @property
+    def verification(self) -> outboard.v1.verification_pb2.Verification:
+        """For ONNX: how far the model's outputs are from onnxruntime's."""
+
     def __init__(
         self,
         *,
@@ -309,9 +285,10 @@ class LoadModelResponse(google.protobuf.message.Message):
         default_signature: builtins.str = ...,
         variables: collections.abc.Iterable[outboard.v1.tensor_pb2.TensorSpec] | None = ...,
         format: builtins.str = ...,
+        verification: outboard.v1.verification_pb2.Verification | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["default_signature", b"default_signature", "device", b"device", "format", b"format", "model", b"model", "signatures", b"signatures", "variables", b"variables"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model", "verification", b"verification"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["default_signature", b"default_signature", "device", b"device", "format", b"format", "model", b"model", "signatures", b"signatures", "variables", b"variables", "verification", b"verification"]) -> None: ...
 
 global___LoadModelResponse = LoadModelResponse
 
@@ -550,7 +527,7 @@ class ConvertToTfLiteRequest(google.protobuf.message.Message):
     MODEL_FIELD_NUMBER: builtins.int
     SIGNATURE_FIELD_NUMBER: builtins.int
     QUANTIZATION_FIELD_NUMBER: builtins.int
-    SAMPLES_FIELD_NUMBER: builtins.int
+    VERIFY_FIELD_NUMBER: builtins.int
     INPUT_SHAPES_FIELD_NUMBER: builtins.int
     signature: builtins.str
     """Empty: the model's default_signature."""
@@ -561,9 +538,9 @@ class ConvertToTfLiteRequest(google.protobuf.message.Message):
         """A model from LoadModel."""
 
     @property
-    def samples(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Sample]:
-        """Typical inputs, to calibrate on and to measure the error with. INT8 needs
-        some. Otherwise, with none, the error is measured on made-up values.
+    def verify(self) -> outboard.v1.verification_pb2.VerifyOptions:
+        """INT8 needs samples, and calibrates on them too. With a quantization the
+        default tolerance is infinite, so the difference is only reported.
         """
 
     @property
@@ -578,11 +555,11 @@ class ConvertToTfLiteRequest(google.protobuf.message.Message):
         model: outboard.v1.handle_pb2.Handle | None = ...,
         signature: builtins.str = ...,
         quantization: global___Quantization.ValueType = ...,
-        samples: collections.abc.Iterable[global___Sample] | None = ...,
+        verify: outboard.v1.verification_pb2.VerifyOptions | None = ...,
         input_shapes: collections.abc.Iterable[outboard.v1.tensor_pb2.TensorSpec] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["input_shapes", b"input_shapes", "model", b"model", "quantization", b"quantization", "samples", b"samples", "signature", b"signature"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model", "verify", b"verify"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["input_shapes", b"input_shapes", "model", b"model", "quantization", b"quantization", "signature", b"signature", "verify", b"verify"]) -> None: ...
 
 global___ConvertToTfLiteRequest = ConvertToTfLiteRequest
 
@@ -592,29 +569,27 @@ class ConvertToTfLiteResponse(google.protobuf.message.Message):
 
     FILE_FIELD_NUMBER: builtins.int
     SIZE_FIELD_NUMBER: builtins.int
-    ERRORS_FIELD_NUMBER: builtins.int
-    NOT_MEASURED_FIELD_NUMBER: builtins.int
+    VERIFICATION_FIELD_NUMBER: builtins.int
     size: builtins.int
     """Its length in bytes."""
-    not_measured: builtins.str
-    """Why there are no errors: the model did not run on made-up values."""
     @property
     def file(self) -> outboard.v1.transfer_pb2.File:
-        """The .tflite file, which uses TFLite's own ops alone."""
+        """The .tflite file, which uses TFLite's own ops alone. Its inputs and outputs
+        have the signature's names and order.
+        """
 
     @property
-    def errors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___OutputError]:
-        """One for each output, unless `not_measured` is set."""
+    def verification(self) -> outboard.v1.verification_pb2.Verification:
+        """How far its outputs are from the model's."""
 
     def __init__(
         self,
         *,
         file: outboard.v1.transfer_pb2.File | None = ...,
         size: builtins.int = ...,
-        errors: collections.abc.Iterable[global___OutputError] | None = ...,
-        not_measured: builtins.str = ...,
+        verification: outboard.v1.verification_pb2.Verification | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["file", b"file"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["errors", b"errors", "file", b"file", "not_measured", b"not_measured", "size", b"size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["file", b"file", "verification", b"verification"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["file", b"file", "size", b"size", "verification", b"verification"]) -> None: ...
 
 global___ConvertToTfLiteResponse = ConvertToTfLiteResponse

@@ -1,0 +1,1 @@
+"""Builds a SavedModel from an ONNX graph, with its images channels-last inside."""
