@@ -85,7 +85,7 @@ def assert_same(got, wanted, side):
 
 
 def assert_translated(ob, path, *samples, **options):
-    """Holds both runtimes to onnxruntime, without the worker's own check. Returns the TFLite model."""
+    """Holds both runtimes to onnxruntime, without the worker's own check."""
     model = ob.tensorflow.load(path, verify=False, **options)
     model.to_tflite(path.with_suffix(".tflite"), verify=False)
     lite = ob.tflite.load(path.with_suffix(".tflite"))

@@ -68,6 +68,7 @@ def elementwise():
     yield op("Sub", numbers(4, 1, 1), X)
     yield op("Mul", X, op("ReduceMean", "image", [0, 1], keepdims=0))
     yield op("Add", op("ReduceMax", X, keepdims=0), numbers(1, 1, 3))
+    yield from (op("Mul", X, 0.0), op("Mul", np.int32([0]), WHOLE))
     yield op("Max", X, 0.1, "image")
     yield from (op("Pow", POSITIVE, power) for power in (2.0, -0.75, 3, X))
     yield op("Div", WHOLE, np.int32(-2))

@@ -44,7 +44,7 @@ def side_by_side(
             values = session.fetch(
                 {n.name: n.outputs[0] for p in fused.values() for n in p}, sample
             )
-    layers = {}
+    layers: dict[str, tuple[str, Array]] = {}
     for each in made:
         got, parts = _real(lite.get_tensor(each["index"]), each), fused[each["index"]]
         if alike := [node for node in parts if np.shape(values[node.name]) == got.shape]:

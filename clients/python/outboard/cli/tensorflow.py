@@ -1,20 +1,19 @@
 """``outboard tensorflow``."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
-import numpy as np
 
-from outboard import Spec, Verification
+from outboard import Verification
 from outboard.cli import data, display
+from outboard.cli import samples as examples
 from outboard.cli.connecting import client_for
 from outboard.cli.paths import NEW_FILE
-from outboard.cli.sniffing import identify
-from outboard.errors import InvalidArgumentError, InvalidModelError
-from outboard.tensorflow import QUANTIZATIONS, Model, Placement
+from outboard.cli.sniffing import holds_onnx, identify
+from outboard.errors import InvalidModelError
+from outboard.tensorflow import QUANTIZATIONS, Placement
 from outboard.wire.sizes import format_size
 
 _model_argument = click.argument("model", type=click.Path(exists=True, path_type=Path))
@@ -26,7 +25,7 @@ _clear_devices_option = click.option(
 
 @click.group()
 def tensorflow() -> None:
-    """Work with SavedModels, frozen graphs and .keras files."""
+    """Work with SavedModels, frozen graphs, .keras files and ONNX."""
 
 
 @tensorflow.command()
@@ -61,7 +60,7 @@ def placement(
         loaded = client.tensorflow.load(
             _loadable(model), device=device, clear_devices=clear_devices
         )
-        names = [spec.name for spec in _inputs_of(loaded, signature)]
+        names = [spec.name for spec in examples.inputs_of(loaded, signature)]
         report = loaded.placement(data.read_inputs(inputs, names), signature=signature)
     if as_json:
         display.print_json(report)
@@ -74,12 +73,7 @@ def placement(
 @click.argument("output", type=NEW_FILE)
 @_signature_option
 @click.option("--quantize", type=click.Choice(list(QUANTIZATIONS)), help="int8 needs --samples.")
-@click.option(
-    "--samples",
-    multiple=True,
-    metavar="[NAME=]INPUT",
-    help="Examples along the first axis, to calibrate on and to measure the error with.",
-)
+@examples.option
 @click.option(
     "--input-shape",
     "shapes",
@@ -88,13 +82,7 @@ def placement(
     metavar="NAME=1,28,28",
     help="Fix an input's free sizes.",
 )
-@click.option(
-    "--tolerance",
-    "--max-error",
-    type=click.FloatRange(min=0),
-    help="Write nothing past this share of an output's largest value. The default is 1e-4, and "
-    "none with --quantize.",
-)
+@examples.tolerance_option
 @display.json_option
 def to_tflite(
     model: Path,
@@ -111,9 +99,10 @@ def to_tflite(
         loaded = client.tensorflow.load(_loadable(model), clear_devices=True)
         fixed = dict(shapes)
         specs = {
-            spec.name: fixed.get(spec.name, spec.shape) for spec in _inputs_of(loaded, signature)
+            spec.name: fixed.get(spec.name, spec.shape)
+            for spec in examples.inputs_of(loaded, signature)
         }
-        calls = _calls(data.read_inputs(samples, list(specs)), specs)
+        calls = examples.read(samples, specs)
         result = loaded.to_tflite(
             output,
             quantize=quantize,
@@ -130,44 +119,19 @@ def to_tflite(
 
 
 def _loadable(path: Path) -> Path:
+    if holds_onnx(path):
+        return path
     worker, loadable = identify(path)
     if worker != "tensorflow":
         raise InvalidModelError(f"{path} is for the {worker} worker, not TensorFlow")
     return loadable
 
 
-def _inputs_of(model: Model, signature: str) -> Sequence[Spec]:
-    if (key := signature or model.default_signature) not in model.signatures:
-        raise InvalidArgumentError(f"pick a --signature from {list(model.signatures)}, not {key!r}")
-    return model.signatures[key].inputs
-
-
-def _calls(
-    examples: Mapping[str, Any], shapes: Mapping[str, Sequence[int] | None]
-) -> list[dict[str, Any]]:
-    """Cuts each input along its first axis, into pieces of the shape that the model takes."""
-    pieces = {}
-    for name, values in examples.items():
-        shape = shapes.get(name)
-        rank = (np.array(values, object) if isinstance(values, list) else np.asarray(values)).ndim
-        if not rank:
-            raise InvalidArgumentError(f"the samples of {name!r} need a first axis")
-        if shape is not None and rank > len(shape):
-            pieces[name] = list(values)
-        else:
-            step = max(shape[0], 1) if shape else 1
-            pieces[name] = [values[start : start + step] for start in range(0, len(values), step)]
-    if len({len(each) for each in pieces.values()}) > 1:
-        raise InvalidArgumentError("the inputs have different numbers of samples")
-    return [dict(zip(pieces, call, strict=True)) for call in zip(*pieces.values(), strict=True)]
-
-
 def _show_errors(report: Verification) -> None:
     if report.not_verified:
         display.say(f"The error was not measured: {report.not_verified}.")
         return
-    count = report.samples
-    display.say(f"Error on {count} samples:" if count else "Error on made-up inputs:")
+    display.say(f"Error on {examples.described(report)}:")
     rows = (
         (name, *(f"{x:.3g}" for x in (e.difference, e.max_absolute, e.mean_absolute, e.relative)))
         for name, e in report.outputs.items()

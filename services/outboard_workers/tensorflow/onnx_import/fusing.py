@@ -68,7 +68,7 @@ class _Runs:
             others = [name for name in part.inputs if name != source]
             if part.op != op or len(others) != len(wanted):
                 return None
-            if wanted and not (self._is(*others, *wanted) if wanted[0] else others == [x]):
+            if wanted and not (self._is(others[0], wanted[0]) if wanted[0] else others == [x]):
                 return None
             parts.append(part)
         if len(parts) < len(_GELU):

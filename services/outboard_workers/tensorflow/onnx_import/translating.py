@@ -17,7 +17,7 @@ from outboard_workers.interchange.reading import subgraph
 from outboard_workers.tensorflow import private
 from outboard_workers.tensorflow.onnx_import.ops import TRANSLATIONS
 from outboard_workers.tensorflow.onnx_import.ops.loops import scan
-from outboard_workers.tensorflow.onnx_import.sizes import Tensor
+from outboard_workers.tensorflow.onnx_import.sizes import Size, Tensor
 from outboard_workers.tensorflow.onnx_import.values import Computed, Constant, Sizes, Value
 
 _SCAN_OPTIONS = (
@@ -104,7 +104,8 @@ def _folded(node: Node, inputs: Sequence[Value | None]) -> list[Array]:
 
 def _moved_sizes(node: Node, inputs: Sequence[Value | None]) -> list[Value]:
     """For an op that only moves sizes about, moves their places, and looks them up afterwards."""
-    moves, stand_ins, pool = TRANSLATIONS[node.op].moves, list(inputs), []
+    moves, stand_ins = TRANSLATIONS[node.op].moves, list(inputs)
+    pool: list[Size] = []
     moved = range(len(inputs))[moves] if moves else ()
     for index, value in enumerate(inputs):
         if isinstance(value, Computed) or (isinstance(value, Sizes) and index not in moved):

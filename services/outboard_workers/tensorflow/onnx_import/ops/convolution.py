@@ -97,7 +97,7 @@ def _slide(image: Tensor, kernel: Tensor, windows: Sequence[Window], groups: int
         return tf.compat.v1.nn.depthwise_conv2d_native(image, kernel, strides, padding)
     y = tf.nn.conv2d(image, kernel, strides, padding, dilations=dilations)
     # TensorFlow would fuse the bias into a kernel that has no groups. This op stands between.
-    return y if groups == 1 else tf.ensure_shape(y, None)
+    return y if groups == 1 else tf.ensure_shape(y, y.shape)
 
 
 def _backward(x: Value, weights: Value, windows: Sequence[Window], groups: int) -> Tensor:

@@ -85,7 +85,7 @@ def _from_the_start(indices: Tensor, size: Size) -> Tensor:
 def _element_coordinates(x: Value, indices: Value, axis: int) -> list[Tensor]:
     given = _from_the_start(indices.plain, x.size(axis))
     return [
-        given if each == axis else given * 0 + counting(size, each, x.rank)
+        given if each == axis else tf.zeros_like(given) + counting(size, each, x.rank)
         for each, size in enumerate(indices.sizes())
     ]
 
@@ -94,7 +94,10 @@ def _row_coordinates(x: Value, indices: Value, batch_axes: int) -> list[Tensor]:
     columns = enumerate(tf.unstack(tf.cast(indices.plain, tf.int32), axis=-1), batch_axes)
     given = [_from_the_start(column, x.size(axis)) for axis, column in columns]
     batch = enumerate(x.sizes(0, batch_axes))
-    return [*(given[0] * 0 + counting(n, axis, indices.rank - 1) for axis, n in batch), *given]
+    return [
+        *(tf.zeros_like(given[0]) + counting(n, axis, indices.rank - 1) for axis, n in batch),
+        *given,
+    ]
 
 
 def _gather(x: Value, coordinates: Sequence[Tensor]) -> Value:

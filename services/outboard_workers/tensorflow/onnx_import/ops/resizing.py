@@ -141,6 +141,8 @@ def _interpolated(
 
     old, new = (tf.cast(size, tf.float32) for size in (stretch.old, stretch.new))
     scale = new / old if stretch.scale is None else stretch.scale
+    # A constant divisor would be turned into a factor, whose rounding moves places that tie.
+    scale, new = (tf.where(old > 0, divisor, 1.0) for divisor in (scale, new))
     outputs = tf.cast(tf.range(stretch.new), tf.float32)
     at = _COORDINATES[attributes["coordinate_transformation_mode"]](outputs, scale, old, new)
     if attributes["mode"] == "nearest":
