@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import partial
 
 import onnxruntime
 
@@ -14,7 +15,7 @@ from outboard.v1.tensor_pb2 import DATA_TYPE_FLOAT32, Shape, Tensor
 from outboard.wire.tensors import Array
 from outboard_workers.caffe import message_service, writing
 from outboard_workers.caffe.comparing import compare
-from outboard_workers.caffe.conversion import to_onnx
+from outboard_workers.caffe.conversion import Cut, to_onnx
 from outboard_workers.caffe.deploying import derive_deploy
 from outboard_workers.caffe.drawing import draw
 from outboard_workers.caffe.folding import fold
@@ -28,6 +29,7 @@ from outboard_workers.caffe.problems import Problem, refuse_errors
 from outboard_workers.caffe.solver import read_solver, translate
 from outboard_workers.caffe.source import Source, read_source, take_blobs
 from outboard_workers.caffe.trained import read_trained, with_trained
+from outboard_workers.caffe.verifying import Check
 from outboard_workers.core.runtime.context import Context, Runtime
 from outboard_workers.core.runtime.conversion import convert
 from outboard_workers.core.runtime.inputs import listing
@@ -112,15 +114,7 @@ def get_batch_norms(request: pb.GetBatchNormsRequest, context: Context) -> pb.Ge
 @operation
 def run_net(request: pb.RunNetRequest, context: Context) -> pb.RunNetResponse:
     held = context.handles.get(request.net, HeldNet)
-    declared, inputs = list(held.net.inputs), {}
-    for place, tensor in enumerate(request.inputs):
-        if not tensor.name and place >= len(declared):
-            raise InvalidArgumentError(
-                f"the net has no input number {place + 1}; its inputs are {listing(declared)}"
-            )
-        if (name := tensor.name or declared[place]) in inputs:
-            raise InvalidArgumentError(f"input {name!r} is given twice")
-        inputs[name] = _floats(tensor, f"input {name!r}", context)
+    inputs = _feeds(held.net, context, request.inputs)
     before = held.runner.nbytes()
     outputs = held.runner.run(inputs, request.outputs)
     if held.runner.nbytes() != before:
@@ -130,13 +124,14 @@ def run_net(request: pb.RunNetRequest, context: Context) -> pb.RunNetResponse:
 
 @operation
 def export_onnx(request: pb.ExportOnnxRequest, context: Context) -> pb.ExportOnnxResponse:
-    model = to_onnx(
-        _net(request.net, context),
-        request.outputs,
-        batch=not request.fixed_batch,
-        image=not request.fixed_size,
-    )
-    return pb.ExportOnnxResponse(model=context.file_result(StoredFile([model.SerializeToString()])))
+    net, batch = _net(request.net, context), not request.fixed_batch
+    bind = partial(_feeds, net, context)
+    check = Check(Cut(net, request.outputs), request.verify, context, bind, batch)
+    model = to_onnx(net, request.outputs, batch=batch, image=not request.fixed_size)
+    stored = StoredFile([model.SerializeToString()])
+    del model  # It holds a copy of the weights, and the check needs more.
+    verification = check.of_file(stored.path)
+    return pb.ExportOnnxResponse(model=context.file_result(stored), verification=verification)
 
 
 @operation
@@ -191,8 +186,10 @@ def translate_solver(
 @operation
 def fold_batch_norm(request: pb.FoldBatchNormRequest, context: Context) -> pb.FoldBatchNormResponse:
     held = context.handles.get(request.net, HeldNet)
+    check = Check(Cut(held.net), request.verify, context, partial(_feeds, held.net, context))
     net, outcomes = fold(held.net)
     return pb.FoldBatchNormResponse(
+        verification=check.of_net(net),
         handle=_hold(net, held.threads, context),
         net=_describe(net),
         folds=[pb.Fold(**asdict(outcome)) for outcome in outcomes],
@@ -249,6 +246,19 @@ def _source(operand: pb.NetOperand, context: Context) -> Source:
 def _build(source: pb.NetSource, context: Context) -> Net:
     shapes = {name: tuple(shape.dims) for name, shape in source.input_shapes.items()}
     return build(_read(source, context), source.state, shapes)
+
+
+def _feeds(net: Net, context: Context, tensors: Sequence[Tensor]) -> dict[str, Array]:
+    declared, inputs = list(net.inputs), {}
+    for place, tensor in enumerate(tensors):
+        if not tensor.name and place >= len(declared):
+            raise InvalidArgumentError(
+                f"the net has no input number {place + 1}; its inputs are {listing(declared)}"
+            )
+        if (name := tensor.name or declared[place]) in inputs:
+            raise InvalidArgumentError(f"input {name!r} is given twice")
+        inputs[name] = _floats(tensor, f"input {name!r}", context)
+    return inputs
 
 
 def _floats(tensor: Tensor, what: str, context: Context) -> Array:

@@ -11,6 +11,7 @@ from outboard._client.operands import Operands, fetch, fetch_named
 from outboard._client.operation import Driver, M, Steps, operation
 from outboard._client.published import Publishable
 from outboard._client.tensor import as_names, checked_arguments
+from outboard._client.verification import Verification, verification, verify_options
 from outboard.caffe._message import Names, assignments, format_named
 from outboard.caffe.v1 import caffe_pb2 as pb
 from outboard.caffe.v1.schema_pb2 import LayerParameter
@@ -73,6 +74,8 @@ class Net(Publishable[M]):
         #: From ``fold_batch_norm``: the layer that took each in, and why each other was left.
         self.folded: dict[str, str] = {}
         self.skipped: dict[str, str] = {}
+        #: From ``fold_batch_norm``: how far it is from the net that it was made from.
+        self.verification: Verification | None = None
         #: From ``deploy`` or ``with_weights``: what was changed or assumed.
         self.notes: tuple[str, ...] = ()
         self._take(described)
@@ -147,10 +150,16 @@ class Net(Publishable[M]):
         return net
 
     @operation
-    def fold_batch_norm(self) -> Steps["Net[M]"]:
+    def fold_batch_norm(
+        self, *, samples: Iterable[Any] = (), tolerance: float | None = None, verify: bool = True
+    ) -> Steps["Net[M]"]:
         """A new net, whose ``folded`` and ``skipped`` say what became of each layer."""
-        reply: pb.FoldBatchNormResponse = yield pb.FoldBatchNormRequest(net=self._handle)
+        with Operands(self._driver) as operands:
+            reply: pb.FoldBatchNormResponse = yield pb.FoldBatchNormRequest(
+                net=self._handle, verify=verify_options(operands, samples, tolerance, verify)
+            )
         net: Net[M] = Net(self._driver, reply.handle, reply.net)
+        net.verification = verification(reply.verification)
         net.folded = {each.layer: each.into for each in reply.folds if not each.reason}
         net.skipped = {each.layer: each.reason for each in reply.folds if each.reason}
         return net
@@ -187,16 +196,21 @@ class Net(Publishable[M]):
         outputs: Names = (),
         fixed_batch: bool = False,
         fixed_size: bool = False,
-    ) -> Steps[None]:
+        samples: Iterable[Any] = (),
+        tolerance: float | None = None,
+        verify: bool = True,
+    ) -> Steps[Verification]:
         """Unless fixed, the batch size, height and width are free wherever the net allows."""
-        with checked_arguments():
+        with Operands(self._driver) as operands, checked_arguments():
             reply: pb.ExportOnnxResponse = yield pb.ExportOnnxRequest(
                 net=self._handle,
                 outputs=as_names(outputs),
                 fixed_batch=fixed_batch,
                 fixed_size=fixed_size,
+                verify=verify_options(operands, samples, tolerance, verify),
             )
         transfer.save_file(self._driver.lease, reply.model, path)
+        return verification(reply.verification)
 
     @operation
     def draw(self, path: FilePath) -> Steps[None]:

@@ -16,6 +16,7 @@ import outboard.pytorch.v1.training_pb2
 import outboard.v1.handle_pb2
 import outboard.v1.tensor_pb2
 import outboard.v1.transfer_pb2
+import outboard.v1.verification_pb2
 import sys
 import typing
 
@@ -639,6 +640,7 @@ class ExportOnnxRequest(google.protobuf.message.Message):
     OUTPUTS_FIELD_NUMBER: builtins.int
     FIXED_BATCH_FIELD_NUMBER: builtins.int
     FIXED_SIZE_FIELD_NUMBER: builtins.int
+    VERIFY_FIELD_NUMBER: builtins.int
     fixed_batch: builtins.bool
     """Keep the net's batch size, even if it could be left free."""
     fixed_size: builtins.bool
@@ -651,6 +653,12 @@ class ExportOnnxRequest(google.protobuf.message.Message):
     def outputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Any blobs. Empty: the net's outputs."""
 
+    @property
+    def verify(self) -> outboard.v1.verification_pb2.VerifyOptions:
+        """The file is read back, and held to the net. Where DetectionOutput or ArgMax
+        makes an output, its bottoms are compared.
+        """
+
     def __init__(
         self,
         *,
@@ -658,9 +666,10 @@ class ExportOnnxRequest(google.protobuf.message.Message):
         outputs: collections.abc.Iterable[builtins.str] | None = ...,
         fixed_batch: builtins.bool = ...,
         fixed_size: builtins.bool = ...,
+        verify: outboard.v1.verification_pb2.VerifyOptions | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["net", b"net"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["fixed_batch", b"fixed_batch", "fixed_size", b"fixed_size", "net", b"net", "outputs", b"outputs"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["net", b"net", "verify", b"verify"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["fixed_batch", b"fixed_batch", "fixed_size", b"fixed_size", "net", b"net", "outputs", b"outputs", "verify", b"verify"]) -> None: ...
 
 global___ExportOnnxRequest = ExportOnnxRequest
 
@@ -669,17 +678,23 @@ class ExportOnnxResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MODEL_FIELD_NUMBER: builtins.int
+    VERIFICATION_FIELD_NUMBER: builtins.int
     @property
     def model(self) -> outboard.v1.transfer_pb2.File:
         """An ONNX model of opset 17, with its weights."""
+
+    @property
+    def verification(self) -> outboard.v1.verification_pb2.Verification:
+        """How far it is from the net."""
 
     def __init__(
         self,
         *,
         model: outboard.v1.transfer_pb2.File | None = ...,
+        verification: outboard.v1.verification_pb2.Verification | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["model", b"model"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model", "verification", b"verification"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "verification", b"verification"]) -> None: ...
 
 global___ExportOnnxResponse = ExportOnnxResponse
 
@@ -938,17 +953,23 @@ class FoldBatchNormRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     NET_FIELD_NUMBER: builtins.int
+    VERIFY_FIELD_NUMBER: builtins.int
     @property
     def net(self) -> outboard.v1.handle_pb2.Handle:
         """A net from LoadNet."""
+
+    @property
+    def verify(self) -> outboard.v1.verification_pb2.VerifyOptions:
+        """As for ExportOnnx. With no samples, a net that cannot run is still folded."""
 
     def __init__(
         self,
         *,
         net: outboard.v1.handle_pb2.Handle | None = ...,
+        verify: outboard.v1.verification_pb2.VerifyOptions | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["net", b"net"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["net", b"net"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["net", b"net", "verify", b"verify"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["net", b"net", "verify", b"verify"]) -> None: ...
 
 global___FoldBatchNormRequest = FoldBatchNormRequest
 
@@ -959,6 +980,7 @@ class FoldBatchNormResponse(google.protobuf.message.Message):
     HANDLE_FIELD_NUMBER: builtins.int
     NET_FIELD_NUMBER: builtins.int
     FOLDS_FIELD_NUMBER: builtins.int
+    VERIFICATION_FIELD_NUMBER: builtins.int
     @property
     def handle(self) -> outboard.v1.handle_pb2.Handle:
         """The new net."""
@@ -971,15 +993,20 @@ class FoldBatchNormResponse(google.protobuf.message.Message):
     def folds(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Fold]:
         """One for each BatchNorm, Scale and Bias layer of the old net."""
 
+    @property
+    def verification(self) -> outboard.v1.verification_pb2.Verification:
+        """How far the new net is from the old."""
+
     def __init__(
         self,
         *,
         handle: outboard.v1.handle_pb2.Handle | None = ...,
         net: global___Net | None = ...,
         folds: collections.abc.Iterable[global___Fold] | None = ...,
+        verification: outboard.v1.verification_pb2.Verification | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["handle", b"handle", "net", b"net"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["folds", b"folds", "handle", b"handle", "net", b"net"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["handle", b"handle", "net", b"net", "verification", b"verification"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["folds", b"folds", "handle", b"handle", "net", b"net", "verification", b"verification"]) -> None: ...
 
 global___FoldBatchNormResponse = FoldBatchNormResponse
 
