@@ -38,7 +38,7 @@ def _why_no_gpu() -> list[str]:
 
 
 def find_device(name: str) -> torch.device:
-    if name in ("", "cpu"):
+    if (name := name.lower()) in ("", "cpu"):
         return CPU
     gpus = torch.cuda.device_count()
     if name == "auto":

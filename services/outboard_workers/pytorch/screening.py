@@ -16,6 +16,7 @@ import torch
 
 from outboard.errors import InvalidModelError
 from outboard.pytorch import bundle
+from outboard_workers.core.runtime.archives import make_room_for
 
 ADVICE = (
     "export the module with 'outboard export', outboard.pytorch.export or torch.export.save, "
@@ -43,7 +44,7 @@ def screen(path: Path, make_room: Callable[[int], None]) -> Kind:
             raise _refusal("this is a pickle, which would run code as it loads")
         raise _refusal("this is not a whole torch.export or TorchScript file")
     with zipfile.ZipFile(path) as archive:
-        make_room(sum(member.file_size for member in archive.infolist()))
+        make_room_for(path, archive, make_room)
         # PyTorch's reader ignores case, so two such names could show it another file than us.
         members = {member.filename.lower(): member for member in archive.infolist()}
         if len(members) < len(archive.infolist()):

@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any, TypeAlias
 
 from outboard.errors import InvalidModelError, LimitExceededError
+from outboard_workers.core.runtime.archives import check_expansion
 from outboard_workers.core.runtime.operations import failing_as
 
 MAX_MEMBERS = 10_000
@@ -67,6 +68,7 @@ def unpack(archive: Path, destination: Path, make_room: MakeRoom) -> None:
                 )
             with source:
                 make_room(total := total + member.size)
+                check_expansion(archive, total)
                 (destination / name).parent.mkdir(parents=True, exist_ok=True)
                 with (destination / name).open("wb") as file:
                     shutil.copyfileobj(source, file)

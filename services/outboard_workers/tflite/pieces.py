@@ -16,7 +16,7 @@ from outboard.tflite.v1.tflite_pb2 import InterpreterOptions
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.core.runtime.residents import StoredFile
-from outboard_workers.core.runtime.text import decode_text
+from outboard_workers.core.runtime.archives import make_room_for
 from outboard_workers.tflite.cutting import Cut
 from outboard_workers.tflite.model import Interface, Model, Runnable
 
@@ -132,12 +132,12 @@ def load_archive(
         failing_as(InvalidModelError, "these are not the pieces of a model"),
         zipfile.ZipFile(path) as archive,
     ):
-        make_room(sum(member.file_size for member in archive.infolist()))
-        fields = json.loads(decode_text(archive.read(MANIFEST)))
+        make_room_for(path, archive, make_room)
+        fields = json.loads(archive.read(MANIFEST))
         if (fields.get("format"), fields.get("version")) != (FORMAT, VERSION):
             raise InvalidModelError(
                 f"this worker reads version {VERSION} of {FORMAT}, and the manifest is version "
-                f"{fields.get('version')} of {fields.get('format')}"
+                f"{fields.get('version')!r} of {fields.get('format')}"
             )
         manifest = json_format.ParseDict(fields, Manifest())
         return Pieces(manifest, list(_verified(manifest, archive, options)))

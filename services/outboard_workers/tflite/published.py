@@ -26,7 +26,7 @@ class Published:
 
 
 def open_model(folder: Path, device: str, threads: int) -> Servable:
-    if device not in ("", "cpu"):
+    if device.lower() not in ("", "cpu"):
         raise InvalidArgumentError(f"TFLite models are served on the CPU, not on {device!r}")
     return Published(
         Model(only_file(folder, SPEC.model_suffixes), InterpreterOptions(threads=threads))

@@ -16,6 +16,7 @@ Bytes: TypeAlias = bytes | memoryview
 DataTypeCode: TypeAlias = DataType.ValueType
 
 MAX_RANK: Final = 32
+MAX_ELEMENTS: Final = (1 << 58) - 1
 _LENGTH_BYTES: Final = 4
 _CODES: Final = {
     name.removeprefix("DATA_TYPE_").lower(): code for name, code in DataType.items() if code
@@ -68,7 +69,7 @@ def element_count(shape: Sequence[int]) -> int:
         raise InvalidArgumentError(f"shape {list(shape)} has a negative dimension")
     count = math.prod(shape)
     # NumPy refuses an empty array too when its other dimensions overflow.
-    if (count or math.prod(filter(None, shape))) >= 1 << 58:
+    if (count or math.prod(filter(None, shape))) > MAX_ELEMENTS:
         raise InvalidArgumentError(f"shape {list(shape)} is too large for any machine")
     return count
 
