@@ -100,6 +100,14 @@ def restore(optimizer: Optimizer, path: Path) -> None:
             if name in saved["state"]
         }
         counters = {name: int(saved["counters"][name]) for name in _COUNTERS}
+        if min(counters.values()) < 0:
+            raise ValueError("a counter is negative")
+        gradients = {
+            name: _gradient(saved["gradients"].get(name), parameter)
+            for name, parameter in optimizer.parameters.items()
+        }
+        if optimizer.schedule:
+            _require_like(saved["scheduler"], optimizer.schedule.native.state_dict(), "scheduler")
         devices.set_random_state(saved["random"], optimizer.device)  # The last step that can fail.
 
     weights.overwrite(targets, given)
@@ -107,13 +115,12 @@ def restore(optimizer: Optimizer, path: Path) -> None:
     optimizer.native.state.clear()
     optimizer.native.state.update(state)
     for number, group in enumerate(groups):
-        optimizer.group(number).update(saved["options"][number])
+        optimizer.group(number).update(_without_params(saved["options"][number]))
         optimizer.set_group(number, group)
     if optimizer.schedule:
         optimizer.schedule.native.load_state_dict(saved["scheduler"])
     for name, parameter in optimizer.parameters.items():
-        gradient = saved["gradients"].get(name)
-        parameter.grad = None if gradient is None else gradient.to(parameter.device)
+        parameter.grad = gradients[name]
     vars(optimizer).update(counters)
 
 
@@ -151,7 +158,32 @@ def _without_params(group: Mapping[str, Any]) -> dict[str, Any]:
 def _validated(optimizer: Optimizer, group: Mapping[str, Any]) -> options.Options:
     defaults = options.defaults_of(optimizer.kind)
     arguments = {name: group.get(name, default) for name, default in defaults.items()}
-    return options.validate(optimizer.kind, arguments, optimizer.device)
+    try:
+        options.to_message(optimizer.kind, arguments)  # PyTorch takes values of any type.
+        return options.validate(optimizer.kind, arguments, optimizer.device)
+    except InvalidArgumentError as error:
+        raise ValueError(error.message) from None
+
+
+def _gradient(saved: torch.Tensor | None, parameter: torch.Tensor) -> torch.Tensor | None:
+    if saved is None:
+        return None
+    if (saved.shape, saved.dtype) != (parameter.shape, parameter.dtype):
+        raise ValueError("a gradient does not fit its parameter")
+    return saved.to(parameter.device)
+
+
+def _require_like(saved: Any, ours: Any, name: str) -> None:
+    """A scheduler takes whatever state it is given, and fails at a later step."""
+    for kind in (dict, list | tuple, int | float, str):
+        if isinstance(ours, kind) and not isinstance(saved, kind):
+            raise TypeError(f"{name} is a {type(saved).__name__}")
+    if isinstance(ours, dict):
+        for key in ours.keys() & saved.keys():
+            _require_like(saved[key], ours[key], key)
+    elif isinstance(ours, list | tuple):
+        for pair in zip(saved, ours, strict=True):
+            _require_like(*pair, f"an element of {name}")
 
 
 def _on_device(state: Any, parameter: torch.Tensor, group: Mapping[str, Any], key: str = "") -> Any:
@@ -193,6 +225,8 @@ def _flatten(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
 def _unflatten(value: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
     if isinstance(value, list):
         return [_unflatten(item, tensors) for item in value]
+    if isinstance(value, int) and value.bit_length() > 63:
+        raise ValueError("a number is out of range")
     if not isinstance(value, dict):
         return value
     ((tag, content),) = value.items()
@@ -201,4 +235,8 @@ def _unflatten(value: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
     items = _unflatten(content, tensors)
     if tag == "sparse":
         return torch.sparse_coo_tensor(*items, check_invariants=True)
-    return tuple(items) if tag == "tuple" else (Counter if tag == "counter" else dict)(dict(items))
+    if tag == "tuple":
+        return tuple(items)
+    if not all(isinstance(key, str | int) for key, _ in items):
+        raise TypeError("a key is neither a string nor an integer")
+    return (Counter if tag == "counter" else dict)(dict(items))
