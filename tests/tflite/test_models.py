@@ -229,7 +229,15 @@ def test_tensors_and_metadata_are_the_interpreters(ob):
 def test_tensors_can_be_read_after_a_run_by_signature(ob):
     model = ob.tflite.load(model_path("hello_world_float"), keep_intermediates=True)
     last = model.inspect().nodes[-1].outputs[0]
-    with fails("INVALID_ARGUMENT", "until the model has run"):
+    with fails("INVALID_ARGUMENT", "until that has run"):
         model.read_tensor(last)
     (output,) = model.run([[1.0]], signature="serving_default").values()
     assert model.read_tensor(last) == output
+
+
+def test_a_signature_of_another_subgraph_leaves_the_main_one_without_values(ob):
+    model = ob.tflite.load(model_path("two_signatures"), keep_intermediates=True)
+    name, other = next(each for each in model.signatures.items() if each[1].subgraph)
+    model.run(inputs_for(other), signature=name)
+    with fails("INVALID_ARGUMENT", "is in the main subgraph, and has no value until that has run"):
+        model.read_tensor(model.inspect().nodes[-1].outputs[0])

@@ -108,7 +108,9 @@ class Model(Runnable):
             raise InvalidArgumentError(f"there is no tensor {number} among {len(tensors)}")
         info = tensors[number]
         if not info.constant and not self._has_run:
-            raise InvalidArgumentError(f"tensor {number} has no value until the model has run")
+            raise InvalidArgumentError(
+                f"tensor {number} is in the main subgraph, and has no value until that has run"
+            )
         if not (info.constant or info.variable or self.options.keep_intermediates):
             raise InvalidArgumentError(f"tensor {number} is not kept; load with keep_intermediates")
         with failing_as(ExecutionError, f"cannot read tensor {number}"):
