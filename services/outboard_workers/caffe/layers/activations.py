@@ -3,15 +3,12 @@
 import math
 from typing import ClassVar
 
-from outboard.caffe.v1.schema_pb2 import (
-    FillerParameter,
-)
+from outboard.caffe.v1.schema_pb2 import FillerParameter
 from outboard_workers.caffe.graph import Value
 from outboard_workers.caffe.layers.base import (
     Bottoms,
     InPlace,
     LayerType,
-    NotConvertibleError,
     Shapes,
     Site,
     Tops,
@@ -60,8 +57,7 @@ class Dropout(Activation):
     settings_field = "dropout_param"
 
     def apply(self, x: Value) -> Value:
-        if not self.testing:
-            raise NotConvertibleError("it is random in the TRAIN phase; load the net for TEST")
+        self.require_testing()
         ratio = float(self.settings.dropout_ratio)
         # The node does nothing in inference. It is there for whoever trains the file.
         y = x.op("Dropout", ratio) if 0 < ratio < 1 else x

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeAlias
 
+import numpy as np
+
 from outboard.caffe.v1.schema_pb2 import TEST, FillerParameter, LayerParameter
 from outboard.wire.tensors import MAX_RANK, Array
 from outboard_workers.caffe.graph import Dims, Graph, Value
@@ -15,6 +17,8 @@ Bottoms: TypeAlias = Sequence[Shape]
 Tops: TypeAlias = Value | Sequence[Value]
 #: "unsafe": Caffe allows it, and overwrites numbers that it has yet to read.
 InPlace: TypeAlias = Literal["safe", "unsafe", "refused"]
+
+LOWEST = float(np.finfo(np.float32).min)
 
 
 class LayerError(Exception):
@@ -123,6 +127,10 @@ class LayerType:
     def absorb(self, arrays: Sequence[Array], affine: Affine, top: Shape) -> list[Array] | str:
         """For folding: its weights and bias with ``affine`` after them, or why not."""
         return "is not a convolution, a deconvolution or an inner product"
+
+    def require_testing(self) -> None:
+        if not self.testing:
+            raise NotConvertibleError("it is random in the TRAIN phase; load the net for TEST")
 
     def infer(self, bottoms: Bottoms) -> Shapes:
         shapes = self.shapes(bottoms)

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from outboard.caffe.v1.schema_pb2 import (
-    PriorBoxParameter,
-)
+from outboard.caffe.v1.schema_pb2 import PriorBoxParameter
 from outboard_workers.caffe.graph import Graph, Size, Value, as_float, concat, smaller
 from outboard_workers.caffe.layers.base import (
+    LOWEST,
     Bottoms,
     LayerType,
     Rearranging,
@@ -23,7 +22,6 @@ from outboard_workers.caffe.layers.base import (
 
 MAX_PRIOR_SETTINGS = 256
 _SAME_RATIO = 1e-6
-_LOWEST = float(np.finfo(np.float32).min)
 
 
 class PriorBox(Rearranging):
@@ -201,7 +199,7 @@ class DetectionOutput(LayerType):
         """1 for each candidate that survives, and otherwise 0. Each row is taken alone."""
         settings, nms, graph = self.settings, self.settings.nms_param, boxes.graph
         floor = (
-            settings.confidence_threshold if settings.HasField("confidence_threshold") else _LOWEST
+            settings.confidence_threshold if settings.HasField("confidence_threshold") else LOWEST
         )
         low, high = _halves(boxes)
         high = high.op("Max", low)  # In Caffe a box that is inside out overlaps nothing.

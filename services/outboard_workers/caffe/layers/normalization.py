@@ -5,9 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from outboard.caffe.v1.schema_pb2 import (
-    FillerParameter,
-)
+from outboard.caffe.v1.schema_pb2 import FillerParameter
 from outboard.wire.tensors import Array
 from outboard_workers.caffe.graph import Value
 from outboard_workers.caffe.layers.base import (

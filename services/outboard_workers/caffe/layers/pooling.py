@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from outboard.caffe.v1.schema_pb2 import (
-    PoolingParameter,
-)
+from outboard.caffe.v1.schema_pb2 import PoolingParameter
 from outboard_workers.caffe.graph import Value, as_float, concat, product
 from outboard_workers.caffe.layers.base import (
+    LOWEST,
     Bottoms,
     LayerType,
     NotConvertibleError,
@@ -25,7 +24,6 @@ from outboard_workers.caffe.layers.base import (
 )
 from outboard_workers.caffe.layers.windows import Window, per_axis
 
-_LOWEST = float(np.finfo(np.float32).min)
 _TINY = float(np.finfo(np.float32).tiny)
 
 
@@ -69,7 +67,7 @@ class Pool:
         if outside and with_mask:
             raise NotConvertibleError("it has a mask, and a window that lies outside its bottom")
         if outside:
-            return [_padded(x, pads, ends, _LOWEST).op("MaxPool", **self._geometry)]
+            return [_padded(x, pads, ends, LOWEST).op("MaxPool", **self._geometry)]
         dtypes = [np.float32, np.int64][: 1 + with_mask]
         y, *indices = x.ops("MaxPool", dtypes, pads=pads + ends, **self._geometry)
         # ONNX counts places through the whole blob, and Caffe within one channel.
@@ -139,8 +137,7 @@ class Pooling(LayerType):
     def emit(self, site: Site) -> Tops:
         (x,), settings, masked = site.bottoms, self.settings, len(self.layer.top) == 2
         if settings.pool == settings.STOCHASTIC:
-            if not self.testing:
-                raise NotConvertibleError("it is random in the TRAIN phase; load the net for TEST")
+            self.require_testing()
         elif settings.global_pooling and not masked:
             return x.op("GlobalMaxPool" if settings.pool == settings.MAX else "GlobalAveragePool")
         return self.pool(x.shape[2:]).emit(x, settings.pool, masked)
@@ -189,6 +186,7 @@ class ROIPooling(LayerType):
         regions = as_image(bottoms[1])
         sizes = self.settings.pooled_h, self.settings.pooled_w
         require(all(sizes), "pooled_h and pooled_w must be positive")
+        require(self.settings.spatial_scale > 0, "spatial_scale must be positive")
         require(math.prod(regions[1:]) == 5, "its second bottom needs five numbers for each region")
         return Shapes([(regions[0], require_image(bottoms[0])[1], *sizes)], mixes_items=True)
 

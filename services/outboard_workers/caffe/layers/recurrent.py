@@ -5,9 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from outboard.caffe.v1.schema_pb2 import (
-    FillerParameter,
-)
+from outboard.caffe.v1.schema_pb2 import FillerParameter
 from outboard_workers.caffe.graph import Value
 from outboard_workers.caffe.layers.base import (
     Bottoms,

@@ -3,10 +3,7 @@
 from collections.abc import Sequence
 from typing import ClassVar, TypeVar
 
-from outboard.caffe.v1.schema_pb2 import (
-    FillerParameter,
-    LayerParameter,
-)
+from outboard.caffe.v1.schema_pb2 import FillerParameter, LayerParameter
 from outboard_workers.caffe.layers.base import (
     Bottoms,
     NotInferableError,

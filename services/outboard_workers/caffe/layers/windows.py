@@ -3,10 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from outboard_workers.caffe.layers.base import (
-    LayerError,
-    require,
-)
+from outboard_workers.caffe.layers.base import LayerError, require
 
 
 @dataclass(frozen=True)

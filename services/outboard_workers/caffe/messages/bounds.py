@@ -14,6 +14,7 @@ MAX_TEXT_BYTES = 64 << 20
 MAX_FIELDS = 1_000_000
 MAX_LAYERS = 20_000
 
+_HARMLESS_BYTES = 256 << 10
 _ADVICE = "weights belong in a binary file"
 
 
@@ -36,6 +37,8 @@ def check_layers(count: int) -> None:
 
 def check_binary(content: bytes, descriptor: Any) -> None:
     """Counts fields and layers without parsing them. The parser reports any damage."""
+    if len(content) < _HARMLESS_BYTES:
+        return
     fields, waiting = 0, [(memoryview(content), descriptor)]
     while waiting:
         (encoded, descriptor), layers = waiting.pop(), 0

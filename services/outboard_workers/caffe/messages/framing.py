@@ -59,6 +59,8 @@ def delimited(number: int, pieces: Sequence[Bytes]) -> list[Bytes]:
 
 
 def _read_varint(buffer: memoryview, start: int) -> tuple[int, int]:
+    if start < len(buffer) and buffer[start] < 0x80:  # Nearly all are, and this is much faster.
+        return buffer[start], start + 1
     value = 0
     for index, byte in enumerate(buffer[start : start + 10]):
         value |= (byte & 0x7F) << 7 * index
