@@ -1,0 +1,80 @@
+"""Each kind of text file reads the same, however an editor or a shell has saved it."""
+
+import json
+import tomllib
+
+import pytest
+
+from outboard.cli import data
+from outboard.pytorch import layers
+from outboard_workers.serving import settings
+from tests.caffe.nets import inputs, layer
+from tests.hostile.packing import packed
+from tests.hostile.samples import RULES, SETTINGS, chain_of_nodes
+from tests.support import fails
+
+FORMS = {
+    "a byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
+    "stray space": lambda text: ("\n" + text.replace("\n", " \t\n") + "\n\n").encode(),
+}
+NET = inputs(x=(1, 2)) + layer("Scale", "bias_term: true", "x>é")
+
+
+@pytest.fixture(scope="module")
+def ob(workers):
+    with workers.new_client() as client:
+        yield client
+
+
+@pytest.fixture(params=FORMS)
+def saved(request, tmp_path):
+    def save(text, name="file"):
+        (tmp_path / name).write_bytes(FORMS[request.param](text))
+        return tmp_path / name
+
+    return save
+
+
+def test_nets_and_solvers(ob, saved):
+    for text in (NET, ob.caffe.open(NET.encode()).serialize("json").decode()):
+        assert ob.caffe.load(saved(text)).blob_shapes == {"x": (1, 2), "é": (1, 2)}
+    solver = 'base_lr: 0.01\nlr_policy: "fixed"\n'
+    assert ob.caffe.open(saved(solver)).read().text == solver
+
+
+def test_rules(ob, saved):
+    model, text = ob.tflite.load(packed(chain_of_nodes(2))), RULES.decode().replace("ADD", "NEG")
+    for each in (text, json.dumps(tomllib.loads(text), indent=1)):
+        (subset,) = model.partition(rules=saved(each)).subsets
+        assert (subset.type, subset.nodes) == (1, [0, 1])
+
+
+def test_manifests(ob, saved, tmp_path):
+    pieces = ob.tflite.load(packed(chain_of_nodes(2))).split(segments=2)
+    pieces.save(tmp_path)
+    saved((tmp_path / "manifest.json").read_text(), "manifest.json")
+    assert ob.tflite.load_pieces(tmp_path).manifest == pieces.manifest
+
+
+def test_settings(saved):
+    read = settings.read(saved(SETTINGS.decode()))
+    assert (read.instances, read.max_wait_ms, read.device) == (2, 1.5, "cpu")
+
+
+def test_inputs(saved):
+    assert data.read_data(str(saved('{"é": [\n1, 2.5\n]}\n'))) == {"é": [1, 2.5]}
+
+
+def test_numbers_in_quotes_are_not_guessed(ob):
+    with fails("INVALID_ARGUMENT", "string"):
+        ob.tflite.load(packed(chain_of_nodes(1))).run(data.read_data('["1"]'))
+
+
+def test_a_device_in_capitals(ob):
+    ob.tflite.load(packed(chain_of_nodes(1))).publish("capitals", device="CPU")
+    assert ob.tflite.published("capitals").is_ready()
+    ob.tflite.published("capitals").unload()
+    assert ob.pytorch.build(1, [layers.Flatten()], device="CPU").run([[-1]]).popitem()[1] == -1
