@@ -9,6 +9,7 @@ from pathlib import Path
 
 from outboard._client.connection import Endpoint, Tls
 from outboard._client.files import read_bytes
+from outboard.errors import InvalidArgumentError
 
 
 def state_folder() -> Path:
@@ -53,7 +54,9 @@ def locate(
 
 def configured_token() -> str | None:
     if path := os.getenv("OUTBOARD_TOKEN_FILE"):
-        return read_bytes(path).decode("utf-8-sig", "replace").strip()
+        if not (token := read_bytes(path).decode("utf-8-sig", "replace").strip()):
+            raise InvalidArgumentError(f"the token file {path} is empty")
+        return token
     return os.getenv("OUTBOARD_TOKEN")
 
 

@@ -18,7 +18,7 @@ _TAR = re.compile(rb"\x1f\x8b|BZh|\xfd7zXZ|.{257}ustar", re.S)
 # A GraphDef's first node: its length, its name, and the start of its op.
 _GRAPH_START = re.compile(rb"\n[\x80-\xff]{0,4}[\0-\x7f]\n[\x80-\xff]?[\0-\x7f][\w./>-]+\x12")
 _GRAPH_TEXT = re.compile(rb"^[^\w#\n]*node\s*:?\s*[{<]", re.M)
-_CAFFE_TEXT = re.compile(rb"\b(layers?\s*:?\s*[{<\[]|input(_dim|_shape)?\s*[:{])")
+_CAFFE_TEXT = re.compile(rb"\b(layers?\"?\s*:?\s*[{<\[]|input(_dim|_shape)?\s*[:{])")
 # The tags that a serialized NetParameter can start with: name, layers, input and layer.
 _CAFFE_TAGS = (b"\x0a", b"\x12", b"\x1a", b"\xa2\x06")
 _SAVED_MODEL_START = b"\x08\x01\x12"  # Schema version 1, then the first graph.
