@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 
 from outboard.errors import InvalidModelError, LimitExceededError, UnsupportedError
 from outboard.wire.onnx_files import is_onnx, onnx_members
+from outboard_workers.core.runtime.archives import FREE_BYTES, check_expansion
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.interchange.graph import Graph, Node, captured, in_order, op_name
 from outboard_workers.interchange.values import ExternalData, array_of, constant_value
@@ -21,9 +22,6 @@ from outboard_workers.interchange.values import ExternalData, array_of, constant
 #: Older graphs are upgraded to this, so that a translation need not know their ops.
 OLDEST_OPSET = 17
 MAX_NODES = 100_000
-#: How many times its own size an archive may unpack to, beyond the first 64 MiB.
-MAX_EXPANSION = 100
-_FREE_BYTES = 64 << 20
 _Part = TypeVar("_Part", onnx.NodeProto, onnx.ValueInfoProto)
 
 
@@ -63,8 +61,7 @@ def _opened(path: Path, folder: Path | None) -> Iterator[tuple[bytes, ExternalDa
         return
     with failing_as(InvalidModelError, "the archive is damaged"), zipfile.ZipFile(path) as archive:
         size = sum(member.file_size for member in archive.infolist())
-        if size > _FREE_BYTES + MAX_EXPANSION * path.stat().st_size:
-            raise LimitExceededError(f"the archive unpacks to over {MAX_EXPANSION} times its size")
+        check_expansion(path, size)
         if len(models := onnx_members(archive)) != 1:
             raise InvalidModelError(f"the archive must hold one .onnx file, not {len(models)}")
         home = PurePosixPath(models[0]).parent
@@ -72,7 +69,7 @@ def _opened(path: Path, folder: Path | None) -> Iterator[tuple[bytes, ExternalDa
 
 
 def _external(open_file: Callable[[str], IO[bytes]], stored_bytes: int) -> ExternalData:
-    left = _FREE_BYTES + 2 * stored_bytes  # Many tensors could name the same bytes.
+    left = FREE_BYTES + 2 * stored_bytes  # Many tensors could name the same bytes.
 
     def data(location: str, offset: int, length: int | None) -> bytes:
         nonlocal left

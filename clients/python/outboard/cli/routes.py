@@ -110,10 +110,12 @@ class Route:
 
     def _from_pytorch(self, onnx: Path) -> None:
         job = self.job
-        # From ONNX, the export is held to this load, and so needs no check of the load itself.
-        options: dict[str, Any] = {"outputs": job.outputs} if job.source_format == ONNX else {}
+        # The export is checked against onnxruntime, so the load need not be.
+        for_onnx: dict[str, Any] = {"outputs": job.outputs, "verify": False}
         with display.working(f"Loading {job.source.name}"):
-            model = self.client.pytorch.load(job.source, verify=False, **options)
+            model = self.client.pytorch.load(
+                job.source, **for_onnx if job.source_format == ONNX else {}
+            )
             if job.trained:
                 model.load_weights(job.trained)
         checks = self._checks(_shapes(model.inputs))
