@@ -26,10 +26,14 @@ from outboard.wire.sizes import format_size
 from outboard.wire.tensors import Bytes
 
 _FRAME = struct.Struct("=BiQ")
+# At the buffer's start: whether the running call is cancelled, and its sequence number.
+_CALL = struct.Struct("=?Q")
 _PAYLOAD_START = mmap.PAGESIZE
 _BUFFER_BYTES = _PAYLOAD_START + wire.MAX_MESSAGE_BYTES
 # Pages past this are given back after use. Chunks and inline tensors stay below it.
 _KEPT_BYTES = 4 << 20
+# More than a status carries. A message may quote a request, and the front keeps it for retries.
+_ERROR_CHARACTERS = 6000
 
 
 class Kind(enum.IntEnum):
@@ -77,7 +81,7 @@ def exit_frame(code: int) -> bytes:
 
 
 def pack_error(error: OutboardError) -> bytes:
-    return json.dumps([error.reason, error.message, error.metadata]).encode()
+    return json.dumps([error.reason, error.message[:_ERROR_CHARACTERS], error.metadata]).encode()
 
 
 def unpack_error(payload: Bytes) -> OutboardError:
@@ -114,6 +118,14 @@ class Link:
         kind, number, length = _FRAME.unpack(frame)
         self._high_water = max(self._high_water, length)
         return kind, self._payload[:length], number
+
+    def begin_call(self, sequence: int) -> None:
+        _CALL.pack_into(self._memory, 0, False, sequence)
+
+    @property
+    def sequence(self) -> int:
+        """The running call's number, or 0."""
+        return int(_CALL.unpack_from(self._memory)[1])
 
     @property
     def cancelled(self) -> bool:

@@ -3,8 +3,13 @@
 import os
 import stat
 
-from outboard.errors import InvalidArgumentError
+from outboard.errors import InvalidArgumentError, PermissionDeniedError
 from outboard.wire import SHARED_MEMORY_FOLDER
+
+
+def require(enabled: bool) -> None:
+    if not enabled:
+        raise PermissionDeniedError("shared memory is off; start the worker with --shared-memory")
 
 
 def open_object(key: str, mode: int) -> int:

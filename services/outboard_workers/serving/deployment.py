@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import grpc
 
-from outboard.errors import LeaseLostError, OutboardError
+from outboard.errors import OutboardError
 from outboard_workers.core.front.router import explain
 from outboard_workers.serving.codec import Request
 from outboard_workers.serving.instance import Blueprint, Instance, Job
@@ -129,7 +129,7 @@ class Deployment:
                 instance.process.check()
                 used_at = instance.used_at
                 if used_at and time.monotonic() > used_at + _REST_AFTER_SECONDS:
-                    with self.scheduler.borrow(instance) as idle, suppress(LeaseLostError):
+                    with self.scheduler.borrow(instance) as idle, suppress(OutboardError):
                         if idle:
                             instance.rest()
             self.trouble = failure.message

@@ -28,9 +28,20 @@ class _Routine(NamedTuple):
 
     #: Views of the workspace, as are the outputs, each of which has its position in the results.
     inputs: list[Array]
-    expected: list[tuple[object, tuple[int, ...]]]
     outputs: list[tuple[int, Array]]
+    result_count: int
     answer: bytes
+
+    def deliver(self, results: Sequence[Array]) -> bool:
+        """False if the results are not of the types and shapes that they were last time."""
+        if len(results) != self.result_count:
+            return False
+        for position, destination in self.outputs:
+            result = results[position]
+            if result.shape != destination.shape or result.dtype != destination.dtype:
+                return False
+            destination[...] = result
+        return True
 
 
 class Executor:
@@ -44,30 +55,22 @@ class Executor:
 
     def run(self, packed: bytes) -> bytes:
         """From a manifest to that of its answer."""
-        results = None
         if known := self._routines.get(packed):
             try:
                 results = self._infer(known.inputs)
             except Exception as error:
                 return manifest.pack((_failure(error),))
-            if [(each.dtype, each.shape) for each in results] == known.expected:
-                for position, destination in known.outputs:
-                    destination[...] = results[position]
+            if known.deliver(results):
                 return known.answer
         batch = manifest.unpack(packed)
         places = (each.place for part in batch for each in part.inputs)
         self._free = max((after(at) for at in places if at and not at.key), default=0)
-        if len(batch) > 1:
-            return manifest.pack(tuple(self._run_or_halve(batch)))
-        try:
-            results = self._run_together(batch)[0] if results is None else results
-        except Exception as error:
-            return manifest.pack((_failure(error),))
-        answer = self._answer(batch[0], results)
-        self._learn(packed, batch[0], results, answer)
-        return manifest.pack((answer,))
+        answers = [self._answer(batch[0], results)] if known else self._run_or_halve(batch)
+        if len(batch) == 1:
+            self._learn(packed, batch[0], answers[0])
+        return manifest.pack(tuple(answers))
 
-    def _learn(self, packed: bytes, request: Part, results: Sequence[Array], answer: Part) -> None:
+    def _learn(self, packed: bytes, request: Part, answer: Part) -> None:
         placed = (*request.inputs, *answer.outputs)
         if answer.error or any(
             e.dtype == DATA_TYPE_STRING or (e.place and e.place.key) for e in placed
@@ -77,8 +80,8 @@ class Executor:
             self._routines.clear()
         self._routines[packed] = _Routine(
             inputs=list(map(self._read, request.inputs)),
-            expected=[(each.dtype, each.shape) for each in results],
             outputs=[(self._names.index(each.name), self._read(each)) for each in answer.outputs],
+            result_count=len(self._names),
             answer=manifest.pack((answer,)),
         )
 

@@ -1,9 +1,7 @@
 """Joins published models to a worker's front."""
 
 import dataclasses
-import re
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import grpc
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
@@ -17,7 +15,7 @@ from outboard.wire.methods import Method, methods_in
 from outboard_workers.core.front.access import Role
 from outboard_workers.core.front.leases import default_quota
 from outboard_workers.core.front.metrics import Reading
-from outboard_workers.core.front.router import Lane, Responder
+from outboard_workers.core.front.router import Lane, Responder, named_after
 from outboard_workers.core.front.server import Front
 from outboard_workers.serving.repository import Repository
 from outboard_workers.serving.service import Service
@@ -68,9 +66,7 @@ class Serving:
 
 
 def _responder(service: Service, method: Method) -> Responder:
-    respond: Callable[..., Any] = getattr(
-        service, re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower()
-    )
+    respond = named_after(method, service)
 
     def parse_and_respond(request: bytes, _: grpc.ServicerContext) -> bytes:
         response: Message = respond(method.request.FromString(request))

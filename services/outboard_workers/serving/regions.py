@@ -22,11 +22,12 @@ from outboard.errors import (
 from outboard.inference.v1 import inference_pb2 as pb
 from outboard.wire import UPLOAD_KEY_PREFIX
 from outboard.wire.tensors import Bytes
-from outboard_workers.core.shared_memory import open_object
+from outboard_workers.core import shared_memory
 from outboard_workers.serving.manifest import Place
 
 MAX_REGIONS = 4096
 _MAX_NAME_LENGTH = 256
+_BLOCK_BYTES = 512
 # What Outboard, the C library, PyTorch, OpenMP and the GPU's libraries make for themselves.
 _RESERVED = (UPLOAD_KEY_PREFIX, "sem.", "torch_", "__KMP_", "cuda.shm.", "nccl-")
 
@@ -46,10 +47,7 @@ class Regions:
         self._registered: dict[str, Place] = {}
 
     def register(self, name: str, key: str, offset: int, size: int) -> None:
-        if not self.enabled:
-            raise PermissionDeniedError(
-                "shared memory is off; start the worker with --shared-memory"
-            )
+        shared_memory.require(self.enabled)
         if not 0 < len(name) <= _MAX_NAME_LENGTH:
             raise InvalidArgumentError(
                 f"a region needs a name of 1 to {_MAX_NAME_LENGTH} characters"
@@ -109,14 +107,16 @@ def forget_mappings() -> None:
 def _mapped_for_writing(place: Place) -> memoryview:
     """Kept, because faulting its pages in again would take longer than filling them."""
     with _opened(place) as descriptor:
-        try:
-            os.posix_fallocate(descriptor, place.offset, place.size)  # Or a full host is a SIGBUS.
-        except OSError as error:
-            raise OutOfSpaceError(f"{place.key!r} cannot be filled: {error.strerror}") from None
         return _map(descriptor, place, mmap.ACCESS_WRITE)
 
 
 def _map(descriptor: int, place: Place, access: int) -> memoryview:
+    # Touching a page that was never written, even to read it, is a SIGBUS on a full host.
+    if (found := os.fstat(descriptor)).st_blocks * _BLOCK_BYTES < found.st_size:
+        try:
+            os.posix_fallocate(descriptor, place.offset, place.size)
+        except OSError as error:
+            raise OutOfSpaceError(f"{place.key!r} cannot be filled: {error.strerror}") from None
     skipped = place.offset % mmap.ALLOCATIONGRANULARITY
     length, start = skipped + place.size, place.offset - skipped
     return memoryview(mmap.mmap(descriptor, length, access=access, offset=start))[skipped:]
@@ -124,7 +124,7 @@ def _map(descriptor: int, place: Place, access: int) -> memoryview:
 
 @contextmanager
 def _opened(place: Place) -> Iterator[int]:
-    descriptor = open_object(place.key, os.O_RDWR)
+    descriptor = shared_memory.open_object(place.key, os.O_RDWR)
     try:
         found = os.fstat(descriptor)
         if place.inode not in (0, found.st_ino):

@@ -11,12 +11,22 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from outboard import wire
-from outboard.errors import ModelNotReadyError, OutboardError, QueueFullError
+from outboard.errors import (
+    MemoryLimitExceededError,
+    ModelNotReadyError,
+    OutboardError,
+    QueueFullError,
+    RuntimeCrashedError,
+)
 from outboard.v1.publish_pb2 import ModelSettings
-from outboard_workers.core.front.process import POLL_SECONDS, CallerLeftError
+from outboard_workers.core.front.process import CallerLeftError, pauses
 from outboard_workers.core.front.router import explain
 from outboard_workers.serving.instance import Instance, Job
 from outboard_workers.serving.statistics import Statistics
+
+_DEATHS = (RuntimeCrashedError, MemoryLimitExceededError)
+# More than the longest pause before an instance restarts.
+_RESTART_SECONDS = 90.0
 
 
 class RetiredError(ModelNotReadyError):
@@ -31,6 +41,8 @@ class _Ticket:
     called: threading.Lock = field(default_factory=threading.Lock)
     work: "tuple[Instance, list[_Ticket]] | None" = None
     outcome: bytes | OutboardError = b""
+    #: Set when its batch has crashed: until when it waits for an instance, to run alone.
+    suspect_until: float = 0.0
 
 
 class Scheduler:
@@ -87,9 +99,10 @@ class Scheduler:
             self._dispatch()
         if not ticket.work:
             self._await_call(ticket)
-        if ticket.work:
-            self._run(*ticket.work)
+        while work := ticket.work:
             ticket.work = None  # It is in its own batch, and a cycle would keep the request.
+            if not self._run(*work):
+                self._await_call(ticket)
         if isinstance(ticket.outcome, OutboardError):
             raise ticket.outcome.copy()
         return ticket.outcome
@@ -108,12 +121,12 @@ class Scheduler:
                 self._give_back(instance)
 
     def _await_call(self, ticket: _Ticket) -> None:
-        while True:
+        for pause in pauses():
             due_in = (ticket.arrived + self._max_wait_ns - time.perf_counter_ns()) / 1e9
             if due_in <= 0:
                 with self._lock:
                     self._dispatch()
-            if ticket.called.acquire(timeout=due_in if 0 < due_in < POLL_SECONDS else POLL_SECONDS):
+            if ticket.called.acquire(timeout=due_in if 0 < due_in < pause else pause):
                 return
             if not ticket.job.caller.is_active():
                 with self._lock:
@@ -136,8 +149,14 @@ class Scheduler:
             self._busy += 1
             batch[0].work = (self._idle.pop(), batch)
             batch[0].called.release()
-        while self._waiting and not self._busy:
-            ticket = self._waiting.pop()
+        if self._waiting and not self._busy:
+            self._turn_away()
+
+    def _turn_away(self) -> None:
+        """No instance is left, and only the suspects wait for the next."""
+        now = time.monotonic()
+        for ticket in [t for t in self._waiting if self._retired or t.suspect_until < now]:
+            self._waiting.remove(ticket)
             ticket.outcome = ModelNotReadyError(
                 f"{self._title} crashed, and is restarting", ModelNotReadyError.PASSING
             )
@@ -148,7 +167,7 @@ class Scheduler:
         first = self._waiting[0]
         rows, size = first.job.binding.rows, _size(first)
         batch = [first]
-        if not 0 < rows < self._max_rows:
+        if first.suspect_until or not 0 < rows < self._max_rows:
             return batch
         for ticket in self._waiting[1:]:
             binding = ticket.job.binding
@@ -162,7 +181,8 @@ class Scheduler:
             batch if is_full or time.perf_counter_ns() >= first.arrived + self._max_wait_ns else []
         )
 
-    def _run(self, instance: Instance, batch: list[_Ticket]) -> None:
+    def _run(self, instance: Instance, batch: list[_Ticket]) -> bool:
+        """False if the process died, and the requests went back into the queue."""
         started = time.perf_counter_ns()
         try:
             outcomes, timing = instance.run([ticket.job for ticket in batch])
@@ -173,12 +193,25 @@ class Scheduler:
             ]
             self._statistics.count_batch(served, timing)
         except Exception as error:
+            if isinstance(error, _DEATHS) and len(batch) > 1 and not any(map(_in_place, batch)):
+                self._suspect(batch)
+                self._give_back(instance)
+                return False
             outcomes = [explain(error)] * len(batch)
         self._give_back(instance)
         for ticket, outcome in zip(batch, outcomes, strict=True):
             ticket.outcome = outcome
         for ticket in batch[1:]:
             ticket.called.release()
+        return True
+
+    def _suspect(self, batch: list[_Ticket]) -> None:
+        """One of these may have killed the process, so each runs again alone, ahead of the rest."""
+        with self._lock:
+            batch[0].called.acquire(blocking=False)  # It may have run without waiting for its call.
+            for ticket in batch:
+                ticket.suspect_until = time.monotonic() + _RESTART_SECONDS
+            self._waiting[:0] = batch
 
     def _give_back(self, instance: Instance) -> None:
         with self._lock:
@@ -190,3 +223,10 @@ class Scheduler:
 
 def _size(ticket: _Ticket) -> int:
     return sum(len(elements) for elements in ticket.job.request.elements if elements)
+
+
+def _in_place(ticket: _Ticket) -> bool:
+    """Whether its outputs go to memory that holds its inputs, which a second run would read."""
+    asked, places = ticket.job.request.header, ticket.job.places
+    written = {places[at].key for _, at in asked.outputs if at in places}
+    return any(places[each.shared].key in written for each in asked.inputs if each.shared in places)

@@ -460,7 +460,8 @@ type AttachMemoryRequest struct {
 	unknownFields protoimpl.UnknownFields
 
 	// The object's name, which must start with "outboard-upload-". It replaces any
-	// object attached before.
+	// object attached before. If the rest is the first 32 hex digits of the
+	// SHA-256 of the lease's id, the worker unlinks it when the lease ends.
 	Key string `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
 }
 

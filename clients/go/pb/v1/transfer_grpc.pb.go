@@ -30,6 +30,8 @@ type TransferServiceClient interface {
 	AttachMemory(ctx context.Context, in *AttachMemoryRequest, opts ...grpc.CallOption) (*AttachMemoryResponse, error)
 	// CopyAttached copies from the attached object into a resident tensor of
 	// numbers, one range for each message. A range may be reused once answered.
+	// After a lost connection, start again with a new tensor: a message of the
+	// old stream may yet arrive, and copy a range that has been reused.
 	CopyAttached(ctx context.Context, opts ...grpc.CallOption) (TransferService_CopyAttachedClient, error)
 }
 
@@ -164,6 +166,8 @@ type TransferServiceServer interface {
 	AttachMemory(context.Context, *AttachMemoryRequest) (*AttachMemoryResponse, error)
 	// CopyAttached copies from the attached object into a resident tensor of
 	// numbers, one range for each message. A range may be reused once answered.
+	// After a lost connection, start again with a new tensor: a message of the
+	// old stream may yet arrive, and copy a range that has been reused.
 	CopyAttached(TransferService_CopyAttachedServer) error
 	mustEmbedUnimplementedTransferServiceServer()
 }

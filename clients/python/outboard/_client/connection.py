@@ -6,9 +6,11 @@ import random
 import re
 import socket
 import sys
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from queue import SimpleQueue
@@ -33,7 +35,9 @@ _CHANNEL_OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
-    ("grpc.keepalive_time_ms", 30_000),
+    # A connection that has gone silent is replaced in half of a lease's usual time to live.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
 )
 # For a name with several addresses: a lease keeps to one, and calls with no state go to all.
 _ONE_REPLICA = json.dumps({"loadBalancingConfig": [{"pick_first": {"shuffleAddressList": True}}]})
@@ -140,18 +144,31 @@ class Connection:
     def send_stream(
         self, method: Method, messages: Callable[[], Iterator[bytes]], headers: Headers
     ) -> Any:
-        """Call a client-streaming method. ``messages`` starts afresh for each attempt."""
+        """Call a client-streaming method. ``messages`` is a generator, run for each attempt."""
         failures: list[Exception] = []
+        reading = threading.Lock()
+        latest: Iterator[bytes]
 
-        def guarded() -> Iterator[bytes]:
-            # gRPC reads this on a thread of its own, and would only log an exception.
+        def guarded(source: Iterator[bytes]) -> Iterator[bytes]:
+            # gRPC reads this on a thread of its own, and would only log an exception. That thread
+            # outlasts a failed attempt, and must not move on a file that the next one is reading.
             try:
-                yield from messages()
+                while True:
+                    with reading:
+                        message = next(source, None) if source is latest else None
+                    if message is None:
+                        return
+                    yield message
             except Exception as error:
                 failures.append(error)
 
+        def attempt() -> Message:
+            nonlocal latest
+            latest = messages()
+            return self._await_reply(method, guarded(latest), headers)
+
         try:
-            return self._retrying(lambda: self._await_reply(method, guarded(), headers))
+            return self._retrying(attempt)
         finally:
             if failures:
                 raise failures[0]
@@ -176,10 +193,12 @@ class Connection:
         requests: Iterator[Message],
         on_reply: Callable[[Any], None],
         headers: Headers,
+        resume: bool,
     ) -> None:
         """Call a method that streams both ways, with a few requests on the way at once.
 
-        After a lost connection the unanswered ones are sent again, so they must be safe to repeat.
+        With ``resume``, the unanswered ones are sent again after a lost connection. They must be
+        safe to repeat, even when the first copy arrives last.
         """
         unanswered: deque[bytes] = deque()
 
@@ -195,20 +214,23 @@ class Connection:
                         unanswered.append(request.SerializeToString())
                         outbox.put(unanswered[-1])
                     if not unanswered:
+                        outbox.put(None)
+                        with suppress(grpc.RpcError):  # Or the worker would count a cancellation.
+                            next(call, None)
                         return True
                     reply = method.response.FromString(next(call))
                     unanswered.popleft()
                     answered = True
                     on_reply(reply)
             except grpc.RpcError as failure:
-                if answered and failure.code() is grpc.StatusCode.UNAVAILABLE:
+                if resume and answered and failure.code() is grpc.StatusCode.UNAVAILABLE:
                     return False  # A new outage, which gets its own time for retries.
                 raise
             finally:
                 outbox.put(None)
                 call.cancel()
 
-        while not self._retrying(finished):
+        while not self._retrying(finished, retry=resume):
             pass
 
     def close(self) -> None:

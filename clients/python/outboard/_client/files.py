@@ -1,9 +1,11 @@
 """Reading and writing the user's files, with failures that are OutboardErrors."""
 
+import errno
 import os
 import secrets
 import shutil
 import stat
+import sys
 import tempfile
 import zipfile
 from collections.abc import Iterator
@@ -11,11 +13,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
-from outboard.errors import InvalidArgumentError
+from outboard.errors import InvalidArgumentError, OutOfSpaceError
 
 FilePath: TypeAlias = str | os.PathLike[str]
 #: A path, or the content itself.
 FileSource: TypeAlias = FilePath | bytes
+
+_DESCRIPTORS = "/proc/self/fd"
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -24,7 +29,20 @@ def reading(path: FilePath) -> Iterator[None]:
         yield
     except OSError as error:
         name = error.filename or os.fspath(path)
+        if error.errno in _FULL:
+            raise OutOfSpaceError(
+                f"cannot copy {name} to {tempfile.gettempdir()}: {error.strerror}"
+            ) from None
         raise InvalidArgumentError(f"cannot read {name}: {error.strerror}") from None
+
+
+@contextmanager
+def writing(path: FilePath) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        kind = OutOfSpaceError if error.errno in _FULL else InvalidArgumentError
+        raise kind(f"cannot write {os.fspath(path)}: {error.strerror}") from None
 
 
 def read_bytes(path: FilePath) -> bytes:
@@ -63,13 +81,24 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
     target = Path(path).resolve()
     partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
     try:
-        with partial.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    except OSError as error:
-        raise InvalidArgumentError(f"cannot write {os.fspath(path)}: {error.strerror}") from None
+        with writing(path):
+            nameless = _open_nameless(target.parent)
+            with nameless or partial.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+                if nameless:
+                    # Only with a src_dir_fd, unused as it is, does Python follow the link.
+                    os.link(f"{_DESCRIPTORS}/{file.fileno()}", partial, src_dir_fd=file.fileno())
+            partial.replace(target)
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def _open_nameless(folder: Path) -> BinaryIO | None:
+    """A file of which nothing is left if this process is killed, where the system has those."""
+    if sys.platform == "linux" and Path(_DESCRIPTORS).is_dir():
+        with suppress(OSError):
+            return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+    return None

@@ -20,13 +20,16 @@ from outboard._client.patience import cleaning_up, deadline, time_left
 from outboard._client.replicas import Replicas
 from outboard._client.staging import Staging
 from outboard.errors import (
+    CancelledError,
     DeadlineExceededError,
     InvalidArgumentError,
     LeaseClosedError,
     LeaseLostError,
     OutboardError,
+    SequenceExpiredError,
     TooManyLeasesError,
     WorkerDrainingError,
+    WorkerUnavailableError,
 )
 from outboard.v1 import handle_pb2, lease_pb2
 from outboard.wire.methods import Method, method_for
@@ -35,6 +38,13 @@ T = TypeVar("T")
 
 # With one replica of three free and a balancer that picks at random, this fails 1 time in 3,000.
 _REPLICAS_TRIED = 20
+_OUTCOME_UNKNOWN = (
+    CancelledError,
+    DeadlineExceededError,
+    KeyboardInterrupt,
+    SequenceExpiredError,
+    WorkerUnavailableError,
+)
 
 _streaming: ContextVar["Lease | None"] = ContextVar("outboard_streaming", default=None)
 
@@ -86,6 +96,8 @@ class Lease:
         self.staging = Staging(possible=endpoint.is_nearby)
         #: Ids of handles that nothing needs any more, waiting for a call to release them.
         self.garbage: deque[int] = deque()
+        #: The numbers of calls whose outcome is unknown. They go with the next release.
+        self._abandoned: deque[int] = deque()
         self._worker = worker
         self._endpoint = endpoint
         #: Earlier connections, which another thread may still be using.
@@ -101,6 +113,10 @@ class Lease:
     def seconds_left(self) -> float | None:
         """Until a worker that is draining ends the lease."""
         return None if self._ends_at is None else max(self._ends_at - time.monotonic(), 0)
+
+    @property
+    def id(self) -> str:
+        return dict(self._headers or self._open())[wire.LEASE_HEADER]
 
     def call(self, request: Message) -> Any:
         return self._within(method_for(type(request)), lambda h: self.connection.call(request, h))
@@ -123,24 +139,29 @@ class Lease:
         )
 
     def converse(
-        self, method: Method, requests: Iterator[Message], on_reply: Callable[[Any], None]
+        self,
+        method: Method,
+        requests: Iterator[Message],
+        on_reply: Callable[[Any], None],
+        resume: bool = True,
     ) -> None:
-        self._within(method, lambda h: self.connection.converse(method, requests, on_reply, h))
+        self._within(
+            method, lambda h: self.connection.converse(method, requests, on_reply, h, resume)
+        )
 
     def collect_garbage(self) -> None:
         """Release ``garbage`` if the worker can be reached. What is left waits for next time."""
-        ids = []
-        with suppress(IndexError):
-            while True:
-                ids.append(self.garbage.popleft())
-        if not ids:
+        ids, calls = _emptied(self.garbage), _emptied(self._abandoned)
+        if not (ids or calls):
             return
+        handles = [handle_pb2.Handle(id=each) for each in ids]
         try:
-            self.call(handle_pb2.ReleaseRequest(handles=[handle_pb2.Handle(id=i) for i in ids]))
+            self.call(handle_pb2.ReleaseRequest(handles=handles, abandoned_calls=calls))
         except LeaseLostError:
             pass
         except OutboardError:
             self.garbage.extend(ids)
+            self._abandoned.extend(calls)
 
     def close(self) -> None:
         was_open = bool(self._headers) and not self._ended.is_set()
@@ -162,12 +183,16 @@ class Lease:
                 "a progress callback cannot use the lease, which its own call holds"
             )
         headers = self._headers or self._open()
-        if not method.repeatable:
-            headers = (*headers, (wire.SEQUENCE_HEADER, str(next(self._sequence))))
+        if sequence := 0 if method.repeatable else next(self._sequence):
+            headers = (*headers, (wire.SEQUENCE_HEADER, str(sequence)))
         try:
             return send(headers)
         except LeaseLostError as error:
             self._lose(error)
+            raise
+        except _OUTCOME_UNKNOWN:
+            if sequence:
+                self._abandoned.append(sequence)
             raise
 
     def _open(self) -> Headers:
@@ -239,3 +264,12 @@ class Lease:
                 with deadline(interval):  # A release waits for the lease's running call.
                     alive.collect_garbage()
             del alive
+
+
+def _emptied(waiting: deque[int]) -> list[int]:
+    """Safe while other threads add and take."""
+    taken = []
+    with suppress(IndexError):
+        while True:
+            taken.append(waiting.popleft())
+    return taken

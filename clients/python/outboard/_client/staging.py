@@ -5,7 +5,6 @@ It is small and reused, because fresh shared pages cost more than gRPC does.
 
 import mmap
 import os
-import secrets
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -14,11 +13,10 @@ from pathlib import Path
 
 from google.protobuf.message import Message
 
-from outboard import wire
 from outboard._client.connection import WINDOW
 from outboard.errors import InvalidArgumentError, PermissionDeniedError, UnsupportedError
 from outboard.v1.transfer_pb2 import AttachMemoryRequest
-from outboard.v1.worker_pb2 import GetInfoRequest
+from outboard.wire.uploads import staging_path
 
 SLOT_BYTES = 4 << 20
 # The host has no room, or the worker is elsewhere, or will not.
@@ -32,7 +30,9 @@ class Staging:
         self._lock = threading.Lock()
 
     @contextmanager
-    def borrow(self, call: Callable[[Message], object]) -> Iterator[mmap.mmap | None]:
+    def borrow(
+        self, lease_id: str, call: Callable[[Message], object]
+    ) -> Iterator[mmap.mmap | None]:
         """None if there is none to be had, or another thread has it."""
         if not self._lock.acquire(blocking=False):
             yield None
@@ -40,7 +40,7 @@ class Staging:
         try:
             if self._untried:
                 with suppress(*_OBSTACLES):
-                    self._memory = _attach(call)
+                    self._memory = _attach(staging_path(lease_id), call)
                 self._untried = False
             yield self._memory
         finally:
@@ -50,15 +50,14 @@ class Staging:
         self._untried, self._memory = False, None
 
 
-def _attach(call: Callable[[Message], object]) -> mmap.mmap:
-    path = Path(wire.SHARED_MEMORY_FOLDER, wire.UPLOAD_KEY_PREFIX + secrets.token_hex(16))
-    call(GetInfoRequest())  # While this waits its turn, there is no name for a crash to leave.
-    descriptor = os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
-    try:
+def _attach(path: Path, call: Callable[[Message], object]) -> mmap.mmap:
+    size = WINDOW * SLOT_BYTES
+    with os.fdopen(os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600), "r+b") as file:
+        try:
+            file.truncate(size)  # It takes no memory while it has a name that a crash could leave.
+            call(AttachMemoryRequest(key=path.name))
+        finally:
+            path.unlink(missing_ok=True)  # With no name, it goes when both processes have.
         # Reserved now, or a full /dev/shm would kill the application with SIGBUS.
-        os.posix_fallocate(descriptor, 0, WINDOW * SLOT_BYTES)
-        call(AttachMemoryRequest(key=path.name))
-        return mmap.mmap(descriptor, WINDOW * SLOT_BYTES)
-    finally:
-        path.unlink()  # With no name, it goes when both processes have.
-        os.close(descriptor)
+        os.posix_fallocate(file.fileno(), 0, size)
+        return mmap.mmap(file.fileno(), size)

@@ -13,6 +13,7 @@ from outboard._client.arrays import to_numpy
 from outboard._client.files import FilePath, replacing
 from outboard._client.lease import Lease
 from outboard._client.staging import SLOT_BYTES
+from outboard.errors import WorkerUnavailableError
 from outboard.v1.handle_pb2 import Handle
 from outboard.v1.tensor_pb2 import DATA_TYPE_STRING, CreateTensorRequest, TensorSpec
 from outboard.v1.transfer_pb2 import (
@@ -44,16 +45,16 @@ def transfer_progress(report: Progress) -> Iterator[None]:
 
 def upload_tensor(lease: Lease, spec: TensorSpec, data: memoryview) -> Handle:
     if spec.dtype != DATA_TYPE_STRING:
-        with lease.staging.borrow(lease.call) as memory:
-            if memory:
-                return _upload_through(memory, lease, spec, data)
+        with lease.staging.borrow(lease.id, lease.call) as memory:
+            if memory and (handle := _upload_through(memory, lease, spec, data)):
+                return handle
     return _upload(lease, TransferHeader(size=len(data), tensor=spec), lambda: chunks.split(data))
 
 
 def upload_file(lease: Lease, file: BinaryIO) -> Handle:
     def from_the_start() -> Iterator[bytes]:
         file.seek(0)
-        return chunks.split_file(file)
+        yield from chunks.split_file(file)
 
     return _upload(lease, TransferHeader(size=file.seek(0, os.SEEK_END)), from_the_start)
 
@@ -96,8 +97,14 @@ def _upload(lease: Lease, header: TransferHeader, source: Callable[[], Iterable[
     return reply.handle
 
 
-def _upload_through(memory: mmap.mmap, lease: Lease, spec: TensorSpec, data: memoryview) -> Handle:
-    """The worker empties one slot of the shared memory while the next is being filled."""
+def _upload_through(
+    memory: mmap.mmap, lease: Lease, spec: TensorSpec, data: memoryview
+) -> Handle | None:
+    """The worker empties one slot of the shared memory while the next is being filled.
+
+    None if the connection was lost. A request may then still be on its way, and would copy a slot
+    that had been filled again, so the tensor is given up.
+    """
     handle: Handle = lease.call(CreateTensorRequest(zeros=spec)).tensor.handle
 
     def requests() -> Iterator[CopyAttachedRequest]:
@@ -113,7 +120,11 @@ def _upload_through(memory: mmap.mmap, lease: Lease, spec: TensorSpec, data: mem
             position += len(piece)
 
     try:
-        lease.converse(method_for(CopyAttachedRequest), requests(), lambda _: None)
+        lease.converse(method_for(CopyAttachedRequest), requests(), lambda _: None, resume=False)
+    except WorkerUnavailableError:
+        lease.garbage.append(handle.id)
+        lease.collect_garbage()  # The quota may have no room for two.
+        return None
     except BaseException:
         lease.garbage.append(handle.id)
         raise

@@ -141,16 +141,25 @@ class ReleaseRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     HANDLES_FIELD_NUMBER: builtins.int
+    ABANDONED_CALLS_FIELD_NUMBER: builtins.int
     @property
     def handles(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Handle]:
         """If one of these was never issued by this lease, none is released."""
+
+    @property
+    def abandoned_calls(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The sequence numbers of calls that the client gave up on, after a deadline
+        for one. The handles that they made are released too, if they are among the
+        last 4,096 calls that made any. Other numbers, and zero, are ignored.
+        """
 
     def __init__(
         self,
         *,
         handles: collections.abc.Iterable[global___Handle] | None = ...,
+        abandoned_calls: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["handles", b"handles"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["abandoned_calls", b"abandoned_calls", "handles", b"handles"]) -> None: ...
 
 global___ReleaseRequest = ReleaseRequest
 

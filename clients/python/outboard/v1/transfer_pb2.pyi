@@ -164,7 +164,8 @@ class AttachMemoryRequest(google.protobuf.message.Message):
     KEY_FIELD_NUMBER: builtins.int
     key: builtins.str
     """The object's name, which must start with "outboard-upload-". It replaces any
-    object attached before.
+    object attached before. If the rest is the first 32 hex digits of the
+    SHA-256 of the lease's id, the worker unlinks it when the lease ends.
     """
     def __init__(
         self,

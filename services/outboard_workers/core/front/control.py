@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any
 
 import grpc
 import psutil
@@ -16,7 +15,8 @@ from outboard.wire.methods import Method
 from outboard_workers.core.front.leases import Leases
 from outboard_workers.core.front.metrics import Reading
 from outboard_workers.core.front.relay import lease_id
-from outboard_workers.core.front.router import Responder
+from outboard_workers.core.front.router import Responder, named_after
+from outboard_workers.core.spec import FRONT_REQUESTS
 
 
 class Control:
@@ -25,20 +25,18 @@ class Control:
         self._leases = leases
         self._is_ready = is_ready
         self._started_at = time.monotonic()
-        self._operations: dict[type[Message], Callable[[Any, str], Message]] = {
-            lease_pb2.OpenLeaseRequest: lambda request, _: leases.open(request),
-            lease_pb2.HeartbeatRequest: self._heartbeat,
-            lease_pb2.CloseLeaseRequest: self._close_lease,
-            worker_pb2.GetStatusRequest: self._status,
-        }
 
     def responder(self, method: Method) -> Responder | None:
+        if method.request not in FRONT_REQUESTS:
+            return None
+        operation = named_after(method, self)
+
         def respond(payload: bytes, context: grpc.ServicerContext) -> bytes:
             lease = lease_id(method, context.invocation_metadata())
-            operation = self._operations[method.request]
-            return operation(method.request.FromString(payload), lease).SerializeToString()
+            reply: Message = operation(method.request.FromString(payload), lease, context)
+            return reply.SerializeToString()
 
-        return respond if method.request in self._operations else None
+        return respond
 
     def readings(self) -> Iterator[Reading]:
         leases = self._leases
@@ -48,7 +46,15 @@ class Control:
         yield Reading("crashes", "Runtime processes that died.", leases.host.crashes, "counter")
         yield Reading("draining", "1 after SIGTERM.", int(leases.seconds_left is not None))
 
-    def _heartbeat(self, _: object, lease_id: str) -> lease_pb2.HeartbeatResponse:
+    def open_lease(
+        self, request: lease_pb2.OpenLeaseRequest, _: str, caller: grpc.ServicerContext
+    ) -> lease_pb2.OpenLeaseResponse:
+        grant = self._leases.open(request)
+        if not caller.is_active():  # Or it would take a place for all of its time to live.
+            self._leases.close(grant.lease_id)
+        return grant
+
+    def heartbeat(self, _: object, lease_id: str, __: object) -> lease_pb2.HeartbeatResponse:
         lease = self._leases.find(lease_id)
         lease.renew()
         lease.process.check()
@@ -58,11 +64,11 @@ class Control:
             reply.draining.FromTimedelta(timedelta(seconds=left))
         return reply
 
-    def _close_lease(self, _: object, lease_id: str) -> lease_pb2.CloseLeaseResponse:
+    def close_lease(self, _: object, lease_id: str, __: object) -> lease_pb2.CloseLeaseResponse:
         self._leases.close(lease_id)
         return lease_pb2.CloseLeaseResponse()
 
-    def _status(self, *_: object) -> worker_pb2.GetStatusResponse:
+    def get_status(self, *_: object) -> worker_pb2.GetStatusResponse:
         status = worker_pb2.GetStatusResponse(
             worker=self._worker,
             version=__version__,

@@ -4,6 +4,7 @@ import secrets
 import threading
 import time
 from collections import OrderedDict
+from contextlib import suppress
 from datetime import timedelta
 
 import psutil
@@ -21,6 +22,7 @@ from outboard.errors import (
 )
 from outboard.v1.lease_pb2 import OpenLeaseRequest, OpenLeaseResponse, Quota
 from outboard.wire.sizes import parse_size
+from outboard.wire.uploads import staging_path
 from outboard_workers.core.front.process import Host, RuntimeProcess
 from outboard_workers.core.front.replies import Replies
 from outboard_workers.core.settings import MIN_TTL_SECONDS, Settings
@@ -151,8 +153,9 @@ class Leases:
         lease.process.end(LeaseClosedError("the lease was closed; open a new one"))
 
     def close_all(self, cause: LeaseLostError) -> None:
-        for lease in list(self._open.values()):
+        for lease_id, lease in list(self._open.items()):
             lease.process.end(cause)
+            _remove_staging(lease_id)
 
     def sweep(self) -> None:
         """End the leases that have expired or outgrown their quota, and forget the ended."""
@@ -161,6 +164,8 @@ class Leases:
             if lease.process.failure:
                 self._ended[lease_id] = lease.process.failure
                 del self._open[lease_id]
+                _remove_staging(lease_id)
+        Replies.share_out(lease.replies for lease in list(self._open.values()))
         while len(self._ended) > _REMEMBERED_ENDS:
             self._ended.popitem(last=False)
 
@@ -183,3 +188,9 @@ class Leases:
             ),
             max_handles=lower(ours.max_handles, request.max_handles),
         )
+
+
+def _remove_staging(lease_id: str) -> None:
+    """A client that was killed while it attached its shared memory has left the name."""
+    with suppress(OSError):
+        staging_path(lease_id).unlink()

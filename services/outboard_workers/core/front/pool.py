@@ -6,11 +6,11 @@ from contextlib import suppress
 from outboard.errors import LeaseLostError
 from outboard.v1.lease_pb2 import Quota
 from outboard_workers.core.front.process import (
-    POLL_SECONDS,
     Audience,
     CallerLeftError,
     Host,
     RuntimeProcess,
+    pauses,
 )
 
 
@@ -44,7 +44,8 @@ class Pool:
             process.end(cause)
 
     def _take_slot(self, audience: Audience) -> int:
+        waits = pauses()
         while audience.present():
             with suppress(queue.Empty):
-                return self._free.get(timeout=POLL_SECONDS)
+                return self._free.get(timeout=next(waits))
         raise CallerLeftError("the caller left before its turn")

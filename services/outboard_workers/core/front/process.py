@@ -6,7 +6,6 @@ import logging
 import mmap
 import os
 import select
-import shutil
 import signal
 import socket
 import struct
@@ -27,20 +26,23 @@ from outboard.errors import (
     LeaseClosedError,
     LeaseLostError,
     MemoryLimitExceededError,
+    OutboardError,
     RuntimeCrashedError,
     RuntimeUnresponsiveError,
+    WorkerUnavailableError,
 )
 from outboard.v1.lease_pb2 import Quota
 from outboard.wire.sizes import format_size
-from outboard_workers.core import link
+from outboard_workers.core import link, scratch
 from outboard_workers.core.front.spawner import Spawner
 from outboard_workers.core.link import Kind
 
 log = logging.getLogger(__name__)
 
-#: How often a call that is waiting looks whether anyone still wants its answer.
-POLL_SECONDS = 0.05
-_POLL_TIMEVAL = struct.pack("ll", 0, int(POLL_SECONDS * 1e6))
+# How often a call looks whether anyone still wants its answer.
+_POLL_SECONDS = 0.05
+_LONGEST_POLL_SECONDS = 2.0
+_POLL_TIMEVAL = struct.pack("ll", 0, int(_POLL_SECONDS * 1e6))
 # How long a sequenced call is left alone after its caller has gone, in case a retry comes.
 _RETRY_SECONDS = 2.0
 _START_SECONDS = 30.0
@@ -48,6 +50,17 @@ _EXIT_SECONDS = 5.0
 # Reading ahead after a header would hold back the error that the header may cause.
 _CHUNK_AT_LEAST_BYTES = 16 << 10
 _ADVICE = "; its handles are gone, so open a new lease"
+
+
+def pauses() -> Iterator[float]:
+    """How long a call in a queue sleeps between looks at its caller.
+
+    They grow, or hundreds of waiting calls would leave the front no time to refuse the next.
+    """
+    pause = _POLL_SECONDS
+    while True:
+        yield pause
+        pause = min(2 * pause, _LONGEST_POLL_SECONDS)
 
 
 class CallerLeftError(CancelledError):
@@ -59,7 +72,8 @@ class Audience:
     """Those who want a call's answer: its caller, and any retries of it."""
 
     callers: list[grpc.ServicerContext]
-    may_retry: bool = False
+    #: The number that the caller gave the call, and so may retry it with.
+    sequence: int | None = None
     #: Until this time, the front itself wants the answer.
     waits_until: float = 0.0
     #: How long the call may run on for nobody, if not as long as the worker's setting.
@@ -90,19 +104,22 @@ class RuntimeProcess:
         self._max_physical_bytes = quota.max_physical_bytes
         self._turn = threading.Lock()
         self._ending = threading.Lock()
-        self._exited = False
-        self._scratch = tempfile.mkdtemp(dir=host.scratch)
+        self._exited = self._disposed = False
+        self._scratch = Path(tempfile.mkdtemp(dir=host.scratch))
         limits = (quota.max_bytes, quota.max_physical_bytes, quota.max_handles)
-        start = link.Start(leased, self._scratch, *limits, host.shares_memory)
+        start = link.Start(leased, str(self._scratch), *limits, host.shares_memory)
         try:
             self._fork(workspace_bytes)
         except BaseException:
-            shutil.rmtree(self._scratch, ignore_errors=True)
+            scratch.remove(self._scratch)
             raise
         self._turn.acquire()
         try:
             self._send(Kind.START, json.dumps(dataclasses.asdict(start)).encode())
             self.pid = self._receive(Audience([], waits_until=time.monotonic() + _START_SECONDS))[2]
+        except LeaseLostError as error:  # Nobody had state in it, so the call may be sent again.
+            cause = error.message.removesuffix(self._advice)
+            raise WorkerUnavailableError(f"as it started, {cause}; try again") from None
         finally:
             self._leave_turn()
 
@@ -208,14 +225,23 @@ class RuntimeProcess:
         self._readable.register(ours, select.POLLIN)
 
     def _take_turn(self, audience: Audience) -> None:
-        while not self.failure:
-            if self._turn.acquire(timeout=POLL_SECONDS):
-                if not self.failure and audience.present():
-                    return
-                self._leave_turn()
-            if not audience.present():
-                raise CallerLeftError("the caller left before its turn")
-        raise self.failure.copy()
+        if not self._turn.acquire(blocking=False):
+            for pause in pauses():
+                if self._turn.acquire(timeout=pause):
+                    break
+                self._check_wanted(audience)
+        try:
+            self._check_wanted(audience)
+        except OutboardError:
+            self._leave_turn()
+            raise
+        self._link.begin_call(audience.sequence or 0)
+
+    def _check_wanted(self, audience: Audience) -> None:
+        if self.failure:
+            raise self.failure.copy()
+        if not audience.present():
+            raise CallerLeftError("the caller left before its turn")
 
     def _leave_turn(self) -> None:
         if not self.failure:
@@ -225,8 +251,6 @@ class RuntimeProcess:
             self._dispose_if_idle()
 
     def _send(self, kind: Kind, payload: bytes = b"", number: int = 0) -> None:
-        if kind in (Kind.CALL, Kind.ERRAND):
-            self._link.cancelled = False
         with suppress(ConnectionError):  # The next receive finds out how the process ended.
             self._link.send(kind, payload, number)
 
@@ -253,7 +277,7 @@ class RuntimeProcess:
     def _press(self, deserted_for: float, audience: Audience) -> None:
         """Ask a call that nobody waits for to stop, and in the end insist."""
         grace = self._host.call_grace if audience.grace is None else audience.grace
-        if deserted_for >= (min(_RETRY_SECONDS, grace / 2) if audience.may_retry else 0):
+        if audience.sequence is None or deserted_for >= min(_RETRY_SECONDS, grace / 2):
             self._link.cancelled = True
         if deserted_for > grace:
             self._kill(
@@ -288,14 +312,22 @@ class RuntimeProcess:
         return True
 
     def _dispose_if_idle(self) -> None:
-        """Whoever leaves the turn last after the end cleans up, and keeps the turn for good."""
+        """Whoever has the turn first after the end cleans up."""
         if not self._turn.acquire(blocking=False):
             return
+        try:
+            if not self._disposed:
+                self._disposed = True
+                self._dispose()
+        finally:
+            self._turn.release()
+
+    def _dispose(self) -> None:
         self._link.socket.settimeout(_EXIT_SECONDS)
         with closing(self._link), suppress(OSError):
             while not self._exited:
                 self._exited = self._link.receive()[0] == Kind.EXIT
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        scratch.remove(self._scratch)
 
 
 def _fate(exit_code: int | None) -> str:

@@ -1,14 +1,18 @@
 """gRPC server reflection, which lets grpcurl work with no proto files."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import grpc
 from google.protobuf import descriptor_pool
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from outboard_workers.core.front.router import Router
+from outboard.errors import WorkerBusyError
+from outboard_workers.core.front import status
+from outboard_workers.core.front.router import Lane, Router
 
+#: Each holds a thread for as long as it is open.
+MAX_STREAMS = 32
 # The two versions are the same on the wire.
 _SERVICES = ("grpc.reflection.v1.ServerReflection", reflection.SERVICE_NAME)
 
@@ -18,8 +22,17 @@ def add_reflection(
 ) -> None:
     """``more`` holds what cannot be in the default pool."""
     servicer = reflection.ReflectionServicer([*services, reflection.SERVICE_NAME], _Pools(more))
+    lane = Lane(MAX_STREAMS)
+
+    def respond(requests: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:
+        try:
+            with lane:
+                yield from servicer.ServerReflectionInfo(requests, context)
+        except WorkerBusyError as error:
+            status.abort(context, error)
+
     handler: Any = grpc.stream_stream_rpc_method_handler(
-        servicer.ServerReflectionInfo,
+        respond,
         reflection_pb2.ServerReflectionRequest.FromString,
         reflection_pb2.ServerReflectionResponse.SerializeToString,
     )

@@ -15,10 +15,14 @@ from outboard_workers.core.front.pool import Pool
 from outboard_workers.core.front.process import Audience, RuntimeProcess
 from outboard_workers.core.front.router import Lane, Responder
 
+#: Part of the lane, so that a stuck pool leaves the rest to leases.
+MAX_POOLED_CALLS = 128
+
 
 class Relay:
     def __init__(self, leases: Leases, pool: Pool) -> None:
         self.lane = Lane()
+        self._pooled = Lane(MAX_POOLED_CALLS)
         self._leases = leases
         self._pool = pool
 
@@ -44,7 +48,7 @@ class Relay:
         self, index: int, method: Method, request: Any, context: grpc.ServicerContext
     ) -> bytes:
         if method.lease_optional and not lease_id(method, context.invocation_metadata()):
-            with self.lane:
+            with self._pooled, self.lane:
                 return self._pool.call(index, request, Audience([context]))
 
         def run(process: RuntimeProcess, audience: Audience) -> bytes:
@@ -80,6 +84,8 @@ def lease_id(method: Method, headers: Any) -> str:
 
 
 def _sequence_number(text: str) -> int:
-    if not (text.isdecimal() and len(text) <= 20):
-        raise InvalidArgumentError(f"{wire.SEQUENCE_HEADER} must be a whole number, not {text!r}")
+    if not (text.isdecimal() and len(text) <= 20 and int(text) < 1 << 64):
+        raise InvalidArgumentError(
+            f"{wire.SEQUENCE_HEADER} must be a whole number below 2^64, not {text!r}"
+        )
     return int(text)

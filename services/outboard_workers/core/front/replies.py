@@ -2,17 +2,18 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import grpc
 
 from outboard.errors import InvalidArgumentError, OutboardError, SequenceExpiredError
 from outboard.wire.methods import Method
-from outboard_workers.core.front.process import POLL_SECONDS, Audience, CallerLeftError
+from outboard_workers.core.front.process import Audience, CallerLeftError, pauses
 
 REMEMBERED_CALLS = 4096
 REMEMBERED_BYTES = 32 << 20
+REMEMBERED_BYTES_IN_ALL = 256 << 20
 # Smaller replies last as long as their sequence numbers, whatever large ones come after.
 _LARGE_BYTES = 1 << 10
 
@@ -45,6 +46,7 @@ class Replies:
     ) -> bytes:
         """The result of ``run``, or of the earlier call with this number, running or finished."""
         with self._changed:
+            waits = None
             while call := self._calls.get(sequence):
                 if call.finished or call.method is not method:
                     return _replay(call, sequence, method)
@@ -52,10 +54,10 @@ class Replies:
                     raise CallerLeftError("the caller left")
                 if caller not in call.audience.callers:
                     call.audience.callers.append(caller)
-                self._changed.wait(POLL_SECONDS)
+                self._changed.wait(next(waits := waits or pauses()))
             if sequence <= self._forgotten:
                 raise _expired(sequence)
-            call = self._calls[sequence] = _Call(method, Audience([caller], may_retry=True))
+            call = self._calls[sequence] = _Call(method, Audience([caller], sequence))
         applied = True
         try:
             call.outcome = reply = run(call.audience)
@@ -73,6 +75,16 @@ class Replies:
                     del self._calls[sequence]
                 self._changed.notify_all()
 
+    @staticmethod
+    def share_out(records: Iterable["Replies"]) -> None:
+        """Hold all leases to one total. Those that keep the most give way, so none is starved."""
+        ordered = sorted(records, key=lambda record: record._large_bytes)
+        left = REMEMBERED_BYTES_IN_ALL
+        for served, record in enumerate(ordered):
+            with record._changed:
+                record._drop_large(down_to=left // (len(ordered) - served))
+                left -= record._large_bytes
+
     def _remember(self, sequence: int, call: _Call) -> None:
         call.finished = True
         call.audience.callers.clear()
@@ -84,11 +96,14 @@ class Replies:
         if isinstance(call.outcome, bytes) and len(call.outcome) > _LARGE_BYTES:
             self._large.append(call)
             self._large_bytes += len(call.outcome)
-            while self._large_bytes > REMEMBERED_BYTES and len(self._large) > 1:
-                dropped = self._large.popleft()
-                assert isinstance(dropped.outcome, bytes)
-                self._large_bytes -= len(dropped.outcome)
-                dropped.outcome = None
+            self._drop_large(down_to=REMEMBERED_BYTES)
+
+    def _drop_large(self, down_to: int) -> None:
+        while self._large_bytes > down_to and len(self._large) > 1:
+            dropped = self._large.popleft()
+            assert isinstance(dropped.outcome, bytes)
+            self._large_bytes -= len(dropped.outcome)
+            dropped.outcome = None
 
 
 def _replay(call: _Call, sequence: int, method: Method) -> bytes:

@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import re
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeAlias
@@ -37,14 +38,15 @@ Responder: TypeAlias = Callable[[Any, grpc.ServicerContext], Any]
 class Lane:
     """Counts the calls of one kind that can wait, so that they cannot take every thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, width: int = LANE_WIDTH) -> None:
+        self._width = width
         self.running = 0
         self.admitted = 0
         self._lock = threading.Lock()
 
     def __enter__(self) -> None:
         with self._lock:
-            if self.running >= LANE_WIDTH:
+            if self.running >= self._width:
                 raise WorkerBusyError("too many calls are waiting; try again soon")
             self.running += 1
             self.admitted += 1
@@ -117,6 +119,13 @@ class Router(grpc.GenericRpcHandler):
         return grpc.stream_stream_rpc_method_handler(
             self._observers.around_stream("/refused", lambda _, context: _fail(context, error))
         )
+
+
+def named_after(method: Method, service: object) -> Callable[..., Any]:
+    """The service's function for a method: ``open_lease`` for OpenLease."""
+    name = re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower()
+    function: Callable[..., Any] = getattr(service, name)
+    return function
 
 
 def explain(error: Exception) -> OutboardError:

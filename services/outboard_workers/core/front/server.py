@@ -4,15 +4,12 @@ import gc
 import logging
 import os
 import resource
-import shutil
 import signal
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import Protocol, Self
 
 import grpc
@@ -21,8 +18,8 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from outboard import wire
 from outboard.errors import LeaseClosedError
-from outboard_workers.core import allocator
-from outboard_workers.core.front import express
+from outboard_workers.core import allocator, scratch
+from outboard_workers.core.front import express, reflection
 from outboard_workers.core.front.access import Access, bind
 from outboard_workers.core.front.control import Control
 from outboard_workers.core.front.leases import Leases, default_quota
@@ -30,7 +27,6 @@ from outboard_workers.core.front.metrics import Metrics, Reading
 from outboard_workers.core.front.observing import Observer, Observers
 from outboard_workers.core.front.pool import Pool
 from outboard_workers.core.front.process import Host
-from outboard_workers.core.front.reflection import add_reflection
 from outboard_workers.core.front.relay import Relay
 from outboard_workers.core.front.router import LANE_WIDTH, Lane, Router
 from outboard_workers.core.front.spawner import Spawner
@@ -44,13 +40,14 @@ _TRIM_AFTER_IDLE_SWEEPS = 10
 # A draining worker that has had no call for this long is no longer being sent any.
 _QUIET_SECONDS = 1.0
 # Heartbeats, health checks and refusals find a thread however many calls are stuck.
-_THREADS = 3 * LANE_WIDTH + 64
+_THREADS = 3 * LANE_WIDTH + reflection.MAX_STREAMS + 64
 _SERVER_OPTIONS = (
     ("grpc.max_receive_message_length", wire.MAX_MESSAGE_BYTES),
     # Otherwise a second worker binds the same port in silence.
     ("grpc.so_reuseport", 0),
     # A lease cannot expire during a call, so a peer that vanished in one must be noticed.
     ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.keepalive_permit_without_calls", 1),
@@ -128,13 +125,12 @@ class Front:
     def _assemble(self) -> None:
         spec, settings = self.spec, self.settings
         _prepare_process()
-        scratch = Path(tempfile.mkdtemp(prefix=f"outboard-{spec.name}-"))
-        self._cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
-        spawner = Spawner(spec, settings.runtime_variables(), scratch, self._report_health)
+        folder = self._cleanup.enter_context(scratch.held(spec.name))
+        spawner = Spawner(spec, settings.runtime_variables(), folder, self._report_health)
         self._cleanup.callback(spawner.stop)
         # Only the worker's own user can reach its socket.
         shares_memory = settings.shared_memory or settings.listen.startswith("unix:")
-        self.host = Host(spawner, scratch, settings.call_grace, shares_memory)
+        self.host = Host(spawner, folder, settings.call_grace, shares_memory)
         self._leases = Leases(self.host, settings)
         self._pool = Pool(self.host, default_quota(settings), settings.pool_size)
         self.relay = Relay(self._leases, self._pool)
@@ -148,7 +144,7 @@ class Front:
         self._extension = self._extend(self)
         self._cleanup.callback(self._extension.close)
         services = [*sorted(self.router.services), health.SERVICE_NAME]
-        add_reflection(self.router, services, self._extension.descriptors)
+        reflection.add_reflection(self.router, services, self._extension.descriptors)
 
     def _start(self) -> None:
         self._report_health()

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from outboard.errors import WorkerUnavailableError
@@ -91,6 +92,8 @@ class Spawner:
     def _reap(self) -> int:
         assert self._process
         assert self._process.stdin
+        if os.getpid() == 1:
+            _reap_orphans(until=self._process.pid)
         status = self._process.wait()
         self._process.stdin.close()
         return status
@@ -111,3 +114,10 @@ class Spawner:
             except WorkerUnavailableError as error:
                 log.error("%s", error)
                 self._stopped.wait(_RESTART_PAUSE_SECONDS)
+
+
+def _reap_orphans(until: int) -> None:
+    """A container's first process inherits the runtime processes of a fork server that died."""
+    with suppress(ChildProcessError):
+        while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)) and ended.si_pid != until:
+            os.waitpid(ended.si_pid, 0)

@@ -11,19 +11,24 @@ from outboard.errors import OutboardError
 DOMAIN = "outboard"
 # Clients drop trailers past 8 KiB, and the message travels twice, once percent-encoded.
 _MAX_MESSAGE_BYTES = 1400
+_MAX_VALUE_BYTES = 200
 
 
 def abort(context: grpc.ServicerContext, error: OutboardError) -> NoReturn:
     message = _one_line(error.message)
+    # A header takes only printable ASCII, and these values may quote users' files.
+    metadata = {
+        key: ascii(value)[1:-1][:_MAX_VALUE_BYTES].strip() for key, value in error.metadata.items()
+    }
     status = status_pb2.Status(code=error.code.value[0], message=message)
     status.details.add().Pack(
-        error_details_pb2.ErrorInfo(reason=error.reason, domain=DOMAIN, metadata=error.metadata)
+        error_details_pb2.ErrorInfo(reason=error.reason, domain=DOMAIN, metadata=metadata)
     )
     context.set_trailing_metadata(
         (
             ("grpc-status-details-bin", status.SerializeToString()),
             (wire.REASON_TRAILER, error.reason),
-            *((wire.METADATA_TRAILER_PREFIX + key, value) for key, value in error.metadata.items()),
+            *((wire.METADATA_TRAILER_PREFIX + key, value) for key, value in metadata.items()),
         )
     )
     context.abort(error.code, message)

@@ -8,7 +8,6 @@ import gc
 import logging
 import os
 import selectors
-import shutil
 import signal
 import socket
 import sys
@@ -17,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from outboard_workers.core import allocator, lifeline, link, logs
+from outboard_workers.core import allocator, lifeline, link, logs, scratch
 from outboard_workers.core.runtime.operations import OperationTable
 from outboard_workers.core.runtime.serve import serve
 from outboard_workers.core.spec import WorkerSpec
@@ -95,9 +94,9 @@ class ForkServer:
                         channel.send(link.exit_frame(os.waitstatus_to_exitcode(status)))
 
 
-def main(worker: str, control_fd: str, scratch: str) -> NoReturn:
+def main(worker: str, control_fd: str, folder: str) -> NoReturn:
     def leave() -> NoReturn:
-        shutil.rmtree(scratch, ignore_errors=True)  # A front that was killed could not.
+        scratch.remove(Path(folder))  # A front that was killed could not.
         os._exit(0)
 
     lifeline.call_on_close(_STDIN, leave)

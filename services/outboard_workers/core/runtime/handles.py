@@ -1,6 +1,7 @@
 """The objects of one lease: who names them, what they depend on, and what they cost."""
 
 import secrets
+from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, TypeVar
@@ -15,6 +16,8 @@ from outboard.errors import (
 from outboard.v1.handle_pb2 import Handle
 from outboard.wire.sizes import format_size
 from outboard_workers.core.link import Start
+
+_REMEMBERED_CALLS = 4096
 
 
 class Held:
@@ -54,6 +57,7 @@ class HandleTable:
         self._limits = limits
         self._objects: dict[int, Held] = {}
         self._records: dict[Held, _Record] = {}
+        self._issued_by_call: OrderedDict[int, range] = OrderedDict()
         # From a random start, so that another lease's id is not taken for one of ours.
         self._first_id = self._next_id = 1 + secrets.randbits(52)
 
@@ -133,6 +137,17 @@ class HandleTable:
             if held := self._objects.pop(issued, None):
                 self._records[held].ids.remove(issued)
                 self._free_if_unused(held)
+
+    def remember_call(self, sequence: int) -> None:
+        """Note what the running call issued, in case its client never hears of it."""
+        if sequence:
+            first, last = self.issued_in_call[0], self.issued_in_call[-1]
+            self._issued_by_call[sequence] = range(first, last + 1)
+            if len(self._issued_by_call) > _REMEMBERED_CALLS:
+                self._issued_by_call.popitem(last=False)
+
+    def release_call(self, sequence: int) -> None:
+        self.release(self._issued_by_call.pop(sequence, ()))
 
     def deallocate(self, issued: int) -> None:
         doomed = [self._objects[issued]] if issued in self._objects else []

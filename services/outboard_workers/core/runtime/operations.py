@@ -3,6 +3,7 @@
 import errno
 import importlib
 import logging
+import os
 import typing
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ Stream: TypeAlias = Callable[[Iterator[Bytes], Context], Iterator[bytes]]
 UnaryT = TypeVar("UnaryT", bound=Callable[[Any, Context], Message])
 
 _CORE_MODULES = ("batch", "devices", "memory", "staging", "tensors", "transfer")
+_DISK_FULL = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
 _functions: dict[type[Message], Callable[[Any, Context], Any]] = {}
 
 
@@ -106,5 +108,10 @@ def as_outboard_error(error: Exception) -> OutboardError:
     return OutboardError(f"the worker failed with {error!r}; its log has the traceback")
 
 
-def _is_disk_full(error: Exception) -> bool:
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+def _is_disk_full(error: BaseException | None) -> bool:
+    """A framework's error has no errno, but quotes its text or was raised while handling it."""
+    while error:
+        if any(text in str(error) for text in _DISK_FULL):
+            return True
+        error = error.__context__
+    return False

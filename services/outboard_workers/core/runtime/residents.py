@@ -1,6 +1,7 @@
 """The two kinds of object that every worker holds: tensors and files."""
 
 import math
+import os
 import tempfile
 import weakref
 from collections.abc import Iterable
@@ -68,14 +69,15 @@ class StoredFile(Held):
     noun = "a file"
 
     def __init__(self, chunks: Iterable[Bytes] = ()) -> None:
-        with tempfile.NamedTemporaryFile(delete=False) as file:
-            self.path = Path(file.name)
-            self._delete = weakref.finalize(self, self.path.unlink, missing_ok=True)
-            try:
+        descriptor, name = tempfile.mkstemp()
+        self.path = Path(name)
+        self._delete = weakref.finalize(self, self.path.unlink, missing_ok=True)
+        try:
+            with os.fdopen(descriptor, "wb") as file:
                 file.writelines(chunks)
-            except BaseException:
-                self._delete()
-                raise
+        except BaseException:
+            self._delete()
+            raise
 
     def nbytes(self) -> int:
         return self.path.stat().st_size

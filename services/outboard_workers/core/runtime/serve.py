@@ -61,6 +61,8 @@ def _answer(method: Method, request: memoryview, context: Context, front: Link) 
             reply = b""
         else:
             reply = invoke(method, request, context)
+        if context.handles.issued_in_call:
+            context.handles.remember_call(front.sequence)
         context.end_call()
         front.send(Kind.REPLY, reply)
     except Exception as error:

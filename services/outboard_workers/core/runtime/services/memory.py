@@ -32,6 +32,8 @@ def retain(request: pb.RetainRequest, context: Context) -> pb.RetainResponse:
 @operation
 def release(request: pb.ReleaseRequest, context: Context) -> pb.ReleaseResponse:
     context.handles.release([context.handles.resolve(handle) for handle in request.handles])
+    for sequence in request.abandoned_calls:
+        context.handles.release_call(sequence)
     return pb.ReleaseResponse()
 
 

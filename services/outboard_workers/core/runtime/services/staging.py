@@ -9,13 +9,13 @@ import os
 import numpy as np
 
 from outboard import wire
-from outboard.errors import InvalidArgumentError, PermissionDeniedError
+from outboard.errors import InvalidArgumentError
 from outboard.v1 import transfer_pb2 as pb
 from outboard.wire.tensors import encode
+from outboard_workers.core import shared_memory
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.operations import operation
 from outboard_workers.core.runtime.residents import ResidentTensor
-from outboard_workers.core.shared_memory import open_object
 
 _attached: mmap.mmap | None = None
 
@@ -25,9 +25,8 @@ def attach(request: pb.AttachMemoryRequest, context: Context) -> pb.AttachMemory
     global _attached
     if not request.key.lstrip("/").startswith(wire.UPLOAD_KEY_PREFIX):
         raise InvalidArgumentError(f"the key must start with {wire.UPLOAD_KEY_PREFIX!r}")
-    if not context.limits.shares_memory:
-        raise PermissionDeniedError("shared memory is off; start the worker with --shared-memory")
-    descriptor = open_object(request.key, os.O_RDONLY)
+    shared_memory.require(context.limits.shares_memory)
+    descriptor = shared_memory.open_object(request.key, os.O_RDONLY)
     try:
         _attached = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
     except (OSError, ValueError) as error:
