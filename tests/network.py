@@ -1,11 +1,8 @@
-"""Certificates and a load balancer, for tests on loopback."""
+"""Certificates and ports, for tests on loopback."""
 
 import datetime
 import ipaddress
-import itertools
 import socket
-import threading
-from contextlib import suppress
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -35,44 +32,3 @@ def issue_certificate(folder, name, host=None):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
-
-
-class Balancer:
-    """Gives each connection to the next port that accepts it, as a Kubernetes Service does."""
-
-    def __init__(self, ports):
-        self._ports = ports
-        self._turns = itertools.cycle(ports)
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.port = self._listener.getsockname()[1]
-        threading.Thread(target=self._accept, daemon=True).start()
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
-
-    def _accept(self):
-        with suppress(OSError):
-            while True:
-                client, _ = self._listener.accept()
-                for port in itertools.islice(self._turns, len(self._ports)):
-                    with suppress(ConnectionRefusedError):
-                        replica = socket.create_connection(("127.0.0.1", port))
-                        for ends in ((client, replica), (replica, client)):
-                            threading.Thread(target=_pump, args=ends, daemon=True).start()
-                        break
-                else:
-                    client.close()
-
-
-def _pump(source, sink):
-    with suppress(OSError):
-        source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        while data := source.recv(1 << 20):
-            sink.sendall(data)
-    with suppress(OSError):
-        sink.shutdown(socket.SHUT_RDWR)
-    source.close()

@@ -14,7 +14,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import outboard
 from outboard.pytorch import SGD, layers
 from outboard.v1 import lease_pb2
-from tests.network import Balancer, free_port, issue_certificate
+from tests.faults.relay import Relay
+from tests.network import free_port, issue_certificate
 from tests.support import Raw, eventually, fails, refused, shared
 
 
@@ -23,9 +24,8 @@ def replicas(serve, worker, count, *flags):
         address = f"127.0.0.1:{port}"
         return serve(worker, "--listen", address, "--advertise", address, *flags, token="sesame")
 
-    ports = [free_port() for _ in range(count)]
     with ThreadPoolExecutor(count) as threads:
-        return list(threads.map(start, ports)), ports
+        return list(threads.map(start, [free_port() for _ in range(count)]))
 
 
 def health(address, service=""):
@@ -42,9 +42,9 @@ def test_leases_spread_and_stay_and_published_models_balance_under_tls(serve, tm
     (models := tmp_path / "models").mkdir()
     shutil.copy(shared("tflite/models/hello_world_float.tflite"), models / "sine.tflite")
     flags = ("--tls-cert", cert, "--tls-key", key, "--models", models, "--max-leases", 2)
-    workers, ports = replicas(serve, "tflite", 3, *flags)
+    workers = replicas(serve, "tflite", 3, *flags)
     access = {"token": "sesame", "tls": outboard.Tls(ca=cert)}
-    with Balancer(ports) as balancer, ExitStack() as stack:
+    with Relay(*(each.address for each in workers)) as balancer, ExitStack() as stack:
         first = outboard.connect(tflite=f"localhost:{balancer.port}", **access)
         clients = [stack.enter_context(first.new_client()) for _ in range(6)]
         tensors = [client.tflite.tensor([number]) for number, client in enumerate(clients)]
@@ -68,8 +68,8 @@ def test_leases_spread_and_stay_and_published_models_balance_under_tls(serve, tm
 
 
 def test_a_name_with_several_addresses_spreads_leases_too(serve):
-    workers, ports = replicas(serve, "tflite", 2)
-    name = "ipv4:" + ",".join(f"127.0.0.1:{port}" for port in ports)
+    workers = replicas(serve, "tflite", 2)
+    name = "ipv4:" + ",".join(each.address for each in workers)
     homes = set()
     for _ in range(40):
         with outboard.connect(tflite=name, token="sesame") as ob:
@@ -133,11 +133,11 @@ def test_a_training_run_moves_off_a_draining_replica_with_identical_weights(serv
     undisturbed, optimizer = begin(ob)
     train(optimizer, batches)
 
-    workers, ports = replicas(serve, "pytorch", 2, "--drain-seconds", 20)
+    workers = replicas(serve, "pytorch", 2, "--drain-seconds", 20)
     warned = threading.Event()
     options = outboard.Options(on_drain=lambda *_: warned.set())
-    with Balancer(ports) as balancer:
-        address = f"127.0.0.1:{balancer.port}"
+    with Relay(*(each.address for each in workers)) as balancer:
+        address = balancer.address
         with outboard.connect(pytorch=address, token="sesame", options=options) as before:
             _, optimizer = begin(before)
             train(optimizer, batches[:3])

@@ -1,8 +1,5 @@
 import os
 import signal
-import socket
-import threading
-from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -10,6 +7,7 @@ import pytest
 import outboard
 from outboard.v1 import batch_pb2, handle_pb2, lease_pb2, tensor_pb2, worker_pb2
 from outboard_workers.core.front.replies import REMEMBERED_BYTES, REMEMBERED_CALLS
+from tests.faults.relay import Relay
 from tests.support import refused
 
 CREATE = tensor_pb2.CreateTensorRequest(copy_of={"numbers": [1]})
@@ -19,56 +17,10 @@ def live_handles(raw):
     return raw.call(handle_pb2.GetMemoryStatsRequest()).stats.live_handles
 
 
-class LossyRelay:
-    """Passes requests on, and cuts the connection in place of a reply when told to."""
-
-    def __init__(self, target):
-        self._target = target.removeprefix("unix:")
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
-        self.armed = False
-        self.lost = 0
-        threading.Thread(target=self._accept, daemon=True).start()
-
-    def close(self):
-        self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
-
-    def _accept(self):
-        with suppress(OSError):
-            while True:
-                client, _ = self._listener.accept()
-                worker = socket.socket(socket.AF_UNIX)
-                worker.connect(self._target)
-                for ends in ((client, worker, False), (worker, client, True)):
-                    threading.Thread(target=self._pump, args=ends, daemon=True).start()
-
-    def _pump(self, source, sink, replies):
-        with source, suppress(OSError):
-            while data := source.recv(1 << 20):
-                if replies and self.armed and _holds_a_message(data):
-                    self.armed = False
-                    self.lost += 1
-                    break
-                sink.sendall(data)
-        with suppress(OSError):
-            sink.shutdown(socket.SHUT_RDWR)
-
-
-def _holds_a_message(frames):
-    """Whether these HTTP/2 frames include DATA, and are not only settings and pings."""
-    while len(frames) >= 9:
-        if frames[3] == 0:
-            return True
-        frames = frames[9 + int.from_bytes(frames[:3]) :]
-    return False
-
-
 @pytest.fixture
 def relay(workers):
-    relay = LossyRelay(workers.addresses["caffe"])
-    yield relay
-    relay.close()
+    with Relay(workers.addresses["caffe"]) as relay:
+        yield relay
 
 
 @pytest.mark.parametrize("size", [1, 5 << 20], ids=["inline", "chunked"])
@@ -77,11 +29,11 @@ def test_lost_replies_apply_nothing_twice(relay, size):
         ob.caffe.info()
         tensors = []
         for n in range(8):
-            relay.armed = True
+            relay.lose_reply()
             tensors.append(ob.caffe.tensor(np.full(size, n, np.uint8)))
-        relay.armed = True
+        relay.lose_reply()
         assert [tensor.numpy()[-1] for tensor in tensors] == list(range(8))
-        assert relay.lost == 9
+        assert relay.faults == 9
         assert ob.caffe.memory().live_handles == 8
 
 

@@ -41,15 +41,3 @@ def render(values, *flags, **options):
 def only(worker, **values):
     """Values for the chart that enable one worker."""
     return {"defaults": {"enabled": False}, "workers": {worker: {"enabled": True, **values}}}
-
-
-def make_certificate(folder, *names):
-    """A certificate that is its own authority, and its key."""
-    certificate, key = folder / "tls.crt", folder / "tls.key"
-    run(
-        *("openssl", "req", "-x509", "-nodes", "-subj", "/CN=test", "-out", certificate),
-        *("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-keyout", key),
-        *("-addext", "subjectAltName=" + ",".join(f"DNS:{name}" for name in names)),
-    )
-    key.chmod(0o644)
-    return certificate, key

@@ -12,7 +12,8 @@ from packaging.utils import canonicalize_name
 
 import outboard
 from outboard import wire
-from tests.deploy.programs import WORKERS, make_certificate, run
+from tests.deploy.programs import WORKERS, run
+from tests.network import issue_certificate
 from tests.support import ROOT, eventually
 
 FRAMEWORKS = {
@@ -113,7 +114,8 @@ def test_large_tensors_need_no_room_in_dev_shm(start):
 
 
 def test_the_health_check_works_with_mutual_tls_and_fails_while_draining(start, tmp_path):
-    certificate, _ = make_certificate(tmp_path, "worker.test")
+    certificate, key = issue_certificate(tmp_path, "tls", "worker.test")
+    key.chmod(0o644)
     tmp_path.chmod(0o755)
     tls = ("--tls-cert=/tls/tls.crt", "--tls-key=/tls/tls.key", "--tls-client-ca=/tls/tls.crt")
     secured = start("caffe", "--token=t", *tls, volumes=[f"{certificate.parent}:/tls:ro"])

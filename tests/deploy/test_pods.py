@@ -9,7 +9,8 @@ import pytest
 
 import outboard
 from tests.deploy.node import Proxy
-from tests.deploy.programs import make_certificate, only
+from tests.deploy.programs import only
+from tests.network import issue_certificate
 from tests.support import eventually, fails
 from tests.tflite.corpus import model_path
 
@@ -21,7 +22,7 @@ def deploy(cluster, node, tmp_path):
     """Starts the replicas with a certificate for one name. Returns what opens a client of it."""
 
     def deploy(name, replicas=3, outside=False, auth=None, **values):
-        certificate, key = make_certificate(tmp_path, name)
+        certificate, key = issue_certificate(tmp_path, "tls", name)
         files = {"tls.crt": certificate, "tls.key": key, "ca.crt": certificate}
         cluster.create("Secret", "tls", stringData={n: p.read_text() for n, p in files.items()})
         tls = {"secretName": "tls", "requireClientCertificate": True}

@@ -3,8 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from outboard.wire import WORKERS
+from tests.faults.relay import Relay
 from tests.languages.puppet import LANGUAGES, Puppet
-from tests.languages.relay import Relay
 from tests.support import Served
 
 TOKEN = "sesame"

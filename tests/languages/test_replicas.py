@@ -6,17 +6,13 @@ import pytest
 
 from outboard.pytorch.v1 import pytorch_pb2
 from outboard.v1 import publish_pb2, tensor_pb2, worker_pb2
+from tests.faults.relay import Relay
 from tests.languages.conftest import TOKEN
 from tests.languages.messages import SMALL, by_value, linear_model
 from tests.languages.puppet import fails
-from tests.network import Balancer
 from tests.support import Served, eventually
 
 STATUS = worker_pb2.GetStatusRequest()
-
-
-def port(worker):
-    return int(worker.address.rpartition(":")[2])
 
 
 def instance(worker):
@@ -35,9 +31,9 @@ def single():
 
 def test_a_full_replica_is_passed_over_a_bounded_number_of_times(puppet, served, single, relay_to):
     free, relay = served["tflite"], relay_to(single)
-    with single.connect() as ob, Balancer([port(single), port(single), port(free)]) as balancer:
+    with single.connect() as ob, Relay(single.address, single.address, free.address) as balancer:
         ob.tflite.info()
-        assert puppet.open(f"127.0.0.1:{balancer.port}").call(STATUS).instance == instance(free)
+        assert puppet.open(balancer.address).call(STATUS).instance == instance(free)
         with fails("TOO_MANY_LEASES"):
             puppet.open(relay.address)
     assert relay.connections == 20
@@ -49,8 +45,8 @@ def test_a_forwarded_port_works_when_the_advertised_name_is_the_clusters_own(pup
 
 def test_a_drain_is_told_once_and_the_next_lease_goes_elsewhere(puppet, served, serve):
     leaving, staying = serve("tflite", "--drain-seconds", 100, token=TOKEN), served["tflite"]
-    with Balancer([port(leaving), port(leaving), port(staying)]) as balancer:
-        held = puppet.open(f"127.0.0.1:{balancer.port}", ttl=3000).hold("upload", SMALL)
+    with Relay(leaving.address, leaving.address, staying.address) as balancer:
+        held = puppet.open(balancer.address, ttl=3000).hold("upload", SMALL)
         assert puppet.do("drains") == []
         leaving.process.send_signal(signal.SIGTERM)
         (left,) = eventually(lambda: puppet.do("drains"))
@@ -66,8 +62,8 @@ def test_a_drain_is_told_once_and_the_next_lease_goes_elsewhere(puppet, served, 
 
 def test_calls_with_no_lease_reach_every_replica(puppet, served, single):
     replicas = [served["tflite"], single]
-    with Balancer([port(each) for each in replicas]) as balancer:
-        puppet.connect(f"127.0.0.1:{balancer.port}")
+    with Relay(*(each.address for each in replicas)) as balancer:
+        puppet.connect(balancer.address)
         reached = {puppet.call(STATUS, "unleased").instance for _ in range(8)}
     assert reached == {instance(each) for each in replicas}
 

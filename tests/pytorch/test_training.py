@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import outboard
 from outboard.pytorch import LBFGS, SGD, Adam, Loss, layers, schedulers
-from tests.core.test_retries import LossyRelay
+from tests.faults.relay import Relay
 from tests.pytorch.conftest import assert_same_weights, exported, images, seed_both, step_in_process
 from tests.support import cli, fails, lacking
 
@@ -107,21 +107,23 @@ def test_the_parts_equal_the_whole(ob, bundle, twin, gradient_from):
 
 
 def test_a_stream_equals_the_loop_whatever_replies_are_lost(workers, bundle, twin):
-    relay = LossyRelay(workers.addresses["pytorch"])
-    with outboard.connect(pytorch=relay.address) as ob:
+    with (
+        Relay(workers.addresses["pytorch"]) as relay,
+        outboard.connect(pytorch=relay.address) as ob,
+    ):
         model, remote, direct = pair(ob, bundle, twin)
         batches = [images(seed=step) for step in range(40)]
 
         def lose_some(result):
-            relay.armed = result.steps % 8 == 1
+            if result.steps % 8 == 1:
+                relay.lose_reply()
 
         losses = remote.train_stream(batches, on_step=lose_some, **CE)
-        relay.armed = True
+        relay.lose_reply()
         losses.append(remote.train_step(*batches[0], **CE).loss)
-        assert relay.lost > 1
+        assert relay.faults > 1
         assert losses == [step_in_process(twin, direct, *batch) for batch in [*batches, batches[0]]]
         assert_same_weights(model, twin)
-    relay.close()
 
 
 def test_a_stream_takes_large_and_resident_batches_and_stops_at_a_bad_one(ob):
