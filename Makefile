@@ -28,6 +28,9 @@ test-large: install
 $(APART:%=test-%): test-%: install
 	$(PYTEST) tests/$*
 
+# These tests overload the machine, so they run one at a time.
+test-faults: PYTEST += --numprocesses 0
+
 # The same faults, load and bad input, for much longer. SEED=7 takes another path.
 soak: install
 	OUTBOARD_SOAK=1 OUTBOARD_SEED=$(SEED) $(PYTEST) --numprocesses 0 --capture no tests/faults tests/hostile

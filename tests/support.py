@@ -98,7 +98,11 @@ class Served:
             stderr=self._log,
             env={**os.environ, **({"OUTBOARD_TOKEN": token} if token else {}), **(env or {})},
         )
-        eventually(lambda: "listening on" in self.log or self.process.poll() is not None, 120)
+        try:
+            eventually(lambda: "listening on" in self.log or self.process.poll() is not None, 120)
+        except BaseException:
+            self.process.kill()
+            raise
         assert self.process.poll() is None, self.log
         self.address = self.logged(r'listening on ([^\s"]+)')
 

@@ -8,7 +8,7 @@ import numpy as np
 
 import outboard
 from outboard.pytorch import SGD, layers
-from outboard_examples import make_caffe_net
+from outboard_examples import make_caffe_net, make_tutorial
 from tests.support import shared
 
 SETTINGS = {}
@@ -128,6 +128,21 @@ def _(ob):
     shutil.copy(shared("caffe/train/lenet/net.prototxt"), "train_val.prototxt")
     proposals = np.float32([[0, 2, 2, 20, 20]])
     return {"images": images, "image": images[:1], "my_proposals": lambda scores: proposals}
+
+
+@setting("finetuning.md")
+def _(ob):
+    make_tutorial.main(Path())
+    x, y = noise(8, 3, 32, 32), labels(8) % 2
+    np.savez("data.npz", x=x, y=y)
+    return {"x": x, "y": y}
+
+
+@setting("convert.md")
+def _(ob):
+    make_caffe_net.main(Path())
+    bundle("net.bundle")
+    return {}
 
 
 @setting("tensorflow.md", "tensorflow-devices.md")

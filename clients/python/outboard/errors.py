@@ -189,7 +189,7 @@ class QuotaExceededError(OutboardError):
 
 
 class OutOfSpaceError(OutboardError):
-    """The worker's host has run out of memory or disk."""
+    """Memory or disk has run out: on the worker's host, or for a client's output."""
 
     reason, code = "OUT_OF_SPACE", StatusCode.RESOURCE_EXHAUSTED
 
