@@ -20,7 +20,7 @@ def pytorch(workers):
 @pytest.fixture
 def to_pytorch(pytorch, tmp_path):
     def load(net, blobs=(), **options):
-        net.to_onnx(path := tmp_path / "net.onnx", outputs=blobs)
+        net.to_onnx(path := tmp_path / "net.onnx", outputs=blobs, verify=False)
         model = pytorch.load(path, **options)
         path.unlink()
         return model
@@ -38,9 +38,12 @@ def blob_names(net):
     return {f"{e.name}.{index}" for e in net.layers for index in range(len(e.param_shapes))}
 
 
+def is_large(name):
+    return any(f"/{word}" in name for word in LARGE)
+
+
 @pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=[pytest.mark.large] * any(f"/{w}" in n for w in LARGE)) for n in CASES],
+    "name", [pytest.param(name, marks=[pytest.mark.large] * is_large(name)) for name in CASES]
 )
 def test_results_equal_caffes(caffe, to_pytorch, name):
     case = Case(name)
@@ -51,7 +54,8 @@ def test_results_equal_caffes(caffe, to_pytorch, name):
         if case.sampled:  # Among so many boxes, near ties decide which survive.
             detections = {t for e in net.layers if e.type == "DetectionOutput" for t in e.tops}
             blobs = [blob for blob in blobs if blob not in detections]
-        with to_pytorch(net, blobs) as model:
+        # A made-up image is larger than the recorded one, and costs a large net seconds.
+        with to_pytorch(net, blobs, samples=[given] * is_large(name)) as model:
             # That one takes only sizes that its Reshape divides, which made-up inputs miss.
             assert bool(model.verification.not_verified) == name.endswith("reshape_0_minus_1")
             outputs = model.run({spec.name: given[spec.name] for spec in model.inputs})
@@ -346,6 +350,13 @@ def test_a_blob_shared_at_two_shapes_is_one_parameter(caffe, to_pytorch):
         + layer("Scale", "", "v>b", extra=sharing)
     )
     assert [spec.name for spec in to_pytorch(made(caffe, text)).parameters] == ["a.0"]
+
+
+def test_weights_are_not_dropped_by_a_net_with_unknown_shapes(caffe, tmp_path):
+    made(caffe, IMAGES + conv("x>a")).save(tmp_path / "definition", tmp_path / "weights")
+    net = caffe.load((layer("Data", "", ">x") + conv("x>a")).encode(), tmp_path / "weights")
+    with fails("INVALID_ARGUMENT", "load it with input shapes"):
+        net.with_weights(safetensors.numpy.save({"a.1": np.ones(4, "f")}))
 
 
 def test_weights_go_back_in_part_or_not_at_all(caffe):

@@ -114,11 +114,9 @@ def _scheduler(solver: SolverParameter) -> Scheduler | None:
 
 
 def _written_out(solver: SolverParameter) -> NetParameter | None:
-    for field in filter(solver.HasField, ("train_net_param", "net_param")):
-        net: NetParameter = getattr(solver, field)
-        take_blobs(net)
-        return net
-    return None
+    net = solver.train_net_param if solver.HasField("train_net_param") else solver.net_param
+    take_blobs(net)
+    return net if net.layer else None
 
 
 def _multipliers(definition: NetParameter, asked: NetState) -> dict[str, Multipliers]:

@@ -10,7 +10,7 @@ import numpy as np
 import safetensors
 
 from outboard.caffe.v1.schema_pb2 import LayerParameter, NetParameter
-from outboard.errors import InvalidCheckpointError
+from outboard.errors import InvalidArgumentError, InvalidCheckpointError
 from outboard.wire.tensors import Array
 from outboard_workers.caffe import writing
 from outboard_workers.caffe.layers.base import Shape
@@ -37,6 +37,11 @@ def read_trained(path: Path) -> dict[str, Array]:
 
 def with_trained(net: Net, trained: Mapping[str, Array]) -> tuple[Net, list[str]]:
     """The new net, and notes on it."""
+    trained_layers = {name.rpartition(".")[0] for name in trained}
+    if shapeless := [e.name for e in net.layers if e.name in trained_layers and not e.shapes]:
+        raise InvalidArgumentError(
+            f"the net does not know the shapes of layer {shapeless[0]!r}; load it with input shapes"
+        )
     names = [param.name for param in net.params]
     if (unknown := sorted(trained.keys() - names)) or not trained:
         raise InvalidCheckpointError(

@@ -11,13 +11,11 @@ from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.handles import Held
 from outboard_workers.core.runtime.servable import Servable, only_file
-from outboard_workers.interchange.reading import holds_onnx
 from outboard_workers.pytorch import SPEC, loading, private
 from outboard_workers.pytorch.arrays import to_numpy, to_torch
 from outboard_workers.pytorch.devices import CPU, find_device
 from outboard_workers.pytorch.graphs import Graph
 from outboard_workers.pytorch.model import Model
-from outboard_workers.pytorch.onnx.imported import Imported, prepare
 
 _TRAIN_ONLY = (
     "the model has train mode built in, so its answers would be random or depend on other "
@@ -47,7 +45,9 @@ def open_model(folder: Path, device: str, threads: int) -> Servable:
         torch.set_num_threads(threads)
     place = find_device(device)
     file = only_file(folder, SPEC.model_suffixes)
-    if holds_onnx(file):
+    if loading.holds_onnx(file):
+        from outboard_workers.pytorch.onnx.imported import Imported, prepare
+
         prepared = prepare(file, OnnxOptions(), make_room=lambda _: None, folder=folder)
         graphs: dict[bool, Graph] = {False: Imported(prepared.graph, place)}
     else:

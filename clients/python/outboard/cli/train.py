@@ -1,7 +1,9 @@
 """``outboard train``."""
 
 import json
+import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,9 +15,9 @@ from outboard import pytorch
 from outboard.cli import data, display
 from outboard.cli.connecting import client_for
 from outboard.cli.paths import EXISTING_FILE, NEW_FILE
-from outboard.errors import InvalidArgumentError
+from outboard.errors import InvalidArgumentError, UnsupportedError
 from outboard.pytorch._options import OPTIMIZERS
-from outboard.pytorch.v1.training_pb2 import FitResponse, Metrics
+from outboard.pytorch.v1.training_pb2 import FitResponse, Metrics, Recipe
 from outboard.wire.tensors import Array, dtype_named, numpy_dtype
 
 _TARGET_NAMES = ("y", "target", "targets", "labels", "label", "arr_1")
@@ -42,8 +44,7 @@ def _setting(text: str) -> tuple[str, Any]:
     "--optimizer",
     "kind",
     type=click.Choice(list(OPTIMIZERS), case_sensitive=False),
-    default="adamw",
-    show_default=True,
+    help="Default: adamw.",
 )
 @click.option("--lr", type=float, help="Default: the optimizer's.")
 @click.option(
@@ -54,39 +55,75 @@ def _setting(text: str) -> tuple[str, Any]:
     metavar="NAME=VALUE",
     help="Another option of the optimizer.",
 )
+@click.option(
+    "--solver",
+    type=EXISTING_FILE,
+    help="A Caffe solver, in place of --optimizer. It brings its schedule.",
+)
+@click.option(
+    "--net", type=EXISTING_FILE, help="The prototxt with the solver's lr_mult and decay_mult."
+)
+@click.option("--logits", is_flag=True, help="ONNX: take the final Softmax off.")
+@click.option("--classes", type=click.IntRange(min=1), help="ONNX: replace the last layer.")
+@click.option("--outputs", multiple=True, metavar="VALUE", help="ONNX: end the model here.")
+@click.option("--no-verify", is_flag=True, help="ONNX: do not compare with onnxruntime.")
 @click.option("--epochs", type=click.IntRange(min=1), default=1, show_default=True)
 @click.option("--batch-size", type=click.IntRange(min=1), default=32, show_default=True)
 @click.option("--validation", type=EXISTING_FILE, help="A second .npz, evaluated after each epoch.")
 @click.option("--freeze", multiple=True, metavar="PATTERN", help="Parameters not to train.")
+@click.option("--only", multiple=True, metavar="PATTERN", help="The only parameters to train.")
 @click.option("--device", default="cpu", show_default=True, help="cpu, cuda:N or auto.")
 @click.option("--seed", type=click.IntRange(min=0))
 @click.option(
     "--checkpoint", type=NEW_FILE, help="Written after each epoch, and resumed from if it exists."
 )
-@click.option("-o", "--output", type=NEW_FILE, help="Save the weights as safetensors.")
+@click.option(
+    "-o",
+    "--output",
+    "saved",
+    type=NEW_FILE,
+    multiple=True,
+    help="Save the weights as safetensors, or the model if the name ends in .onnx.",
+)
 @display.json_option
 def train(model_file: Path, data_file: Path, **given: Any) -> None:
-    """Train a PyTorch model on the arrays of a .npz file, named after the model's inputs."""
-    try:
-        settings = {"lr": given["lr"], **dict(given["settings"])}
-        options = OPTIMIZERS[given["kind"]](**settings)
-    except TypeError as error:
-        raise click.BadParameter(str(error), param_hint="--set") from None
-    checkpoint, output, batch_size = given["checkpoint"], given["output"], given["batch_size"]
-    for path in filter(None, (checkpoint, output)):
+    """Train a PyTorch or ONNX model on the arrays of a .npz file, named after its inputs."""
+    checkpoint, saved, batch_size = given["checkpoint"], given["saved"], given["batch_size"]
+    for path in filter(None, (checkpoint, *saved)):
         if not path.resolve().parent.is_dir():  # Better now than after the training.
             raise InvalidArgumentError(f"cannot write {path}: its folder does not exist")
+    options, recipe = _optimizer_settings(given)
 
     with client_for("pytorch") as client, display.working("Loading") as show:
         worker = client.pytorch
         if given["seed"] is not None:
             worker.seed(given["seed"])
-        model = worker.load(model_file, device=given["device"], frozen=given["freeze"])
+        model = worker.load(
+            model_file,
+            device=given["device"],
+            frozen=given["freeze"],
+            outputs=given["outputs"],
+            logits=given["logits"],
+            classes=given["classes"],
+            verify=not given["no_verify"],
+        )
+        if model.verification and model.verification.not_verified and not given["no_verify"]:
+            display.warn(f"the model was not verified: {model.verification.not_verified}")
         upload = partial(_upload, worker, model, given["target"])
         inputs, target = examples = upload(data_file)
         validation = upload(given["validation"]) if given["validation"] else None
         loss = _loss_for(given["loss"], target)
-        optimizer = worker.optimizer(model, options)
+        if (
+            loss == "cross_entropy"
+            and model.outputs
+            and model.outputs[0].name in model.probabilities
+        ):
+            raise InvalidArgumentError(
+                "the model ends in a Softmax, and cross_entropy would apply another; pass --logits"
+            )
+        if any(map(_is_onnx, saved)) and "eval" not in model.modes:
+            raise UnsupportedError("the model has only train mode, so it cannot be saved as ONNX")
+        optimizer = worker.optimizer(model, options, recipe=recipe, only=given["only"])
         if checkpoint and checkpoint.exists():
             optimizer.load_checkpoint(checkpoint)
         count = next(iter(inputs.values())).shape[0]
@@ -105,8 +142,13 @@ def train(model_file: Path, data_file: Path, **given: Any) -> None:
             history.append({"epoch": epoch, "loss": result.loss, "validation": measured})
             if checkpoint:
                 optimizer.save_checkpoint(checkpoint)
-        if output:
-            model.save_weights(output)
+        for path in sorted(saved, key=_is_onnx):  # The weights first, since an export can fail.
+            if _is_onnx(path):
+                show(description="Exporting", total=None)
+                sample = {name: _first_rows(rows, batch_size) for name, rows in inputs.items()}
+                model.to_onnx(path, samples=[sample], verify=not given["no_verify"])
+            else:
+                model.save_weights(path)
         show(description="Evaluating", total=None)
         final = _metrics(model.evaluate(*validation or examples, loss=loss, batch_size=batch_size))
     if given["as_json"]:
@@ -115,8 +157,36 @@ def train(model_file: Path, data_file: Path, **given: Any) -> None:
     rows = ((e["epoch"], f"{e['loss']:.4f}", _summary(e["validation"])) for e in history)
     display.table(("Epoch", "Training loss", "Validation" if validation else ""), rows)
     display.say(f"On the {'validation' if validation else 'training'} data: {_summary(final)}")
-    if not (output or checkpoint):
+    if not (saved or checkpoint):
         display.warn("the trained weights were not saved; pass -o or --checkpoint")
+
+
+def _optimizer_settings(given: Mapping[str, Any]) -> tuple[pytorch.OptimizerOptions, Recipe | None]:
+    if given["solver"] and given["kind"]:
+        raise click.UsageError("--solver picks the optimizer, so leave out --optimizer")
+    if given["net"] and not given["solver"]:
+        raise click.UsageError("--net is for the multipliers of a --solver")
+    options, recipe = OPTIMIZERS[given["kind"] or "adamw"](), None
+    if given["solver"]:
+        with client_for("caffe") as client:
+            solver = client.caffe.solver(given["solver"], given["net"])
+        options, recipe = solver.options, solver.recipe
+        for note in solver.notes:
+            display.warn(note)
+    rate = {} if given["lr"] is None else {"lr": given["lr"]}
+    try:
+        return replace(options, **rate | dict(given["settings"])), recipe
+    except TypeError as error:
+        raise click.BadParameter(str(error), param_hint="--set") from None
+
+
+def _is_onnx(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx"
+
+
+def _first_rows(rows: Any, count: int) -> Any:
+    shape = (min(count, rows.shape[0]), *rows.shape[1:])
+    return rows.view(0, math.prod(shape), shape)
 
 
 def _upload(

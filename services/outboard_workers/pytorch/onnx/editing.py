@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx
@@ -16,6 +17,13 @@ from outboard_workers.interchange.graph import Graph, Node, reads
 from outboard_workers.interchange.reference import Reference
 from outboard_workers.pytorch.onnx.roles import CAFFE_BLOB, STATISTICS
 
+#: Where these ops take the shape of their result.
+SHAPE_INPUTS = {"Reshape": 1, "Resize": 3}
+_SHAPE_BUILDING = (
+    *("Add", "Cast", "Concat", "Div", "Gather", "Identity", "Mul", "Reshape", "Slice", "Squeeze"),
+    *("Sub", "Unsqueeze"),
+)
+_RESIZE_TAKES_AXES = 18
 #: For the free axes of the sample on which a free batch size is tried.
 _TRIAL_SIZE = 224
 _MAX_TRIAL_ELEMENTS = 1 << 26
@@ -38,16 +46,19 @@ class Draft:
         at: int,
         inputs: Sequence[str] | None = None,
         outputs: Sequence[str] | None = None,
-        without: str = "",
+        **attributes: Any,
     ) -> None:
-        """``without`` names an attribute."""
+        """An attribute of None is removed."""
         old = self.nodes[at].proto
         new = onnx.NodeProto(
             name=old.name,
             op_type=old.op_type,
             input=old.input if inputs is None else inputs,
             output=old.output if outputs is None else outputs,
-            attribute=[each for each in old.attribute if each.name != without],
+            attribute=[each for each in old.attribute if each.name not in attributes],
+        )
+        new.attribute.extend(
+            onnx.helper.make_attribute(*each) for each in attributes.items() if each[1] is not None
         )
         self.nodes[at] = Node.of(new, self._graph.opset)
 
@@ -89,7 +100,7 @@ def in_eval_form(graph: Graph) -> Graph:
         if node.op == "Dropout" and node.inputs[2:]:
             draft.rewrite(at, node.inputs[:2])
         elif node.op == "BatchNormalization" and not any(draft.uses[n] for n in node.outputs[1:]):
-            draft.rewrite(at, outputs=node.outputs[:1], without="training_mode")
+            draft.rewrite(at, outputs=node.outputs[:1], training_mode=None)
     return draft.finish()
 
 
@@ -114,6 +125,23 @@ def untied(graph: Graph) -> Graph:
     return draft.finish()
 
 
+def with_stored_shapes(graph: Graph) -> Graph:
+    """Each shape that is computed from constants alone becomes one, so that it can be changed."""
+    known = {name for name, array in graph.arrays.items() if array.dtype.kind == "i"}
+    wanted: list[str] = []
+    for node in graph.nodes:
+        if node.op in _SHAPE_BUILDING and known.issuperset(filter(None, node.inputs)):
+            known.update(node.outputs)
+        elif node.op in ("Concat", *SHAPE_INPUTS):
+            wanted += [name for name in node.inputs if name in known and name not in graph.arrays]
+    if not wanted:
+        return graph
+    draft, shapes = Draft(graph), Reference(graph.cut(wanted)).run({})
+    draft.arrays.update(shapes)
+    draft.literals.update(shapes)
+    return draft.finish()
+
+
 def with_free_batch(graph: Graph) -> Graph:
     """A graph that takes any batch size, if a trial shows that it then treats each item alike."""
     specs = graph.input_specs
@@ -126,11 +154,7 @@ def with_free_batch(graph: Graph) -> Graph:
     for at, node in enumerate(graph.nodes):
         if not batched.isdisjoint(node.inputs):
             batched.update(node.outputs)
-            shape = graph.arrays.get(node.inputs[1]) if node.op == "Reshape" else None
-            if shape is not None and shape.ndim == 1 and shape.size and shape[0] > 0:
-                # -1 takes what is left. Where that is spoken for, 0 keeps the input's size.
-                draft.put(at, 1, np.array([0 if -1 in shape else -1, *shape[1:]], shape.dtype))
-                draft.rewrite(at, without="allowzero")
+            _free_first_size(draft, at, graph.opset)
     shapes = [(batch + 1, *filled(spec, others=_TRIAL_SIZE)[1:]) for spec in specs]
     if sum(np.prod(shape, dtype=float) for shape in shapes) > _MAX_TRIAL_ELEMENTS:
         return graph
@@ -143,6 +167,22 @@ def with_free_batch(graph: Graph) -> Graph:
         ):
             return freed
     return graph
+
+
+def _free_first_size(draft: Draft, at: int, opset: int) -> None:
+    """If the node has a stored shape."""
+    node = draft.nodes[at]
+    position = SHAPE_INPUTS.get(node.op, len(node.inputs))
+    shape = draft.arrays.get(node.inputs[position]) if node.inputs[position:] else None
+    if shape is None or shape.ndim != 1 or not shape.size or shape[0] < 1:
+        return
+    if node.op == "Reshape":
+        # -1 takes what is left. Where that is spoken for, 0 keeps the input's size.
+        draft.put(at, position, np.array([0 if -1 in shape else -1, *shape[1:]], shape.dtype))
+        draft.rewrite(at, allowzero=None)
+    elif opset >= _RESIZE_TAKES_AXES and "axes" not in node.attributes:
+        draft.put(at, position, shape[1:])
+        draft.rewrite(at, axes=list(range(1, len(shape))))
 
 
 def _with_free_axes(

@@ -124,7 +124,7 @@ def _export_script(
             operator_export_type=torch.onnx.OperatorExportTypes.ONNX_FALLTHROUGH,
         )
     nodes = onnx.ModelProto.FromString(path.read_bytes()).graph.node
-    _refuse([f"{node.domain}::{node.op_type}" for node in _foreign(nodes)])
+    _refuse([f"{node.domain.rpartition('.')[2]}::{node.op_type}" for node in _foreign(nodes)])
 
 
 def _foreign(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:

@@ -10,7 +10,7 @@ from outboard.errors import InvalidArgumentError
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.inputs import listing
 from outboard_workers.interchange.graph import Graph, Node
-from outboard_workers.pytorch.onnx.editing import Draft
+from outboard_workers.pytorch.onnx.editing import SHAPE_INPUTS, Draft
 
 #: Of a new layer's weights. It is what Caffe's fine-tuning nets use.
 _DEVIATION = 0.01
@@ -29,8 +29,6 @@ _NEUTRAL: dict[str, tuple[float, ...]] = {
     **dict.fromkeys(("Clip", "LeakyRelu", "Relu", "Sigmoid", "Tanh", "ReduceMean"), ()),
     **dict.fromkeys(("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool"), ()),
 }
-#: Where these take the shape of their result.
-_SHAPE_INPUTS = {"Reshape": 1, "Resize": 3}
 
 
 def probabilities(graph: Graph) -> list[str]:
@@ -85,7 +83,7 @@ def with_classes(
         numbers = {2: 0.0} if node is layer else dict(enumerate(_NEUTRAL.get(node.op, ())))
         for position, name in enumerate(node.inputs):
             array = draft.arrays.get(name)
-            if position == _SHAPE_INPUTS.get(node.op) and name:
+            if position == SHAPE_INPUTS.get(node.op) and name:
                 _recount(draft, at, position, old, classes)
             elif position in numbers and array is not None and array.ndim and array.size == old:
                 shape = _resized(array, array.shape.index(old), classes)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,10 @@ import torch
 
 from outboard.errors import InvalidArgumentError, InvalidModelError
 from outboard.pytorch.v1.pytorch_pb2 import OnnxOptions
+from outboard.v1.verification_pb2 import Verification
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.core.runtime.verification import Values
+from outboard_workers.core.runtime.verification import Values, Verifier
 from outboard_workers.interchange import reading
 from outboard_workers.interchange.graph import Graph as OnnxGraph
 from outboard_workers.interchange.reference import Reference
@@ -39,7 +41,7 @@ def prepare(
     with failing_as(InvalidModelError, "this ONNX model is not valid"):
         graph = editing.in_eval_form(graph)
         require_translations(graph)
-        graph = editing.untied(graph)
+        graph = editing.with_stored_shapes(editing.untied(graph))
         make_room(sum(array.nbytes for array in graph.arrays.values()))
         if options.logits:
             graph = heads.with_logits(graph)
@@ -78,6 +80,10 @@ class Imported(Graph):
         """With its present weights."""
         weights = {name: to_numpy(value) for name, value in self.module.state_dict().items()}
         return replace(self._graph, arrays={**self._graph.arrays, **weights})
+
+    def verify(self, verifier: Verifier) -> Verification:
+        ours = partial(self.infer, device=self._device)
+        return verifier.check(Reference(self.as_onnx()).run, ours, self.layers)
 
     def layers(self, sample: Values) -> Iterator[tuple[str, Array, Array]]:
         """Each node's name, its value in onnxruntime, and its value here."""

@@ -108,8 +108,10 @@ class _Step:
         self._inputs: list[tuple[str, Any]] = []
         for position, name in enumerate(node.inputs):
             reader = op.settings.get(position) if name else None
-            is_fixed = reader and name in constants
-            self._inputs.append(("", reader(constants[name])) if is_fixed else (name, reader))
+            if reader and name in constants:
+                self._inputs.append(("", reader(constants[name])))
+            else:
+                self._inputs.append((name, reader))
 
     def __call__(self, values: Values, training: bool) -> Values:
         keywords: dict[str, Any] = {"training": training} if self._has_modes else {}

@@ -1,6 +1,5 @@
 """PyTorchService."""
 
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,22 +11,18 @@ from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.operations import failing_as, operation
 from outboard_workers.core.runtime.residents import StoredFile
 from outboard_workers.core.runtime.verification import Verifier
-from outboard_workers.interchange.reading import holds_onnx
-from outboard_workers.interchange.reference import Reference
 from outboard_workers.pytorch import checkpoint, layers, loading, weights
 from outboard_workers.pytorch.arrays import code_of, to_numpy
 from outboard_workers.pytorch.devices import find_device
 from outboard_workers.pytorch.model import Model
 from outboard_workers.pytorch.modes import STACK
-from outboard_workers.pytorch.onnx import exporting
-from outboard_workers.pytorch.onnx.imported import Imported, prepare
 from outboard_workers.pytorch.resident import keep, operand
 
 
 @operation
 def load_model(request: pb.LoadModelRequest, context: Context) -> pb.LoadModelResponse:
     device, autocast = find_device(request.options.device), bool(request.options.autocast)
-    if holds_onnx(path := context.file(request.file)):
+    if loading.holds_onnx(path := context.file(request.file)):
         return _load_onnx(path, device, request, context)
     graphs = loading.load(path, device, autocast, context.handles.make_room)
     if request.onnx.ByteSize() or request.verify.ByteSize():
@@ -40,13 +35,14 @@ def load_model(request: pb.LoadModelRequest, context: Context) -> pb.LoadModelRe
 def _load_onnx(
     path: Path, device: torch.device, request: pb.LoadModelRequest, context: Context
 ) -> pb.LoadModelResponse:
-    prepared = prepare(path, request.onnx, context.handles.make_room)
+    from outboard_workers.pytorch.onnx import imported
+
+    prepared = imported.prepare(path, request.onnx, context.handles.make_room)
     verifier = Verifier(request.verify, prepared.graph.input_specs, context)
-    graph = Imported(prepared.graph, device)
+    graph = imported.Imported(prepared.graph, device)
     model = Model({True: graph, False: graph}, device, request.options)
-    source, converted = Reference(prepared.graph).run, partial(graph.infer, device=device)
     return pb.LoadModelResponse(
-        verification=verifier.check(source, converted, graph.layers),
+        verification=graph.verify(verifier),
         new_parameters=[name for name in prepared.new if name in model.parameters],
         info=_register(model, context),
     )
@@ -122,6 +118,8 @@ def export_weights(request: pb.ExportWeightsRequest, context: Context) -> pb.Exp
 
 @operation
 def export_to_onnx(request: pb.ExportToOnnxRequest, context: Context) -> pb.ExportToOnnxResponse:
+    from outboard_workers.pytorch.onnx import exporting
+
     model = context.handles.get(request.model, Model)
     if not model.eval_graph:
         raise UnsupportedError(

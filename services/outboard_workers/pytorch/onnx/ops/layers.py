@@ -20,10 +20,11 @@ def gemm(
     transA: int,  # noqa: N803
     transB: int,  # noqa: N803
 ) -> Tensor:
-    a, b = a.T if transA else a, b.T if transB else b
-    if c is not None:
+    a, b = a.mT if transA else a, b.mT if transB else b
+    if c is not None and a.ndim == 2:
         return torch.addmm(c, a, b, alpha=alpha, beta=beta)
-    return a @ b if alpha == 1 else alpha * (a @ b)
+    product = a @ b if alpha == 1 else alpha * (a @ b)
+    return product if c is None else torch.add(product, c, alpha=beta)
 
 
 @op("Softmax")

@@ -73,7 +73,8 @@ def _places(placing: Placing, old: int, new: int, scale: np.float32) -> Array:
     if placing == "align_corners":
         return steps * (old - 1) / (new - 1)
     shift = (old - new / scale) / 2 if placing == "half_pixel_symmetric" else 0
-    return (steps + 0.5) / scale - 0.5 + shift
+    places: Array = (steps + 0.5) / scale - 0.5 + shift
+    return places
 
 
 def _cubic(distances: Array, a: float) -> Array:

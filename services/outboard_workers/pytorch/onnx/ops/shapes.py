@@ -134,7 +134,7 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"]) ->
 @op("SpaceToDepth")
 def space_to_depth(x: Tensor, *, blocksize: int) -> Tensor:
     y = functional.pixel_unshuffle(x, blocksize)
-    return y.unflatten(1, (-1, blocksize**2)).transpose(1, 2).flatten(1, 2)
+    return torch.unflatten(y, 1, (-1, blocksize**2)).transpose(1, 2).flatten(1, 2)
 
 
 @op("Trilu")
