@@ -28,7 +28,19 @@ from outboard_workers.tensorflow.onnx_import.fusing import fused
 from outboard_workers.tensorflow.onnx_import.values import Order, channels_last
 
 
-class Importer:
+def load(
+    path: Path, request: LoadModelRequest, options: Options, context: Context
+) -> tuple[Model, Verification]:
+    importer = _Importer(path, request, context)
+    model = Model(importer.build, options, context.handles.make_room)
+    try:
+        return model, importer.verify(model)
+    except BaseException:
+        model.close()
+        raise
+
+
+class _Importer:
     """Making one refuses all that can be seen to be wrong before any work."""
 
     def __init__(self, path: Path, request: LoadModelRequest, context: Context) -> None:

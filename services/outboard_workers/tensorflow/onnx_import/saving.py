@@ -1,10 +1,12 @@
 """Writes a translated graph as a SavedModel, with its weights as variables."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.framework.variable_pb2 import VariableDef
 
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.tensors import Array, numpy_dtype
@@ -17,6 +19,19 @@ from outboard_workers.tensorflow.onnx_import.values import Computed, Order
 from outboard_workers.tensorflow.program import CHECKPOINT
 
 
+@dataclass(frozen=True)
+class _Weight:
+    """A tf.Variable and a Saver would make four times the nodes, and every step reads them all."""
+
+    handle: Tensor
+    value: Tensor
+    array: Array
+
+    @property
+    def name(self) -> str:
+        return str(self.handle.op.name)
+
+
 def save(
     graph: Graph,
     inputs: Sequence[TensorSpec],
@@ -25,15 +40,17 @@ def save(
     check_cancelled: Callable[[], None],
 ) -> formats.Source:
     """``order_of`` gives, for its rank, the order of an input's or an output's axes."""
-    weights: list[tuple[Any, Array]] = []
+    meta_graph, weights = tf.compat.v1.MetaGraphDef(), []
 
     def store(name: str, array: Array) -> Tensor:
-        with built.name_scope(None):
-            variable = tf.compat.v1.Variable(
-                lambda: tf.zeros(array.shape, array.dtype), name=op_name(name), use_resource=True
+        dtype = tf.as_dtype(array.dtype)
+        with built.name_scope(None), built.name_scope(op_name(name)) as scope:
+            handle = tf.raw_ops.VarHandleOp(
+                dtype=dtype, shape=array.shape, shared_name=scope.rstrip("/"), name=scope
             )
-        weights.append((variable, array))
-        return variable.value()
+            value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
+        weights.append(_Weight(handle, value, array))
+        return value
 
     with tf.Graph().as_default() as built:
         fed = {
@@ -48,30 +65,50 @@ def save(
             output.name: tf.identity(result.held(order_of(result.rank)), op_name(output.name))
             for output, result in zip(graph.outputs, results, strict=True)
         }
-        variables = [variable for variable, _ in weights]
-        saver = tf.compat.v1.train.Saver(variables) if variables else None
-        meta_graph = tf.compat.v1.train.export_meta_graph(saver_def=saver and saver.saver_def)
-        _prune(
-            meta_graph, [tensor.name for tensor in (*fed.values(), *fetched.values())], variables
-        )
+        roots = [tensor.name for tensor in (*fed.values(), *fetched.values())]
+        if weights:
+            roots += _add_saver(meta_graph, weights)
+    # Translations make ops that turn out not to be needed, such as those that measure sizes.
+    whole = built.as_graph_def()
+    needed = graphs.needed(graphs.by_name(whole.node), roots)
+    meta_graph.graph_def.CopyFrom(graphs.subgraph(whole, needed))
     order = frozen.sign(meta_graph, fed, fetched)
     formats.write_graph(folder, meta_graph)
     if weights:
-        tf.raw_ops.SaveV2(
-            prefix=str(folder / CHECKPOINT),
-            tensor_names=[variable.op.name for variable in variables],
-            shape_and_slices=[""] * len(weights),
-            tensors=[to_tensor(array) for _, array in weights],
-        )
+        tensors = [to_tensor(each.array) for each in weights]
+        tf.raw_ops.SaveV2(prefix=str(folder / CHECKPOINT), tensors=tensors, **_entries(weights))
     return formats.Source("ONNX", folder, order)
 
 
-def _prune(meta_graph: Any, ports: Sequence[str], variables: Sequence[Any]) -> None:
-    """Translations make ops that turn out not to be needed, such as those that measure sizes."""
-    saver, graph = meta_graph.saver_def, meta_graph.graph_def
-    roots = [*ports, *filter(None, (saver.save_tensor_name, saver.restore_op_name))]
-    for described in (variable.to_proto() for variable in variables):
-        roots += [described.initializer_name, described.snapshot_name]
-    graph.CopyFrom(graphs.subgraph(graph, graphs.needed(graphs.by_name(graph.node), roots)))
-    for node in graph.node:
-        node.attr.pop("_output_shapes", None)
+def _add_saver(meta_graph: Any, weights: Sequence[_Weight]) -> list[str]:
+    """Returns the nodes that save and restore."""
+    saver, values = meta_graph.saver_def, [each.value for each in weights]
+    with tf.name_scope("save"):
+        prefix = tf.compat.v1.placeholder_with_default("model", [], "prefix")
+        saving = tf.raw_ops.SaveV2(prefix=prefix, tensors=values, **_entries(weights))
+        with tf.control_dependencies([saving]):
+            saver.save_tensor_name = tf.identity(prefix).name
+        dtypes = [each.dtype for each in values]
+        stored = tf.raw_ops.RestoreV2(prefix=prefix, dtypes=dtypes, **_entries(weights))
+        assignments = [
+            tf.raw_ops.AssignVariableOp(resource=weight.handle, value=value)
+            for weight, value in zip(weights, stored, strict=True)
+        ]
+        saver.restore_op_name = tf.group(assignments).name
+    saver.filename_tensor_name, saver.version = prefix.name, saver.V2
+    for weight, assignment in zip(weights, assignments, strict=True):
+        variable = VariableDef(
+            variable_name=weight.handle.name,
+            snapshot_name=weight.value.name,
+            initializer_name=assignment.name,
+            is_resource=True,
+            trainable=True,
+        )
+        for collection in ("variables", "trainable_variables"):
+            described = meta_graph.collection_def[collection].bytes_list.value
+            described.append(variable.SerializeToString())
+    return [saver.save_tensor_name, saver.restore_op_name]
+
+
+def _entries(weights: Sequence[_Weight]) -> dict[str, list[str]]:
+    return {"tensor_names": [w.name for w in weights], "shape_and_slices": [""] * len(weights)}

@@ -80,7 +80,7 @@ class Translator:
             outer = [values[name] for name in captured(node.attributes["body"])]
             return scan(node, lambda own: self.translate(body, [*own, *outer], False), given)
         if all(isinstance(each, Constant) for each in given):
-            weight = any(isinstance(each, Constant) and each.store for each in given)
+            weight = any(each.store for each in given)
             arrays = zip(node.outputs, _folded(node, inputs), strict=False)
             return [self._constant(name, array, weight) for name, array in arrays]
         return _moved_sizes(node, inputs) or _apply(node, inputs)

@@ -33,6 +33,8 @@ class Value(ABC):
     order: Order
     #: Whether it is sure to have no number below 0.
     never_negative = False
+    #: Makes the variable that holds it, if it is a weight.
+    store: Callable[[Array], Tensor] | None = None
     #: The value with the same elements, if it is a Reshape's result.
     reshaped_from: "Value | None" = None
 
@@ -150,8 +152,6 @@ class Computed(Value):
 
 
 class Constant(Value):
-    """``store`` makes its tensor, which for a weight is a variable."""
-
     def __init__(self, array: Array, store: Callable[[Array], Tensor] | None = None) -> None:
         self._array, self.store = np.asarray(array), store
         self.shape, self.order = self._array.shape, tuple(range(self._array.ndim))

@@ -3,14 +3,14 @@
 import math
 import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from outboard.errors import ExecutionError, InvalidArgumentError
+from outboard.errors import ExecutionError, InvalidArgumentError, OutboardError
 from outboard.tensorflow.v1 import tensorflow_pb2 as pb
 from outboard.v1.tensor_pb2 import Tensor, TensorSpec
 from outboard.wire import tensors
+from outboard.wire.onnx_files import is_onnx
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.inputs import check_shape, choose, match_inputs
@@ -18,37 +18,35 @@ from outboard_workers.core.runtime.inventing import filled, made_up
 from outboard_workers.core.runtime.operations import failing_as, operation
 from outboard_workers.core.runtime.residents import StoredFile
 from outboard_workers.core.runtime.verification import TOLERANCE, Verifier
-from outboard_workers.interchange.reading import holds_onnx
 from outboard_workers.tensorflow import archive, lite, placement, snapshot
 from outboard_workers.tensorflow.arrays import EagerTensor, to_numpy, to_shape, with_shapes
 from outboard_workers.tensorflow.dispatch import Job, check_same_device, dispatch, stream_of
 from outboard_workers.tensorflow.formats import Selection
 from outboard_workers.tensorflow.model import Model, Options
-from outboard_workers.tensorflow.onnx_import.importer import Importer
 from outboard_workers.tensorflow.program import EntryPoint
 from outboard_workers.tensorflow.resident import operand
 
 
 @operation
 def load_model(request: pb.LoadModelRequest, context: Context) -> pb.LoadModelResponse:
-    selection = Selection(list(request.tags), list(request.inputs), list(request.outputs))
-    options = Options(request.device, request.xla, request.clear_devices, selection)
     path, verification = context.file(request.file), None
-    with ExitStack() as unless_loaded:
-        if holds_onnx(path):
-            source = Importer(path, request, context)
-            model = Model(
-                source.build, replace(options, selection=Selection()), context.handles.make_room
-            )
-            unless_loaded.callback(model.close)
-            verification = source.verify(model)
-        elif request.input_shapes or request.channels_last or request.verify.samples:
-            raise InvalidArgumentError("only ONNX takes input_shapes, channels_last and samples")
-        else:
-            model = Model(path, options, context.handles.make_room)
-            unless_loaded.callback(model.close)
+    options = Options(request.device, request.xla, request.clear_devices)
+    with path.open("rb") as file:
+        from_onnx = is_onnx(file)
+    if from_onnx:  # Imported here, so that only a lease that reads ONNX pays for its packages.
+        from outboard_workers.tensorflow.onnx_import import importer
+
+        model, verification = importer.load(path, request, options, context)
+    elif request.input_shapes or request.channels_last or request.verify.samples:
+        raise InvalidArgumentError("only ONNX takes input_shapes, channels_last and samples")
+    else:
+        selection = Selection(list(request.tags), list(request.inputs), list(request.outputs))
+        model = Model(path, replace(options, selection=selection), context.handles.make_room)
+    try:
         handle = context.handles.add(model)
-        unless_loaded.pop_all()
+    except OutboardError:
+        model.close()
+        raise
     return pb.LoadModelResponse(
         model=handle,
         signatures=[entry.describe() for entry in model.entry_points.values()],

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from outboard_workers.interchange.graph import Node
-from outboard_workers.tensorflow.onnx_import.ops.base import combined, translates
+from outboard_workers.tensorflow.onnx_import.ops.base import combined, multiplied, translates
 from outboard_workers.tensorflow.onnx_import.sizes import Size, Tensor, is_known, larger, smaller
 from outboard_workers.tensorflow.onnx_import.values import Computed, Constant, Sizes, Value
 
@@ -32,7 +32,6 @@ _FUNCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "LessOrEqual": tf.less_equal,
     "Max": tf.maximum,
     "Min": tf.minimum,
-    "Mul": tf.multiply,
     "Or": tf.logical_or,
     "Sub": tf.subtract,
     "Sum": tf.add,
@@ -48,11 +47,13 @@ _ON_SIZES: dict[str, Callable[[Size, Size], Size]] = {
 }
 
 
-@translates(*_FUNCTIONS)
+@translates("Mul", *_FUNCTIONS)
 def arithmetic(node: Node, *operands: Value) -> Value:
     of_sizes = any(isinstance(each, Sizes) for each in operands)
     if of_sizes and node.op in _ON_SIZES and not any(isinstance(v, Computed) for v in operands):
         return reduce(partial(_on_sizes, _ON_SIZES[node.op]), operands)
+    if node.op == "Mul":
+        return multiplied(*operands)
     return reduce(partial(combined, _FUNCTIONS[node.op]), operands)
 
 

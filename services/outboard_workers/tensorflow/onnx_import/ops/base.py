@@ -82,6 +82,14 @@ def combined(function: Callable[..., Tensor], *values: Value) -> Computed:
     return Computed(result, order, measures)
 
 
+def multiplied(a: Value, b: Value) -> Computed:
+    """TFLite's converter turns a product with zeros into a constant, even of a free size."""
+    for x, factor in ((a, b), (b, a)):
+        if None in x.shape and isinstance(factor, Constant) and not factor.array.any():
+            return combined(lambda tensor, zeros: tf.zeros_like(tensor) + zeros, x, factor)
+    return combined(tf.multiply, a, b)
+
+
 def reduced(
     function: Callable[..., Tensor], x: Value, axes: Sequence[int], keepdims: bool = True
 ) -> Computed:

@@ -91,8 +91,8 @@ def _element_coordinates(x: Value, indices: Value, axis: int) -> list[Tensor]:
 
 
 def _row_coordinates(x: Value, indices: Value, batch_axes: int) -> list[Tensor]:
-    columns = enumerate(tf.unstack(tf.cast(indices.plain, tf.int32), axis=-1), batch_axes)
-    given = [_from_the_start(column, x.size(axis)) for axis, column in columns]
+    columns = (indices.plain[..., column] for column in range(indices.size(-1)))
+    given = [_from_the_start(each, x.size(axis)) for axis, each in enumerate(columns, batch_axes)]
     batch = enumerate(x.sizes(0, batch_axes))
     return [
         *(tf.zeros_like(given[0]) + counting(n, axis, indices.rank - 1) for axis, n in batch),

@@ -2,28 +2,29 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from outboard_workers.interchange.graph import Node
 from outboard_workers.tensorflow.onnx_import.ops.base import (
     combined,
+    multiplied,
     per_channel,
     reduced,
     translates,
 )
 from outboard_workers.tensorflow.onnx_import.ops.shapes import reshaped
-from outboard_workers.tensorflow.onnx_import.sizes import Tensor
-from outboard_workers.tensorflow.onnx_import.values import Value, channels_last
+from outboard_workers.tensorflow.onnx_import.values import Constant, Value, channels_last
 
 
 @translates("BatchNormalization", training_mode=[0])
 def batch_normalization(node: Node, x: Value, *parameters: Value) -> Value:
-    def normalize(x: Tensor, *parameters: Tensor) -> Tensor:
-        scale, bias, mean, variance = (tf.cast(each, x.dtype) for each in parameters)
-        gain = scale / tf.sqrt(variance + node.attributes["epsilon"])
-        return x * gain + (bias - mean * gain)
-
-    return combined(normalize, x, *(per_channel(each, x.rank) for each in parameters))
+    """Its four constants become two, which are held as its scale and its bias."""
+    scale, bias, mean, variance = (each.array.astype(float) for each in parameters)
+    gain = scale / np.sqrt(variance + node.attributes["epsilon"])
+    dtype = x.tensor.dtype.as_numpy_dtype
+    folded = zip((gain, bias - mean * gain), parameters, strict=False)
+    return _scaled(x, *(per_channel(Constant(a.astype(dtype), v.store), x.rank) for a, v in folded))
 
 
 @translates("InstanceNormalization")
@@ -96,5 +97,5 @@ def _inverse_deviation(x: Value, axes: Sequence[int], epsilon: float) -> Value:
 
 
 def _scaled(x: Value, scale: Value, bias: Value | None) -> Value:
-    y = combined(tf.multiply, x, scale)
+    y = multiplied(x, scale)
     return combined(tf.add, y, bias) if bias else y
