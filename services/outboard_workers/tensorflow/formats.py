@@ -1,8 +1,8 @@
 """Finds the model in a file or a folder. Whatever its format, it becomes a SavedModel."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,8 @@ class Source:
     folder: Path
     #: The model's own order of its inputs and outputs, which a SavedModel does not keep.
     order: Sequence[str] = ()
+    #: For each scope of nodes, the layer that it was made from, where the model knows better names.
+    layers: Mapping[str, str] = field(default_factory=dict)
 
 
 def locate(

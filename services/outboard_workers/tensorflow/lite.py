@@ -3,7 +3,7 @@
 These take a SavedModel that is trusted, because TensorFlow's converter runs its initializers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
@@ -40,14 +40,21 @@ def convert(
     return lite_files.finished(content, inputs, [port.spec.name for port in entry.outputs], samples)
 
 
-def verify(saved_model: Path, signature: str, converted: bytes, verifier: Verifier) -> Verification:
+def verify(
+    saved_model: Path,
+    signature: str,
+    converted: bytes,
+    verifier: Verifier,
+    layers: Mapping[str, str],
+) -> Verification:
+    """``layers`` has the name to report for the nodes in each scope."""
     with ExitStack() as stack:  # Neither side is opened unless it runs.
         session = cache(lambda: stack.enter_context(snapshot.opened(saved_model, signature)))
         runner = cache(lambda: lite_files.interpreter(converted).get_signature_runner(signature))
         return verifier.check(
             lambda sample: session().run(sample),
             lambda sample: runner()(**sample),
-            partial(lite_layers.side_by_side, saved_model, signature, converted),
+            partial(lite_layers.side_by_side, saved_model, signature, converted, layers),
         )
 
 

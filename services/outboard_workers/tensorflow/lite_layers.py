@@ -21,7 +21,7 @@ _CALLERS = re.compile(r"^((Stateful)?PartitionedCall(_\d+)?/)+")
 
 
 def side_by_side(
-    saved_model: Path, signature: str, converted: bytes, sample: Values
+    saved_model: Path, signature: str, converted: bytes, scopes: Mapping[str, str], sample: Values
 ) -> Iterator[tuple[str, Array, Array]]:
     """Each layer's name, and its values in TensorFlow and in TFLite, in TFLite's order."""
     lite = lite_files.interpreter(converted, delegate=False, keep=True)
@@ -50,7 +50,7 @@ def side_by_side(
         if alike := [node for node in parts if np.shape(values[node.name]) == got.shape]:
             # Of the tensors that one node was split into, the last has its value.
             layers.pop(alike[-1].name, None)
-            layers[alike[-1].name] = _CALLERS.sub("", alike[0].name), got
+            layers[alike[-1].name] = _layer_of(alike[0].name, scopes), got
     return ((layer, np.asarray(values[name]), got) for name, (layer, got) in layers.items())
 
 
@@ -84,6 +84,11 @@ def _named_in(tensor: str, nodes: Mapping[str, tuple[int, Any]]) -> list[Any]:
     """The converter puts a number after a name that it has used before."""
     names = (n if n in nodes else n.rstrip("0123456789") for n in tensor.split(";"))
     return [node for _, node in sorted({nodes[name] for name in names if name in nodes})]
+
+
+def _layer_of(node: str, scopes: Mapping[str, str]) -> str:
+    scope = max(filter(node.startswith, scopes), key=len, default="")
+    return scopes[scope] if scope else _CALLERS.sub("", node)
 
 
 def _maker(session: snapshot.Session, output: str) -> Any:

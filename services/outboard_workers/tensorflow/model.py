@@ -122,7 +122,7 @@ class Model(Held):
             source = origin(scratch)
         if source.format != "GraphDef" and (selection.inputs or selection.outputs):
             raise InvalidArgumentError("only a frozen GraphDef takes names of inputs and outputs")
-        self.format, self._folder = source.format, source.folder
+        self.format, self.layers, self._folder = source.format, source.layers, source.folder
         self._size = formats.size_of(source.folder)
         make_room(self._size)
         meta_graph = formats.read_graph(source.folder, selection.tags)

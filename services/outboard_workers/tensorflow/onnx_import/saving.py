@@ -60,11 +60,10 @@ def save(
             for spec in inputs
         }
         values = [Computed(tensor, order_of(tensor.shape.rank)) for tensor in fed.values()]
-        results = Translator(store, check_cancelled).translate(graph, values)
-        fetched = {
-            output.name: tf.identity(result.held(order_of(result.rank)), op_name(output.name))
-            for output, result in zip(graph.outputs, results, strict=True)
-        }
+        translator, fetched = Translator(store, check_cancelled), {}
+        for output, result in zip(graph.outputs, translator.translate(graph, values), strict=True):
+            with translator.scope(output.name):
+                fetched[output.name] = tf.identity(result.held(order_of(result.rank)))
         roots = [tensor.name for tensor in (*fed.values(), *fetched.values())]
         if weights:
             roots += _add_saver(meta_graph, weights)
@@ -77,7 +76,7 @@ def save(
     if weights:
         tensors = [to_tensor(each.array) for each in weights]
         tf.raw_ops.SaveV2(prefix=str(folder / CHECKPOINT), tensors=tensors, **_entries(weights))
-    return formats.Source("ONNX", folder, order)
+    return formats.Source("ONNX", folder, order, translator.layers)
 
 
 def _add_saver(meta_graph: Any, weights: Sequence[_Weight]) -> list[str]:

@@ -3,7 +3,8 @@
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -58,6 +59,14 @@ class Translator:
     store: Callable[[str, Array], Tensor]
     #: Is called before each node.
     check_cancelled: Callable[[], None]
+    #: The ONNX name that each of TensorFlow's scopes stands for.
+    layers: dict[str, str] = field(default_factory=dict)
+
+    @contextmanager
+    def scope(self, layer: str) -> Iterator[None]:
+        with tf.name_scope(op_name(layer)) as scope:
+            self.layers[scope] = layer
+            yield
 
     def translate(self, graph: Graph, inputs: Sequence[Value], weights: bool = True) -> list[Value]:
         """The graph's outputs. With ``weights``, its initializers become variables."""
@@ -67,7 +76,7 @@ class Translator:
         for node in graph.nodes:
             self.check_cancelled()
             what = f"the {node.op} node {node.name!r} cannot be translated to TensorFlow"
-            with failing_as(UnsupportedError, what), tf.name_scope(op_name(node.name)):
+            with failing_as(UnsupportedError, what), self.scope(node.name):
                 results = self._node(node, values, graph.opset)
             values.update(zip(node.outputs, results, strict=False))
         return [values[each.name] for each in graph.outputs]
