@@ -1,9 +1,14 @@
 """The Caffe corpus, by way of ONNX and a SavedModel to TFLite."""
 
 import numpy as np
+import pytest
 
 from tests.caffe.corpus import Case, make_up_weights
 from tests.tensorflow.graphs import inner_transposes
+
+
+def large_but(names, *quick):
+    return [pytest.param(n, marks=[pytest.mark.large] * (not n.endswith(quick))) for n in names]
 
 
 def exported(ob, name, path, inner_blobs=False):

@@ -1,19 +1,11 @@
-"""Caffe's nets in TensorFlow and in float TFLite, against what real Caffe gave."""
+"""Published Caffe nets in TensorFlow and in float TFLite, against what real Caffe gave."""
 
 import pytest
 
 from tests.support import corpus
-from tests.tensorflow.caffe_nets import assert_matches_caffe
-
-QUICK = ("lenet", "mtcnn_pnet", "wechat_sr", "lstm", "ssd_detection_output", "conv_group_dilation")
+from tests.tensorflow.caffe_nets import assert_matches_caffe, large_but
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[pytest.mark.large] * (not name.endswith(QUICK)))
-        for name in corpus("caffe/nets/*", "caffe/quirks/*")
-    ],
-)
+@pytest.mark.parametrize("name", large_but(corpus("caffe/nets/*"), "mtcnn_pnet", "wechat_sr"))
 def test_results_equal_caffes(ob, name, tmp_path):
     assert_matches_caffe(ob, name, tmp_path)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from tests.support import fails
-from tests.tensorflow.caffe_nets import assert_one_partition
+from tests.tensorflow.caffe_nets import assert_one_partition, large_but
 from tests.tensorflow.graphs import (
     assert_same,
     assert_translated,
@@ -24,6 +24,7 @@ from tests.tensorflow.graphs import (
 
 INPUT, IMAGES = "conv1/7x7", numbers(2, 3, 8, 6)
 FREE = {INPUT: ("n", 3, "h", "w")}
+PHONE_NETS = ("squeezenet_v1_0", "squeezenet_v1_1", "mobilenet_v1", "mobilenet_v2", "resnet50")
 
 
 @pytest.fixture
@@ -40,9 +41,9 @@ def test_names_order_and_free_sizes_are_onnxs_on_every_side(ob, net, tmp_path):
     lite = assert_translated(ob, net, {INPUT: IMAGES}, {INPUT: numbers(1, 3, 5, 9)})
     assert [spec.name for spec in lite.subgraphs[0].inputs] == [INPUT]
     assert not {"MUL", "ADD", "SHAPE"} & set(lite.subgraphs[0].ops)
-    assert tf.lite.Interpreter(str(net.with_suffix(".tflite"))).get_input_details()[0][
-        "shape"
-    ].tolist() == [1, 3, 224, 224]
+    with warnings.catch_warnings(action="ignore"):
+        (stored,) = tf.lite.Interpreter(str(net.with_suffix(".tflite"))).get_input_details()
+    assert stored["shape"].tolist() == [1, 3, 224, 224]
 
     model, wanted = ob.tensorflow.load(net), onnxruntime_results(net, {INPUT: IMAGES})
     assert (model.format, model.verification.samples) == ("ONNX", 0)
@@ -108,16 +109,7 @@ def test_what_pytorchs_exporters_write(ob, opset, tmp_path):
     assert not inner_transposes(path.with_suffix(".tflite"))
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "squeezenet_v1_1",
-        *(
-            pytest.param(name, marks=pytest.mark.large)
-            for name in ("squeezenet_v1_0", "mobilenet_v1", "mobilenet_v2", "resnet50")
-        ),
-    ],
-)
+@pytest.mark.parametrize("name", large_but(PHONE_NETS, "squeezenet_v1_1"))
 def test_xnnpack_takes_all_in_float_and_in_int8(ob, name, tmp_path):
     assert_one_partition(ob, name, tmp_path)
 

@@ -1,10 +1,12 @@
 """Writes a translated graph as a SavedModel, with its weights as variables."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.variable_pb2 import VariableDef
 
@@ -40,16 +42,23 @@ def save(
     check_cancelled: Callable[[], None],
 ) -> formats.Source:
     """``order_of`` gives, for its rank, the order of an input's or an output's axes."""
-    meta_graph, weights = tf.compat.v1.MetaGraphDef(), []
+    meta_graph = tf.compat.v1.MetaGraphDef()
+    weights: list[_Weight] = []
+    forms: dict[str, list[_Weight]] = defaultdict(list)
 
     def store(name: str, array: Array) -> Tensor:
+        """Nodes that share a weight, in the same form, share its variable."""
+        for weight in forms[name]:
+            if np.array_equal(weight.array, array):
+                return weight.value
         dtype = tf.as_dtype(array.dtype)
-        with built.name_scope(None), built.name_scope(op_name(name)) as scope:
+        with built.as_default(), built.name_scope(None), built.name_scope(op_name(name)) as scope:
             handle = tf.raw_ops.VarHandleOp(
                 dtype=dtype, shape=array.shape, shared_name=scope.rstrip("/"), name=scope
             )
             value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
         weights.append(_Weight(handle, value, array))
+        forms[name].append(weights[-1])
         return value
 
     with tf.Graph().as_default() as built:

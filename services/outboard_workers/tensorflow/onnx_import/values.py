@@ -155,7 +155,6 @@ class Constant(Value):
     def __init__(self, array: Array, store: Callable[[Array], Tensor] | None = None) -> None:
         self._array, self.store = np.asarray(array), store
         self.shape, self.order = self._array.shape, tuple(range(self._array.ndim))
-        self._stored: dict[tuple[Order, tuple[int, ...]], Tensor] = {}
 
     @property
     def array(self) -> Array:
@@ -166,13 +165,11 @@ class Constant(Value):
 
     def held_as(self, order: Iterable[int], shape: Sequence[int] | None) -> Tensor:
         """In this order, and then reshaped."""
-        array = self._array.transpose(order := tuple(order))
+        array = self._array.transpose(tuple(order))
         array = array if shape is None else array.reshape(shape)
-        if not self.store or tf.executing_eagerly():
-            return tf.constant(array)
-        if (key := (order, array.shape)) not in self._stored:
-            self._stored[key] = self.store(array)
-        return self._stored[key]
+        return (
+            self.store(array) if self.store and not tf.executing_eagerly() else tf.constant(array)
+        )
 
     def integers(self) -> list[Size]:
         return [max(-LARGEST, min(int(number), LARGEST)) for number in self._array.ravel()]

@@ -98,7 +98,11 @@ def function(node: Node, x: Value) -> Value:
 
 @translates("PRelu")
 def prelu(node: Node, x: Value, slope: Value) -> Value:
-    return combined(_prelu, x, slope)
+    def apply(x: Tensor, slope: Tensor) -> Tensor:
+        units = [1] * (x.shape.rank - 1 - slope.shape.rank)  # The form has one axis fewer than x.
+        return _prelu(x, tf.reshape(slope, [*units, *slope.shape]) if units else slope)
+
+    return combined(apply, x, slope)
 
 
 @translates("Clip")

@@ -34,7 +34,7 @@ def repeated(
     """The last states and the joined results, of one step or more.
 
     The first step is taken outside the loop. That shows the results' shapes, and makes whatever
-    a step takes from outer values, such as their variables, in the outer graph.
+    a step takes from outer values, such as their transposes, in the outer graph.
     """
 
     def body(index: Size, states: Sequence[Tensor], results: Sequence[Tensor]) -> list[object]:
