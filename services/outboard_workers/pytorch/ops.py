@@ -10,14 +10,15 @@ from typing import Any
 
 import torch
 
-from outboard.errors import InvalidArgumentError, UnsupportedError
+from outboard.errors import ExecutionError, InvalidArgumentError, UnsupportedError
+from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.pytorch import private
 from outboard_workers.pytorch.devices import find_device
 
 # These reach files, the log or raw storage, or trust their arguments with memory.
 _REFUSED_NAME = re.compile(
     r"^(save|from_file|_print|set_?|set_data|_reshape_alias.*|_test_.*|_?sparse_.*_tensor.*)$"
-    r"|resize|unsafe|storage"
+    r"|resize|unsafe|storage|^fbgemm_|^quantized_.*_cell$"
 )
 _REFUSED_TYPE = re.compile(r"Storage|Stream")
 _PLAIN_TYPES: dict[str, tuple[type, ...]] = {
@@ -105,6 +106,20 @@ def select(
                 continue
     schemas = "; ".join(str(schema(operator)) for operator in candidates)
     raise InvalidArgumentError(f"the arguments fit no form of {full_name}: {schemas}")
+
+
+def check_result(tensor: torch.Tensor) -> None:
+    """Some operators return what PyTorch itself cannot read, or would read out of bounds."""
+    with failing_as(ExecutionError, "the result is not a tensor that can be kept"):
+        if tensor.is_nested:
+            raise ValueError("it is nested")
+        if min(tensor.shape, default=0) < 0:
+            raise ValueError(f"it has shape {list(tensor.shape)}")
+        if tensor.layout == torch.strided:
+            tensor.resolve_neg().untyped_storage()  # A stand-in, such as vmap's, has none.
+        elif tensor.is_sparse:
+            parts = tensor._indices(), tensor._values()  # Documented, despite their names.
+            torch.sparse_coo_tensor(*parts, tensor.shape, check_invariants=True)
 
 
 def _bind(

@@ -73,6 +73,12 @@ def keep(tensor: torch.Tensor, context: Context, name: str = "") -> Tensor:
     return context.resident(TorchTensor(tensor), name)
 
 
+def is_finite(tensor: torch.Tensor) -> bool:
+    dense = tensor.detach().to_dense()
+    # PyTorch has no such test for most of its 8-bit floats.
+    return bool((dense.float() if dense.itemsize == 1 else dense).isfinite().all())
+
+
 def gradient_for(
     tensor: torch.Tensor, message: Tensor, context: Context, what: str
 ) -> torch.Tensor:
@@ -82,6 +88,6 @@ def gradient_for(
         raise InvalidArgumentError(
             f"{what} has shape {list(gradient.shape)}, and its tensor {list(tensor.shape)}"
         )
-    if not gradient.to_dense().isfinite().all():
+    if not is_finite(gradient):
         raise NotFiniteError(f"{what} holds a NaN or an infinity, so nothing was changed")
     return gradient.to(tensor.device, copy=True)  # Clipping would write to a resident one.

@@ -15,8 +15,8 @@ from typing import TypeAlias
 #: Changes when a file does: each one's path, size, time of change and inode.
 Fingerprint: TypeAlias = tuple[tuple[str, int, int, int], ...]
 
-# Links are followed, as Kubernetes mounts files through them, and so may form a loop.
-_MAX_DEPTH = 8
+#: Links are followed, as Kubernetes mounts files through them, and so may form a loop.
+MAX_DEPTH = 8
 
 
 @dataclass(frozen=True)
@@ -60,12 +60,12 @@ def scan(folder: Path, suffixes: tuple[str, ...]) -> dict[str, Source]:
     return sources
 
 
+def is_version(name: str) -> bool:
+    return name.isascii() and name.isdecimal() and len(name) < 19
+
+
 def _versions(folder: Path, suffixes: tuple[str, ...]) -> dict[int, Files]:
-    numbered = {
-        int(path.name): path
-        for path in _entries(folder)
-        if path.name.isascii() and path.name.isdecimal() and len(path.name) < 19
-    }
+    numbered = {int(path.name): path for path in _entries(folder) if is_version(path.name)}
     roots = {number: _root(path, suffixes) for number, path in (numbered or {1: folder}).items()}
     return {n: Files(root, _fingerprint(root, _entries(root))) for n, root in roots.items() if root}
 
@@ -87,7 +87,7 @@ def _fingerprint(root: Path, paths: Sequence[Path], depth: int = 0) -> Fingerpri
                 entries.append(
                     (str(path.relative_to(root)), now.st_size, now.st_mtime_ns, now.st_ino)
                 )
-            elif depth < _MAX_DEPTH:
+            elif depth < MAX_DEPTH:
                 entries += _fingerprint(root, _entries(path), depth + 1)
         except OSError:
             continue  # It has just been removed.

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 MAX_MODELS = 256
 _MAX_NAME_LENGTH = 128
+_MAX_PATH_BYTES = 255
 _LOADS_AT_ONCE = 4
 
 
@@ -129,8 +130,11 @@ class Repository:
         for name, content in files.items():
             parts = PurePosixPath(name).parts
             try:
-                if len(parts) < 2 or not parts[0].isdecimal() or ".." in parts:
+                if len(parts) < 2 or not discovery.is_version(parts[0]) or ".." in parts:
                     raise ValueError("it is not a path such as 1/model.pt2")
+                if len(parts) > discovery.MAX_DEPTH or len(name.encode()) > _MAX_PATH_BYTES:
+                    limits = f"{discovery.MAX_DEPTH} parts and {_MAX_PATH_BYTES} bytes"
+                    raise ValueError(f"a path has at most {limits}")
                 (path := folder.joinpath("model", *parts)).parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(content)
             except (ValueError, FileExistsError, NotADirectoryError, IsADirectoryError) as error:

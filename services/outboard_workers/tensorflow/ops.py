@@ -20,6 +20,7 @@ from outboard_workers.tensorflow.failures import op_failure
 from outboard_workers.tensorflow.resident import Operand, operand
 
 MAX_RESULTS = 10_000
+_UNCHECKED = ("LSTMBlockCell", "LSTMBlockCellGrad")
 _OPAQUE_TYPES = (tf.resource.as_datatype_enum, tf.variant.as_datatype_enum)
 
 
@@ -152,8 +153,13 @@ def _objection(name: str) -> str:
     op = private.op_definition(name)
     if hazard := hazards.possible_hazard(name):
         return hazard
-    if any(arg.is_ref or arg.type in _OPAQUE_TYPES for arg in (*op.input_arg, *op.output_arg)):
+    # A staging area is found by its shared name, and reading an empty one never returns.
+    if any(attr.name == "shared_name" for attr in op.attr) or any(
+        arg.is_ref or arg.type in _OPAQUE_TYPES for arg in (*op.input_arg, *op.output_arg)
+    ):
         return "works on a resource, and not on plain tensors"
+    if name in _UNCHECKED:
+        return "ends the process when a shape is wrong"
     if any("func" in attr.type or "tensor" in attr.type for attr in op.attr):
         return "takes a function or a tensor as an attribute"
     return ""

@@ -15,7 +15,7 @@ from outboard_workers.pytorch.devices import find_device
 from outboard_workers.pytorch.losses import Objective
 from outboard_workers.pytorch.model import Model
 from outboard_workers.pytorch.modes import STACK
-from outboard_workers.pytorch.resident import TorchTensor, gradient_for, keep, operand
+from outboard_workers.pytorch.resident import TorchTensor, gradient_for, is_finite, keep, operand
 
 
 @operation
@@ -61,8 +61,9 @@ def backward(request: pb.BackwardRequest, context: Context) -> pb.BackwardRespon
         for position, (tensor, message) in enumerate(zip(tensors, request.gradients, strict=False))
     ]
     for tensor in () if gradients else tensors:
-        if tensor.numel() == 1 and not tensor.isfinite():
-            raise NotFiniteError(f"the loss is {tensor.item()}, so no gradient was changed")
+        if tensor.numel() == 1 and not is_finite(tensor):
+            loss = tensor.to_dense().item()
+            raise NotFiniteError(f"the loss is {loss}, so no gradient was changed")
     with failing_as(ExecutionError, "the backward pass failed"), STACK.active("backward"):
         torch.autograd.backward(tensors, gradients or None, retain_graph=request.retain_graph)
     return pb.BackwardResponse()
@@ -135,6 +136,7 @@ class _Values:
 
     def write(self, result: Any) -> pb.Value:
         if isinstance(result, torch.Tensor):
+            ops.check_result(result)
             return pb.Value(tensor=self._context.resident(self._hold(result)))
         if isinstance(result, list | tuple):
             return pb.Value(list=pb.ValueList(values=map(self.write, result)))

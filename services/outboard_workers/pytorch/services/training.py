@@ -44,6 +44,8 @@ def _over_tensors(request: pb.CreateOptimizerRequest, context: Context) -> Optim
     for name, tensor in named.items():
         if not (tensor.is_leaf and (tensor.is_floating_point() or tensor.is_complex())):
             raise InvalidArgumentError(f"tensor {name!r} must hold floats, and have no history")
+        if tensor.layout != torch.strided:
+            raise InvalidArgumentError(f"tensor {name!r} is sparse; call to_dense first")
     optimizer = Optimizer(list(held.values()), named, request)
     for tensor in optimizer.parameters.values():
         tensor.requires_grad_()
