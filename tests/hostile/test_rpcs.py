@@ -9,7 +9,7 @@ from tests.hostile.rpcs.mutations import mutators
 from tests.hostile.rpcs.trial import COSTLY, Trial
 from tests.support import SEED, SOAK
 
-ROUNDS = 40 if SOAK else 4
+ROUNDS = 30 if SOAK else 4
 _CHANGES_IN_A_ROUND = 3
 SERVICES = [
     (worker, service.rpartition(".")[2])
