@@ -111,6 +111,8 @@ def test_what_cannot_be_converted_or_measured_is_said(worker, split, tmp_path):
         model.to_tflite(path, input_shapes={"x": (1, 4)})
     assert not path.exists()
     assert "out of bounds" in model.to_tflite(path, signature="fifth").not_measured
+    with fails("EXECUTION_FAILED", "the tolerance cannot be checked"):
+        model.to_tflite(path, signature="fifth", tolerance=0.1)
 
 
 def test_a_recurrent_layer_converts_with_a_fixed_batch_size(ob, tmp_path):

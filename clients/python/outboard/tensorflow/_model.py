@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from outboard._client import transfer
 from outboard._client.arrays import Spec, specs
-from outboard._client.files import FilePath
+from outboard._client.files import FilePath, writing
 from outboard._client.operands import Operands, fetch_named
 from outboard._client.operation import Driver, M, Steps, operation
 from outboard._client.tensor import as_dims, as_names, checked_arguments
@@ -201,10 +201,8 @@ def _extract(archive: Path, folder: Path) -> None:
     """The folder appears whole or not at all."""
     partial = folder.with_name(f".{folder.name[:100]}.{secrets.token_hex(4)}.partial")
     try:
-        with zipfile.ZipFile(archive) as members:
+        with writing(folder), zipfile.ZipFile(archive) as members:
             members.extractall(partial)
-        partial.replace(folder)
-    except OSError as error:
-        raise InvalidArgumentError(f"cannot write {folder}: {error.strerror}") from None
+            partial.replace(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

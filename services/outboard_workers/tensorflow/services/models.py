@@ -150,7 +150,11 @@ def convert_to_tflite(
     with model.copy(entry, shapes={each.name: each.shape for each in request.input_shapes}) as copy:
         converted = lite.convert(copy, entry, specs, quantization, verifier.samples)
         verification = lite.verify(copy, entry.name, converted, verifier, model.layers)
-    if request.verify.HasField("tolerance") and verification.not_verified:
+    if (
+        verification.not_verified
+        and request.verify.HasField("tolerance")
+        and not request.verify.skip
+    ):
         raise ExecutionError(f"the tolerance cannot be checked: {verification.not_verified}")
     file = context.file_result(StoredFile([converted]))
     return pb.ConvertToTfLiteResponse(file=file, size=len(converted), verification=verification)
