@@ -33,7 +33,8 @@ test-faults: PYTEST += --numprocesses 0
 
 # The same faults, load and bad input, for much longer. SEED=7 takes another path.
 soak: install
-	OUTBOARD_SOAK=1 OUTBOARD_SEED=$(SEED) $(PYTEST) --numprocesses 0 --capture no tests/faults tests/hostile
+	OUTBOARD_SOAK=1 OUTBOARD_SEED=$(SEED) $(PYTEST) --numprocesses 0 --capture no --timeout 1800 \
+		tests/faults tests/hostile
 
 # Records what a release offers, unless that breaks what the last one did.
 baseline: install

@@ -138,6 +138,13 @@ def _(ob):
     return {"x": x, "y": y}
 
 
+@setting("onnx-tensorflow.md")
+def _(ob):
+    make_tutorial.main(Path())
+    ob.caffe.load("deploy.prototxt", "weights.caffemodel").to_onnx("net.onnx")
+    return {}
+
+
 @setting("convert.md")
 def _(ob):
     make_caffe_net.main(Path())

@@ -13,6 +13,7 @@ from tests.support import ROOT
 ELSEWHERE = {
     "CONTRIBUTING.md": "tests/manual/test_extending.py",
     "caffe-layers.md": "tests/manual/test_extending.py",
+    "tutorial.md": "tests/manual/test_tutorial.py",
     "containers.md": "tests/deploy/test_manual.py",
     "kubernetes.md": "tests/deploy/test_manual.py",
     **dict.fromkeys(("java.md", "node.md", "go.md", "grpcurl.md"), "tests/languages/test_docs.py"),

@@ -11,7 +11,7 @@ from outboard.wire import tensors
 from outboard.wire.tensors import Array
 
 #: For a free first axis, and for the other free axes. Most image models take the first.
-_SIZES = ((2, 224), (2, 32), (1, 224), (2, 2), (1, 1))
+_SIZES = ((2, 224), (2, 32), (1, 224), (1, 512), (2, 2), (1, 1))
 _MAX_ELEMENTS = 1 << 26
 _MAX_GUESSED_ELEMENTS = 1 << 22
 
