@@ -48,8 +48,7 @@ def test_an_exported_module_trains_as_the_module_does(ob, tmp_path, exporter):
         with warnings.catch_warnings(action="ignore"):
             torch.onnx.export(module, (x[:1],), path, verbose=False)
     elif exporter == 9:  # That opset has no such interpolation.
-        module = nn.Sequential(*convnet()[::2], nn.Flatten(), nn.Linear(64, 3)).eval()
-        del module[2]
+        module = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(64, 3))
         path.write_bytes(traced(module, x[:1], opset_version=exporter))
     else:
         path.write_bytes(traced(module, x[:1], opset_version=exporter, do_constant_folding=False))
@@ -59,9 +58,8 @@ def test_an_exported_module_trains_as_the_module_does(ob, tmp_path, exporter):
     assert model.verification.difference < model.verification.tolerance == 1e-4
     own = dict(module.named_parameters())
     assert len(names(model)) == len(own)
-    assert len(own.keys() - names(model)) <= (
-        exporter == "dynamo"
-    )  # It renames what it transposes.
+    renamed = {"hidden.weight"} if exporter == "dynamo" else set()  # It stores that transposed.
+    assert own.keys() - names(model) <= renamed
 
     remote = ob.pytorch.optimizer(model, SGD(lr=0.5))
     direct = torch.optim.SGD(module.parameters(), lr=0.5)
@@ -209,6 +207,8 @@ def test_the_last_layer_is_replaced(ob, tmp_path, body, arrays, new):
     model, (x, y) = load(), images()
     assert (model.new_parameters, model.outputs[0].shape[1:]) == (tuple(new.split()), (3,))
     np.testing.assert_equal(load().state_dict(), model.state_dict())
+    if "Relu" in body:  # No class starts dead.
+        assert (model.run(x)["y"] > 0.9).all()
     epochs = ob.pytorch.optimizer(model, SGD(lr=0.1)).fit(x, y, loss="cross_entropy", epochs=3)
     assert epochs[-1].loss < epochs[0].loss
     model.to_onnx(tmp_path / "out.onnx")

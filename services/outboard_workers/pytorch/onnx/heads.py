@@ -12,8 +12,8 @@ from outboard_workers.core.runtime.inputs import listing
 from outboard_workers.interchange.graph import Graph, Node
 from outboard_workers.pytorch.onnx.editing import SHAPE_INPUTS, Draft
 
-#: Of a new layer's weights. It is what Caffe's fine-tuning nets use.
-_DEVIATION = 0.01
+#: Of a new layer's weights. It is small, since a Caffe net's features may be in the hundreds.
+_DEVIATION = 0.001
 _SOFTMAXES = ("Softmax", "LogSoftmax")
 _RESHAPING = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -49,8 +49,7 @@ def with_logits(graph: Graph) -> Graph:
         if path[1:]:
             draft.rewrite(path[-2], [softmax.inputs[0], *draft.nodes[path[-2]].inputs[1:]])
         else:
-            draft.outputs[place] = onnx.ValueInfoProto(name=softmax.inputs[0])
-            draft.outputs[place].MergeFrom(onnx.ValueInfoProto(type=value.type))
+            draft.outputs[place] = onnx.ValueInfoProto(name=softmax.inputs[0], type=value.type)
     if not found:
         raise InvalidArgumentError(
             f"no Softmax makes {listing(value.name for value in graph.outputs)}, so there is none "
@@ -78,9 +77,11 @@ def with_classes(
     old, shape = weight.shape[axis], _resized(weight, axis, classes)
     make_room(weight.nbytes // max(old, 1) * classes)
     new = [draft.put(at, position, (torch.randn(shape) * _DEVIATION).numpy().astype(weight.dtype))]
+    # SqueezeNet rectifies its scores, and a class that started below zero would never learn.
+    bias = float(any(draft.nodes[at].op == "Relu" for at in path))
     for at in reversed(path):
         node = draft.nodes[at]
-        numbers = {2: 0.0} if node is layer else dict(enumerate(_NEUTRAL.get(node.op, ())))
+        numbers = {2: bias} if node is layer else dict(enumerate(_NEUTRAL.get(node.op, ())))
         for position, name in enumerate(node.inputs):
             array = draft.arrays.get(name)
             if position == SHAPE_INPUTS.get(node.op) and name:
@@ -126,12 +127,9 @@ def _weight_of(draft: Draft, at: int) -> tuple[int, int, int]:
 def _recount(draft: Draft, at: int, position: int, old: int, classes: int) -> None:
     """Change the number of classes in a shape, which may be a Concat of its parts."""
     maker = draft.makers.get(draft.nodes[at].inputs[position])
-    joined = maker is not None and draft.nodes[maker].op == "Concat"
-    places = (
-        [(maker, part) for part in range(len(draft.nodes[maker].inputs))]
-        if maker is not None and joined
-        else [(at, position)]
-    )
+    places = [(at, position)]
+    if maker is not None and draft.nodes[maker].op == "Concat":
+        places = [(maker, part) for part in range(len(draft.nodes[maker].inputs))]
     adapts = False
     for reader, part in places:
         sizes = draft.arrays.get(draft.nodes[reader].inputs[part])
@@ -139,7 +137,7 @@ def _recount(draft: Draft, at: int, position: int, old: int, classes: int) -> No
             adapts = True
             continue
         # The first size of all is the batch's, unless it is the only one.
-        skipped = int((reader, part) == places[0] and (joined or sizes.size > 1))
+        skipped = int((reader, part) == places[0] and (len(places) > 1 or sizes.size > 1))
         if found := np.flatnonzero(sizes[skipped:] == old).tolist():
             sizes = sizes.copy()
             sizes[skipped + found[0]] = classes
