@@ -1,5 +1,6 @@
 """Gives each kind of module the same flat signature: tensors in, named tensors out."""
 
+import io
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -62,7 +63,8 @@ class Traceable(Graph):
         """This graph, with its present weights."""
 
     def save(self, folder: Path) -> None:
-        torch.export.save(self.program(), folder / "model.pt2")
+        torch.export.save(self.program(), saved := io.BytesIO())  # It aborts on a full disk.
+        (folder / "model.pt2").write_bytes(saved.getbuffer())
 
 
 class Exported(Traceable):
@@ -177,7 +179,8 @@ class Scripted(Graph):
 
     def save(self, folder: Path) -> None:
         with warnings.catch_warnings(action="ignore"):  # That TorchScript is deprecated.
-            torch.jit.save(self.module, folder / "model.pt")
+            torch.jit.save(self.module, saved := io.BytesIO())  # It aborts on a full disk.
+        (folder / "model.pt").write_bytes(saved.getbuffer())
 
 
 class Layers(Traceable):

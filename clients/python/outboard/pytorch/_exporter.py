@@ -1,8 +1,7 @@
 """Writes bundles. The one module of the client that imports a framework, and only when called."""
 
+import io
 import json
-import shutil
-import tempfile
 import zipfile
 from collections.abc import Mapping
 from typing import Any
@@ -67,11 +66,9 @@ def _trace(module: torch.nn.Module, args: Any, kwargs: Any, shapes: Any) -> Any:
 
 
 def _write(program: Any, archive: zipfile.ZipFile, name: str) -> None:
-    with tempfile.TemporaryFile() as saved:  # PyTorch seeks as it writes.
-        torch.export.save(program, saved)
-        saved.seek(0)
-        with archive.open(name, "w", force_zip64=True) as member:
-            shutil.copyfileobj(saved, member)
+    torch.export.save(program, saved := io.BytesIO())  # It seeks, and aborts on a full disk.
+    with archive.open(name, "w", force_zip64=True) as member:
+        member.write(saved.getbuffer())
 
 
 def _plain(result: Any) -> Any:
