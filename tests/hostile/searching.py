@@ -9,7 +9,7 @@ from outboard.errors import LeaseLostError, OutboardError
 from tests.hostile.capping import capped
 from tests.support import SEED, SOAK
 
-_SOAK_FACTOR = 6
+_SOAK_FACTOR = 8
 #: Out of space, here, means past the cap on memory.
 _FAULTS = ("INTERNAL", "OUT_OF_SPACE")
 
@@ -22,7 +22,7 @@ def search(make, attempt, rounds, target=None):
         given = make(Random(seed))
         try:
             with target.capped() if target else capped() as worker:
-                attempt(worker, given) if target else attempt(given)
+                attempt(*([worker] if target else []), given)
             outcomes["accepted"] += 1
         except Exception as error:
             outcomes[getattr(error, "reason", type(error).__name__)] += 1

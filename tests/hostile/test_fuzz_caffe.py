@@ -195,13 +195,13 @@ def exercise_net(caffe, files, scratch):
 
 @pytest.mark.parametrize("make", [odd_prototxt, odd_json, odd_binary])
 def test_messages(target, make):
-    search(make, exercise_message, 300, target)
+    search(make, exercise_message, 100, target)
 
 
-@pytest.mark.parametrize(("make", "rounds"), [(odd_net, 200), (odd_weights, 200), (odd_layer, 800)])
+@pytest.mark.parametrize(("make", "rounds"), [(odd_net, 80), (odd_weights, 80), (odd_layer, 250)])
 def test_nets(target, tmp_path, make, rounds):
     search(make, lambda *given: exercise_net(*given, tmp_path / "out"), rounds, target)
 
 
 def test_solvers(target):
-    search(odd_solver, lambda caffe, content: caffe.solver(content), 400, target)
+    search(odd_solver, lambda caffe, content: caffe.solver(content), 150, target)

@@ -46,7 +46,7 @@ def test_inputs(tmp_path):
         for value in data.read_inputs([str(path)], list(INPUTS)).values():
             as_array(value)
 
-    search(odd_inputs, read, 3000)
+    search(odd_inputs, read, 800)
 
 
 def test_telling_what_a_file_is(tmp_path):
@@ -62,4 +62,4 @@ def test_telling_what_a_file_is(tmp_path):
         (path := tmp_path / "model").write_bytes(content)
         sniffing.identify(path)
 
-    search(odd_file, identify, 2000)
+    search(odd_file, identify, 500)

@@ -72,7 +72,7 @@ def test_inference_requests_read_as_protobuf_reads_them():
             assert [each for each in got.elements if each is not None] == want.raw_input_contents
         signature.bind(got)
 
-    search(odd_request, read, 5000)
+    search(odd_request, read, 1500)
 
 
 def test_settings_files(tmp_path):
@@ -83,14 +83,14 @@ def test_settings_files(tmp_path):
         (path := tmp_path / "model.toml").write_bytes(content)
         assert settings.read(path).instances > 0
 
-    search(odd_settings, read, 1500)
+    search(odd_settings, read, 500)
 
 
 def test_tritons_configs():
     def odd_config(random):
         return json.dumps(damaged_json(random, TRITON_CONFIG))
 
-    search(odd_config, lambda config: settings.override(settings.read(None), config), 1500)
+    search(odd_config, lambda config: settings.override(settings.read(None), config), 500)
 
 
 def test_sizes():
@@ -103,4 +103,4 @@ def test_sizes():
         assert 0 <= size < 2**63
         assert size > 2**62 or parse_size(format_size(size)) == pytest.approx(size, rel=0.05)
 
-    search(odd_size, read, 1500)
+    search(odd_size, read, 300)

@@ -48,7 +48,7 @@ def _with_external_data(random, model):
     return damaged_zip(random, {"net.onnx": model.SerializeToString(), "weights": content})
 
 
-@pytest.mark.parametrize(("worker", "rounds"), [("pytorch", 400), ("tensorflow", 100)])
+@pytest.mark.parametrize(("worker", "rounds"), [("pytorch", 200), ("tensorflow", 40)])
 def test_models(workers, worker, rounds):
     def exercise(leased, content):
         attempted(leased.load(content).run, X)

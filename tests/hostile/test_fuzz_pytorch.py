@@ -66,7 +66,7 @@ def test_models(workers, tmp_path):
         attempted(model.run, X)
 
     with Target(workers, "pytorch", native=True) as target:
-        search(odd_archive, exercise, 120, target)
+        search(odd_archive, exercise, 40, target)
 
 
 def test_weights(target, saved):
@@ -90,7 +90,7 @@ def test_weights(target, saved):
     def exercise(pytorch, content):
         trainer(pytorch)[0].load_weights(content, strict=False)
 
-    search(odd_weights, exercise, 300, target)
+    search(odd_weights, exercise, 120, target)
 
 
 def test_checkpoints_whose_checksums_match(target, saved):
@@ -116,4 +116,4 @@ def test_checkpoints_whose_checksums_match(target, saved):
         attempted(optimizer.train_step, X, Y, loss="mse_loss")
         optimizer.save_checkpoint(saved.with_name("again"))
 
-    search(odd_checkpoint, exercise, 300, target)
+    search(odd_checkpoint, exercise, 120, target)

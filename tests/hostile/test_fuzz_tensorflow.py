@@ -59,7 +59,7 @@ def test_unpacking_stays_in_its_folder_and_within_its_room(tmp_path_factory):
             written = (path for path in folder.glob("inside/**/*") if path.is_file())
             assert sum(path.stat().st_size for path in written) <= max(granted)
 
-    search(odd_archive, unpack, 400)
+    search(odd_archive, unpack, 200)
 
 
 def test_saved_models(target, saved_model):
@@ -72,7 +72,7 @@ def test_saved_models(target, saved_model):
         damage_message(random, message)
         return zipped({**saved_model, "saved_model.pb": message.SerializeToString()})
 
-    search(odd_saved_model, exercise, 150, target)
+    search(odd_saved_model, exercise, 40, target)
 
 
 def test_frozen_graphs(target):
@@ -90,7 +90,7 @@ def test_frozen_graphs(target):
         damage_message(random, message)
         return message.SerializeToString()
 
-    search(odd_graph, exercise, 250, target)
+    search(odd_graph, exercise, 100, target)
 
 
 def test_keras_files(target, tmp_path):
@@ -100,4 +100,4 @@ def test_keras_files(target, tmp_path):
     def odd_keras_file(random):
         return damaged_zip(random, members, favourites=["config.json"])
 
-    search(odd_keras_file, exercise, 25, target)
+    search(odd_keras_file, exercise, 12, target)

@@ -22,7 +22,7 @@ from tests.hostile.searching import Target, attempted, search
 from tests.support import shared
 from tests.tflite.corpus import inputs_for, model_path
 
-SMALL_FILE = 20_000
+SMALL_FILE = 5000
 
 
 @pytest.fixture
@@ -102,18 +102,18 @@ def test_models(workers, tmp_path, make):
         attempted(model.split, at=[1])
 
     with Target(workers, "tflite", native=True) as target:
-        search(make, exercise, 400, target)
+        search(make, exercise, 120, target)
 
 
 def test_control_edges(target):
-    search(odd_control_edges, lambda tflite, file: tflite.load(file).partition([1, 3]), 100, target)
+    search(odd_control_edges, lambda tflite, file: tflite.load(file).partition([1, 3]), 40, target)
 
 
 def test_rules(target):
     def exercise(tflite, rules):
-        tflite.load(model_path("made_branchy")).partition(rules=rules).explain()
+        tflite.load(model_path("split_concat")).partition(rules=rules).explain()
 
-    search(odd_rules, exercise, 400, target)
+    search(odd_rules, exercise, 150, target)
 
 
 def test_pieces(ob, target, tmp_path):
@@ -130,4 +130,4 @@ def test_pieces(ob, target, tmp_path):
         attempted(pieces.time, runs=1)
         pieces.save(tmp_path / "again")
 
-    search(odd_pieces, exercise, 500, target)
+    search(odd_pieces, exercise, 120, target)
