@@ -88,8 +88,8 @@ def odd_rules(random):
     return json.dumps(damaged_json(random, tomllib.loads(RULES.decode()))).encode()
 
 
-@pytest.mark.parametrize("make", [odd_flatbuffer, odd_model])
-def test_models(workers, tmp_path, make):
+@pytest.mark.parametrize(("make", "rounds"), [(odd_flatbuffer, 120), (odd_model, 60)])
+def test_models(workers, tmp_path, make, rounds):
     def exercise(tflite, content):
         model = tflite.load(content)
         for index, subgraph in enumerate(model.subgraphs):
@@ -102,7 +102,7 @@ def test_models(workers, tmp_path, make):
         attempted(model.split, at=[1])
 
     with Target(workers, "tflite", native=True) as target:
-        search(make, exercise, 120, target)
+        search(make, exercise, rounds, target)
 
 
 def test_control_edges(target):

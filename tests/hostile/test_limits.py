@@ -1,13 +1,11 @@
 """Just past each limit comes the error that the page gives, under a cap on CPU time and memory."""
 
 import json
-import threading
 import zipfile
 from contextlib import ExitStack, closing
 from multiprocessing.shared_memory import SharedMemory
 
 import flatbuffers
-import grpc
 import numpy as np
 import onnx
 import pytest
@@ -34,6 +32,9 @@ ELSEWHERE = {
     "Leases": "core/test_leases.py",
     "Seconds that a call outlasts its caller": "core/test_faults.py",
     "Calls running or waiting in a lease": "core/test_faults.py",
+    "Calls running or waiting in a worker": "faults/test_overload.py",
+    "Of those, calls with no lease": "faults/test_overload.py",
+    "Reflection streams": "faults/test_overload.py",
     "Replies kept for retries": "core/test_retries.py",
 }
 #: Reaching these takes gigabytes, minutes, or hundreds of processes.
@@ -313,6 +314,12 @@ def long_name(tflite, most):
     tflite.load(packed(chain_of_nodes(1))).publish("a" * (most + 1))
 
 
+@past("The path of a file sent with a load request", "tflite")
+def long_path(tflite, most):
+    files = {f"file:{'1/'.ljust(most + 1, 'a')}": {"bytes_param": b"model"}}
+    tflite.call(inference_pb2.RepositoryModelLoadRequest(model_name="long", parameters=files))
+
+
 @past("Outputs in a response", "caffe")
 def large_response(caffe, most):
     caffe.load((X + layer("Tile", f"tiles: {most // 4 + 1}")).encode()).publish("large")
@@ -357,31 +364,8 @@ def test_past_the_limits_of_regions(serve):
             memory.unlink()
 
 
-def test_past_the_limit_of_calls_in_a_worker(serve):
-    """With inference streams, which cost nothing to keep open."""
-    limit, finished = LIMITS["Calls running or waiting in a worker"], threading.Event()
-
-    def requests():
-        yield inference_pb2.ModelInferRequest()
-        finished.wait()
-
-    def opened():
-        next(stream := infer(requests()))
-        return stream
-
-    with grpc.insecure_channel(serve("tflite").address) as channel, ExitStack() as cleanup:
-        cleanup.callback(finished.set)
-        path = "/inference.GRPCInferenceService/ModelStreamInfer"
-        infer = channel.stream_stream(path, inference_pb2.ModelInferRequest.SerializeToString)
-        for _ in range(*limit.numbers):
-            cleanup.callback(opened().cancel)
-        with refused(limit.reason):
-            opened()
-
-
 def test_every_error_on_the_page_is_accounted_for():
     for name, path in ELSEWHERE.items():
         assert LIMITS[name].reason in (ROOT / "tests" / path).read_text()
-    tried = {each.values[0] for each in EXCESSES}
-    tried |= {"Shared-memory regions", "A region's name", "Calls running or waiting in a worker"}
+    tried = {each.values[0] for each in EXCESSES} | {"Shared-memory regions", "A region's name"}
     assert {name for name, row in LIMITS.items() if row.reason} == {*tried, *ELSEWHERE, *UNTRIED}

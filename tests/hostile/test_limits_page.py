@@ -15,8 +15,10 @@ CONSTANTS = {
     "One message": "outboard.wire:MAX_MESSAGE_BYTES",
     "Calls running or waiting in a lease": ".core.front.leases:MAX_CALLS_PER_LEASE",
     "Calls running or waiting in a worker": ".core.front.router:LANE_WIDTH",
+    "Of those, calls with no lease": ".core.front.relay:MAX_POOLED_CALLS",
+    "Reflection streams": ".core.front.reflection:MAX_STREAMS",
     "Replies kept for retries": (
-        ".core.front.replies:REMEMBERED_CALLS,_LARGE_BYTES,REMEMBERED_BYTES"
+        ".core.front.replies:REMEMBERED_CALLS,_LARGE_BYTES,REMEMBERED_BYTES,REMEMBERED_BYTES_IN_ALL"
     ),
     "Steps in a batch": ".core.runtime.services.batch:MAX_STEPS",
     "Dimensions of a tensor": "outboard.wire.tensors:MAX_RANK",
@@ -24,7 +26,7 @@ CONSTANTS = {
     "What an archive unpacks to": ".core.runtime.archives:MAX_EXPANSION,FREE_BYTES",
     "A rules or settings file": ".core.runtime.text:MAX_SETTINGS_BYTES",
     "Dots in a line of TOML": ".core.runtime.text:MAX_DOTS_IN_A_LINE",
-    "An error's message": ".core.front.status:_MAX_MESSAGE_BYTES",
+    "An error's message": ".core.front.status:_MAX_MESSAGE_BYTES,_MAX_VALUE_BYTES",
     "Layers in a built model": ".pytorch.layers:MAX_LAYERS",
     "Dispatch modes on a stack": ".pytorch.modes:MAX_DEPTH",
     "Operators in a trace": ".pytorch.modes:MAX_TRACED_OPS",
@@ -62,7 +64,8 @@ CONSTANTS = {
     ),
     "Published models": ".serving.repository:MAX_MODELS",
     "A model's name": ".serving.repository:_MAX_NAME_LENGTH",
-    "Folders inside each other in a model": ".serving.discovery:_MAX_DEPTH",
+    "Folders inside each other in a model": ".serving.discovery:MAX_DEPTH",
+    "The path of a file sent with a load request": ".serving.repository:_MAX_PATH_BYTES",
     "Outputs in a response": ".serving.execution:_MAX_OUTPUT_BYTES",
     "Shared-memory regions": ".serving.regions:MAX_REGIONS",
     "A region's name": ".serving.regions:_MAX_NAME_LENGTH",
