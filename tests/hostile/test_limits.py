@@ -1,9 +1,11 @@
 """Just past each limit comes the error that the page gives, under a cap on CPU time and memory."""
 
 import json
+import tempfile
 import zipfile
-from contextlib import ExitStack, closing
-from multiprocessing.shared_memory import SharedMemory
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
 
 import flatbuffers
 import numpy as np
@@ -15,13 +17,16 @@ from outboard.caffe import schema
 from outboard.inference.v1 import inference_pb2
 from outboard.pytorch import layers
 from outboard.v1 import batch_pb2, tensor_pb2
+from outboard.wire import SHARED_MEMORY_FOLDER
+from outboard_workers.serving.regions import Regions
 from outboard_workers.serving.settings import MAXIMA
 from tests.caffe.nets import inputs, layer
+from tests.hostile.capping import capped
 from tests.hostile.limits import LIMITS
 from tests.hostile.packing import packed, tarred, zipped
 from tests.hostile.samples import chain_of_nodes
 from tests.hostile.searching import Target
-from tests.support import ROOT, Raw, fails, refused
+from tests.support import ROOT, fails
 
 #: For each row: a worker, and a function of it and the row's numbers that goes past them.
 EXCESSES = []
@@ -344,24 +349,18 @@ def test_past_a_limit(workers, name, worker, excess):
         assert leased.info().lease_pid
 
 
-def test_past_the_limits_of_regions(serve):
-    (most,), (longest,) = LIMITS["Shared-memory regions"].numbers, LIMITS["A region's name"].numbers
-    memory = SharedMemory(create=True, size=1)
-
-    def register(name):
-        fields = {"name": name, "key": memory.name, "byte_size": 1}
-        raw.call(inference_pb2.SystemSharedMemoryRegisterRequest(**fields))
-
-    with Raw(serve("tflite", "--shared-memory").address) as raw, closing(memory):
-        try:
-            with refused(LIMITS["A region's name"].reason, "name"):
-                register("a" * (longest + 1))
-            for number in range(most):
-                register(str(number))
-            with refused(LIMITS["Shared-memory regions"].reason):
-                register("one more")
-        finally:
-            memory.unlink()
+def test_past_the_limits_of_regions():
+    count, name = LIMITS["Shared-memory regions"], LIMITS["A region's name"]
+    regions = Regions(True)
+    with tempfile.NamedTemporaryFile(dir=SHARED_MEMORY_FOLDER) as memory, capped():
+        memory.truncate(1)
+        register = partial(regions.register, key=Path(memory.name).name, offset=0, size=1)
+        with fails(name.reason, "needs a name"):
+            register("a" * (name.numbers[0] + 1))
+        for number in range(count.numbers[0]):
+            register(str(number))
+        with fails(count.reason, "unregister some"):
+            register("one more")
 
 
 def test_every_error_on_the_page_is_accounted_for():
