@@ -59,6 +59,13 @@ def test_names_order_and_free_sizes_are_onnxs_on_every_side(ob, net, tmp_path):
     assert not np.allclose(model.run(IMAGES)["again"], wanted["again"])
 
 
+def test_it_is_published_under_onnxs_names(ob, net):
+    outputs = ob.tensorflow.load(net).publish("from-onnx").run({INPUT: IMAGES})
+    ob.tensorflow.published("from-onnx").unload()
+    wanted = onnxruntime_results(net, {INPUT: IMAGES})
+    assert_same(outputs, dict(sorted(wanted.items())), "the published model")
+
+
 def test_channels_last_and_fixed_sizes_leave_no_transpose(ob, net, tmp_path):
     images = IMAGES.transpose(0, 2, 3, 1)
     options = {"input_shapes": {INPUT: images.shape}, "outputs": "z features", "samples": images}

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +11,13 @@ from outboard.wire.tensors import Array
 from outboard_workers.interchange.graph import Graph, Node, reads
 
 #: GELU as PyTorch writes it before opset 20: each op, and its other operand. None is the input.
-_GELU = (("Div", math.sqrt(2)), ("Erf",), ("Add", 1), ("Mul", None), ("Mul", 0.5))
+_GELU: Sequence[tuple[str, Sequence[float | None]]] = (
+    ("Div", [math.sqrt(2)]),
+    ("Erf", []),
+    ("Add", [1]),
+    ("Mul", [None]),
+    ("Mul", [0.5]),
+)
 
 
 def fused(graph: Graph) -> Graph:
@@ -62,7 +68,7 @@ class _Runs:
         if node.op != "Div":
             return None
         x, parts = node.inputs[0], []
-        for (op, *wanted), (source, part) in zip(
+        for (op, wanted), (source, part) in zip(
             _GELU, [(x, node), *self._following(node)], strict=False
         ):
             others = [name for name in part.inputs if name != source]
