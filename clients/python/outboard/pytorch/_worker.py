@@ -127,7 +127,7 @@ class PyTorch(Worker[M]):
                     scheduler_interval=schedulers_pb2.SchedulerInterval.Value(interval),
                     clip_norm=clip_norm,
                     clip_value=clip_value,
-                    accumulate=accumulate,
+                    accumulate=accumulate or 0,
                 )
             )
             if scheduler is not None:

@@ -65,22 +65,22 @@ def resize(
 
 def _places(placing: Placing, old: int, new: int, scale: np.float32) -> Array:
     """Where in the input each element of the output lies."""
-    steps = np.arange(new, dtype=np.float32)
+    places: Array = np.arange(new, dtype=np.float32)
     if placing == "asymmetric":
-        return steps / scale
-    if new == 1 and placing in ("align_corners", "pytorch_half_pixel"):
-        return steps
-    if placing == "align_corners":
-        return steps * (old - 1) / (new - 1)
-    shift = (old - new / scale) / 2 if placing == "half_pixel_symmetric" else 0
-    places: Array = (steps + 0.5) / scale - 0.5 + shift
+        places = places / scale
+    elif placing == "align_corners":
+        places = places * (old - 1) / max(new - 1, 1)
+    elif placing != "pytorch_half_pixel" or new > 1:
+        shift = (old - new / scale) / 2 if placing == "half_pixel_symmetric" else 0
+        places = (places + 0.5) / scale - 0.5 + shift
     return places
 
 
 def _cubic(distances: Array, a: float) -> Array:
     near = ((a + 2) * distances - (a + 3)) * distances**2 + 1
     far = a * (((distances - 5) * distances + 8) * distances - 4)
-    return np.where(distances <= 1, near, far)
+    weights: Array = np.where(distances <= 1, near, far)
+    return weights
 
 
 def _pick(x: Tensor, axis: int, places: Array) -> Tensor:
