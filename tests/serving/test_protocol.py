@@ -43,6 +43,12 @@ class Positive(nn.Module):
         return x[x.sqrt().isfinite()], torch.arange(3)[x.long().abs()]
 
 
+class Reckless(nn.Module):
+    def forward(self, x):
+        """Reads memory as far beyond its input as the input says."""
+        return x + torch.ops.aten._reshape_alias(x, [2], [int(x.max().clamp(min=0))]).sum() * 0
+
+
 class Total(nn.Module):
     def forward(self, x):
         return x.sum(0, keepdim=True).expand(2 * x.shape[0], -1)
@@ -62,9 +68,13 @@ def worker(tmp_path_factory):
     (folder / "training.pt2").write_bytes(exported(nn.Dropout().train(), torch.ones(2)))
     with warnings.catch_warnings(action="ignore"):
         torch.jit.save(torch.jit.script(Positive()), folder / "positive.pt")
+        torch.jit.save(torch.jit.script(Reckless()), folder / "reckless.pt")
         for name in ("echo", "typed_echo"):
             torch.jit.save(torch.jit.script(Echo()), folder / f"{name}.pt")
     (folder / "typed_echo.toml").write_text('inputs.x = {dtype = "int16", shape = [-1, 2]}')
+    (folder / "reckless.toml").write_text(
+        'max_batch_size = 3\nmax_wait_ms = 60_000\ninputs.x = {dtype = "int64", shape = [-1]}'
+    )
     flags = ("--models", folder, "--shared-memory", "--inference-token", "visitor")
     served = Served("pytorch", *flags, token="sesame")
     served.folder = folder
@@ -251,6 +261,15 @@ def test_requests_run_as_one_batch_and_a_bad_one_fails_alone(worker, threads):
         with fails("EXECUTION_FAILED", "out of range"):
             bad.result()
         assert len(model.run(np.zeros(20, "int64"))["output"]) == 20  # Too large to wait.
+
+
+def test_a_request_that_crashes_the_model_fails_alone(worker, threads):
+    with worker.connect(retry_for=0) as ob:
+        model = ob.pytorch.published("reckless")
+        first, bad, last = (threads.submit(model.run, np.array([x])) for x in (-1, 1 << 50, -2))
+        with fails("RUNTIME_CRASHED", "SIGSEGV"):
+            bad.result()
+        assert [each.result()["output"].item() for each in (first, last)] == [-1, -2]
 
 
 def test_outputs_that_are_not_row_for_row_are_never_mixed(worker, threads):

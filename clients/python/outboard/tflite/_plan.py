@@ -1,7 +1,6 @@
 """Plans and pieces."""
 
 import enum
-import shutil
 import tempfile
 import zipfile
 from collections.abc import Mapping
@@ -11,7 +10,7 @@ from typing import Any
 
 from outboard._client import transfer
 from outboard._client.arrays import specs
-from outboard._client.files import FilePath, replacing
+from outboard._client.files import FilePath, writing
 from outboard._client.operands import Operands
 from outboard._client.operation import Driver, M, Remote, Steps, operation
 from outboard._client.resource import Resource
@@ -122,18 +121,21 @@ class Pieces(Interpreted[M]):
         reply: pb.ExportPiecesResponse = yield pb.ExportPiecesRequest(pieces=self._handle)
         with tempfile.TemporaryDirectory() as scratch:
             transfer.save_file(self._driver.lease, reply.archive, path := Path(scratch, "pieces"))
-            try:
-                Path(folder).mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise InvalidArgumentError(f"cannot make {folder}: {error.strerror}") from None
-            with zipfile.ZipFile(path) as archive:
-                for name in reversed(archive.namelist()):  # The manifest last, when all is there.
-                    with (
-                        replacing(Path(folder, Path(name).name)) as file,
-                        archive.open(name) as member,
-                    ):
-                        shutil.copyfileobj(member, file)
+            with writing(folder):
+                _unpack(path, Path(folder))
         return [Path(folder, Path(piece.file).name) for piece in self.manifest.pieces]
+
+
+def _unpack(archive: Path, folder: Path) -> None:
+    """No file is replaced until all have been written, so old and new pieces never mix."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (
+        zipfile.ZipFile(archive) as members,
+        tempfile.TemporaryDirectory(".partial", ".", folder) as partial,
+    ):
+        written = [Path(members.extract(name, partial)) for name in members.namelist()]
+        for path in reversed(written):  # The manifest last.
+            path.replace(folder / path.name)
 
 
 class Plan(Remote[M]):

@@ -5,6 +5,7 @@ import logging
 import os
 import resource
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -51,6 +52,11 @@ _SERVER_OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.keepalive_permit_without_calls", 1),
+    # Calls that have yet to be picked up. Past its usual bounds gRPC cancels them with no reason,
+    # heartbeats too, where our refusal says what to do.
+    ("grpc.server.max_pending_requests", 20_000),
+    ("grpc.server.max_pending_requests_hard_limit", 30_000),
+    ("grpc.server_max_unrequested_time_in_server", 600),
 )
 # Clients then dial again, and so find new replicas. Safe only when leases name their own address.
 _REBALANCING = (("grpc.max_connection_age_ms", 60_000),)
@@ -229,6 +235,8 @@ class Front:
 
 def _prepare_process() -> None:
     os.umask(0o077)  # For the socket, and for what leases store.
+    # Each thread that waits for the GIL wakes this often. At 5 ms, hundreds starve its holder.
+    sys.setswitchinterval(0.05)
     allocator.reuse_large_blocks()
     allocator.share_one_arena()
     with suppress(ValueError, OSError):  # Each lease takes three descriptors.
