@@ -19,8 +19,6 @@ from outboard_workers.caffe.weights import load_weights
 from outboard_workers.caffe.wiring import Wiring
 from outboard_workers.core.runtime.inputs import listing
 
-__all__ = ["Layer", "Net", "Param", "Version"]
-
 
 class Net:
     """It never changes. Other weights or input shapes make another, which shares the arrays."""

@@ -24,7 +24,8 @@ from outboard_workers.caffe.layers.normalization import BatchNorm
 from outboard_workers.caffe.messages import formats
 from outboard_workers.caffe.messages.blobs import Blob
 from outboard_workers.caffe.messages.reflection import as_text
-from outboard_workers.caffe.net import Layer, Net
+from outboard_workers.caffe.net import Net
+from outboard_workers.caffe.parts import Layer
 from outboard_workers.caffe.problems import Problem, refuse_errors
 from outboard_workers.caffe.solver import read_solver, translate
 from outboard_workers.caffe.source import Source, read_source, take_blobs

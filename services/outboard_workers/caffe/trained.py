@@ -18,7 +18,8 @@ from outboard_workers.caffe.layers.convolution import Convolution, Deconvolution
 from outboard_workers.caffe.layers.linear import InnerProduct
 from outboard_workers.caffe.layers.normalization import BatchNorm
 from outboard_workers.caffe.messages.blobs import Blob
-from outboard_workers.caffe.net import Layer, Net, Param
+from outboard_workers.caffe.net import Net
+from outboard_workers.caffe.parts import Layer, Param
 from outboard_workers.caffe.problems import Severity, summary
 from outboard_workers.core.runtime.inputs import listing
 from outboard_workers.core.runtime.operations import failing_as
