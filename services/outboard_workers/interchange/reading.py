@@ -13,7 +13,7 @@ import onnx.version_converter
 from google.protobuf.message import DecodeError
 
 from outboard.errors import InvalidModelError, LimitExceededError, UnsupportedError
-from outboard.wire.onnx_files import is_onnx, onnx_members
+from outboard.wire.onnx_files import onnx_members
 from outboard_workers.core.runtime.archives import FREE_BYTES, check_expansion
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.interchange.graph import Graph, Node, captured, in_order, op_name
@@ -43,11 +43,6 @@ def subgraph(body: onnx.GraphProto, opset: int) -> Graph:
     model.graph.input.extend(onnx.ValueInfoProto(name=name) for name in captured(body))
     _check(graph := _graph(model, None).cut())
     return graph
-
-
-def holds_onnx(path: Path) -> bool:
-    with path.open("rb") as file:
-        return is_onnx(file)
 
 
 @contextmanager

@@ -14,16 +14,10 @@ from torch.export.passes import move_to_device_pass
 from outboard.errors import InvalidModelError
 from outboard.pytorch import bundle
 from outboard.wire.chunks import split_file
-from outboard.wire.onnx_files import is_onnx
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.core.runtime.residents import StoredFile
 from outboard_workers.pytorch.graphs import Exported, Graph, Scripted, named_state
 from outboard_workers.pytorch.screening import Kind, screen
-
-
-def holds_onnx(path: Path) -> bool:
-    with path.open("rb") as file:
-        return is_onnx(file)
 
 
 def load(

@@ -8,6 +8,7 @@ import torch
 from outboard.errors import InvalidArgumentError, InvalidModelError
 from outboard.pytorch.v1.pytorch_pb2 import OnnxOptions
 from outboard.v1.tensor_pb2 import TensorSpec
+from outboard.wire.onnx_files import holds_onnx
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.handles import Held
 from outboard_workers.core.runtime.servable import Servable, only_file
@@ -45,7 +46,7 @@ def open_model(folder: Path, device: str, threads: int) -> Servable:
         torch.set_num_threads(threads)
     place = find_device(device)
     file = only_file(folder, SPEC.model_suffixes)
-    if loading.holds_onnx(file):
+    if holds_onnx(file):
         from outboard_workers.pytorch.onnx.imported import Imported, prepare
 
         prepared = prepare(file, OnnxOptions(), make_room=lambda _: None, folder=folder)

@@ -101,7 +101,7 @@ def deploy(files: NetFiles, output: Path) -> None:
 @click.option("--blob", "blobs", multiple=True, help="A blob to output, in place of the net's own.")
 @click.option("--fixed-batch", is_flag=True, help="Keep the net's batch size.")
 @click.option("--fixed-size", is_flag=True, help="Keep the net's height and width.")
-def onnx(files: NetFiles, output: Path, blobs: tuple[str, ...], **fixed: bool) -> None:
+def onnx(files: NetFiles, output: Path, blobs: tuple[str, ...], **fixed: Any) -> None:
     """Convert a net to ONNX."""
     with files.loaded() as net, display.working("Converting"):
         net.to_onnx(output, outputs=blobs, **fixed)

@@ -11,9 +11,10 @@ from outboard.cli import data, display, samples
 from outboard.cli.connecting import client_for
 from outboard.cli.paths import EXISTING_FILE
 from outboard.cli.routes import CAFFE, ONNX, PYTORCH, TARGETS, TENSORFLOW, TFLITE, Job, Route
-from outboard.cli.sniffing import holds_onnx, identify
+from outboard.cli.sniffing import identify
 from outboard.errors import InvalidArgumentError, UnsupportedError
 from outboard.tensorflow import QUANTIZATIONS
+from outboard.wire.onnx_files import holds_onnx
 
 _BY_WORKER = {"caffe": CAFFE, "pytorch": PYTORCH, "tensorflow": TENSORFLOW, "tflite": TFLITE}
 _BY_SUFFIX = {

@@ -128,7 +128,7 @@ class Route:
             with display.working(f"Loading {path.name}"):
                 model = self.client.tensorflow.load(path, outputs=job.outputs, clear_devices=True)
             checks = self._checks(_shapes(samples.inputs_of(model, job.signature)))
-            options = {"signature": job.signature, "input_shapes": job.input_shapes}
+            options: dict[str, Any] = {"signature": job.signature, "input_shapes": job.input_shapes}
         else:
             with display.working("Building a SavedModel"):
                 model, checks = self._from_onnx(path)

@@ -8,7 +8,7 @@ from outboard._client.files import reading
 from outboard.errors import InvalidModelError
 from outboard.pytorch import bundle
 from outboard.wire.impostors import HEAD_BYTES, refuse_impostor
-from outboard.wire.onnx_files import is_onnx
+from outboard.wire.onnx_files import holds_onnx
 
 _TORCH_MEMBERS = {"archive_format", "serialized_exported_program.json", "data.pkl", bundle.MANIFEST}
 _SAVED_MODEL_MEMBERS = {"saved_model.pb", "saved_model.pbtxt"}
@@ -54,13 +54,6 @@ def identify(path: Path) -> tuple[str, Path]:
     if is_binary_net or _CAFFE_TEXT.search(text):
         return "caffe", path
     raise _unrecognized(path)
-
-
-def holds_onnx(path: Path) -> bool:
-    if path.is_dir():
-        return False
-    with reading(path), path.open("rb") as file:
-        return is_onnx(file)
 
 
 def _archive_worker(path: Path) -> str:

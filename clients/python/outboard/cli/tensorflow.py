@@ -11,9 +11,10 @@ from outboard.cli import data, display
 from outboard.cli import samples as examples
 from outboard.cli.connecting import client_for
 from outboard.cli.paths import NEW_FILE
-from outboard.cli.sniffing import holds_onnx, identify
+from outboard.cli.sniffing import identify
 from outboard.errors import InvalidModelError
 from outboard.tensorflow import QUANTIZATIONS, Placement
+from outboard.wire.onnx_files import holds_onnx
 from outboard.wire.sizes import format_size
 
 _model_argument = click.argument("model", type=click.Path(exists=True, path_type=Path))

@@ -7,6 +7,7 @@ import torch
 from outboard.errors import ExecutionError, InvalidArgumentError, UnsupportedError
 from outboard.pytorch.v1 import pytorch_pb2 as pb
 from outboard.v1.tensor_pb2 import Tensor
+from outboard.wire.onnx_files import holds_onnx
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.operations import failing_as, operation
 from outboard_workers.core.runtime.residents import StoredFile
@@ -22,7 +23,7 @@ from outboard_workers.pytorch.resident import keep, operand
 @operation
 def load_model(request: pb.LoadModelRequest, context: Context) -> pb.LoadModelResponse:
     device, autocast = find_device(request.options.device), bool(request.options.autocast)
-    if loading.holds_onnx(path := context.file(request.file)):
+    if holds_onnx(path := context.file(request.file)):
         return _load_onnx(path, device, request, context)
     graphs = loading.load(path, device, autocast, context.handles.make_room)
     if request.onnx.ByteSize() or request.verify.ByteSize():

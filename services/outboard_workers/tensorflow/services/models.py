@@ -10,7 +10,7 @@ from outboard.errors import ExecutionError, InvalidArgumentError, OutboardError
 from outboard.tensorflow.v1 import tensorflow_pb2 as pb
 from outboard.v1.tensor_pb2 import Tensor, TensorSpec
 from outboard.wire import tensors
-from outboard.wire.onnx_files import is_onnx
+from outboard.wire.onnx_files import holds_onnx
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.inputs import check_shape, choose, match_inputs
@@ -31,8 +31,7 @@ from outboard_workers.tensorflow.resident import operand
 def load_model(request: pb.LoadModelRequest, context: Context) -> pb.LoadModelResponse:
     path, verification = context.file(request.file), None
     options = Options(request.device, request.xla, request.clear_devices)
-    with path.open("rb") as file:
-        from_onnx = is_onnx(file)
+    from_onnx = holds_onnx(path)
     if from_onnx:  # Imported here, so that only a lease that reads ONNX pays for its packages.
         from outboard_workers.tensorflow.onnx_import import importer
 
