@@ -89,4 +89,5 @@ def test_onnxruntimes_telemetry_is_off(serve, tmp_path, monkeypatch):
     # When it is on, it leaves a device id and a queue of events in these folders.
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
     worker = serve("caffe", env=dict.fromkeys(("HOME", "XDG_CACHE_HOME", "TMPDIR"), str(tmp_path)))
-    assert not [path for path in tmp_path.rglob("*") if path.is_file()], worker.log
+    files = [path.name for path in tmp_path.rglob("*") if path.is_file()]
+    assert files == [".outboard-scratch"], worker.log

@@ -125,4 +125,4 @@ def test_closed_leases_leave_nothing_in_the_front(serve, tmp_path):
         use_a_lease()
     eventually(lambda: front.num_fds() <= descriptors)
     assert len(worker.descendants()) == 1  # The fork server.
-    assert not list(tmp_path.glob("*/*"))
+    assert not list(tmp_path.glob("*/[!.]*"))

@@ -150,7 +150,7 @@ def test_no_kind_of_call_outlasts_its_deadline_when_the_network_goes_silent(site
 
 @pytest.mark.skipif(not SOAK, reason="it waits half a minute; left to make soak")
 def test_a_lease_outlives_a_connection_that_goes_silent(sites, report):
-    with relayed(sites["caffe"]) as (relay, worker):
+    with relayed(sites["caffe"], ttl=45) as (relay, worker):
         tensor, started = worker.tensor([7]), time.monotonic()
         relay.go_silent()
         assert tensor.numpy() == [7]

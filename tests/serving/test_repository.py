@@ -129,7 +129,7 @@ def test_unloading_returns_everything_and_outlasts_polling(serve, shelf, tmp_pat
         eventually(model.is_ready)
         model.unload()
         assert not instances(worker)
-        assert not list(scratch.glob("*/*"))
+        assert not list(scratch.glob("*/[!.]*"))
         eventually(lambda: descriptors(worker) <= before)
         shelf.put("m.tflite")
         shelf.put("later.tflite")

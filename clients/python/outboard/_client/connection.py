@@ -38,6 +38,7 @@ _CHANNEL_OPTIONS = (
     # A connection that has gone silent is replaced in half of a lease's usual time to live.
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),  # Or another ping holds a keepalive back for a minute.
 )
 # For a name with several addresses: a lease keeps to one, and calls with no state go to all.
 _ONE_REPLICA = json.dumps({"loadBalancingConfig": [{"pick_first": {"shuffleAddressList": True}}]})

@@ -49,6 +49,7 @@ _SERVER_OPTIONS = (
     # A lease cannot expire during a call, so a peer that vanished in one must be noticed.
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),  # Or another ping holds a keepalive back for a minute.
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.keepalive_permit_without_calls", 1),
