@@ -31,8 +31,8 @@ from outboard_workers.tensorflow.resident import operand
 def load_model(request: pb.LoadModelRequest, context: Context) -> pb.LoadModelResponse:
     path, verification = context.file(request.file), None
     options = Options(request.device, request.xla, request.clear_devices)
-    from_onnx = holds_onnx(path)
-    if from_onnx:  # Imported here, so that only a lease that reads ONNX pays for its packages.
+    if holds_onnx(path):
+        # Imported here, so that only a lease that reads ONNX pays for its packages.
         from outboard_workers.tensorflow.onnx_import import importer
 
         model, verification = importer.load(path, request, options, context)
