@@ -48,6 +48,7 @@ def test_a_published_net_in_tflite_gives_real_caffes_answer():
         assert np.abs(array - wanted[name]).max() <= 1e-4 * np.abs(wanted[name]).max()
 
 
+@pytest.mark.large
 def test_a_module_goes_to_onnx_and_on_to_a_channels_last_file():
     layers = torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4), torch.nn.ReLU(), torch.nn.Flatten()
     module = torch.nn.Sequential(*layers, torch.nn.Linear(3600, 3)).eval()

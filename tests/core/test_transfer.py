@@ -29,6 +29,7 @@ def live_handles(raw):
     return raw.call(handle_pb2.GetMemoryStatsRequest()).stats.live_handles
 
 
+@pytest.mark.large
 def test_a_tensor_past_2_gib_goes_both_ways(ob):
     array = np.resize(np.arange(251, dtype=np.uint8).repeat(4099), PAST_2_GIB)
     tensor = ob.caffe.tensor(array)

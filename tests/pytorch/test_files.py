@@ -166,6 +166,7 @@ def test_autocast(ob, bundle, twin):
     assert ob.pytorch.optimizer(model, SGD()).train_step(x, y, loss="cross_entropy").loss == loss
 
 
+@pytest.mark.large
 def test_compile(ob):
     tool("g++")
     module, x = nn.Sequential(nn.Linear(3, 3), nn.Tanh()), torch.rand(4, 3)

@@ -319,6 +319,7 @@ def test_export_and_train_from_the_command_line(cli_workers, tmp_path):
     assert "no 'z'" in train("--target", "z", status=1).stderr
 
 
+@pytest.mark.large
 def test_the_example_fine_tunes_a_pretrained_model():
     from huggingface_hub import hf_hub_download
 

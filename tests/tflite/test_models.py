@@ -140,6 +140,7 @@ def test_files_that_are_not_whole_models(ob, tmp_path):
         ob.tflite.load(tmp_path / "absent.tflite")
 
 
+@pytest.mark.large
 def test_a_model_file_past_2_gib(ob, tmp_path):
     path, size = tmp_path / "padded.tflite", (2 << 30) + 5
     with path.open("wb") as file:

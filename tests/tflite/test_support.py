@@ -136,6 +136,7 @@ def test_an_external_delegate_by_the_operators_name(serve, tmp_path):
             model.partition(delegate="lost")
 
 
+@pytest.mark.large
 def test_the_gpu_accelerators_report(serve):
     recorded = json.loads(shared("tflite/gpu.json").read_text())
     (driver,) = installed("conda/share/vulkan/icd.d").glob("lvp*.json")

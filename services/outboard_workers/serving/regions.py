@@ -119,7 +119,10 @@ def _map(descriptor: int, place: Place, access: int) -> memoryview:
             raise OutOfSpaceError(f"{place.key!r} cannot be filled: {error.strerror}") from None
     skipped = place.offset % mmap.ALLOCATIONGRANULARITY
     length, start = skipped + place.size, place.offset - skipped
-    return memoryview(mmap.mmap(descriptor, length, access=access, offset=start))[skipped:]
+    try:
+        return memoryview(mmap.mmap(descriptor, length, access=access, offset=start))[skipped:]
+    except ValueError:
+        raise InvalidArgumentError(f"{place.key!r} shrank during the call") from None
 
 
 @contextmanager
