@@ -12,7 +12,7 @@ RELEASED := tests/promises/released
 SEED ?= 0
 
 .PHONY: install run test test-large $(APART:%=test-%) soak baseline test-tools lint generate \
-	check-generated bench clean
+	check-generated check-packaging bench clean
 
 install: .venv/.installed
 
@@ -58,6 +58,9 @@ generate: install $(GENERATOR)/.installed
 
 check-generated: install $(GENERATOR)/.installed
 	scripts/check-generated.sh $(GENERATOR)
+
+check-packaging: install
+	scripts/check-packaging.sh
 
 bench: install .tools/inference-clients/.installed $(RIVALS)
 	$(BIN)/python -m benchmarks $(ROWS)

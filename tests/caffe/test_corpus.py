@@ -55,12 +55,14 @@ def test_results_equal_caffes_as_loaded_and_folded_and_exported(caffe, name, tmp
         if case.recorded["run"]["weights"] == "recipe":
             make_up_weights(net)
         case.assert_matches(net.run(inputs, outputs=blobs), net)
-        with net.fold_batch_norm() as folded:
+        verify = not any(f"/{word}" in name for word in LARGE)  # It would double their minutes.
+        with net.fold_batch_norm(verify=verify) as folded:
             assert folded.outputs == net.outputs
             if folded.folded:
                 kept = [blob for blob in blobs if blob in folded.blob_shapes]
                 case.assert_matches(folded.run(inputs, outputs=kept), net)
-            case.assert_matches(Exported(folded, tmp_path / "net.onnx").run(inputs), net)
+            exported = Exported(folded, tmp_path / "net.onnx", verify=verify)
+            case.assert_matches(exported.run(inputs), net)
 
 
 @pytest.mark.parametrize("name", corpus("caffe/train/*"))

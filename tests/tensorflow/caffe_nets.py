@@ -17,7 +17,8 @@ def exported(ob, name, path, inner_blobs=False):
     net = case.load(ob.caffe)
     if case.recorded["run"]["weights"] == "recipe":
         make_up_weights(net)
-    net.to_onnx(path, outputs=list(case.recorded["run"]["shapes"]) if inner_blobs else ())
+    outputs = list(case.recorded["run"]["shapes"]) if inner_blobs else ()
+    net.to_onnx(path, outputs=outputs, verify=False)
     return case, net
 
 
