@@ -28,13 +28,13 @@ test-large: install
 $(APART:%=test-%): test-%: install
 	$(PYTEST) tests/$*
 
-# These tests overload the machine, so they run one at a time.
+# These tests kill and overload their workers, so they run one at a time.
 test-faults: PYTEST += --numprocesses 0
 
 # The same faults, load and bad input, for much longer. SEED=7 takes another path.
 soak: install
 	OUTBOARD_SOAK=1 OUTBOARD_SEED=$(SEED) $(PYTEST) --numprocesses 0 --capture no --timeout 1800 \
-		tests/faults tests/hostile
+		tests/faults tests/hostile tests/tensorflow/test_onnx_caffe.py
 
 # Records what a release offers, unless that breaks what the last one did.
 baseline: install

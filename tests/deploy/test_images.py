@@ -20,7 +20,7 @@ FRAMEWORKS = {
     "pytorch": {"torch"},
     "tensorflow": {"tensorflow", "tensorflow-cpu", "keras"},
     "tflite": {"ai-edge-litert"},
-    "caffe": {"onnx", "onnxruntime"},
+    "onnx": {"onnx", "onnxruntime"},  # All that the Caffe worker needs, and two others read it.
 }
 SURVEY = """
 import importlib.metadata, json, os, pathlib
@@ -73,7 +73,8 @@ def test_an_image_holds_its_own_framework_pinned_and_no_cuda(images, worker):
     packages = {canonicalize_name(n): v.removesuffix("+cpu") for n, v in survey["packages"].items()}
     del packages["pip"]  # The base image's.
     assert packages.items() - pins().items() == set()
-    assert {name for name, parts in FRAMEWORKS.items() if parts & packages.keys()} == {worker}
+    held = {name for name, parts in FRAMEWORKS.items() if parts & packages.keys()}
+    assert held == ({worker} if worker == "tflite" else {worker, "onnx"}) - {"caffe"}
     # nvidia-ml-py is pure Python, and asks the host's driver if there is one.
     assert {n for n in packages if n.startswith(("nvidia", "cuda", "triton"))} <= {"nvidia-ml-py"}
     assert survey["libraries"]

@@ -64,4 +64,4 @@ def test_the_kubernetes_page(cluster, reader):
 
     (values,) = blocks("kubernetes.md", "yaml")
     rendered = run("helm", "template", "outboard", CHART, "-f", "-", stdin=values.text)
-    assert rendered.count("kind: StatefulSet") == 3
+    assert rendered.count("\nkind: StatefulSet") == 3

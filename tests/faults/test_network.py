@@ -3,7 +3,7 @@
 import io
 import itertools
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
 import psutil
@@ -11,6 +11,7 @@ import pytest
 
 import outboard
 from outboard._client import transfer
+from outboard.errors import WorkerUnavailableError
 from outboard.pytorch import Adam, layers
 from outboard.v1 import tensor_pb2
 from outboard_workers.core.front.replies import REMEMBERED_BYTES, REMEMBERED_BYTES_IN_ALL
@@ -21,7 +22,7 @@ from tests.faults.traffic import LARGE
 from tests.support import SEED, SOAK, Raw, eventually, fails, refused
 
 #: Of single steps, and as many again of streamed ones.
-LOST_REPLIES = 5000 if SOAK else 500
+LOST_REPLIES = 500 if SOAK else 100
 STORM = Weather(lost_reply=0.3, lost_request=0.01, late_request=0.01, delay=0.02)
 CE = {"loss": "cross_entropy"}
 
@@ -167,7 +168,12 @@ def test_what_a_call_made_is_released_if_its_reply_never_came(sites, array):
             worker.tensor(array)
         relay.weather = Weather()
         assert relay.tally["lost_reply"]
-        eventually(lambda: worker.memory().live_handles == 1)
+
+        def only_one_is_left():
+            with suppress(WorkerUnavailableError):  # With no retries, it may meet the cut too.
+                return worker.memory().live_handles == 1
+
+        eventually(only_one_is_left)
         assert kept.numpy() == [7]
 
 

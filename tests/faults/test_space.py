@@ -1,5 +1,6 @@
 """A full disk or full shared memory is a clear error, and never a half-written file."""
 
+import gc
 import os
 import shutil
 import subprocess
@@ -89,6 +90,7 @@ def test_a_workers_full_disk_fails_the_call_and_leaves_no_trace(cramped, disks, 
         model = load_model(worker, name, site.files)
 
         def try_out(attempt):
+            gc.collect()  # Or an object of an earlier attempt may be released during this one.
             before = worker.memory().live_handles, set(site.temporary.rglob("*"))
 
             def unchanged():

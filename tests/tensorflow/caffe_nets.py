@@ -4,11 +4,20 @@ import numpy as np
 import pytest
 
 from tests.caffe.corpus import Case, make_up_weights
+from tests.support import SOAK
 from tests.tensorflow.graphs import inner_transposes
+
+HEAVIEST = ("alexnet", "caffenet_v0", "fcn8s", "resnet152", "vgg_ssd300")
 
 
 def large_but(names, *quick):
-    return [pytest.param(n, marks=[pytest.mark.large] * (not n.endswith(quick))) for n in names]
+    def marks(name):
+        left = name.endswith(HEAVIEST) and not SOAK
+        yield pytest.mark.skipif(left, reason="it converts for minutes; left to make soak")
+        if not name.endswith(quick):
+            yield pytest.mark.large
+
+    return [pytest.param(name, marks=list(marks(name))) for name in names]
 
 
 def exported(ob, name, path, inner_blobs=False):
