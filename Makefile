@@ -9,7 +9,7 @@ CONDA_TOOLS := grpcurl=1.9.3 mesa-lavapipe=26.2.3 libvulkan-loader=1.4.357.0
 # Folders of tests that have a target of their own.
 APART := manual faults hostile
 RELEASED := tests/promises/released
-SEED ?= 0
+SEED ?= $(or $(OUTBOARD_SEED),0)
 
 .PHONY: install run test test-large $(APART:%=test-%) soak baseline test-tools lint generate \
 	check-generated check-packaging bench clean

@@ -64,7 +64,8 @@ def test_a_module_goes_to_onnx_and_on_to_a_channels_last_file():
     # As PyTorch's own exporter saves one.
     options = {"save_as_external_data": True, "location": "split.onnx.data"}
     onnx.save(onnx.load("net.onnx"), "split.onnx", **options)
-    convert("split.onnx", "net.tflite", "--channels-last", "--samples", "x.npy")
+    fixed = ("--input-shape", "input=4,3,32,32")
+    convert("split.onnx", "net.tflite", "--channels-last", "--samples", "x.npy", *fixed)
     assert run_tflite("net.tflite", X.transpose(0, 2, 3, 1)) == pytest.approx(wanted, abs=1e-4)
 
 

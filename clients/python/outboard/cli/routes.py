@@ -21,6 +21,7 @@ TARGETS = {
     TENSORFLOW: (TENSORFLOW, TFLITE),
     TFLITE: (),
 }
+_NHWC = (0, 2, 3, 1)
 
 
 @dataclass(frozen=True)
@@ -147,7 +148,7 @@ class Route:
         options: dict[str, Any] = {
             # The Caffe worker has already applied these two.
             "outputs": () if job.source_format == CAFFE else job.outputs,
-            "input_shapes": None if job.source_format == CAFFE else job.input_shapes,
+            "input_shapes": {} if job.source_format == CAFFE else job.input_shapes,
         }
         shapes: Shapes = {}
         if job.samples:  # Cutting them up takes the inputs' shapes, which only a worker can read.
@@ -156,6 +157,10 @@ class Route:
         checks = self._checks(shapes)
         if job.channels_last:
             checks["samples"] = [_channels_last(sample) for sample in checks["samples"]]
+            options["input_shapes"] = {
+                name: [shape[axis] for axis in _NHWC] if len(shape) == len(_NHWC) else shape
+                for name, shape in options["input_shapes"].items()
+            }
         load = self.client.tensorflow.load
         return load(path, channels_last=job.channels_last, **options, **checks), checks
 
@@ -179,7 +184,7 @@ def _shapes(specs: Sequence[Spec]) -> Shapes:
 
 def _channels_last(sample: Mapping[str, Any]) -> dict[str, Any]:
     def moved(value: Any) -> Any:
-        array = np.moveaxis(np.asarray(value), 1, -1)
+        array = np.transpose(value, _NHWC)
         return array.tolist() if isinstance(value, list) else array  # Lists take any type.
 
-    return {name: moved(value) if np.ndim(value) == 4 else value for name, value in sample.items()}
+    return {name: moved(v) if np.ndim(v) == len(_NHWC) else v for name, v in sample.items()}
