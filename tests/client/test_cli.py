@@ -24,6 +24,7 @@ def as_json(*arguments, **options):
     return json.loads(cli(*arguments, "--json", **options).stdout)
 
 
+@pytest.mark.large
 def test_the_demo(cli_workers):
     report = cli("demo").stdout
     for sign in ("Learning rate", "0.02", "/device:CPU:0", "delegate", "moving_average_fraction"):

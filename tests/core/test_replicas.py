@@ -112,6 +112,7 @@ def test_a_drain_can_end_early(serve, cut_short_by):
         assert worker.process.wait(60) == 0
 
 
+@pytest.mark.large
 def test_a_training_run_moves_off_a_draining_replica_with_identical_weights(serve, ob, tmp_path):
     random = np.random.default_rng(0)
     batches = [

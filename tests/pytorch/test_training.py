@@ -293,6 +293,7 @@ def test_a_damaged_or_foreign_checkpoint_is_refused_whole(ob, bundle, tmp_path):
     assert digest(tmp_path / "after") == digest(tmp_path / "before")
 
 
+@pytest.mark.large
 def test_export_and_train_from_the_command_line(cli_workers, tmp_path):
     (tmp_path / "net.py").write_text(
         "from torch import nn\n"

@@ -218,6 +218,7 @@ def test_a_published_model_has_its_trained_weights(ob, trainable):
     np.testing.assert_array_equal(served.run(X)["y"], direct.predict(X)["y"])
 
 
+@pytest.mark.large
 def test_an_endless_loop_is_killed_with_its_lease_or_its_worker(serve, saved):
     worker = serve("tensorflow", "--call-grace", 2)
 
