@@ -11,6 +11,11 @@ install() {
   "$scratch/venv/bin/pip" install --quiet --no-compile --constraint "$checkout/constraints.txt" "$1"
 }
 
+demo() {
+  venv/bin/python -c 'import outboard_workers; print(outboard_workers.__file__)' | grep -F "$scratch"
+  venv/bin/outboard demo
+}
+
 .venv/bin/python -m build --outdir "$scratch" . >"$scratch/build.log"
 cd "$scratch"
 wheel=$(echo "$scratch"/outboard-*.whl)
@@ -31,10 +36,14 @@ echo 'input: "x" input_shape { dim: 2 }' >net.prototxt
 venv/bin/outboard inspect net.prototxt
 
 echo "-- The demo, from the wheel"
+# The frameworks take minutes to install, so .venv lends them. The images' tests show that each
+# extra is enough by itself.
+packages='import site; print(site.getsitepackages()[0])'
+"$checkout/.venv/bin/python" -c "$packages" >"$(venv/bin/python -c "$packages")/lent.pth"
 install "$wheel[all]"
-venv/bin/outboard demo
+demo
 
 echo "-- The demo, from a git URL"
 venv/bin/pip uninstall --quiet --yes outboard
 install "outboard[all] @ git+file://localhost$checkout"
-venv/bin/outboard demo
+demo
