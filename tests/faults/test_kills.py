@@ -118,7 +118,8 @@ def test_a_front_killed_under_load_takes_everything_with_it(start_site, name, di
             site.front.kill()
             eventually(lambda: crowd.excused)
         eventually(lambda: not site.family())
-        assert not list(site.temporary.iterdir())
+        # PyTorch keeps one folder for each user, its cache of compiled code.
+        assert not [each for each in site.temporary.iterdir() if "torchinductor" not in each.name]
         eventually(lambda: checks.segments() <= named)
         site.served.stop()
 
