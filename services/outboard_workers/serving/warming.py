@@ -13,6 +13,7 @@ from outboard.wire import tensors
 from outboard.wire.datatypes import datatype_name
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.inputs import check_shape, choose
+from outboard_workers.core.runtime.inventing import filled
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.core.runtime.servable import Servable
 
@@ -80,7 +81,7 @@ def _first_results(
         log.warning("a model is not warmed, as its file has no types or shapes; give its inputs")
         return []
     for first, others in _GUESSES:
-        shapes = [chosen.get(spec.name) or _guess(spec, first, others) for spec in inputs]
+        shapes = [chosen.get(spec.name) or filled(spec, first, others) for spec in inputs]
         if (
             not chosen
             and (first, others) != _GUESSES[0]
@@ -103,12 +104,6 @@ def _first_results(
         raise InvalidModelError(f"warming up on zeros of warm_up_shape: {failure}")
     log.warning("a model is not warmed, as it failed on zeros; give a warm_up_shape: %s", failure)
     return []
-
-
-def _guess(spec: TensorSpec, first: int, others: int) -> tuple[int, ...]:
-    return tuple(
-        size if size >= 0 else others if axis else first for axis, size in enumerate(spec.shape)
-    )
 
 
 def _zeros(spec: TensorSpec, shape: tuple[int, ...]) -> Array:
