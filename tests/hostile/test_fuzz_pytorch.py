@@ -12,7 +12,7 @@ import torch
 
 import outboard
 from outboard.pytorch import Adam, layers, schedulers
-from outboard_workers.pytorch import checkpoint
+from outboard_workers.pytorch.training import checkpoint
 from tests.hostile.mutating import damaged_bytes, damaged_json, damaged_zip
 from tests.hostile.packing import unzipped, zipped
 from tests.hostile.searching import Target, attempted, search

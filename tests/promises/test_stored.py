@@ -9,7 +9,7 @@ import pytest
 from safetensors import safe_open
 
 from outboard.pytorch import bundle
-from outboard_workers.pytorch import checkpoint
+from outboard_workers.pytorch.training import checkpoint
 from outboard_workers.tflite import pieces
 from tests.promises.storing import X, optimizer_of, train
 

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import outboard
 from outboard.pytorch import LBFGS, SGD, layers
-from outboard_workers.pytorch import private
+from outboard_workers.pytorch.base import private_api
 from tests.pytorch.conftest import exported, images
 from tests.support import fails
 
@@ -23,27 +23,27 @@ MLP = [
 def test_the_private_names_that_the_worker_uses():
     seen = []
 
-    class Spy(private.TorchDispatchMode):
+    class Spy(private_api.TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            seen.append(private.schema_of(func).name)
+            seen.append(private_api.schema_of(func).name)
             return func(*args, **kwargs or {})
 
-    private.preload()
-    with Spy(), private.without_modes():
+    private_api.preload()
+    with Spy(), private_api.without_modes():
         x = torch.ones(1)
     with Spy():
         x.neg()
     assert seen == ["aten::neg"]
-    assert private.FakeTensorMode().from_tensor(x).untyped_storage().device.type == "meta"
-    assert {"aten::add.Tensor", "aten::save"} & set(private.operator_names()) == {
+    assert private_api.FakeTensorMode().from_tensor(x).untyped_storage().device.type == "meta"
+    assert {"aten::add.Tensor", "aten::save"} & set(private_api.operator_names()) == {
         "aten::add.Tensor"
     }
-    assert private.parse_schema("a::b(int c) -> ()").arguments[0].name == "c"
-    assert not private.is_metadata_assertion(torch.ops.aten.neg.default)
+    assert private_api.parse_schema("a::b(int c) -> ()").arguments[0].name == "c"
+    assert not private_api.is_metadata_assertion(torch.ops.aten.neg.default)
 
 
 def test_a_trace_sees_what_a_mode_in_process_sees(ob, bundle, twin):
-    class Names(private.TorchDispatchMode):
+    class Names(private_api.TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             direct.append(str(func))
             return func(*args, **kwargs or {})

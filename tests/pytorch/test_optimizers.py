@@ -11,7 +11,7 @@ from torch.optim import lr_scheduler
 import outboard
 from outboard.pytorch import SGD, Adam, Group, layers, schedulers
 from outboard.pytorch.v1 import optimizers_pb2, schedulers_pb2
-from outboard_workers.pytorch.schedulers import CLASSES
+from outboard_workers.pytorch.training.schedulers import CLASSES
 from tests.pytorch.conftest import assert_same_weights, images, seed_both, step_in_process
 from tests.support import fails
 

@@ -12,11 +12,13 @@ from outboard.wire.onnx_files import holds_onnx
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.handles import Held
 from outboard_workers.core.runtime.servable import Servable, only_file
-from outboard_workers.pytorch import SPEC, loading, private
-from outboard_workers.pytorch.arrays import to_numpy, to_torch
-from outboard_workers.pytorch.devices import CPU, find_device
-from outboard_workers.pytorch.graphs import Graph
-from outboard_workers.pytorch.model import Model
+from outboard_workers.pytorch import SPEC
+from outboard_workers.pytorch.base import private_api
+from outboard_workers.pytorch.base.arrays import to_numpy, to_torch
+from outboard_workers.pytorch.base.devices import CPU, find_device
+from outboard_workers.pytorch.model import loader
+from outboard_workers.pytorch.model.model import Model
+from outboard_workers.pytorch.model.modules import Graph
 
 _TRAIN_ONLY = (
     "the model has train mode built in, so its answers would be random or depend on other "
@@ -47,15 +49,15 @@ def open_model(folder: Path, device: str, threads: int) -> Servable:
     place = find_device(device)
     file = only_file(folder, SPEC.model_suffixes)
     if holds_onnx(file):
-        from outboard_workers.pytorch.onnx.imported import Imported, prepare
+        from outboard_workers.pytorch.onnx.importer import Imported, prepare
 
         prepared = prepare(file, OnnxOptions(), make_room=lambda _: None, folder=folder)
         graphs: dict[bool, Graph] = {False: Imported(prepared.graph, place)}
     else:
-        graphs = loading.load(file, place, under_autocast=False, make_room=lambda _: None)
+        graphs = loader.load(file, place, under_autocast=False, make_room=lambda _: None)
     if False not in graphs:
         raise InvalidModelError(_TRAIN_ONLY)
-    private.remember_guards(graphs[False].module)
+    private_api.remember_guards(graphs[False].module)
     torch.set_grad_enabled(False)  # The process does nothing else.
     return Published(graphs[False], place)
 

@@ -3,11 +3,11 @@
 import torch
 
 from outboard_workers.core.runtime.context import Runtime
-from outboard_workers.pytorch import devices, private, resident
-from outboard_workers.pytorch.services import autograd, models, modes, training  # noqa: F401
+from outboard_workers.pytorch.base import devices, private_api, tensors
+from outboard_workers.pytorch.rpc import autograd, models, modes, training  # noqa: F401
 
-private.preload()
+private_api.preload()
 
 RUNTIME = Runtime(
-    "torch", torch.__version__, start=torch.seed, hold=resident.hold, devices=devices.list_devices
+    "torch", torch.__version__, start=torch.seed, hold=tensors.hold, devices=devices.list_devices
 )

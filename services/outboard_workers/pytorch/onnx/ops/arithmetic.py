@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from outboard.wire.tensors import dtype_code
-from outboard_workers.pytorch.arrays import torch_dtype
-from outboard_workers.pytorch.onnx.ops.table import Ints, op
+from outboard_workers.pytorch.base.arrays import torch_dtype
+from outboard_workers.pytorch.onnx.ops.registry import Ints, op
 
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Abs": torch.abs,

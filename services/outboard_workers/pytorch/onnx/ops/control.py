@@ -6,7 +6,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from outboard_workers.pytorch.onnx.ops.table import Ints, op
+from outboard_workers.pytorch.onnx.ops.registry import Ints, op
 
 Body: TypeAlias = Callable[[Sequence[Tensor]], list[Tensor]]
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from outboard.wire.tensors import Array
-from outboard_workers.pytorch.arrays import to_numpy
-from outboard_workers.pytorch.onnx.ops.table import Ints, op
+from outboard_workers.pytorch.base.arrays import to_numpy
+from outboard_workers.pytorch.onnx.ops.registry import Ints, op
 
 
 @op("NonMaxSuppression")

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from outboard_workers.pytorch.onnx.ops.table import op
+from outboard_workers.pytorch.onnx.ops.registry import op
 
 
 def _from_start(indices: Tensor, size: int) -> Tensor:

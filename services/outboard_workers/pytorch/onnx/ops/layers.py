@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from outboard_workers.pytorch.onnx.ops.table import op
+from outboard_workers.pytorch.onnx.ops.registry import op
 
 
 @op("Gemm")

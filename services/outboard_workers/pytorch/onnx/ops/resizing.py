@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from outboard.wire.tensors import Array
-from outboard_workers.pytorch.onnx.ops.table import Ints, op
+from outboard_workers.pytorch.onnx.ops.registry import Ints, op
 
 Placing: TypeAlias = Literal[
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from outboard.wire.tensors import Array
-from outboard_workers.pytorch.arrays import to_torch
-from outboard_workers.pytorch.onnx.ops.table import Ints, op
+from outboard_workers.pytorch.base.arrays import to_torch
+from outboard_workers.pytorch.onnx.ops.registry import Ints, op
 
 
 @op("Shape")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from outboard_workers.pytorch.onnx.ops.table import Ints, op
+from outboard_workers.pytorch.onnx.ops.registry import Ints, op
 
 AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 

@@ -16,8 +16,8 @@ from outboard.pytorch import bundle
 from outboard.wire.chunks import split_file
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.core.runtime.residents import StoredFile
-from outboard_workers.pytorch.graphs import Exported, Graph, Scripted, named_state
-from outboard_workers.pytorch.screening import Kind, screen
+from outboard_workers.pytorch.model.archive_checks import Kind, screen
+from outboard_workers.pytorch.model.modules import Exported, Graph, Scripted, named_state
 
 
 def load(

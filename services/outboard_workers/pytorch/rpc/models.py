@@ -12,12 +12,13 @@ from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.operations import failing_as, operation
 from outboard_workers.core.runtime.residents import StoredFile
 from outboard_workers.core.runtime.verification import Verifier
-from outboard_workers.pytorch import checkpoint, layers, loading, weights
-from outboard_workers.pytorch.arrays import code_of, to_numpy
-from outboard_workers.pytorch.devices import find_device
-from outboard_workers.pytorch.model import Model
-from outboard_workers.pytorch.modes import STACK
-from outboard_workers.pytorch.resident import keep, operand
+from outboard_workers.pytorch.base.arrays import code_of, to_numpy
+from outboard_workers.pytorch.base.devices import find_device
+from outboard_workers.pytorch.base.tensors import keep, operand
+from outboard_workers.pytorch.dispatch.mode_stack import STACK
+from outboard_workers.pytorch.model import loader, sequential, weights
+from outboard_workers.pytorch.model.model import Model
+from outboard_workers.pytorch.training import checkpoint
 
 
 @operation
@@ -25,7 +26,7 @@ def load_model(request: pb.LoadModelRequest, context: Context) -> pb.LoadModelRe
     device, autocast = find_device(request.options.device), bool(request.options.autocast)
     if holds_onnx(path := context.file(request.file)):
         return _load_onnx(path, device, request, context)
-    graphs = loading.load(path, device, autocast, context.handles.make_room)
+    graphs = loader.load(path, device, autocast, context.handles.make_room)
     if request.onnx.ByteSize() or request.verify.ByteSize():
         raise InvalidArgumentError(
             "outputs, logits, classes and verification are for ONNX files, and this is not one"
@@ -36,11 +37,11 @@ def load_model(request: pb.LoadModelRequest, context: Context) -> pb.LoadModelRe
 def _load_onnx(
     path: Path, device: torch.device, request: pb.LoadModelRequest, context: Context
 ) -> pb.LoadModelResponse:
-    from outboard_workers.pytorch.onnx import imported
+    from outboard_workers.pytorch.onnx import importer
 
-    prepared = imported.prepare(path, request.onnx, context.handles.make_room)
+    prepared = importer.prepare(path, request.onnx, context.handles.make_room)
     verifier = Verifier(request.verify, prepared.graph.input_specs, context)
-    graph = imported.Imported(prepared.graph, device)
+    graph = importer.Imported(prepared.graph, device)
     model = Model({True: graph, False: graph}, device, request.options)
     return pb.LoadModelResponse(
         verification=graph.verify(verifier),
@@ -52,7 +53,7 @@ def _load_onnx(
 @operation
 def build_model(request: pb.BuildModelRequest, context: Context) -> pb.BuildModelResponse:
     device = find_device(request.options.device)
-    graph = layers.build(request.input_shape, request.layers, device, context.handles.make_room)
+    graph = sequential.build(request.input_shape, request.layers, device, context.handles.make_room)
     model = Model({True: graph, False: graph}, device, request.options)
     return pb.BuildModelResponse(info=_register(model, context))
 
@@ -119,7 +120,7 @@ def export_weights(request: pb.ExportWeightsRequest, context: Context) -> pb.Exp
 
 @operation
 def export_to_onnx(request: pb.ExportToOnnxRequest, context: Context) -> pb.ExportToOnnxResponse:
-    from outboard_workers.pytorch.onnx import exporting
+    from outboard_workers.pytorch.onnx import exporter
 
     model = context.handles.get(request.model, Model)
     if not model.eval_graph:
@@ -128,7 +129,7 @@ def export_to_onnx(request: pb.ExportToOnnxRequest, context: Context) -> pb.Expo
             "module in eval mode or with 'outboard export', and load these weights into that"
         )
     verifier, stored = Verifier(request.verify, model.inputs, context), StoredFile()
-    verification = exporting.export(model.eval_graph, model.device, verifier, stored.path)
+    verification = exporter.export(model.eval_graph, model.device, verifier, stored.path)
     return pb.ExportToOnnxResponse(file=context.file_result(stored), verification=verification)
 
 

@@ -9,12 +9,13 @@ from outboard.pytorch.v1 import training_pb2 as pb
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.inputs import choose
 from outboard_workers.core.runtime.operations import operation, progress_operation
-from outboard_workers.pytorch import checkpoint, options, training
-from outboard_workers.pytorch.losses import Objective
-from outboard_workers.pytorch.model import Model
-from outboard_workers.pytorch.modes import STACK
-from outboard_workers.pytorch.optimizer import Optimizer
-from outboard_workers.pytorch.resident import TorchTensor, gradient_for
+from outboard_workers.pytorch.base.tensors import TorchTensor, gradient_for
+from outboard_workers.pytorch.dispatch.mode_stack import STACK
+from outboard_workers.pytorch.model.model import Model
+from outboard_workers.pytorch.training import checkpoint, optimizer_options
+from outboard_workers.pytorch.training import step as training
+from outboard_workers.pytorch.training.losses import Objective
+from outboard_workers.pytorch.training.optimizer import Optimizer
 
 REMEMBERED_BATCHES = 64
 REMEMBERED_STREAMS = 64
@@ -61,7 +62,7 @@ def get_state(
         steps=optimizer.steps, batches=optimizer.batches, epochs=optimizer.epochs
     )
     for names, group in zip(optimizer.groups, optimizer.native.param_groups, strict=True):
-        message = options.to_message(optimizer.kind, group)
+        message = optimizer_options.to_message(optimizer.kind, group)
         state.groups.add(parameters=names, options=message, lr=group["lr"])
     return state
 
@@ -77,7 +78,7 @@ def assign(request: pb.AssignOptionsRequest, context: Context) -> pb.AssignOptio
 @operation
 def set_lr(request: pb.SetLearningRateRequest, context: Context) -> pb.SetLearningRateResponse:
     optimizer = context.handles.get(request.optimizer, Optimizer)
-    options.check_number("lr", request.lr)
+    optimizer_options.check_number("lr", request.lr)
     for number in [request.group] if request.HasField("group") else range(len(optimizer.groups)):
         optimizer.group(number)["lr"] = request.lr
     return pb.SetLearningRateResponse()

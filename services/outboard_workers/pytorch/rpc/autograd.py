@@ -9,13 +9,19 @@ from outboard.pytorch.v1 import autograd_pb2 as pb
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.handles import Held
 from outboard_workers.core.runtime.operations import failing_as, operation
-from outboard_workers.pytorch import ops
-from outboard_workers.pytorch.arrays import to_numpy
-from outboard_workers.pytorch.devices import find_device
-from outboard_workers.pytorch.losses import Objective
-from outboard_workers.pytorch.model import Model
-from outboard_workers.pytorch.modes import STACK
-from outboard_workers.pytorch.resident import TorchTensor, gradient_for, is_finite, keep, operand
+from outboard_workers.pytorch.base.arrays import to_numpy
+from outboard_workers.pytorch.base.devices import find_device
+from outboard_workers.pytorch.base.tensors import (
+    TorchTensor,
+    gradient_for,
+    is_finite,
+    keep,
+    operand,
+)
+from outboard_workers.pytorch.dispatch import call_op as ops
+from outboard_workers.pytorch.dispatch.mode_stack import STACK
+from outboard_workers.pytorch.model.model import Model
+from outboard_workers.pytorch.training.losses import Objective
 
 
 @operation

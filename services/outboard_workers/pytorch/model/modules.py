@@ -14,9 +14,9 @@ from outboard.errors import InvalidModelError
 from outboard.v1 import tensor_pb2
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.tensors import Array
-from outboard_workers.pytorch import private
-from outboard_workers.pytorch.arrays import spec_of, to_numpy, to_torch, torch_dtype
-from outboard_workers.pytorch.tracking import LOCATION
+from outboard_workers.pytorch.base import private_api
+from outboard_workers.pytorch.base.arrays import spec_of, to_numpy, to_torch, torch_dtype
+from outboard_workers.pytorch.dispatch.location import LOCATION
 
 _SCALAR_TYPES = {
     "int": tensor_pb2.DATA_TYPE_INT64,
@@ -71,7 +71,7 @@ class Exported(Traceable):
     def __init__(self, program: torch.export.ExportedProgram, under_autocast: bool) -> None:
         self._program = program
         self.module = self._module = program.module()
-        private.unwrap_guards(self._module)
+        private_api.unwrap_guards(self._module)
         examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
         signature = program.graph_signature
         self._arguments = [s.arg for s in signature.input_specs if s.kind == InputKind.USER_INPUT]
@@ -93,11 +93,11 @@ class Exported(Traceable):
         for part in self._module.modules():
             if isinstance(part, torch.fx.GraphModule):
                 for node in list(part.graph.nodes):
-                    if schema := private.schema_of(node.target):
+                    if schema := private_api.schema_of(node.target):
                         names = (argument.name for argument in schema.arguments)
                         arguments = dict(zip(names, node.args, strict=False)) | node.kwargs
                         built_in.add(_mode_of(schema.name, arguments))
-                    if under_autocast and private.is_metadata_assertion(node.target):
+                    if under_autocast and private_api.is_metadata_assertion(node.target):
                         part.graph.erase_node(node)  # It insists on the types seen at export.
                 part.recompile()
         self.training = _combined(built_in)
@@ -262,7 +262,7 @@ def _mode_of(operator: str, arguments: Mapping[str, Any]) -> bool | None:
 def _mode_of_node(node: torch.Node) -> bool | None:
     if not node.kind().startswith("aten::"):
         return None
-    names = (argument.name for argument in private.parse_schema(node.schema()).arguments)
+    names = (argument.name for argument in private_api.parse_schema(node.schema()).arguments)
     values = (v.toIValue() if v.node().kind() == "prim::Constant" else v for v in node.inputs())
     constants = (object() if isinstance(v, torch.Tensor) else v for v in values)
     return _mode_of(node.kind(), dict(zip(names, constants, strict=False)))

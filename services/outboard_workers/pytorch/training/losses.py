@@ -13,8 +13,8 @@ from outboard.pytorch.v1.autograd_pb2 import Loss
 from outboard.v1.tensor_pb2 import Tensor
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.inputs import choose, listing
-from outboard_workers.pytorch.modes import STACK
-from outboard_workers.pytorch.resident import operand
+from outboard_workers.pytorch.base.tensors import operand
+from outboard_workers.pytorch.dispatch.mode_stack import STACK
 
 _FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     function.__name__.removesuffix("_loss"): function

@@ -10,7 +10,7 @@ from outboard.errors import InvalidArgumentError
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.inputs import listing
 from outboard_workers.interchange.graph import Graph, Node
-from outboard_workers.pytorch.onnx.editing import SHAPE_INPUTS, Draft
+from outboard_workers.pytorch.onnx.rewrites import SHAPE_INPUTS, Draft
 
 #: Of a new layer's weights. It is small, since a Caffe net's features may be in the hundreds.
 _DEVIATION = 0.001

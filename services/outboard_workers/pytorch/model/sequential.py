@@ -12,8 +12,8 @@ from outboard.pytorch.v1.layers_pb2 import Layer
 from outboard.wire.tensors import element_count
 from outboard_workers.core.runtime.inputs import choose
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.pytorch.arrays import spec_of
-from outboard_workers.pytorch.graphs import Layers
+from outboard_workers.pytorch.base.arrays import spec_of
+from outboard_workers.pytorch.model.modules import Layers
 
 MAX_LAYERS = 1000
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {

@@ -10,9 +10,9 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from outboard.errors import InvalidArgumentError, LimitExceededError, UnsupportedError
 from outboard.pytorch.v1 import modes_pb2 as pb
 from outboard_workers.core.runtime.handles import Held
-from outboard_workers.pytorch.observers import Flops, Memory, NanFinder, Observer, Trace
-from outboard_workers.pytorch.private import FakeTensorMode
-from outboard_workers.pytorch.tracking import LOCATION
+from outboard_workers.pytorch.base.private_api import FakeTensorMode
+from outboard_workers.pytorch.dispatch.location import LOCATION
+from outboard_workers.pytorch.dispatch.modes import Flops, Memory, NanFinder, Observer, Trace
 
 MAX_DEPTH = 32
 DEFAULT_TRACED_OPS = 10_000

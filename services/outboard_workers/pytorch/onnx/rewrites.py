@@ -15,7 +15,7 @@ from outboard_workers.core.runtime.inventing import filled, made_up
 from outboard_workers.core.runtime.verification import TOLERANCE, compare
 from outboard_workers.interchange.graph import Graph, Node, reads
 from outboard_workers.interchange.reference import Reference
-from outboard_workers.pytorch.onnx.roles import CAFFE_BLOB, STATISTICS
+from outboard_workers.pytorch.onnx.parameters import CAFFE_BLOB, STATISTICS
 
 #: Where these ops take the shape of their result.
 SHAPE_INPUTS = {"Reshape": 1, "Resize": 3}

@@ -15,11 +15,11 @@ from outboard.wire.tensors import element_count
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.handles import Held
 from outboard_workers.core.runtime.inputs import check_shape, listing, match_inputs
-from outboard_workers.pytorch import devices
-from outboard_workers.pytorch.arrays import spec_of, torch_dtype
-from outboard_workers.pytorch.graphs import Graph, Scripted
-from outboard_workers.pytorch.modes import STACK
-from outboard_workers.pytorch.resident import operand
+from outboard_workers.pytorch.base import devices
+from outboard_workers.pytorch.base.arrays import spec_of, torch_dtype
+from outboard_workers.pytorch.base.tensors import operand
+from outboard_workers.pytorch.dispatch.mode_stack import STACK
+from outboard_workers.pytorch.model.modules import Graph, Scripted
 
 T = TypeVar("T")
 

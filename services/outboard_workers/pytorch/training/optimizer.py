@@ -15,10 +15,10 @@ from outboard.pytorch.v1.optimizers_pb2 import OptimizerOptions
 from outboard_workers.core.runtime.handles import Held
 from outboard_workers.core.runtime.inputs import listing
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.pytorch import options
-from outboard_workers.pytorch.model import Model, matching
-from outboard_workers.pytorch.modes import STACK
-from outboard_workers.pytorch.schedulers import Schedule
+from outboard_workers.pytorch.dispatch.mode_stack import STACK
+from outboard_workers.pytorch.model.model import Model, matching
+from outboard_workers.pytorch.training import optimizer_options
+from outboard_workers.pytorch.training.schedulers import Schedule
 
 _TAKE_SPARSE_GRADIENTS = ("sgd", "adagrad", "sparse_adam")
 # These decide on which device the state lives.
@@ -48,7 +48,7 @@ class Optimizer(Held):
         if not self.parameters:
             raise InvalidArgumentError("there is nothing to train: no parameter is trainable")
         self.device = next(iter(self.parameters.values())).device
-        self.kind = options.kind_of(request.options)
+        self.kind = optimizer_options.kind_of(request.options)
         self.recipe = _checked(request.recipe, self.kind)
         self.steps = self.batches = self.epochs = 0
         #: Batches whose gradients have been added up since the last update.
@@ -56,11 +56,11 @@ class Optimizer(Held):
         #: For each recent training stream, its last replies by index.
         self.streams: dict[int, dict[int, pb.TrainStepResponse]] = {}
 
-        overall = options.resolve(
-            request.options, self.kind, options.defaults_of(self.kind), self.device
+        overall = optimizer_options.resolve(
+            request.options, self.kind, optimizer_options.defaults_of(self.kind), self.device
         )
         self.groups: list[list[str]] = []
-        self._options: list[options.Options] = []
+        self._options: list[optimizer_options.Options] = []
         left = dict.fromkeys(self.parameters)
         for number, group in enumerate(request.groups):
             if not (names := [n for n in matching(self.parameters, group.patterns) if n in left]):
@@ -69,7 +69,7 @@ class Optimizer(Held):
                 )
             self.groups.append(names)
             self._options.append(
-                options.resolve(group.options, self.kind, overall.arguments, self.device)
+                optimizer_options.resolve(group.options, self.kind, overall.arguments, self.device)
                 if group.HasField("options")
                 else overall
             )
@@ -85,7 +85,9 @@ class Optimizer(Held):
                 {"params": [self.parameters[name] for name in names], **each.arguments}
                 for names, each in zip(self.groups, self._options, strict=True)
             ]
-            self.native: Any = options.CLASSES[self.kind](native_groups, **overall.arguments)
+            self.native: Any = optimizer_options.CLASSES[self.kind](
+                native_groups, **overall.arguments
+            )
         self.schedule = None
         if self.recipe.HasField("scheduler"):
             self.schedule = Schedule(
@@ -106,7 +108,7 @@ class Optimizer(Held):
                 if "weight_decay" in arguments:
                     arguments["weight_decay"] *= decay
                 self.groups.append(parts[rate, decay])
-                self._options.append(options.validate(self.kind, arguments, self.device))
+                self._options.append(optimizer_options.validate(self.kind, arguments, self.device))
 
     @property
     def model(self) -> Model:
@@ -130,7 +132,9 @@ class Optimizer(Held):
 
     def assign(self, number: int, message: OptimizerOptions) -> None:
         group = self.group(number)
-        new = options.resolve(message, self.kind, options.defaults_of(self.kind), self.device)
+        new = optimizer_options.resolve(
+            message, self.kind, optimizer_options.defaults_of(self.kind), self.device
+        )
         # SGD alone makes missing state when it finds that it needs it.
         needs_more = self.kind != "sgd" and not new.state_keys <= self._options[number].state_keys
         moved = any(bool(new.arguments.get(k)) != bool(group.get(k)) for k in _FIXED_ONCE_STEPPED)
@@ -140,7 +144,7 @@ class Optimizer(Held):
             )
         self.set_group(number, new)
 
-    def set_group(self, number: int, new: options.Options) -> None:
+    def set_group(self, number: int, new: optimizer_options.Options) -> None:
         self.group(number).update(new.arguments)
         self._options[number] = new
 
@@ -233,7 +237,7 @@ def _checked(recipe: pb.Recipe, kind: str) -> pb.Recipe:
             raise InvalidArgumentError(f"{name} must be above 0, not {getattr(recipe, name)}")
     if kind == "lbfgs" and (clips or recipe.accumulate > 1):
         raise InvalidArgumentError("LBFGS needs exact gradients, so it cannot clip or accumulate")
-    if recipe.l1_decay and "weight_decay" not in options.defaults_of(kind):
+    if recipe.l1_decay and "weight_decay" not in optimizer_options.defaults_of(kind):
         raise InvalidArgumentError(f"{kind} has no weight_decay, so it cannot take l1_decay")
     checked = pb.Recipe(accumulate=1)
     checked.MergeFrom(recipe)

@@ -17,10 +17,11 @@ from outboard_workers.core.runtime.verification import Values, Verifier
 from outboard_workers.interchange import reading
 from outboard_workers.interchange.graph import Graph as OnnxGraph
 from outboard_workers.interchange.reference import Reference
-from outboard_workers.pytorch.arrays import to_numpy, to_torch
-from outboard_workers.pytorch.graphs import Graph
-from outboard_workers.pytorch.onnx import editing, heads, roles
-from outboard_workers.pytorch.onnx.program import Program, require_translations
+from outboard_workers.pytorch.base.arrays import to_numpy, to_torch
+from outboard_workers.pytorch.model.modules import Graph
+from outboard_workers.pytorch.onnx import classifier_head, rewrites
+from outboard_workers.pytorch.onnx import parameters as roles
+from outboard_workers.pytorch.onnx.interpreter import Program, require_translations
 
 
 @dataclass(frozen=True)
@@ -39,15 +40,15 @@ def prepare(
         raise InvalidArgumentError("a last layer needs at least one class")
     graph, new = reading.read(path, options.outputs, folder=folder), list[str]()
     with failing_as(InvalidModelError, "this ONNX model is not valid"):
-        graph = editing.in_eval_form(graph)
+        graph = rewrites.in_eval_form(graph)
         require_translations(graph)
-        graph = editing.with_stored_shapes(editing.untied(graph))
+        graph = rewrites.with_stored_shapes(rewrites.untied(graph))
         make_room(sum(array.nbytes for array in graph.arrays.values()))
         if options.logits:
-            graph = heads.with_logits(graph)
+            graph = classifier_head.with_logits(graph)
         if options.classes:
-            graph, new = heads.with_classes(graph, options.classes, make_room)
-        return Prepared(editing.with_free_batch(graph), new)
+            graph, new = classifier_head.with_classes(graph, options.classes, make_room)
+        return Prepared(rewrites.with_free_batch(graph), new)
 
 
 class Imported(Graph):
@@ -61,7 +62,7 @@ class Imported(Graph):
         # On the CPU, these arrays are the tensors' memory, so that the weights are held once.
         self._graph = replace(graph, arrays={**graph.arrays, **own})
         self.inputs, self.outputs = graph.input_specs, graph.output_specs
-        self.probabilities = heads.probabilities(graph)
+        self.probabilities = classifier_head.probabilities(graph)
         self._device = device
 
     def run(

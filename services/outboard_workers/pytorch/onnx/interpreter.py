@@ -12,10 +12,10 @@ import torch
 from outboard.errors import ExecutionError, OutboardError
 from outboard_workers.interchange.graph import Graph, Node, captured, reads
 from outboard_workers.interchange.reading import subgraph
-from outboard_workers.pytorch import private
-from outboard_workers.pytorch.arrays import to_torch
+from outboard_workers.pytorch.base import private_api
+from outboard_workers.pytorch.base.arrays import to_torch
+from outboard_workers.pytorch.dispatch.location import LOCATION
 from outboard_workers.pytorch.onnx.ops import OPS
-from outboard_workers.pytorch.tracking import LOCATION
 
 Values = dict[str, torch.Tensor]
 
@@ -74,7 +74,7 @@ class Program:
             if located:
                 LOCATION.module = step.node.name
                 # A dry run has no numbers, and needs those of shapes.
-                with private.without_modes() if step.is_bookkeeping else nullcontext():
+                with private_api.without_modes() if step.is_bookkeeping else nullcontext():
                     results = step(values, training)
                 LOCATION.label_history(results)
             else:

@@ -13,11 +13,11 @@ from outboard.pytorch.v1 import training_pb2 as pb
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.inputs import check_shape, match_inputs
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.pytorch.losses import Objective
-from outboard_workers.pytorch.model import Model
-from outboard_workers.pytorch.modes import STACK
-from outboard_workers.pytorch.optimizer import Optimizer
-from outboard_workers.pytorch.resident import operand
+from outboard_workers.pytorch.base.tensors import operand
+from outboard_workers.pytorch.dispatch.mode_stack import STACK
+from outboard_workers.pytorch.model.model import Model
+from outboard_workers.pytorch.training.losses import Objective
+from outboard_workers.pytorch.training.optimizer import Optimizer
 
 _PROGRESS_SECONDS = 0.2
 

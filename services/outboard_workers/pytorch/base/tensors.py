@@ -7,7 +7,7 @@ from outboard.v1.tensor_pb2 import DATA_TYPE_UNSPECIFIED, Tensor
 from outboard.wire.tensors import Array, DataTypeCode, dtype_code
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.residents import ResidentTensor
-from outboard_workers.pytorch.arrays import DTYPES, code_of, to_numpy, to_torch
+from outboard_workers.pytorch.base.arrays import DTYPES, code_of, to_numpy, to_torch
 
 
 class TorchTensor(ResidentTensor):

@@ -19,9 +19,11 @@ from outboard.errors import InvalidArgumentError, InvalidCheckpointError
 from outboard.pytorch.v1.training_pb2 import Recipe
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.core.runtime.residents import StoredFile
-from outboard_workers.pytorch import devices, options, weights
-from outboard_workers.pytorch.model import Model
-from outboard_workers.pytorch.optimizer import Optimizer
+from outboard_workers.pytorch.base import devices
+from outboard_workers.pytorch.model import weights
+from outboard_workers.pytorch.model.model import Model
+from outboard_workers.pytorch.training import optimizer_options
+from outboard_workers.pytorch.training.optimizer import Optimizer
 
 VERSION = 1
 _VERSION_KEY, _DOCUMENT_KEY, _DIGEST_KEY = (
@@ -155,12 +157,12 @@ def _without_params(group: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in group.items() if name != "params"}
 
 
-def _validated(optimizer: Optimizer, group: Mapping[str, Any]) -> options.Options:
-    defaults = options.defaults_of(optimizer.kind)
+def _validated(optimizer: Optimizer, group: Mapping[str, Any]) -> optimizer_options.Options:
+    defaults = optimizer_options.defaults_of(optimizer.kind)
     arguments = {name: group.get(name, default) for name, default in defaults.items()}
     try:
-        options.to_message(optimizer.kind, arguments)  # PyTorch takes values of any type.
-        return options.validate(optimizer.kind, arguments, optimizer.device)
+        optimizer_options.to_message(optimizer.kind, arguments)  # PyTorch takes values of any type.
+        return optimizer_options.validate(optimizer.kind, arguments, optimizer.device)
     except InvalidArgumentError as error:
         raise ValueError(error.message) from None
 

@@ -19,10 +19,16 @@ from outboard_workers.core.runtime.verification import Layers, Values, Verifier
 from outboard_workers.interchange import reading
 from outboard_workers.interchange.graph import MAX_FILE_BYTES
 from outboard_workers.interchange.reference import Reference, open_session
-from outboard_workers.pytorch import private
-from outboard_workers.pytorch.arrays import to_numpy, to_torch
-from outboard_workers.pytorch.graphs import Graph, Scripted, Traceable, module_of, named_state
-from outboard_workers.pytorch.onnx.imported import Imported
+from outboard_workers.pytorch.base import private_api
+from outboard_workers.pytorch.base.arrays import to_numpy, to_torch
+from outboard_workers.pytorch.model.modules import (
+    Graph,
+    Scripted,
+    Traceable,
+    module_of,
+    named_state,
+)
+from outboard_workers.pytorch.onnx.importer import Imported
 
 OPSET = 18
 _REFUSAL = "PyTorch cannot export this model to ONNX"
@@ -73,7 +79,7 @@ def _export_program(graph: Traceable, device: torch.device, path: Path) -> Layer
                 verbose=False,
             )
         except torch.onnx.OnnxExporterError as error:  # It stops at the first op that it lacks.
-            _refuse(private.without_onnx_form(program))
+            _refuse(private_api.without_onnx_form(program))
             raise UnsupportedError(f"{_REFUSAL}: {_first_cause(error)}") from error
         assert result
         model = result.model_proto

@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler
 from outboard.errors import InvalidArgumentError
 from outboard.pytorch.v1 import schedulers_pb2 as pb
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.pytorch.options import check_number
+from outboard_workers.pytorch.training.optimizer_options import check_number
 
 # PyTorch divides by these, some of them only after an update has been applied.
 _POSITIVE = ("step_size", "t_max", "total_iters", "step_size_up", "step_size_down")

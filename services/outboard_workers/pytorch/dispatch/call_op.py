@@ -12,8 +12,8 @@ import torch
 
 from outboard.errors import ExecutionError, InvalidArgumentError, UnsupportedError
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.pytorch import private
-from outboard_workers.pytorch.devices import find_device
+from outboard_workers.pytorch.base import private_api
+from outboard_workers.pytorch.base.devices import find_device
 
 # These reach files, the log or raw storage, or trust their arguments with memory.
 _REFUSED_NAME = re.compile(
@@ -47,7 +47,7 @@ class _MisfitError(Exception):
 def _overload_names() -> dict[str, list[str]]:
     """Those that write to an ``out`` argument come last."""
     names = defaultdict(list)
-    for full_name in private.operator_names():
+    for full_name in private_api.operator_names():
         name, _, overload = full_name.removeprefix("aten::").partition(".")
         names[name].append(overload or "default")
     return {
@@ -59,7 +59,7 @@ def _overload_names() -> dict[str, list[str]]:
 
 
 def schema(operator: Any) -> torch.FunctionSchema:
-    found = private.schema_of(operator)
+    found = private_api.schema_of(operator)
     assert found
     return found
 

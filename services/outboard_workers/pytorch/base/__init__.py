@@ -1,0 +1,1 @@
+"""PyTorch's edge: arrays, devices and its private API."""

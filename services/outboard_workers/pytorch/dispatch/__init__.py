@@ -1,0 +1,1 @@
+"""Dispatch modes, and operators called by name."""

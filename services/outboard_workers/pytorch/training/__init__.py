@@ -1,0 +1,1 @@
+"""Optimizers, losses, steps, runs and checkpoints."""
