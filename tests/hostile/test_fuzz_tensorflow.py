@@ -6,7 +6,7 @@ import tensorflow as tf
 from google.protobuf import text_format
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
-from outboard_workers.tensorflow import archive
+from outboard_workers.tensorflow.formats import archive
 from tests.hostile.mutating import (
     damage_message,
     damaged_bytes,

@@ -10,7 +10,7 @@ import tensorflow as tf
 from outboard.v1.device_pb2 import Card
 from outboard.wire import WORKERS
 from outboard_workers.core.runtime import nvidia
-from outboard_workers.tensorflow import private
+from outboard_workers.tensorflow.base import private_api
 from tests.support import cli, fails, tool
 
 HAS_GPU = bool(tf.config.list_physical_devices("GPU"))
@@ -142,14 +142,19 @@ def test_a_devices_tensor_has_views_and_can_be_overwritten(worker):
 
 def test_private_interfaces_are_where_they_were():
     double = tf.function(lambda x: [x * 2]).get_concrete_function(tf.TensorSpec([]))
-    (result,) = private.flat_call(double)([private.host_tensor(np.array(2, "f"), tf.float32)])
+    (result,) = private_api.flat_call(double)(
+        [private_api.host_tensor(np.array(2, "f"), tf.float32)]
+    )
     assert result == 4
-    assert private.execute("Neg", "CPU:0", [result], {"T": tf.float32}, 1) == [-4]
-    assert private.devices_are_in_use()
-    assert private.op_definition("MatMul").input_arg[0].name == "a"
-    with tf.Graph().as_default(), tf.compat.v1.Session(config=private.session_config()) as session:
+    assert private_api.execute("Neg", "CPU:0", [result], {"T": tf.float32}, 1) == [-4]
+    assert private_api.devices_are_in_use()
+    assert private_api.op_definition("MatMul").input_arg[0].name == "a"
+    with (
+        tf.Graph().as_default(),
+        tf.compat.v1.Session(config=private_api.session_config()) as session,
+    ):
         y = -(x := tf.compat.v1.placeholder(tf.float32))
-        assert private.inline_callable(session, [x.name], [y.name])(np.array(2, "f")) == [-2]
+        assert private_api.inline_callable(session, [x.name], [y.name])(np.array(2, "f")) == [-2]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from outboard_workers.tensorflow.onnx_import.ops import TRANSLATIONS
+from outboard_workers.tensorflow.onnx.ops import TRANSLATIONS
 from tests.tensorflow.graphs import Call, assert_translated, numbers, op, write
 
 LAST = np.iinfo(np.int64).max

@@ -9,7 +9,8 @@ import pytest
 import tensorflow as tf
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
-from outboard_workers.tensorflow import hazards, private
+from outboard_workers.tensorflow.base import private_api
+from outboard_workers.tensorflow.graphdef import unsafe_ops
 from tests.support import fails
 
 STRING = tf.TensorSpec([], tf.string)
@@ -204,12 +205,12 @@ def test_an_op_from_another_library_is_named(ob):
 
 
 def test_the_ops_that_are_let_through_exist_and_take_paths_where_expected():
-    for op, positions in {**hazards.READERS, **hazards.SAVERS}.items():
+    for op, positions in {**unsafe_ops.READERS, **unsafe_ops.SAVERS}.items():
         for position in positions:
-            name = private.op_definition(op).input_arg[position].name
+            name = private_api.op_definition(op).input_arg[position].name
             assert any(word in name for word in ("file", "prefix", "path", "pattern")), op
 
 
 def test_ordinary_ops_are_no_hazard():
     ordinary = "MatMul Conv2D Snapshot CudnnRNNV3 ParseExampleV2 RegexReplace DecodeJpeg Assert"
-    assert [op for op in ordinary.split() if hazards.possible_hazard(op)] == []
+    assert [op for op in ordinary.split() if unsafe_ops.possible_hazard(op)] == []

@@ -12,9 +12,9 @@ from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.handles import Held
 from outboard_workers.core.runtime.inputs import listing
 from outboard_workers.core.runtime.servable import Servable
-from outboard_workers.tensorflow import devices, private
-from outboard_workers.tensorflow.arrays import to_numpy, to_tensor
-from outboard_workers.tensorflow.model import Model, Options
+from outboard_workers.tensorflow.base import devices, private_api
+from outboard_workers.tensorflow.base.arrays import to_numpy, to_tensor
+from outboard_workers.tensorflow.model.model import Model, Options
 
 
 class _Published:
@@ -42,7 +42,7 @@ class _Published:
 
 
 def open_model(path: Path, device: str, threads: int) -> Servable:
-    if threads and not private.devices_are_in_use():
+    if threads and not private_api.devices_are_in_use():
         devices.configure(ConfigureDevicesRequest(intra_op_threads=threads))
     return _Published(Model(path, Options(device), _check_disk))
 

@@ -3,8 +3,8 @@
 import tensorflow as tf
 
 from outboard_workers.core.runtime.context import Runtime
-from outboard_workers.tensorflow import devices
-from outboard_workers.tensorflow.services import contexts, models, streams  # noqa: F401
+from outboard_workers.tensorflow.base.devices import list_devices
+from outboard_workers.tensorflow.rpc import devices, models, streams  # noqa: F401
 
 
 def _start() -> None:
@@ -13,4 +13,4 @@ def _start() -> None:
     tf.get_logger().setLevel("ERROR")  # Below that, it reports each file that it saves.
 
 
-RUNTIME = Runtime("tensorflow", tf.__version__, _start, devices=devices.list_devices)
+RUNTIME = Runtime("tensorflow", tf.__version__, _start, devices=list_devices)

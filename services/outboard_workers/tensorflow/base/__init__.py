@@ -1,0 +1,1 @@
+"""TensorFlow's edge: arrays, devices, errors and its private API."""

@@ -1,0 +1,162 @@
+"""Finds the model in a file or a folder. Whatever its format, it becomes a SavedModel."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+from google.protobuf import text_format
+from google.protobuf.message import DecodeError
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+from outboard.errors import InvalidArgumentError, InvalidModelError
+from outboard.wire.impostors import HEAD_BYTES, refuse_impostor
+from outboard_workers.core.runtime.inputs import listing
+from outboard_workers.core.runtime.text import UTF16_MARKS, decode_text
+from outboard_workers.tensorflow.formats import archive, frozen_graph, keras
+
+GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
+
+_MODEL_SUFFIXES = (".keras", ".pb", ".pbtxt", ".graphdef", ".zip", ".tar", ".gz", ".tgz", ".h5")
+_MAX_NESTING = 2
+_OTHER_FORMATS = {
+    (0, b"\x89HDF"): "an HDF5 file; load it in Keras, and save it as .keras",
+    (4, b"TFL3"): "a TFLite model; give it to the tflite worker",
+}
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which of a SavedModel's graphs, or which part of a frozen graph."""
+
+    tags: Sequence[str] = ()
+    inputs: Sequence[str] = ()
+    outputs: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Source:
+    format: str
+    #: A SavedModel.
+    folder: Path
+    #: The model's own order of its inputs and outputs, which a SavedModel does not keep.
+    order: Sequence[str] = ()
+    #: For each scope of nodes, the layer that it was made from, where the model knows better names.
+    layers: Mapping[str, str] = field(default_factory=dict)
+
+
+def locate(
+    path: Path, scratch: Path, selection: Selection, make_room: archive.MakeRoom, depth: int = 0
+) -> Source:
+    """A SavedModel's folder is read in place. All else is written under ``scratch``."""
+    made = scratch / f"model-{depth}"
+    if path.is_dir():
+        path = _model_in(path)
+        if path.is_dir() and keras.is_model(path):
+            return Source("Keras", made, keras.export(path, made))
+        if path.is_dir():
+            return Source("SavedModel", path)
+    made.mkdir()
+    if archive.is_archive(_head(path)):
+        if depth >= _MAX_NESTING:
+            raise InvalidModelError("the model is nested too deeply in archives")
+        used = size_of(scratch)
+        archive.unpack(path, made, lambda size: make_room(used + size))
+        return locate(made, scratch, selection, make_room, depth + 1)
+    content = path.read_bytes()
+    if (graph := _parse(content, tf.compat.v1.GraphDef, "node")) is not None:
+        meta_graph, order = frozen_graph.wrap(graph, selection.inputs, selection.outputs)
+        write_graph(made, meta_graph)
+        return Source("GraphDef", made, order)
+    if (saved := _parse(content, SavedModel, "meta_graphs")) is not None:
+        (made / GRAPH_FILES[0]).write_bytes(saved.SerializeToString())
+        return Source("SavedModel", made)
+    raise InvalidModelError(
+        "this is not a SavedModel's folder, a zip or tar archive of one, a .keras file, a "
+        "GraphDef or ONNX; it may be cut short"
+    )
+
+
+def read_graph(folder: Path, tags: Sequence[str]) -> Any:
+    """The MetaGraphDef with these tags."""
+    path = next(folder / name for name in GRAPH_FILES if (folder / name).is_file())
+    _head(path)
+    if (saved := _parse(path.read_bytes(), SavedModel, "meta_graphs")) is None:
+        raise InvalidModelError(f"{path.name} is damaged, or cut short")
+    graphs = {frozenset(each.meta_info_def.tags): each for each in saved.meta_graphs}
+    if len(graphs) == 1 and not tags:
+        return saved.meta_graphs[0]
+    wanted = frozenset(tags or [tf.saved_model.SERVING])
+    if wanted not in graphs:
+        raise InvalidArgumentError(
+            f"the SavedModel has no graph tagged {sorted(wanted)}; its graphs' tags are "
+            f"{', '.join(str(sorted(each)) for each in graphs)}"
+        )
+    return graphs[wanted]
+
+
+def write_graph(folder: Path, meta_graph: Any) -> None:
+    saved = SavedModel(saved_model_schema_version=1, meta_graphs=[meta_graph])
+    (folder / GRAPH_FILES[0]).write_bytes(saved.SerializeToString())
+
+
+def size_of(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def _model_in(folder: Path) -> Path:
+    """The one model that is nearest the top, past what file managers add."""
+    level = [folder]
+    while level:
+        folders = [
+            each
+            for each in level
+            if any((each / name).is_file() for name in GRAPH_FILES) or keras.is_model(each)
+        ]
+        files = [each for each in level if each.is_file() and each.suffix in _MODEL_SUFFIXES]
+        # A frozen graph often comes with label maps and pipeline settings, as .pbtxt files.
+        found = folders or [each for each in files if each.suffix != ".pbtxt"] or files
+        if len(found) > 1:
+            names = listing(str(each.relative_to(folder)) for each in found)
+            raise InvalidModelError(f"there are several models here ({names}); send one")
+        if found:
+            return found[0]
+        level = [
+            child
+            for each in level
+            if each.is_dir()
+            for child in sorted(each.iterdir())
+            if not child.name.startswith((".", "__MACOSX"))
+        ]
+    raise InvalidModelError("there is no saved_model.pb, .keras file or frozen graph here")
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        head = file.read(HEAD_BYTES)
+    refuse_impostor(head, "the model's file")
+    for (offset, mark), what in _OTHER_FORMATS.items():
+        if head[offset:].startswith(mark):
+            raise InvalidModelError(f"this is {what}")
+    return head
+
+
+def _parse(content: bytes, kind: Any, essential_field: str) -> Any:
+    """The message in binary or text form, or None if it is not one."""
+    with suppress(DecodeError):
+        if getattr(message := kind.FromString(content), essential_field):
+            return message
+    if content.startswith(UTF16_MARKS) or b"\0" not in content[:HEAD_BYTES]:
+        text = decode_text(content)
+        try:
+            message = text_format.Parse(text, kind())
+        except (text_format.ParseError, RecursionError) as error:
+            if f"{essential_field} {{" in text and (
+                kind is SavedModel or "meta_graphs" not in text
+            ):
+                raise InvalidModelError(f"the graph's text is wrong at {error}") from None
+        else:
+            return message if getattr(message, essential_field) else None
+    return None

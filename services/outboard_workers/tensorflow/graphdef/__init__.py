@@ -1,0 +1,1 @@
+"""Checks and rewrites of a GraphDef, before any of it runs."""

@@ -1,0 +1,1 @@
+"""A loaded model: running it, its variables and its placement."""

@@ -1,0 +1,150 @@
+"""Functions of one tensor, element by element.
+
+Several are written in the very form that TFLite's converter knows, and turns into one op.
+"""
+
+import math
+from collections.abc import Callable
+
+import tensorflow as tf
+from onnx import helper
+
+from outboard_workers.interchange.graph import Node
+from outboard_workers.tensorflow.onnx.ops.registry import combined, translates
+from outboard_workers.tensorflow.onnx.sizes import Tensor
+from outboard_workers.tensorflow.onnx.values import Constant, Sizes, Value
+
+# Formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7.
+_ERF_RATE = 0.3275911
+_ERF_SERIES = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
+
+
+def _erf(x: Tensor) -> Tensor:
+    """TFLite has no such op."""
+    t, series = 1 / (1 + _ERF_RATE * tf.abs(x)), 0.0
+    for coefficient in _ERF_SERIES:
+        series = (series + coefficient) * t
+    return tf.sign(x) * (1 - series * tf.exp(-x * x))
+
+
+def _softplus(x: Tensor) -> Tensor:
+    """The converter's own overflows past 88."""
+    return tf.nn.relu(x) + tf.math.log(1 + tf.exp(-tf.abs(x)))
+
+
+def _elu(x: Tensor, alpha: float) -> Tensor:
+    return tf.nn.elu(x) if alpha == 1 else tf.nn.relu(x) + alpha * tf.nn.elu(tf.minimum(x, 0))
+
+
+def _gelu(x: Tensor, approximate: str) -> Tensor:
+    if approximate == "tanh":
+        return tf.nn.gelu(x, approximate=True)
+    # The converter would merge a product before it into this form, and then not know it.
+    merges = tf.is_symbolic_tensor(x) and x.op.type in ("Mul", "RealDiv")
+    erf = _erf if merges or x.dtype != tf.float32 else tf.math.erf
+    return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
+
+
+def _leaky_relu(x: Tensor, alpha: float) -> Tensor:
+    return tf.nn.leaky_relu(x, alpha) if 0 < alpha < 1 else _prelu(x, alpha)
+
+
+def _prelu(x: Tensor, slope: Tensor) -> Tensor:
+    return tf.nn.relu(x) + -slope * tf.nn.relu(-x)
+
+
+#: Each takes the op's attributes by name.
+_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    "Abs": lambda x: tf.abs(x) if x.dtype.is_floating else tf.maximum(x, -x),
+    "Ceil": tf.math.ceil,
+    "Celu": lambda x, alpha: alpha * tf.nn.elu(x / alpha),
+    "Cos": tf.cos,
+    "Elu": _elu,
+    "Erf": _erf,
+    "Exp": tf.exp,
+    "Floor": tf.floor,
+    "Gelu": _gelu,
+    "HardSigmoid": lambda x, alpha, beta: tf.nn.relu6(x * (6 * alpha) + 6 * beta) * (1 / 6),
+    "HardSwish": lambda x: x * tf.nn.relu6(x + 3) * (1 / 6),
+    "IsNaN": lambda x: tf.not_equal(x, x),
+    "LeakyRelu": _leaky_relu,
+    "Log": tf.math.log,
+    "Mish": lambda x: x * tf.tanh(_softplus(x)),
+    "Neg": tf.negative,
+    "Not": tf.logical_not,
+    "Reciprocal": lambda x: 1 / x,
+    "Relu": tf.nn.relu,
+    "Round": tf.round,
+    "Selu": lambda x, alpha, gamma: gamma * _elu(x, alpha),
+    "Sigmoid": tf.sigmoid,
+    "Sign": tf.sign,
+    "Sin": tf.sin,
+    "Softplus": _softplus,
+    "Softsign": lambda x: x / (1 + tf.abs(x)),
+    "Sqrt": tf.sqrt,
+    "Swish": lambda x, alpha: x * tf.sigmoid(x * alpha),
+    "Tanh": tf.tanh,
+    "ThresholdedRelu": lambda x, alpha: tf.where(x > alpha, x, tf.zeros([], x.dtype)),
+}
+_NEVER_NEGATIVE = ("Abs", "Exp", "HardSigmoid", "Relu", "Sigmoid", "Softplus")
+
+
+@translates(*_FUNCTIONS)
+def function(node: Node, x: Value) -> Value:
+    y = combined(lambda tensor: _FUNCTIONS[node.op](tensor, **node.attributes), x)
+    y.never_negative = node.op in _NEVER_NEGATIVE
+    return y
+
+
+@translates("PRelu")
+def prelu(node: Node, x: Value, slope: Value) -> Value:
+    def apply(x: Tensor, slope: Tensor) -> Tensor:
+        units = [1] * (x.shape.rank - 1 - slope.shape.rank)  # The form has one axis fewer than x.
+        return _prelu(x, tf.reshape(slope, [*units, *slope.shape]) if units else slope)
+
+    return combined(apply, x, slope)
+
+
+@translates("Clip")
+def clip(node: Node, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    limits = [each.array.item() if isinstance(each, Constant) else None for each in (low, high)]
+    if limits == [0, 6] and x.tensor.dtype.is_floating:
+        x = combined(tf.nn.relu6, x)
+    else:
+        for limit, bounded in ((low, tf.maximum), (high, tf.minimum)):
+            x = combined(bounded, x, limit) if limit else x
+    if limits[0] is not None and limits[1] is not None:
+        x.never_negative = min(limits[0], limits[1]) >= 0
+    return x
+
+
+@translates("Identity")
+def identity(node: Node, x: Value) -> Value:
+    return x
+
+
+@translates("Dropout")
+def dropout(
+    node: Node, x: Value, ratio: Value | None = None, training: Value | None = None
+) -> list[Value]:
+    if training and training.array.item():
+        raise ValueError("it is in training mode; export the model for inference")
+    if not any(node.outputs[1:]):
+        return [x]
+    return [x, combined(lambda tensor: tf.fill(tf.shape(tensor), True), x)]
+
+
+@translates("Cast")
+def cast(node: Node, x: Value) -> Value:
+    return _cast(x, tf.as_dtype(helper.tensor_dtype_to_np_dtype(node.attributes["to"])))
+
+
+@translates("CastLike")
+def cast_like(node: Node, x: Value, other: Value) -> Value:
+    return _cast(x, other.tensor.dtype)
+
+
+def _cast(x: Value, dtype: tf.DType) -> Value:
+    if isinstance(x, Sizes) and dtype == tf.int64:
+        return x
+    return combined(lambda tensor: tf.cast(tensor, dtype), x)

@@ -1,0 +1,91 @@
+"""Functions of several tensors that broadcast, element by element."""
+
+import operator
+from collections.abc import Callable
+from functools import partial, reduce
+
+import numpy as np
+import tensorflow as tf
+
+from outboard_workers.interchange.graph import Node
+from outboard_workers.tensorflow.onnx.ops.registry import combined, multiplied, translates
+from outboard_workers.tensorflow.onnx.sizes import Size, Tensor, is_known, larger, smaller
+from outboard_workers.tensorflow.onnx.values import Computed, Constant, Sizes, Value
+
+
+def _divide(a: Tensor, b: Tensor) -> Tensor:
+    return tf.truncatediv(a, b) if a.dtype.is_integer else a / b
+
+
+def _divide_sizes(a: Size, b: Size) -> Size:
+    return int(a / b) if is_known(a, b) else tf.truncatediv(a, b)
+
+
+_FUNCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "Add": tf.add,
+    "And": tf.logical_and,
+    "Div": _divide,
+    "Equal": tf.equal,
+    "Greater": tf.greater,
+    "GreaterOrEqual": tf.greater_equal,
+    "Less": tf.less,
+    "LessOrEqual": tf.less_equal,
+    "Max": tf.maximum,
+    "Min": tf.minimum,
+    "Or": tf.logical_or,
+    "Sub": tf.subtract,
+    "Sum": tf.add,
+    "Xor": tf.math.logical_xor,
+}
+_ON_SIZES: dict[str, Callable[[Size, Size], Size]] = {
+    "Add": operator.add,
+    "Div": _divide_sizes,
+    "Max": larger,
+    "Min": smaller,
+    "Mul": operator.mul,
+    "Sub": operator.sub,
+}
+
+
+@translates("Mul", *_FUNCTIONS)
+def arithmetic(node: Node, *operands: Value) -> Value:
+    of_sizes = any(isinstance(each, Sizes) for each in operands)
+    if of_sizes and node.op in _ON_SIZES and not any(isinstance(v, Computed) for v in operands):
+        return reduce(partial(_on_sizes, _ON_SIZES[node.op]), operands)
+    if node.op == "Mul":
+        return multiplied(*operands)
+    return reduce(partial(combined, _FUNCTIONS[node.op]), operands)
+
+
+@translates("Mean")
+def mean(node: Node, *operands: Value) -> Value:
+    return combined(lambda *tensors: reduce(tf.add, tensors) / len(tensors), *operands)
+
+
+@translates("Mod")
+def mod(node: Node, a: Value, b: Value) -> Value:
+    def signed_like_dividend(a: Tensor, b: Tensor) -> Tensor:
+        rest = tf.maximum(a, -a) % tf.maximum(b, -b)
+        return tf.where(a < 0, -rest, rest)
+
+    return combined(signed_like_dividend if node.attributes["fmod"] else operator.mod, a, b)
+
+
+@translates("Pow")
+def power(node: Node, x: Value, exponent: Value) -> Value:
+    if isinstance(exponent, Constant) and exponent.rank == 0 and exponent.array == 2:
+        return combined(lambda base: base * base, x)
+    return combined(lambda base, power: tf.pow(base, tf.cast(power, base.dtype)), x, exponent)
+
+
+@translates("Where")
+def where(node: Node, condition: Value, a: Value, b: Value) -> Value:
+    return combined(tf.where, condition, a, b)
+
+
+def _on_sizes(function: Callable[[Size, Size], Size], a: Value, b: Value) -> Value:
+    left, right = a.integers(), b.integers()
+    places = np.broadcast(
+        np.arange(len(left)).reshape(a.sizes()), np.arange(len(right)).reshape(b.sizes())
+    )
+    return Sizes.of([function(left[i], right[j]) for i, j in places], places.shape)

@@ -1,0 +1,122 @@
+"""Ops that read or write elements by their indices."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+
+import tensorflow as tf
+
+from outboard_workers.interchange.graph import Node
+from outboard_workers.tensorflow.onnx.ops.registry import translates
+from outboard_workers.tensorflow.onnx.sizes import Size, Tensor, counting, reshape
+from outboard_workers.tensorflow.onnx.values import Computed, Constant, Value
+
+#: For each reduction, how the updates of one place combine, and then how they meet its old value.
+_REDUCTIONS = {
+    "add": (tf.math.unsorted_segment_sum, tf.add),
+    "mul": (tf.math.unsorted_segment_prod, tf.multiply),
+    "max": (tf.math.unsorted_segment_max, tf.maximum),
+    "min": (tf.math.unsorted_segment_min, tf.minimum),
+}
+
+
+@translates("Gather", moves=slice(1))
+def gather(node: Node, x: Value, indices: Value) -> Value:
+    axis = x.axis(node.attributes["axis"])
+    if isinstance(indices, Constant) and (indices.array >= 0).all():
+        places = tf.cast(indices.plain, tf.int32)
+    else:
+        places = _from_the_start(indices.plain, x.size(axis))
+    if indices.rank > 1:
+        return Computed(tf.gather(x.plain, places, axis=axis))
+    shared = {each: x.measure(each) for each in x.order if each != axis}
+    y = Computed(tf.gather(x.tensor, tf.reshape(places, [-1]), axis=x.place(axis)), x.order, shared)
+    return y if indices.rank else y.squeezed([axis])
+
+
+@translates("GatherElements")
+def gather_elements(node: Node, x: Value, indices: Value) -> Value:
+    return _gather(x, _element_coordinates(x, indices, x.axis(node.attributes["axis"])))
+
+
+@translates("GatherND")
+def gather_nd(node: Node, x: Value, indices: Value) -> Value:
+    return _gather(x, _row_coordinates(x, indices, node.attributes["batch_dims"]))
+
+
+@translates("ScatterElements", reduction=["none", *_REDUCTIONS])
+def scatter_elements(node: Node, x: Value, indices: Value, updates: Value) -> Value:
+    coordinates = _element_coordinates(x, indices, x.axis(node.attributes["axis"]))
+    return _scatter(x, coordinates, updates, node.attributes["reduction"])
+
+
+@translates("ScatterND", reduction=["none", *_REDUCTIONS])
+def scatter_nd(node: Node, x: Value, indices: Value, updates: Value) -> Value:
+    return _scatter(x, _row_coordinates(x, indices, 0), updates, node.attributes["reduction"])
+
+
+@translates("NonZero")
+def non_zero(node: Node, x: Value) -> Value:
+    return Computed(tf.where(tf.cast(x.plain, tf.bool)), (1, 0))
+
+
+@translates("Compress")
+def compress(node: Node, x: Value, condition: Value) -> Value:
+    places = tf.reshape(tf.where(condition.plain), [-1])
+    if "axis" not in node.attributes:
+        return Computed(tf.gather(tf.reshape(x.plain, [-1]), places))
+    return Computed(tf.gather(x.tensor, places, axis=x.place(node.attributes["axis"])), x.order)
+
+
+@translates("Trilu")
+def triangle(node: Node, x: Value, k: Value | None = None) -> Value:
+    above = counting(x.size(-1), 1, 2) - counting(x.size(-2), 0, 2)
+    diagonal = k.integers()[0] if k else 0
+    kept = above >= diagonal if node.attributes["upper"] else above <= diagonal
+    return Computed(tf.where(kept, x.plain, tf.zeros([], x.plain.dtype)))
+
+
+def _from_the_start(indices: Tensor, size: Size) -> Tensor:
+    """ONNX counts a negative index from the end."""
+    indices = tf.cast(indices, tf.int32)
+    return tf.where(indices < 0, indices + size, indices)
+
+
+def _element_coordinates(x: Value, indices: Value, axis: int) -> list[Tensor]:
+    given = _from_the_start(indices.plain, x.size(axis))
+    return [
+        given if each == axis else tf.zeros_like(given) + counting(size, each, x.rank)
+        for each, size in enumerate(indices.sizes())
+    ]
+
+
+def _row_coordinates(x: Value, indices: Value, batch_axes: int) -> list[Tensor]:
+    columns = (indices.plain[..., column] for column in range(indices.size(-1)))
+    given = [_from_the_start(each, x.size(axis)) for axis, each in enumerate(columns, batch_axes)]
+    batch = enumerate(x.sizes(0, batch_axes))
+    return [
+        *(tf.zeros_like(given[0]) + counting(n, axis, indices.rank - 1) for axis, n in batch),
+        *given,
+    ]
+
+
+def _gather(x: Value, coordinates: Sequence[Tensor]) -> Value:
+    return Computed(tf.gather_nd(x.plain, tf.stack(coordinates, -1)))
+
+
+def _scatter(x: Value, coordinates: Sequence[Tensor], updates: Value, reduction: str) -> Value:
+    """By segments, since TFLite has no op that updates a tensor."""
+    sizes, rank = x.sizes(), len(coordinates)
+    count, width = math.prod(sizes[:rank]), math.prod(sizes[rank:])
+    steps = zip(sizes[1:], coordinates[1:], strict=False)
+    places = tf.reshape(
+        reduce(lambda at, step: at * step[0] + step[1], steps, coordinates[0]), [-1]
+    )
+    old, new = (tf.reshape(each.plain, [-1, width]) for each in (x, updates))
+    if reduction == "none":  # The last update of a place wins, as in onnxruntime.
+        turns = tf.math.unsorted_segment_max(count + tf.range(tf.size(places)), places, count)
+        rows = tf.gather(tf.concat([old, new], 0), tf.maximum(turns, tf.range(count)))
+    else:
+        by_place, combine = _REDUCTIONS[reduction]
+        rows = combine(old, by_place(new, places, count))
+    return Computed(reshape(rows, sizes))

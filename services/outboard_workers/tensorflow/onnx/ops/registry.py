@@ -1,0 +1,117 @@
+"""The table of translations, and what many of them share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import dropwhile
+from typing import Any, TypeAlias, TypeVar
+
+import tensorflow as tf
+
+from outboard_workers.interchange.graph import Node
+from outboard_workers.tensorflow.onnx.sizes import Size, Tensor, is_known, reshape, same, vector
+from outboard_workers.tensorflow.onnx.values import Computed, Constant, Order, Value, without
+
+#: Takes the node, and then its inputs, with None for one that is left out.
+Translate: TypeAlias = Callable[..., Value | Sequence[Value]]
+_T = TypeVar("_T", bound=Translate)
+
+
+@dataclass(frozen=True)
+class Translation:
+    translate: Translate
+    #: The values that each of these attributes may have, where ONNX allows more.
+    only: dict[str, Sequence[Any]]
+    #: The inputs whose elements it only moves about.
+    moves: slice | None
+
+
+TRANSLATIONS: dict[str, Translation] = {}
+
+
+def translates(*ops: str, moves: slice | None = None, **only: Sequence[Any]) -> Callable[[_T], _T]:
+    def register(translate: _T) -> _T:
+        TRANSLATIONS.update(dict.fromkeys(ops, Translation(translate, only, moves)))
+        return translate
+
+    return register
+
+
+def axes_of(node: Node, x: Value, given: Value | None) -> list[int]:
+    """They are an attribute or an input, by the op and the opset."""
+    axes = given.array.ravel().tolist() if given else node.attributes.get("axes", ())
+    return [x.axis(axis) for axis in axes]
+
+
+def common_order(values: Sequence[Value]) -> Order:
+    """The order of the value that would cost most to transpose. Of equals, one that has moved."""
+
+    def cost(value: Value) -> tuple[bool, int, bool]:
+        moved = value.order != tuple(range(value.rank))
+        return isinstance(value, Computed), value.rank - value.shape.count(1), moved
+
+    return max(values, key=cost).order
+
+
+def combined(function: Callable[..., Tensor], *values: Value) -> Computed:
+    """An elementwise function of values that broadcast."""
+    rank = max(value.rank for value in values)
+    whole = [value.unsqueezed(range(rank - value.rank)) for value in values]
+    order = common_order(whole)
+    has_rank = any(isinstance(value, Computed) and value.rank == rank for value in values)
+
+    def operand(value: Value, padded: Value) -> Tensor:
+        if isinstance(padded, Constant) and has_rank:
+            # TFLite fuses a constant into the op before it only if it is a vector.
+            sizes = dropwhile(lambda size: size == 1, (padded.array.shape[a] for a in order))
+            return padded.held_as(order, list(sizes))
+        return value.plain if not value.rank or order == tuple(range(rank)) else padded.held(order)
+
+    result = function(*map(operand, values, whole))
+    measures = {}
+    for axis in range(rank):
+        spanning = {value.measure(axis) for value in whole if value.shape[axis] != 1}
+        if len(spanning) == 1:
+            measures[axis] = spanning.pop()
+    return Computed(result, order, measures)
+
+
+def multiplied(a: Value, b: Value) -> Computed:
+    """TFLite's converter turns a product with zeros into a constant, even of a free size."""
+    for x, factor in ((a, b), (b, a)):
+        if None in x.shape and isinstance(factor, Constant) and not factor.array.any():
+            return combined(lambda tensor, zeros: tf.zeros_like(tensor) + zeros, x, factor)
+    return combined(tf.multiply, a, b)
+
+
+def reduced(
+    function: Callable[..., Tensor], x: Value, axes: Sequence[int], keepdims: bool = True
+) -> Computed:
+    result = function(x.tensor, sorted(map(x.place, axes)), keepdims=keepdims)
+    order = x.order if keepdims else without(x.order, axes)
+    return Computed(result, order, {} if 0 in axes or not x.rank else {0: x.measure(0)})
+
+
+def per_channel(value: Value, rank: int) -> Value:
+    """A vector, shaped to broadcast along the second of ``rank`` axes."""
+    return value.unsqueezed(range(1, rank - 1))
+
+
+def padded(
+    tensor: Tensor, pads: Sequence[tuple[Size, Size]], fill: Any = 0, mode: str = "CONSTANT"
+) -> Tensor:
+    """A negative pad crops, if it is known."""
+
+    def crop(pad: Size) -> int:
+        return int(min(pad, 0)) if is_known(pad) else 0
+
+    if any(crop(pad) for pair in pads for pad in pair):
+        tensor = tensor[tuple(slice(-crop(before), crop(after) or None) for before, after in pads)]
+    pairs = [[0 if crop(pad) else pad for pad in pair] for pair in pads]
+    if all(same(pad, 0) for pair in pairs for pad in pair):
+        return tensor
+    result = tf.pad(tensor, tf.stack([*map(vector, pairs)]), mode, constant_values=fill)
+    if all(is_known(*pair) for pair in pairs):
+        return result
+    # One free pad hides every size from TensorFlow, and a reshape shows them again.
+    sizes = zip(Computed(tensor).sizes(), pairs, strict=True)
+    return reshape(result, [size + sum(pair) for size, pair in sizes])

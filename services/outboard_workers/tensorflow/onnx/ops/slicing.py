@@ -1,0 +1,87 @@
+"""Ops that join, cut or pad tensors. Each leaves the axes in the order that it finds."""
+
+import tensorflow as tf
+
+from outboard_workers.interchange.graph import Node
+from outboard_workers.tensorflow.onnx.ops.registry import axes_of, common_order, padded, translates
+from outboard_workers.tensorflow.onnx.sizes import LARGEST, Size, divided_up, same, vector
+from outboard_workers.tensorflow.onnx.values import Computed, Constant, Value
+
+
+@translates("Concat", moves=slice(None))
+def concat(node: Node, *parts: Value) -> Value:
+    order, axis = common_order(parts), parts[0].axis(node.attributes["axis"])
+    shared = {each: parts[0].measure(each) for each in order if each != axis}
+    y = Computed(tf.concat([each.held(order) for each in parts], order.index(axis)), order, shared)
+    y.never_negative = all(each.never_negative for each in parts)
+    return y
+
+
+@translates("Split", moves=slice(1))
+def split(node: Node, x: Value, lengths: Value | None = None) -> list[Value]:
+    axis, count = x.axis(node.attributes["axis"]), len(node.outputs)
+    if lengths:
+        sizes = lengths.integers()
+    else:
+        length = divided_up(x.size(axis), count)
+        sizes = [*[length] * (count - 1), x.size(axis) - length * (count - 1)]
+    shared = {each: x.measure(each) for each in x.order if each != axis}
+    parts = tf.split(x.tensor, vector(sizes), x.place(axis), count)
+    return [Computed(part, x.order, shared) for part in parts]
+
+
+@translates("Slice", moves=slice(1))
+def slice_op(
+    node: Node,
+    x: Value,
+    starts: Value,
+    ends: Value,
+    axes: Value | None = None,
+    steps: Value | None = None,
+) -> Value:
+    firsts, cuts = starts.integers(), {}
+    for axis, start, end, step in zip(
+        axes_of(node, x, axes) or range(len(firsts)),
+        firsts,
+        ends.integers(),
+        steps.array.tolist() if steps else [1] * len(firsts),
+        strict=True,
+    ):
+        cuts[axis] = slice(
+            start, None if same(end, LARGEST if step > 0 else -LARGEST) else end, step
+        )
+    shared = {axis: x.measure(axis) for axis in x.order if axis not in cuts}
+    tensor = x.tensor[tuple(cuts.get(axis, slice(None)) for axis in x.order)]
+    return Computed(tensor, x.order, shared)
+
+
+@translates("Tile", moves=slice(1))
+def tile(node: Node, x: Value, repeats: Value) -> Value:
+    counts = repeats.integers()
+    return Computed(tf.tile(x.tensor, vector([counts[axis] for axis in x.order])), x.order)
+
+
+@translates("Pad", mode=["constant", "reflect", "edge", "wrap"])
+def pad(
+    node: Node, x: Value, pads: Value, fill: Value | None = None, axes: Value | None = None
+) -> Value:
+    numbers, named = pads.integers(), axes_of(node, x, axes) or range(x.rank)
+    pairs: dict[int, tuple[Size, Size]] = {
+        axis: pair
+        for axis, pair in zip(named, zip(numbers, numbers[len(named) :], strict=False), strict=True)
+        if not all(same(each, 0) for each in pair)
+    }
+    mode, tensor = node.attributes["mode"], x.tensor
+    in_order = [pairs.get(axis, (0, 0)) for axis in x.order]
+    if mode == "constant":
+        number = 0 if not fill else fill.array.item() if isinstance(fill, Constant) else fill.plain
+        tensor = padded(tensor, in_order, number)
+    elif mode == "reflect":
+        tensor = padded(tensor, in_order, mode="REFLECT")
+    else:
+        for axis, (before, after) in pairs.items():
+            size = x.size(axis)
+            places = tf.range(-before, size + after)
+            places = places % size if mode == "wrap" else tf.clip_by_value(places, 0, size - 1)
+            tensor = tf.gather(tensor, places, axis=x.place(axis))
+    return Computed(tensor, x.order, {a: x.measure(a) for a in x.order if a not in pairs})

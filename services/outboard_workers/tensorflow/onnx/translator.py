@@ -1,0 +1,130 @@
+"""Walks a graph's nodes, and adds the ops of each to TensorFlow's default graph."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import tensorflow as tf
+
+from outboard.errors import UnsupportedError
+from outboard.wire.tensors import Array
+from outboard_workers.core.runtime.operations import failing_as
+from outboard_workers.interchange.graph import Graph, Node, captured
+from outboard_workers.interchange.reading import subgraph
+from outboard_workers.tensorflow.base import private_api
+from outboard_workers.tensorflow.onnx.ops import TRANSLATIONS
+from outboard_workers.tensorflow.onnx.ops.loops import scan
+from outboard_workers.tensorflow.onnx.sizes import Size, Tensor
+from outboard_workers.tensorflow.onnx.values import Computed, Constant, Sizes, Value
+
+_SCAN_OPTIONS = (
+    "scan_input_axes",
+    "scan_input_directions",
+    "scan_output_axes",
+    "scan_output_directions",
+)
+_MAX_MOVED_SIZES = 64
+
+
+def check(graph: Graph) -> None:
+    """Refuse, all at once, the nodes that have no translation."""
+    graph.require(lambda node: ", ".join(dict.fromkeys(_lacks(node, graph.opset))), "TensorFlow")
+
+
+def _lacks(node: Node, opset: int) -> Iterator[str]:
+    if node.op == "Scan":
+        yield from (f"Scan with {n}" for n in _SCAN_OPTIONS if any(node.attributes.get(n, ())))
+        for inner in subgraph(node.attributes["body"], opset).nodes:
+            yield from _lacks(inner, opset)
+    elif translation := TRANSLATIONS.get(node.op):
+        for name, allowed in translation.only.items():
+            if name in node.attributes and node.attributes[name] not in allowed:
+                yield f"{node.op} with {name}={node.attributes[name]}"
+    else:
+        yield node.op
+
+
+def op_name(name: str) -> str:
+    """The nearest that TensorFlow allows."""
+    return re.sub(r"[^\w.\-/]", "_", name, flags=re.ASCII).lstrip("_-/").rstrip("/") or "unnamed"
+
+
+@dataclass(frozen=True)
+class Translator:
+    #: Makes a variable, from its name and its value.
+    store: Callable[[str, Array], Tensor]
+    #: Is called before each node.
+    check_cancelled: Callable[[], None]
+    #: The ONNX name that each of TensorFlow's scopes stands for.
+    layers: dict[str, str] = field(default_factory=dict)
+
+    @contextmanager
+    def scope(self, layer: str) -> Iterator[None]:
+        with tf.name_scope(op_name(layer)) as scope:
+            self.layers[scope] = layer
+            yield
+
+    def translate(self, graph: Graph, inputs: Sequence[Value], weights: bool = True) -> list[Value]:
+        """The graph's outputs. With ``weights``, its initializers become variables."""
+        values = dict(zip((each.name for each in graph.inputs), inputs, strict=True))
+        for name, array in graph.arrays.items():
+            values[name] = self._constant(name, array, weights and name not in graph.literals)
+        for node in graph.nodes:
+            self.check_cancelled()
+            what = f"the {node.op} node {node.name!r} cannot be translated to TensorFlow"
+            with failing_as(UnsupportedError, what), self.scope(node.name):
+                results = self._node(node, values, graph.opset)
+            values.update(zip(node.outputs, results, strict=False))
+        return [values[each.name] for each in graph.outputs]
+
+    def _node(self, node: Node, values: Mapping[str, Value], opset: int) -> Sequence[Value]:
+        inputs = [values[name] if name else None for name in node.inputs]
+        given = [each for each in inputs if each]
+        if node.op == "Scan":
+            body = subgraph(node.attributes["body"], opset)
+            outer = [values[name] for name in captured(node.attributes["body"])]
+            return scan(node, lambda own: self.translate(body, [*own, *outer], False), given)
+        if all(isinstance(each, Constant) for each in given):
+            weight = any(each.store for each in given)
+            arrays = zip(node.outputs, _folded(node, inputs), strict=False)
+            return [self._constant(name, array, weight) for name, array in arrays]
+        return _moved_sizes(node, inputs) or _apply(node, inputs)
+
+    def _constant(self, name: str, array: Array, weight: bool) -> Constant:
+        weight = weight and array.dtype.kind == "f" and array.size > 1
+        return Constant(array, partial(self.store, name) if weight else None)
+
+
+def _apply(node: Node, inputs: Sequence[Value | None]) -> Sequence[Value]:
+    results = TRANSLATIONS[node.op].translate(node, *inputs)
+    return [results] if isinstance(results, Value) else results
+
+
+def _folded(node: Node, inputs: Sequence[Value | None]) -> list[Array]:
+    """The same translation, run at once."""
+    with private_api.eagerly():
+        results = _apply(node, inputs)
+        return [v.array if isinstance(v, Constant) else np.asarray(v.plain) for v in results]
+
+
+def _moved_sizes(node: Node, inputs: Sequence[Value | None]) -> list[Value]:
+    """For an op that only moves sizes about, moves their places, and looks them up afterwards."""
+    moves, stand_ins = TRANSLATIONS[node.op].moves, list(inputs)
+    pool: list[Size] = []
+    moved = range(len(inputs))[moves] if moves else ()
+    for index, value in enumerate(inputs):
+        if isinstance(value, Computed) or (isinstance(value, Sizes) and index not in moved):
+            return []
+        if value and index in moved:
+            if (count := math.prod(value.sizes())) > _MAX_MOVED_SIZES:
+                return []
+            stand_ins[index] = Constant(len(pool) + np.arange(count).reshape(value.sizes()))
+            pool += value.integers()
+    return [
+        Sizes.of([pool[place] for place in places.ravel()], places.shape)
+        for places in _folded(node, stand_ins)
+    ]

@@ -1,0 +1,1 @@
+"""Streams, events, and the work that is queued on them."""

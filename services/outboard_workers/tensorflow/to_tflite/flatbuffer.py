@@ -1,0 +1,135 @@
+"""Reads and amends the files that TensorFlow's converter writes."""
+
+import copy
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from outboard.v1.tensor_pb2 import TensorSpec
+from outboard_workers.core.runtime.inventing import filled
+from outboard_workers.core.runtime.verification import Values
+from outboard_workers.tensorflow.base import private_api
+
+_SCHEMA = private_api.tflite_schema
+_OPS = _SCHEMA.BuiltinOperator
+_UNCASTABLE = (_SCHEMA.TensorType.STRING,)
+#: For the free sizes after the first, if there is no sample. Most image models take the first.
+_USUAL_SIZES = (224, 32)
+
+
+def interpreter(content: bytes, delegate: bool = True, keep: bool = False) -> Any:
+    """``delegate`` applies XNNPACK, as a user's would. ``keep`` keeps each tensor's value."""
+    resolvers = tf.lite.experimental.OpResolverType
+    with warnings.catch_warnings(action="ignore"):  # It advertises LiteRT, which may be absent.
+        return tf.lite.Interpreter(
+            model_content=content,
+            experimental_op_resolver_type=(
+                resolvers.AUTO if delegate else resolvers.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+            ),
+            experimental_preserve_all_tensors=keep,
+        )
+
+
+def finished(
+    content: bytes, inputs: Sequence[TensorSpec], outputs: Sequence[str], samples: Sequence[Values]
+) -> bytes:
+    """With the signature's names and order, and sizes at which it can run without a resize."""
+    model = private_api.unpack_tflite(content)
+    (signature,) = model.signatureDefs
+    graph = model.subgraphs[signature.subgraphIndex]
+    fed, fetched = (
+        {port.name.decode(): port for port in side or ()}
+        for side in (signature.inputs, signature.outputs)
+    )
+    if any(size < 0 for spec in inputs for size in spec.shape):
+        numbers = {name: port.tensorIndex for name, port in fed.items()}
+        _settle_sizes(graph, content, numbers, _likely_shapes(inputs, samples))
+    signature.inputs = [fed[spec.name] for spec in inputs]
+    signature.outputs = [fetched[name] for name in outputs]
+    named: dict[int, bytes] = {}
+    for port in (*signature.inputs, *signature.outputs):
+        shared = named.get(port.tensorIndex, port.name) != port.name
+        if shared and graph.tensors[port.tensorIndex].type not in _UNCASTABLE:
+            port.tensorIndex = _add_copy(model, graph, port.tensorIndex)
+        graph.tensors[port.tensorIndex].name = named.setdefault(port.tensorIndex, port.name)
+    graph.inputs = [port.tensorIndex for port in signature.inputs]
+    graph.outputs = [port.tensorIndex for port in signature.outputs]
+    return private_api.pack_tflite(model)
+
+
+def final_softmaxes(content: bytes) -> list[str]:
+    """The results of each softmax that is only rearranged on its way out, and of those steps."""
+    model = private_api.unpack_tflite(content)
+    graph, readers = model.subgraphs[0], defaultdict(list)
+    for operator in graph.operators:
+        for number in operator.inputs:
+            readers[number].append(operator)
+    names = []
+    for operator in graph.operators:
+        if _code(model, operator) == _OPS.SOFTMAX:
+            steps = [operator]
+            for step in steps:  # The list grows as it is walked.
+                steps += chain.from_iterable(readers[number] for number in step.outputs)
+                if _code(model, step) not in (_OPS.SOFTMAX, _OPS.RESHAPE, _OPS.TRANSPOSE):
+                    break
+            else:
+                names += [graph.tensors[step.outputs[0]].name.decode() for step in steps]
+    return names
+
+
+def _code(model: Any, operator: Any) -> int:
+    code = model.operatorCodes[operator.opcodeIndex]
+    return int(max(code.builtinCode, code.deprecatedBuiltinCode))
+
+
+def _likely_shapes(
+    inputs: Sequence[TensorSpec], samples: Sequence[Values]
+) -> Iterator[dict[str, Sequence[int]]]:
+    for sample in samples[:1]:
+        shapes = {spec.name: sample[spec.name].shape for spec in inputs}
+        yield {s.name: (*filled(s)[:1], *shapes[s.name][1:]) for s in inputs}
+        yield dict(shapes)
+    for size in _USUAL_SIZES:
+        yield {spec.name: filled(spec, 1, size) for spec in inputs}
+
+
+def _settle_sizes(
+    graph: Any,
+    content: bytes,
+    numbers: Mapping[str, int],
+    choices: Iterator[dict[str, Sequence[int]]],
+) -> None:
+    """The converter writes 1 for each free size, and few nets can be allocated for one pixel."""
+    for shapes in choices:
+        with suppress(RuntimeError, ValueError):
+            trial = interpreter(content, delegate=False)
+            for name, shape in shapes.items():
+                trial.resize_tensor_input(numbers[name], shape)
+            trial.allocate_tensors()
+            for details in trial.get_tensor_details():
+                if details["index"] < len(graph.tensors):
+                    tensor, shape = graph.tensors[details["index"]], details["shape"]
+                    free = tensor.shapeSignature is not None and -1 in tensor.shapeSignature
+                    if free and len(shape) == len(tensor.shapeSignature) and np.all(shape):
+                        tensor.shape = shape
+            return
+
+
+def _add_copy(model: Any, graph: Any, number: int) -> int:
+    """A tensor has one name, so another output of the same value needs one of its own."""
+    code, operator = _SCHEMA.OperatorCodeT(), _SCHEMA.OperatorT()
+    code.builtinCode = code.deprecatedBuiltinCode = _OPS.CAST
+    tensor = copy.copy(graph.tensors[number])
+    tensor.buffer = 0
+    operator.opcodeIndex = len(model.operatorCodes or ())
+    operator.inputs, operator.outputs = [number], [len(graph.tensors)]
+    model.operatorCodes = [*(model.operatorCodes or ()), code]
+    graph.operators = [*(graph.operators or ()), operator]
+    graph.tensors.append(tensor)
+    return len(graph.tensors) - 1
