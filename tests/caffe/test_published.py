@@ -5,9 +5,9 @@ import pytest
 
 from outboard.caffe import schema
 from outboard_examples import make_caffe_net
-from outboard_workers.caffe.held import HeldNet, build
+from outboard_workers.caffe.model.loader import read_source
+from outboard_workers.caffe.onnx.loaded_net import HeldNet, build
 from outboard_workers.caffe.published import open_model, save_model
-from outboard_workers.caffe.source import read_source
 from tests.caffe.nets import inputs, layer
 from tests.support import fails
 

@@ -8,16 +8,16 @@ from outboard.errors import DeviceNotFoundError, InvalidArgumentError, InvalidMo
 from outboard.v1.tensor_pb2 import DATA_TYPE_FLOAT32, TensorSpec
 from outboard.wire.impostors import HEAD_BYTES, refuse_impostor
 from outboard.wire.tensors import Array
-from outboard_workers.caffe import writing
-from outboard_workers.caffe.conversion import Cut
-from outboard_workers.caffe.freedom import BATCH, Freedom
-from outboard_workers.caffe.held import HeldNet, build
 from outboard_workers.caffe.messages import formats
-from outboard_workers.caffe.net import Net
-from outboard_workers.caffe.parts import Version
-from outboard_workers.caffe.problems import refuse_errors
-from outboard_workers.caffe.running import Runner
-from outboard_workers.caffe.source import Source, read_source
+from outboard_workers.caffe.messages.problems import refuse_errors
+from outboard_workers.caffe.model import writer
+from outboard_workers.caffe.model.loader import Source, read_source
+from outboard_workers.caffe.model.net import Net
+from outboard_workers.caffe.model.nodes import Version
+from outboard_workers.caffe.onnx.dynamic_shapes import BATCH, Freedom
+from outboard_workers.caffe.onnx.exporter import Cut
+from outboard_workers.caffe.onnx.loaded_net import HeldNet, build
+from outboard_workers.caffe.onnx.runner import Runner
 from outboard_workers.core.runtime.handles import Held
 from outboard_workers.core.runtime.servable import Servable
 
@@ -55,19 +55,19 @@ def save_model(held: Held, folder: Path) -> None:
         raise InvalidArgumentError(f"only a net can be published, and this is {held.noun}")
     net, cut = held.net, Cut(held.net)
     cut.check()
-    definition = writing.flattened(net, net.layers_among(cut.steps))
+    definition = writer.flattened(net, net.layers_among(cut.steps))
     for layer in definition.layer:
         if not layer.HasField("phase") and net.state.phase != NetState().phase:
             layer.phase = net.state.phase
     for version in reversed(cut.inputs):
         declared = LayerParameter(name=f"{version.blob}/input", type="Input", top=[version.blob])
-        writing.declare(declared, [version.shape])
+        writer.declare(declared, [version.shape])
         definition.layer.insert(0, declared)
-    alone = Net(Source(definition, writing.weights_of(net.layers)), NetState(), {})
+    alone = Net(Source(definition, writer.weights_of(net.layers)), NetState(), {})
     refuse_errors(alone.problems)
     (folder / f"model{_DEFINITION}").write_bytes(formats.write(definition, "text"))
     with (folder / f"model{_WEIGHTS}").open("wb") as file:
-        file.writelines(writing.caffemodel(alone))
+        file.writelines(writer.caffemodel(alone))
 
 
 def _files(folder: Path) -> list[Path]:

@@ -4,7 +4,6 @@ import math
 from typing import ClassVar
 
 from outboard.caffe.v1.schema_pb2 import FillerParameter
-from outboard_workers.caffe.graph import Value
 from outboard_workers.caffe.layers.base import (
     Bottoms,
     InPlace,
@@ -17,6 +16,7 @@ from outboard_workers.caffe.layers.base import (
     filler_or,
     require,
 )
+from outboard_workers.caffe.layers.onnx_builder import Value
 
 
 class Activation(LayerType, names=()):

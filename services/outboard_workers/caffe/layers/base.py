@@ -10,7 +10,7 @@ import numpy as np
 
 from outboard.caffe.v1.schema_pb2 import TEST, FillerParameter, LayerParameter
 from outboard.wire.tensors import MAX_RANK, Array
-from outboard_workers.caffe.graph import Dims, Graph, Value
+from outboard_workers.caffe.layers.onnx_builder import Dims, Graph, Value
 
 Shape: TypeAlias = tuple[int, ...]
 Bottoms: TypeAlias = Sequence[Shape]

@@ -8,7 +8,6 @@ import numpy as np
 
 from outboard.caffe.v1.schema_pb2 import FillerParameter
 from outboard.wire.tensors import Array
-from outboard_workers.caffe.graph import Value
 from outboard_workers.caffe.layers.base import (
     Affine,
     Bottoms,
@@ -25,6 +24,7 @@ from outboard_workers.caffe.layers.base import (
     canonical_axis,
     require,
 )
+from outboard_workers.caffe.layers.onnx_builder import Value
 from outboard_workers.caffe.layers.windows import Window, per_axis
 
 

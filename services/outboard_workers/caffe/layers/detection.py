@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from outboard.caffe.v1.schema_pb2 import PriorBoxParameter
-from outboard_workers.caffe.graph import Graph, Size, Value, as_float, concat, smaller
 from outboard_workers.caffe.layers.base import (
     LOWEST,
     Bottoms,
@@ -19,6 +18,7 @@ from outboard_workers.caffe.layers.base import (
     require,
     require_image,
 )
+from outboard_workers.caffe.layers.onnx_builder import Graph, Size, Value, as_float, concat, smaller
 
 MAX_PRIOR_SETTINGS = 256
 _SAME_RATIO = 1e-6

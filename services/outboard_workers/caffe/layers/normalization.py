@@ -7,7 +7,6 @@ import numpy as np
 
 from outboard.caffe.v1.schema_pb2 import FillerParameter
 from outboard.wire.tensors import Array
-from outboard_workers.caffe.graph import Value
 from outboard_workers.caffe.layers.base import (
     Affine,
     Bottoms,
@@ -23,6 +22,7 @@ from outboard_workers.caffe.layers.base import (
     require,
     require_image,
 )
+from outboard_workers.caffe.layers.onnx_builder import Value
 
 _NVCAFFE_MIN_EPS = float(np.float32(1e-5))
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from outboard.caffe.v1.schema_pb2 import PoolingParameter
-from outboard_workers.caffe.graph import Value, as_float, concat, product
 from outboard_workers.caffe.layers.base import (
     LOWEST,
     Bottoms,
@@ -22,6 +21,7 @@ from outboard_workers.caffe.layers.base import (
     require,
     require_image,
 )
+from outboard_workers.caffe.layers.onnx_builder import Value, as_float, concat, product
 from outboard_workers.caffe.layers.windows import Window, per_axis
 
 _TINY = float(np.finfo(np.float32).tiny)

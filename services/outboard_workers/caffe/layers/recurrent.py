@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 import numpy as np
 
 from outboard.caffe.v1.schema_pb2 import FillerParameter
-from outboard_workers.caffe.graph import Value
 from outboard_workers.caffe.layers.base import (
     Bottoms,
     LayerType,
@@ -16,6 +15,7 @@ from outboard_workers.caffe.layers.base import (
     Tops,
     require,
 )
+from outboard_workers.caffe.layers.onnx_builder import Value
 
 
 class Recurrent(LayerType, names=()):

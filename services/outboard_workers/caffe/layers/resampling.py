@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from outboard_workers.caffe.graph import product
 from outboard_workers.caffe.layers.base import (
     Bottoms,
     LayerType,
@@ -18,6 +17,7 @@ from outboard_workers.caffe.layers.base import (
     require,
     require_image,
 )
+from outboard_workers.caffe.layers.onnx_builder import product
 
 
 class Interp(LayerType):

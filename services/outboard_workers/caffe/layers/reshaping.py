@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 import numpy as np
 
 from outboard.wire.tensors import MAX_RANK
-from outboard_workers.caffe.graph import concat
 from outboard_workers.caffe.layers.base import (
     Bottoms,
     LayerError,
@@ -21,6 +20,7 @@ from outboard_workers.caffe.layers.base import (
     require,
     resized,
 )
+from outboard_workers.caffe.layers.onnx_builder import concat
 
 
 class Joining(Rearranging, names=()):

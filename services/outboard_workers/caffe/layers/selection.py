@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from outboard_workers.caffe.graph import concat, product
 from outboard_workers.caffe.layers.base import (
     Bottoms,
     LayerType,
@@ -17,6 +16,7 @@ from outboard_workers.caffe.layers.base import (
     require,
     resized,
 )
+from outboard_workers.caffe.layers.onnx_builder import concat, product
 
 
 class ArgMax(LayerType):

@@ -7,7 +7,7 @@ import numpy as np
 
 from outboard.caffe.v1.schema_pb2 import BlobProto, BlobShape
 from outboard.wire.tensors import MAX_RANK, Array, Bytes
-from outboard_workers.caffe.messages import framing
+from outboard_workers.caffe.messages import wire_format
 from outboard_workers.caffe.messages.unknown import numbered
 
 _LEGACY_DIMS = ("num", "channels", "height", "width")
@@ -47,10 +47,10 @@ class Blob:
 def decode(encoded: memoryview) -> Blob:
     payloads: dict[int, memoryview] = {}
     rest = []
-    for field in framing.scan(encoded):
+    for field in wire_format.scan(encoded):
         if field.number not in (_DATA, _DOUBLE_DATA, _RAW_DATA, *_DIFFS):
             rest.append(field.whole)
-        elif field.wire_type == framing.DELIMITED and field.number not in payloads:
+        elif field.wire_type == wire_format.DELIMITED and field.number not in payloads:
             payloads[field.number] = field.payload
         else:
             return decode(_packed(encoded))
@@ -70,7 +70,7 @@ def decode(encoded: memoryview) -> Blob:
 
 
 def encode(blob: Blob) -> list[Bytes]:
-    data = framing.delimited(_DATA, [blob.values.astype("<f4", copy=False).view(np.uint8).data])
+    data = wire_format.delimited(_DATA, [blob.values.astype("<f4", copy=False).view(np.uint8).data])
     if blob.legacy:
         number, channels, height, width = blob.shape
         header = BlobProto(num=number, channels=channels, height=height, width=width)

@@ -10,6 +10,7 @@ from outboard.caffe.v1.schema_pb2 import LayerParameter, NetParameter
 from outboard.errors import InvalidArgumentError
 from outboard_workers.caffe.layers.base import LayerType
 from outboard_workers.caffe.messages import prototxt
+from outboard_workers.caffe.messages.problems import Severity
 from outboard_workers.caffe.messages.reflection import (
     as_text,
     is_present,
@@ -19,7 +20,6 @@ from outboard_workers.caffe.messages.reflection import (
 )
 from outboard_workers.caffe.messages.unknown import unknown_fields
 from outboard_workers.caffe.messages.upgrade import upgrade_net
-from outboard_workers.caffe.problems import Severity
 
 _INDEX = re.compile(r"0|[1-9][0-9]{0,9}")
 

@@ -11,10 +11,10 @@ from google.protobuf.message import DecodeError, Message
 
 from outboard.caffe.v1.schema_pb2 import BlobProto, NetParameter, SolverParameter, SolverState
 from outboard.errors import InvalidModelError
-from outboard_workers.caffe.messages import bounds, framing, prototxt, syntax
+from outboard_workers.caffe.messages import limits, prototxt, syntax, wire_format
+from outboard_workers.caffe.messages.problems import Problem, Severity
 from outboard_workers.caffe.messages.reflection import is_repeated, walk
 from outboard_workers.caffe.messages.unknown import unknown_fields
-from outboard_workers.caffe.problems import Problem, Severity
 from outboard_workers.core.runtime.text import JSON_ERRORS, UTF16_MARKS, decode_text
 
 Format: TypeAlias = Literal["text", "binary", "json"]
@@ -76,7 +76,7 @@ def read(content: bytes, kind: type[Message] | None, form: Format, what: str) ->
     """
     if form == "binary":
         return _read_binary(content, kind or identify_binary(content), what)
-    bounds.check_text_size(content, what)
+    limits.check_text_size(content, what)
     if form == "json":
         return _read_json(_decode(content), kind, what)
     try:
@@ -88,7 +88,7 @@ def read(content: bytes, kind: type[Message] | None, form: Format, what: str) ->
         ) from None
     message = (kind or _best_fit([entry.name for entry in entries]))()
     lines = [entry.line for entry in entries if entry.name in ("layer", "layers")]
-    bounds.check_layers(len(lines))
+    limits.check_layers(len(lines))
     return Parsed(message, form, prototxt.merge(entries, message), lines)
 
 
@@ -104,7 +104,7 @@ def identify_binary(content: bytes) -> type[Message]:
     """The kind of file whose fields have the numbers and wire types of the first ones here."""
     seen = set()
     try:
-        for _, found in zip(range(100), framing.scan(memoryview(content)), strict=False):
+        for _, found in zip(range(100), wire_format.scan(memoryview(content)), strict=False):
             seen.add((found.number, found.wire_type))
     except DecodeError:
         return NetParameter
@@ -137,8 +137,8 @@ def damaged(what: str, kind: type[Message]) -> InvalidModelError:
 
 def _wire_type(field: Any) -> int:
     if field.type in (field.TYPE_MESSAGE, field.TYPE_STRING) or field.GetOptions().packed:
-        return framing.DELIMITED
-    return framing.FIXED32 if field.type == field.TYPE_FLOAT else framing.VARINT
+        return wire_format.DELIMITED
+    return wire_format.FIXED32 if field.type == field.TYPE_FLOAT else wire_format.VARINT
 
 
 def _is_exactly(content: bytes, kind: type[Message]) -> bool:
@@ -157,7 +157,7 @@ def _best_fit(names: list[str]) -> type[Message]:
 
 
 def _read_binary(content: bytes, kind: type[Message], what: str) -> Parsed:
-    bounds.check_binary(content, kind.DESCRIPTOR)
+    limits.check_binary(content, kind.DESCRIPTOR)
     try:
         message = kind.FromString(content)
     except DecodeError:
@@ -166,7 +166,7 @@ def _read_binary(content: bytes, kind: type[Message], what: str) -> Parsed:
 
 
 def _read_json(text: str, kind: type[Message] | None, what: str) -> Parsed:
-    bounds.check_fields(sum(map(text.count, ",[{")))
+    limits.check_fields(sum(map(text.count, ",[{")))
     try:
         fields = json.loads(text)
         if not isinstance(fields, dict):
@@ -188,7 +188,7 @@ def _from_json(fields: dict[str, Any], message: Message) -> list[Problem]:
             problems += prototxt.merge_text("\n".join(value), message)
         elif known and known.message_type and value is not None:
             target = getattr(message, known.name)
-            bounds.check_layers(len(value) if known.name in ("layer", "layers") else 0)
+            limits.check_layers(len(value) if known.name in ("layer", "layers") else 0)
             for element in value if is_repeated(known) else [value]:
                 if not isinstance(element, dict):
                     raise ValueError(f"{name} takes objects")

@@ -10,11 +10,11 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.text_encoding import CEscape
 
-from outboard_workers.caffe.messages import framing, syntax
+from outboard_workers.caffe.messages import syntax, wire_format
+from outboard_workers.caffe.messages.problems import Problem, Severity
 from outboard_workers.caffe.messages.reflection import is_repeated
 from outboard_workers.caffe.messages.syntax import Entry, Quoted
 from outboard_workers.caffe.messages.unknown import carry, unknown_fields
-from outboard_workers.caffe.problems import Problem, Severity
 
 _ESCAPE = re.compile(
     rb"""\\(?:([0-7]{1,3})|x([0-9a-fA-F]{1,2})|u([0-9a-fA-F]{4})|([abfnrtv\\?'"]))"""
@@ -118,7 +118,7 @@ def _set_scalar(entry: Entry, field: Any, message: Message) -> str:
         as_path = any(_is_windows_path(literal, field.name) for literal in literals)
         pieces = literals if as_path else [_unescape(literal) for literal in literals]
         # Through the wire form, which takes strings that are not UTF-8 as Caffe does.
-        message.MergeFromString(b"".join(framing.delimited(field.number, pieces)))
+        message.MergeFromString(b"".join(wire_format.delimited(field.number, pieces)))
         return f"{field.name} is read as a Windows path, with no escapes" if as_path else ""
     if not isinstance(written, str):
         raise ValueError(f"takes {_wanted(field)}, with no quotes or braces")
@@ -185,18 +185,18 @@ def _keep(entry: Entry, message: Message) -> None:
     """A field written by its number goes back under that number."""
     value = entry.value
     number = int(entry.name) if entry.name.isdigit() else 0
-    if not 0 < number < framing.MAX_FIELD_NUMBER or isinstance(value, list):
+    if not 0 < number < wire_format.MAX_FIELD_NUMBER or isinstance(value, list):
         return carry(message, str(entry))
     if isinstance(value, Quoted):
         pieces = [_unescape(literal[1:-1].encode()) for literal in value]
-        encoded = b"".join(framing.delimited(number, pieces))
+        encoded = b"".join(wire_format.delimited(number, pieces))
     elif not _NUMBERED.fullmatch(value):
         return carry(message, str(entry))
     elif value.startswith("0x"):
-        wire_type = framing.FIXED32 if len(value) == 10 else framing.FIXED64
-        encoded = framing.tag(number, wire_type) + bytes.fromhex(value[2:])[::-1]
+        wire_type = wire_format.FIXED32 if len(value) == 10 else wire_format.FIXED64
+        encoded = wire_format.tag(number, wire_type) + bytes.fromhex(value[2:])[::-1]
     else:
-        encoded = framing.tag(number, framing.VARINT) + framing.varint(int(value))
+        encoded = wire_format.tag(number, wire_format.VARINT) + wire_format.varint(int(value))
     try:
         message.MergeFromString(encoded)
     except DecodeError:

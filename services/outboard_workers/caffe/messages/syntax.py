@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
-from outboard_workers.caffe.messages import bounds
+from outboard_workers.caffe.messages import limits
 
 _TOKEN = re.compile(
     r"""(?P<skipped> [^\S\n]+ | \#[^\n]* )
@@ -96,7 +96,7 @@ class _Parser:
 
     def _value(self, depth: int) -> Value:
         self._values += 1
-        bounds.check_fields(self._values)
+        limits.check_fields(self._values)
         if self._token in _CLOSERS:
             return self.entries(_CLOSERS[self._token], depth + 1)
         if self._kind == "word":

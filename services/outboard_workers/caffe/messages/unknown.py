@@ -12,9 +12,9 @@ from google.protobuf.message import Message
 from google.protobuf.text_encoding import CEscape
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from outboard_workers.caffe.messages import framing
+from outboard_workers.caffe.messages import wire_format
 
-_CARRIER = framing.MAX_FIELD_NUMBER
+_CARRIER = wire_format.MAX_FIELD_NUMBER
 _CARRIED = re.compile(rb"([A-Za-z_]\w*|\d+)(: | \{).*")
 
 
@@ -26,7 +26,7 @@ class Unknown(NamedTuple):
 
 
 def carry(message: Message, text: str) -> None:
-    message.MergeFromString(b"".join(framing.delimited(_CARRIER, [text.encode()])))
+    message.MergeFromString(b"".join(wire_format.delimited(_CARRIER, [text.encode()])))
 
 
 def unknown_fields(message: Message) -> list[Unknown]:
@@ -42,14 +42,14 @@ def numbered(message: Message) -> list[Any]:
 
 def _unknown(field: Any) -> Unknown:
     number, data = field.field_number, field.data
-    if field.wire_type == framing.DELIMITED:
+    if field.wire_type == wire_format.DELIMITED:
         if number == _CARRIER and (carried := _CARRIED.fullmatch(data)):
             return Unknown(carried[1].decode(), data.decode(errors="replace"))
         value = f'"{CEscape(data, as_utf8=False)}"'
-    elif field.wire_type == framing.VARINT:
+    elif field.wire_type == wire_format.VARINT:
         value = str(data)
-    elif field.wire_type in (framing.FIXED32, framing.FIXED64):
-        value = f"0x{data:0{8 if field.wire_type == framing.FIXED32 else 16}x}"
+    elif field.wire_type in (wire_format.FIXED32, wire_format.FIXED64):
+        value = f"0x{data:0{8 if field.wire_type == wire_format.FIXED32 else 16}x}"
     else:
         value = f"{{ {' '.join(_unknown(member).text for member in data)} }}"
     return Unknown(str(number), f"{number}: {value}")

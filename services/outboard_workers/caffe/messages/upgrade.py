@@ -12,7 +12,7 @@ from outboard.caffe.v1.schema_pb2 import (
     V1LayerParameter,
 )
 from outboard.errors import InvalidModelError
-from outboard_workers.caffe.messages import bounds, prototxt
+from outboard_workers.caffe.messages import limits, prototxt
 from outboard_workers.caffe.messages.reflection import as_text, mend_strings
 from outboard_workers.caffe.messages.unknown import carry, unknown_fields
 
@@ -81,7 +81,7 @@ def upgrade_net(net: NetParameter) -> list[int | None]:
         raise InvalidModelError(
             "the net has both 'layer' and the older 'layers'; write all layers in one form"
         )
-    bounds.check_layers(len(net.layer or net.layers))
+    limits.check_layers(len(net.layer or net.layers))
     old = list(net.layers)
     for layer in old:
         mend_strings(layer)

@@ -14,6 +14,7 @@ from outboard.errors import InvalidArgumentError, InvalidModelError
 from outboard.v1.tensor_pb2 import DATA_TYPE_FLOAT32
 from outboard_workers.caffe.messages import blobs, editing, formats, prototxt
 from outboard_workers.caffe.messages.formats import Format
+from outboard_workers.caffe.messages.problems import refuse_errors
 from outboard_workers.caffe.messages.reflection import (
     byte_size,
     is_present,
@@ -23,7 +24,6 @@ from outboard_workers.caffe.messages.reflection import (
 )
 from outboard_workers.caffe.messages.unknown import unknown_fields
 from outboard_workers.caffe.messages.upgrade import upgrade_net, upgrade_solver
-from outboard_workers.caffe.problems import refuse_errors
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.conversion import convert
 from outboard_workers.core.runtime.operations import operation

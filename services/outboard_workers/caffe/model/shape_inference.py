@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from outboard_workers.caffe import fillers
+from outboard_workers.caffe.layers import fillers
 from outboard_workers.caffe.layers.base import (
     LayerError,
     LayerType,
@@ -11,9 +11,9 @@ from outboard_workers.caffe.layers.base import (
     Shape,
     UnknownType,
 )
+from outboard_workers.caffe.messages.problems import Severity
 from outboard_workers.caffe.messages.reflection import Suggest
-from outboard_workers.caffe.parts import Layer, Param
-from outboard_workers.caffe.problems import Severity
+from outboard_workers.caffe.model.nodes import Layer, Param
 from outboard_workers.core.runtime.inputs import listing
 
 MAX_ELEMENTS = 2**31 - 1

@@ -9,12 +9,12 @@ from google.protobuf.message import DecodeError
 from outboard.caffe.v1.schema_pb2 import NetParameter
 from outboard.errors import InvalidModelError
 from outboard.wire.tensors import Bytes
-from outboard_workers.caffe.messages import blobs, bounds, formats, framing
+from outboard_workers.caffe.messages import blobs, formats, limits, wire_format
 from outboard_workers.caffe.messages.blobs import Blob
+from outboard_workers.caffe.messages.problems import Problem, Severity, refuse_errors
 from outboard_workers.caffe.messages.reflection import mend_strings, walk
 from outboard_workers.caffe.messages.unknown import unknown_fields
 from outboard_workers.caffe.messages.upgrade import upgrade_net
-from outboard_workers.caffe.problems import Problem, Severity, refuse_errors
 from outboard_workers.core.runtime.inputs import listing
 
 _LAYER_FIELDS = ("layer", "layers")
@@ -83,7 +83,7 @@ def _read(content: bytes, what: str) -> Source:
     found: list[list[Blob]] = []
     if form == "binary":
         _require_net(formats.identify_binary(content), what)
-        bounds.check_binary(content, NetParameter.DESCRIPTOR)
+        limits.check_binary(content, NetParameter.DESCRIPTOR)
         try:
             light = b"".join(_without_blobs(memoryview(content), NetParameter.DESCRIPTOR, found))
         except DecodeError:
@@ -111,16 +111,16 @@ def _require_net(kind: type, what: str) -> None:
 def _without_blobs(encoded: memoryview, descriptor: Any, found: list[list[Blob]]) -> list[Bytes]:
     """A net or a layer, less its blobs. Those go to ``found``, in a list for each layer."""
     pieces: list[Bytes] = []
-    for part in framing.scan(encoded):
+    for part in wire_format.scan(encoded):
         known = descriptor.fields_by_number.get(part.number)
-        name = known.name if known and part.wire_type == framing.DELIMITED else ""
+        name = known.name if known and part.wire_type == wire_format.DELIMITED else ""
         if name == "blobs":
             found[-1].append(blobs.decode(part.payload))
         elif name in _LAYER_FIELDS:
             if descriptor is NetParameter.DESCRIPTOR:
                 found.append([])
             inner = _without_blobs(part.payload, known.message_type, found)
-            pieces += framing.delimited(part.number, inner)
+            pieces += wire_format.delimited(part.number, inner)
         else:
             pieces.append(part.whole)
     return pieces

@@ -13,14 +13,14 @@ from outboard.errors import InvalidModelError, UnsupportedError
 from outboard.pytorch.v1.optimizers_pb2 import OptimizerOptions
 from outboard.pytorch.v1.schedulers_pb2 import Scheduler
 from outboard.pytorch.v1.training_pb2 import Multipliers, Recipe
-from outboard_workers.caffe.held import build
 from outboard_workers.caffe.layers.convolution import Convolution
 from outboard_workers.caffe.layers.linear import InnerProduct
 from outboard_workers.caffe.messages import formats
+from outboard_workers.caffe.messages.problems import refuse_errors
 from outboard_workers.caffe.messages.reflection import mend_strings
 from outboard_workers.caffe.messages.upgrade import upgrade_solver
-from outboard_workers.caffe.problems import refuse_errors
-from outboard_workers.caffe.source import Source, take_blobs
+from outboard_workers.caffe.model.loader import Source, take_blobs
+from outboard_workers.caffe.onnx.loaded_net import build
 from outboard_workers.core.runtime.inputs import listing
 
 _WHAT = "the solver"

@@ -7,7 +7,7 @@ from google.protobuf.message import DecodeError
 
 from outboard.errors import LimitExceededError
 from outboard.wire.sizes import format_size
-from outboard_workers.caffe.messages import framing
+from outboard_workers.caffe.messages import wire_format
 
 MAX_TEXT_BYTES = 64 << 20
 #: In a binary file, all the numbers of a blob are one field.
@@ -43,9 +43,9 @@ def check_binary(content: bytes, descriptor: Any) -> None:
     while waiting:
         (encoded, descriptor), layers = waiting.pop(), 0
         with suppress(DecodeError):
-            for part in framing.scan(encoded):
+            for part in wire_format.scan(encoded):
                 check_fields(fields := fields + 1)
                 known = descriptor.fields_by_number.get(part.number)
-                if known and known.message_type and part.wire_type == framing.DELIMITED:
+                if known and known.message_type and part.wire_type == wire_format.DELIMITED:
                     check_layers(layers := layers + (known.name in ("layer", "layers")))
                     waiting.append((part.payload, known.message_type))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from outboard.wire.tensors import Array
 from outboard_workers.caffe.layers.base import LayerType, Shape, Shapes
-from outboard_workers.caffe.problems import Problem, Severity
+from outboard_workers.caffe.messages.problems import Problem, Severity
 
 
 @dataclass(eq=False)

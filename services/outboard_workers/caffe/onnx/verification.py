@@ -9,12 +9,12 @@ from outboard.errors import InvalidArgumentError, UnsupportedError
 from outboard.v1.tensor_pb2 import DATA_TYPE_FLOAT32, Tensor, TensorSpec
 from outboard.v1.verification_pb2 import Verification, VerifyOptions
 from outboard.wire.tensors import Array
-from outboard_workers.caffe.conversion import Cut
-from outboard_workers.caffe.freedom import Freedom
 from outboard_workers.caffe.layers.detection import DetectionOutput
 from outboard_workers.caffe.layers.selection import ArgMax
-from outboard_workers.caffe.net import Net
-from outboard_workers.caffe.running import Runner
+from outboard_workers.caffe.model.net import Net
+from outboard_workers.caffe.onnx.dynamic_shapes import Freedom
+from outboard_workers.caffe.onnx.exporter import Cut
+from outboard_workers.caffe.onnx.runner import Runner
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.verification import Values, Verifier
 from outboard_workers.interchange import reading

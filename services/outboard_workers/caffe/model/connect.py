@@ -5,15 +5,15 @@ from collections.abc import Mapping
 
 from outboard.caffe.v1.schema_pb2 import LayerParameter, NetState
 from outboard.errors import LimitExceededError
-from outboard_workers.caffe import forks
 from outboard_workers.caffe.layers.base import Shape, Shapes, behaviour_of
 from outboard_workers.caffe.layers.reshaping import Overwritten
+from outboard_workers.caffe.messages.problems import Severity
 from outboard_workers.caffe.messages.reflection import first_suggestions
-from outboard_workers.caffe.parts import Layer, Version
-from outboard_workers.caffe.problems import Severity
-from outboard_workers.caffe.shaping import Shaper
-from outboard_workers.caffe.source import Source
-from outboard_workers.caffe.states import is_selected
+from outboard_workers.caffe.model import forks
+from outboard_workers.caffe.model.loader import Source
+from outboard_workers.caffe.model.nodes import Layer, Version
+from outboard_workers.caffe.model.phases import is_selected
+from outboard_workers.caffe.model.shape_inference import Shaper
 
 MAX_CONNECTIONS = 100_000
 

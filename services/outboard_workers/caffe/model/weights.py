@@ -3,10 +3,10 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from outboard_workers.caffe import fillers
+from outboard_workers.caffe.layers import fillers
 from outboard_workers.caffe.messages.blobs import Blob
-from outboard_workers.caffe.parts import Layer, Param
-from outboard_workers.caffe.problems import Severity
+from outboard_workers.caffe.messages.problems import Severity
+from outboard_workers.caffe.model.nodes import Layer, Param
 
 #: No file holds these numbers, so a few lines could otherwise ask for any amount of memory.
 MAX_FILLED = 1 << 27

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from outboard.caffe.v1.schema_pb2 import LayerParameter, NetParameter
 from outboard.wire.tensors import Bytes
-from outboard_workers.caffe.messages import blobs, framing
+from outboard_workers.caffe.messages import blobs, wire_format
 from outboard_workers.caffe.messages.blobs import Blob
-from outboard_workers.caffe.net import Net
-from outboard_workers.caffe.parts import Layer
+from outboard_workers.caffe.model.net import Net
+from outboard_workers.caffe.model.nodes import Layer
 
 
 def flattened(net: Net, layers: Sequence[Layer]) -> NetParameter:
@@ -65,5 +65,5 @@ def caffemodel(net: Net) -> Iterator[Bytes]:
     for name, layer in zip(names, layers, strict=True):
         pieces: list[Bytes] = [layer]
         for blob in weights.get(name, ()):
-            pieces += framing.delimited(LayerParameter.BLOBS_FIELD_NUMBER, blobs.encode(blob))
-        yield from framing.delimited(NetParameter.LAYER_FIELD_NUMBER, pieces)
+            pieces += wire_format.delimited(LayerParameter.BLOBS_FIELD_NUMBER, blobs.encode(blob))
+        yield from wire_format.delimited(NetParameter.LAYER_FIELD_NUMBER, pieces)

@@ -12,15 +12,15 @@ import safetensors
 from outboard.caffe.v1.schema_pb2 import LayerParameter, NetParameter
 from outboard.errors import InvalidArgumentError, InvalidCheckpointError
 from outboard.wire.tensors import Array
-from outboard_workers.caffe import writing
 from outboard_workers.caffe.layers.base import Shape
 from outboard_workers.caffe.layers.convolution import Convolution, Deconvolution
 from outboard_workers.caffe.layers.linear import InnerProduct
 from outboard_workers.caffe.layers.normalization import BatchNorm
 from outboard_workers.caffe.messages.blobs import Blob
-from outboard_workers.caffe.net import Net
-from outboard_workers.caffe.parts import Layer, Param
-from outboard_workers.caffe.problems import Severity, summary
+from outboard_workers.caffe.messages.problems import Severity, summary
+from outboard_workers.caffe.model import writer
+from outboard_workers.caffe.model.net import Net
+from outboard_workers.caffe.model.nodes import Layer, Param
 from outboard_workers.core.runtime.inputs import listing
 from outboard_workers.core.runtime.operations import failing_as
 
@@ -66,7 +66,7 @@ def with_trained(net: Net, trained: Mapping[str, Array]) -> tuple[Net, list[str]
     if kept := [layer.name for layer in net.layers if layer.params and layer.name not in changed]:
         named = listing(islice(kept, _NAMES_TO_LIST))
         notes.append(f"{len(kept)} layers are not in the file, and keep their weights: {named}")
-    weights = {**net.source.weights, **writing.weights_of(net.layers)}
+    weights = {**net.source.weights, **writer.weights_of(net.layers)}
     result = Net(replace(bare, weights=weights).with_weights(changed), net.state, net.input_shapes)
     _refuse_errors(result)
     return result, notes

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 from outboard.errors import ExecutionError, InvalidArgumentError
 from outboard.wire.tensors import Array
-from outboard_workers.caffe.conversion import Cut, convert
-from outboard_workers.caffe.freedom import Freedom
 from outboard_workers.caffe.layers.base import Shape
-from outboard_workers.caffe.net import Net
-from outboard_workers.caffe.parts import Version
+from outboard_workers.caffe.model.net import Net
+from outboard_workers.caffe.model.nodes import Version
+from outboard_workers.caffe.onnx.dynamic_shapes import Freedom
+from outboard_workers.caffe.onnx.exporter import Cut, convert
 from outboard_workers.core.runtime.inputs import listing
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.interchange.reference import open_session

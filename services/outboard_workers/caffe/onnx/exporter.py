@@ -14,13 +14,13 @@ import onnx
 from outboard import __version__
 from outboard.errors import InvalidArgumentError, LimitExceededError, UnsupportedError
 from outboard.wire.tensors import Array
-from outboard_workers.caffe.freedom import Freedom
-from outboard_workers.caffe.graph import Dims, Graph, Value, describe
 from outboard_workers.caffe.layers.base import LayerError, NotConvertibleError
+from outboard_workers.caffe.layers.onnx_builder import Dims, Graph, Value, describe
+from outboard_workers.caffe.messages.problems import Severity, summary
 from outboard_workers.caffe.messages.reflection import as_text, suggestion
-from outboard_workers.caffe.net import Net
-from outboard_workers.caffe.parts import Layer, Param, Version
-from outboard_workers.caffe.problems import Severity, summary
+from outboard_workers.caffe.model.net import Net
+from outboard_workers.caffe.model.nodes import Layer, Param, Version
+from outboard_workers.caffe.onnx.dynamic_shapes import Freedom
 from outboard_workers.core.runtime.inputs import listing
 from outboard_workers.interchange.graph import MAX_FILE_BYTES
 

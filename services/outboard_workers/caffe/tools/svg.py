@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from heapq import heappop, heappush
 from html import escape
 
-from outboard_workers.caffe.net import Net
-from outboard_workers.caffe.parts import Layer, Version
-from outboard_workers.caffe.problems import Severity
+from outboard_workers.caffe.messages.problems import Severity
+from outboard_workers.caffe.model.net import Net
+from outboard_workers.caffe.model.nodes import Layer, Version
 
 _ROW, _LANE, _MARGIN, _CHARACTER = 24, 14, 20, 7.9
 _HEADINGS = ("Layer", "Type", "Tops", "Parameters", "FLOPs")

@@ -7,9 +7,9 @@ from google.protobuf.message import Message
 from outboard.caffe.v1.schema_pb2 import NetParameter
 from outboard_workers.caffe.layers.base import LayerType, UnknownType
 from outboard_workers.caffe.messages import formats
+from outboard_workers.caffe.messages.problems import Severity
 from outboard_workers.caffe.messages.reflection import Suggest, walk
 from outboard_workers.caffe.messages.unknown import Unknown, unknown_fields
-from outboard_workers.caffe.problems import Severity
 
 # NVCaffe's and Intel's choices of kernel, precision and logging. Here all is float32. On the net,
 # most have "default_" in front.

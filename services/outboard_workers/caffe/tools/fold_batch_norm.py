@@ -9,10 +9,10 @@ from outboard.errors import InvalidArgumentError
 from outboard.wire.tensors import Array
 from outboard_workers.caffe.layers.base import Affine, LayerType
 from outboard_workers.caffe.messages.blobs import Blob
-from outboard_workers.caffe.net import Net
-from outboard_workers.caffe.parts import Layer, Version
-from outboard_workers.caffe.problems import Severity
-from outboard_workers.caffe.writing import flattened, weights_of
+from outboard_workers.caffe.messages.problems import Severity
+from outboard_workers.caffe.model.net import Net
+from outboard_workers.caffe.model.nodes import Layer, Version
+from outboard_workers.caffe.model.writer import flattened, weights_of
 
 
 @dataclass(frozen=True)

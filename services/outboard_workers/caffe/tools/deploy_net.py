@@ -4,15 +4,15 @@ from dataclasses import replace
 
 from outboard.caffe.v1.schema_pb2 import TEST, LayerParameter, NetState
 from outboard.errors import InvalidArgumentError
-from outboard_workers.caffe.graph import Names
 from outboard_workers.caffe.layers.base import Shape
 from outboard_workers.caffe.layers.losses import Loss
 from outboard_workers.caffe.layers.normalization import BatchNorm
+from outboard_workers.caffe.layers.onnx_builder import Names
 from outboard_workers.caffe.layers.sources import Data
 from outboard_workers.caffe.messages.prototxt import value_text
-from outboard_workers.caffe.net import Net
-from outboard_workers.caffe.parts import Layer, Version
-from outboard_workers.caffe.writing import declare, flattened
+from outboard_workers.caffe.model.net import Net
+from outboard_workers.caffe.model.nodes import Layer, Version
+from outboard_workers.caffe.model.writer import declare, flattened
 
 
 def derive_deploy(net: Net) -> tuple[Net, list[str]]:

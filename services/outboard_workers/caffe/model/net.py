@@ -8,15 +8,15 @@ from collections.abc import Iterable, Mapping
 from outboard.caffe.v1.schema_pb2 import TEST, NetState
 from outboard.errors import InvalidArgumentError
 from outboard.wire.tensors import element_count
-from outboard_workers.caffe import forks
 from outboard_workers.caffe.layers.base import Shape
 from outboard_workers.caffe.layers.losses import Loss
+from outboard_workers.caffe.messages.problems import Problem, Severity
 from outboard_workers.caffe.messages.reflection import suggestion
-from outboard_workers.caffe.parts import Layer, Param, Version
-from outboard_workers.caffe.problems import Problem, Severity
-from outboard_workers.caffe.source import Source
-from outboard_workers.caffe.weights import load_weights
-from outboard_workers.caffe.wiring import Wiring
+from outboard_workers.caffe.model import forks
+from outboard_workers.caffe.model.connect import Wiring
+from outboard_workers.caffe.model.loader import Source
+from outboard_workers.caffe.model.nodes import Layer, Param, Version
+from outboard_workers.caffe.model.weights import load_weights
 from outboard_workers.core.runtime.inputs import listing
 
 

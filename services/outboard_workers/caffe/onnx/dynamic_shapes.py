@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice, product
 from typing import TypeAlias
 
-from outboard_workers.caffe.graph import Dims
 from outboard_workers.caffe.layers.base import LayerError, Shape, resized
-from outboard_workers.caffe.parts import Layer, Version
+from outboard_workers.caffe.layers.onnx_builder import Dims
+from outboard_workers.caffe.model.nodes import Layer, Version
 
 BATCH = "batch"
 #: Each size is a number, the name of an input's free axis, or None where it merely varies.

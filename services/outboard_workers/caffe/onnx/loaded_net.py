@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from outboard.caffe.v1.schema_pb2 import NetState
 from outboard_workers.caffe.layers.base import Shape
-from outboard_workers.caffe.net import Net
-from outboard_workers.caffe.running import Runner
-from outboard_workers.caffe.source import Source
+from outboard_workers.caffe.model.loader import Source
+from outboard_workers.caffe.model.net import Net
+from outboard_workers.caffe.onnx.runner import Runner
 from outboard_workers.core.runtime.handles import Held
 
 

@@ -13,7 +13,7 @@ from outboard_workers.caffe.messages.blobs import Blob
 from outboard_workers.caffe.messages.prototxt import field_text
 from outboard_workers.caffe.messages.reflection import is_present, is_repeated
 from outboard_workers.caffe.messages.unknown import unknown_fields
-from outboard_workers.caffe.source import Source
+from outboard_workers.caffe.model.loader import Source
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""A net as an ONNX graph, which is also how it runs."""
