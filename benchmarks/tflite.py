@@ -8,8 +8,8 @@ from ai_edge_litert.interpreter import Interpreter
 import outboard
 from benchmarks.harness import Row, duration, race
 from benchmarks.synthetic import model_of
-from outboard_workers.tflite import native
-from outboard_workers.tflite.partition import Graph, Node
+from outboard_workers.tflite.partition import delegate_probe
+from outboard_workers.tflite.partition.subsets import Graph, Node
 
 _NODES = 50_000
 
@@ -20,7 +20,7 @@ def partitioning() -> Iterator[Row]:
     with outboard.local("tflite") as ob:
         (ours,) = race(lambda: ob.tflite.load(content).partition(supported), rounds=3)
     start = time.perf_counter()  # Once, because it takes half a minute or more.
-    native.preview(Interpreter(model_content=content), 0, supported)
+    delegate_probe.preview(Interpreter(model_content=content), 0, supported)
     theirs = time.perf_counter() - start
     work = "Loading and partitioning 50,000 nodes, speed-up over native"
     yield Row(work, f"{duration(ours)} against {duration(theirs)}", theirs / ours, "at least", 20)

@@ -98,11 +98,11 @@ def test_nothing_that_the_front_loads_leads_to_a_framework(graph):
         ("outboard._client.lease", "outboard.cli.display"),
         ("outboard.wire.tensors", "outboard._client.arrays"),
         ("outboard_workers.caffe.model.net", "outboard._client.files"),
-        ("outboard_workers.caffe.model.net", "outboard_workers.tflite.drawing"),
+        ("outboard_workers.caffe.model.net", "outboard_workers.tflite.partition.html"),
         ("outboard_workers.core.spec", "outboard_workers.caffe"),
         ("outboard_workers.core.spec", "outboard_workers.serving.model"),
-        ("outboard_workers.tflite.partition", "grpc"),
-        ("outboard_workers.tflite.model", "tensorflow"),
+        ("outboard_workers.tflite.partition.subsets", "grpc"),
+        ("outboard_workers.tflite.model.model", "tensorflow"),
     ],
 )
 def test_the_rules_object_to(importer, imported):

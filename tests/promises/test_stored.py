@@ -10,7 +10,7 @@ from safetensors import safe_open
 
 from outboard.pytorch import bundle
 from outboard_workers.pytorch.training import checkpoint
-from outboard_workers.tflite import pieces
+from outboard_workers.tflite.pieces import pieces
 from tests.promises.storing import X, optimizer_of, train
 
 FOLDERS = sorted((Path(__file__).parent / "stored").iterdir())

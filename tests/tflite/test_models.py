@@ -5,7 +5,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import outboard
 from outboard.tflite.v1 import partition_pb2
-from outboard_workers.tflite import names
+from outboard_workers.tflite.formats import op_names
 from tests.support import Raw, fails, refused
 from tests.tflite.corpus import (
     MODELS,
@@ -153,7 +153,10 @@ def test_a_model_file_past_2_gib(ob, tmp_path):
 
 
 def test_the_names_are_the_schemas():
-    for ours, theirs in ((names.OPS, schema.BuiltinOperator), (names.TYPES, schema.TensorType)):
+    for ours, theirs in (
+        (op_names.OPS, schema.BuiltinOperator),
+        (op_names.TYPES, schema.TensorType),
+    ):
         numbered = {number: name for name, number in vars(theirs).items() if name.isupper()}
         assert {number: name.upper() for number, name in ours.items()} == numbered
 

@@ -5,8 +5,9 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 
 from benchmarks.synthetic import model_of
-from outboard_workers.tflite import control_edges, native
-from outboard_workers.tflite.partition import Graph, Mode, Node, partition
+from outboard_workers.tflite.formats import control_edges
+from outboard_workers.tflite.partition import delegate_probe
+from outboard_workers.tflite.partition.subsets import Graph, Mode, Node, partition
 from tests.support import fails
 
 INDEPENDENT = [Node([0], [1]), Node([0], [2]), Node([0], [3])]
@@ -66,7 +67,9 @@ def test_random_graphs_equal_the_live_runtime(ob, mode, option):
         # The runtime shows a delegate only its own subsets, and treats the two types alike.
         for kind, nodes in ((1, supported), (2, everything - supported)):
             flags = {f"experimental_disable_delegate_{option}": mode != "greedy"}
-            theirs = native.preview(Interpreter(model_content=content, **flags), 0, sorted(nodes))
+            theirs = delegate_probe.preview(
+                Interpreter(model_content=content, **flags), 0, sorted(nodes)
+            )
             ours = [[s.nodes, s.input_tensors, s.output_tensors] for s in subsets if s.type == kind]
             assert ours == theirs, graph
 

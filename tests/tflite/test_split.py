@@ -7,7 +7,7 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 
 from outboard.errors import InvalidArgumentError
-from outboard_workers.tflite.cutting import _balance
+from outboard_workers.tflite.pieces.cuts import _balance
 from tests.support import cli, fails
 from tests.tflite.corpus import MODELS, expected, inputs_for, loadable, model_path
 

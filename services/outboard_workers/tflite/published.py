@@ -10,7 +10,7 @@ from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.handles import Held
 from outboard_workers.core.runtime.servable import Servable, only_file
 from outboard_workers.tflite import SPEC
-from outboard_workers.tflite.model import Model
+from outboard_workers.tflite.model.model import Model
 
 
 class Published:

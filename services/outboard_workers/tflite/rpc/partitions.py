@@ -10,15 +10,17 @@ from outboard.wire.tensors import Array, numpy_dtype
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.operations import operation
 from outboard_workers.core.runtime.residents import StoredFile
-from outboard_workers.tflite import backend, drawing, pieces
-from outboard_workers.tflite.binding import bind
-from outboard_workers.tflite.cutting import Cutter
-from outboard_workers.tflite.model import Model
-from outboard_workers.tflite.pieces import Pieces
-from outboard_workers.tflite.planning import Planning
+from outboard_workers.tflite.base import interpreter
+from outboard_workers.tflite.model.inputs import bind
+from outboard_workers.tflite.model.model import Model
+from outboard_workers.tflite.partition import html
+from outboard_workers.tflite.partition.explain import Planning
+from outboard_workers.tflite.pieces import pieces
+from outboard_workers.tflite.pieces.cuts import Cutter
+from outboard_workers.tflite.pieces.pieces import Pieces
 
-if not backend.IS_LEGACY:
-    from outboard_workers.tflite.writing import Writer
+if not interpreter.IS_LEGACY:
+    from outboard_workers.tflite.pieces.writer import Writer
 
 
 MAX_PIECES = 2000
@@ -35,7 +37,7 @@ def explain(request: pb.ExplainRequest, context: Context) -> pb.ExplainResponse:
     planning = _answer(request.question, context)
     response = pb.ExplainResponse(plan=planning.plan(), explanation=planning.explanation)
     if request.html:
-        page = StoredFile([drawing.draw(planning, request.seconds)])
+        page = StoredFile([html.draw(planning, request.seconds)])
         response.html.CopyFrom(context.file_result(page))
     return response
 
@@ -52,7 +54,7 @@ def _answer(question: pb.Question, context: Context) -> Planning:
 @operation
 def split(request: pb.SplitRequest, context: Context) -> pb.SplitResponse:
     model = context.handles.get(request.model, Model)
-    backend.require_current("write pieces")
+    interpreter.require_current("write pieces")
     context.handles.make_room(model.nbytes())
     index, writer = request.plan.subgraph, Writer(model.file)
     cutter = Cutter(model.file.subgraph(index), writer.calls_with_state(index))

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from outboard.errors import InvalidArgumentError
-from outboard_workers.tflite.flatbuffer import Subgraph
-from outboard_workers.tflite.partition import OMITTED, boundaries
+from outboard_workers.tflite.formats.model_file import Subgraph
+from outboard_workers.tflite.partition.subsets import OMITTED, boundaries
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,9 @@ from outboard_workers.core.runtime.text import (
     decode_text,
     parse_toml,
 )
-from outboard_workers.tflite import names
-from outboard_workers.tflite.flatbuffer import Subgraph
-from outboard_workers.tflite.partition import OMITTED
+from outboard_workers.tflite.formats import op_names
+from outboard_workers.tflite.formats.model_file import Subgraph
+from outboard_workers.tflite.partition.subsets import OMITTED
 
 
 def read(path: Path) -> Rules:
@@ -38,9 +38,9 @@ def op_named(name: str) -> str:
     prefix, colon, custom = name.strip().partition(":")
     if colon and prefix.upper() in ("CUSTOM", "BUILTIN"):
         return f"{prefix.upper()}:{custom}"
-    if (upper := name.strip().upper()) in names.OPS.values():
+    if (upper := name.strip().upper()) in op_names.OPS.values():
         return upper
-    near = get_close_matches(upper[:100], names.OPS.values())
+    near = get_close_matches(upper[:100], op_names.OPS.values())
     raise InvalidArgumentError(
         f"there is no op {name!r}; the nearest are {near}, or write CUSTOM:NAME"
     )
@@ -54,7 +54,7 @@ def judge(subgraph: Subgraph, rules: Rules) -> dict[int, str]:
             raise InvalidArgumentError(f'rule {position} names no op; add op = "NAME"')
         by_op[op_named(rule.op)].append(rule)
         for dtype in (*rule.dtypes, *rule.constant_dtypes):
-            if dtype.lower() not in names.TYPES.values():
+            if dtype.lower() not in op_names.TYPES.values():
                 raise InvalidArgumentError(
                     f"the rule for {rule.op} names the unknown type {dtype!r}"
                 )

@@ -17,8 +17,8 @@ from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.archives import make_room_for
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.core.runtime.residents import StoredFile
-from outboard_workers.tflite.cutting import Cut
-from outboard_workers.tflite.model import Interface, Model, Runnable
+from outboard_workers.tflite.model.model import Interface, Model, Runnable
+from outboard_workers.tflite.pieces.cuts import Cut
 
 FORMAT = "outboard.tflite.pieces"
 VERSION = 1

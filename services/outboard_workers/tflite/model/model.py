@@ -15,8 +15,8 @@ from outboard_workers.core.runtime.handles import Held
 from outboard_workers.core.runtime.inputs import choose
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.core.runtime.residents import StoredFile
-from outboard_workers.tflite import backend
-from outboard_workers.tflite.flatbuffer import Flatbuffer
+from outboard_workers.tflite.base import interpreter as backend
+from outboard_workers.tflite.formats.model_file import Flatbuffer
 
 _IDENTIFIER = b"TFL3"
 

@@ -10,7 +10,7 @@ from html import escape
 
 from outboard.tflite.v1 import partition_pb2 as pb
 from outboard.wire.sizes import format_size
-from outboard_workers.tflite.planning import Planning
+from outboard_workers.tflite.partition.explain import Planning
 
 _ROW = 24
 _GUTTER = 150

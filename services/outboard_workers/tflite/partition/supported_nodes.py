@@ -11,9 +11,10 @@ from outboard.tflite.v1.tflite_pb2 import InterpreterOptions
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.inputs import choose
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.tflite import backend, gpu, native, rules
-from outboard_workers.tflite.flatbuffer import Subgraph
-from outboard_workers.tflite.model import Model
+from outboard_workers.tflite.base import interpreter as backend
+from outboard_workers.tflite.formats.model_file import Subgraph
+from outboard_workers.tflite.model.model import Model
+from outboard_workers.tflite.partition import delegate_probe, gpu_probe, rules
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def _ask(name: str, model: Model, subgraph: int) -> Verdict:
     library = choose({"xnnpack": "", "gpu": "", **_configured()}, name, "delegate")
     if name == "gpu" and not library:
         backend.require_current("ask the GPU accelerator")
-        verdict = _from_log(gpu.compile_model(model.path), model.file.subgraphs[subgraph])
+        verdict = _from_log(gpu_probe.compile_model(model.path), model.file.subgraphs[subgraph])
     else:
         verdict = _measure(name, library, model, subgraph)
     model.verdicts[name, subgraph] = verdict
@@ -101,11 +102,11 @@ def _measure(name: str, library: str, model: Model, subgraph: int) -> Verdict:
         notes.append(
             f"the model cannot run here, so this is the plan that stood when it failed: {error}"
         )
-    taken = native.delegated_nodes(interpreter, subgraph)
+    taken = delegate_probe.delegated_nodes(interpreter, subgraph)
     return Verdict(frozenset(taken), pb.EVIDENCE_MEASURED, notes=notes)
 
 
-def _from_log(compiled: gpu.Compilation, subgraph: Subgraph) -> Verdict:
+def _from_log(compiled: gpu_probe.Compilation, subgraph: Subgraph) -> Verdict:
     everything = frozenset(range(len(subgraph.ops)))
     notes = [f"asked of {backend.NAME} {backend.VERSION}, on {compiled.adapter}"]
     if compiled.fully_accelerated and not compiled.reports:
@@ -124,7 +125,7 @@ def _from_log(compiled: gpu.Compilation, subgraph: Subgraph) -> Verdict:
     return Verdict(everything, pb.EVIDENCE_REPORTED, notes=notes)
 
 
-def _blame(report: gpu.Report, subgraph: Subgraph) -> dict[int, str]:
+def _blame(report: gpu_probe.Report, subgraph: Subgraph) -> dict[int, str]:
     """A refusal that ends with a tensor's name blames its nodes. Any other blames the whole op."""
     reasons: dict[int, str] = {}
     for op, reason in report.refusals:

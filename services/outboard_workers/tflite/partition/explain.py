@@ -7,9 +7,16 @@ from functools import cached_property
 from outboard.errors import InvalidArgumentError
 from outboard.tflite.v1 import partition_pb2 as pb
 from outboard_workers.core.runtime.context import Context
-from outboard_workers.tflite import support
-from outboard_workers.tflite.model import Model
-from outboard_workers.tflite.partition import Graph, Limits, Mode, Node, Subset, partition_within
+from outboard_workers.tflite.model.model import Model
+from outboard_workers.tflite.partition import supported_nodes
+from outboard_workers.tflite.partition.subsets import (
+    Graph,
+    Limits,
+    Mode,
+    Node,
+    Subset,
+    partition_within,
+)
 
 _MODES = {pb.PartitionMode.Value(f"PARTITION_MODE_{mode.name}"): mode for mode in Mode}
 # Each costs a partitioning, and a bare graph may call every node something else.
@@ -24,7 +31,9 @@ class Planning:
         self.subgraph = model.file.subgraph(question.subgraph) if model else None
         self.graph = self.subgraph.graph if self.subgraph else _bare(question.graph)
         self.ops = self.subgraph.ops if self.subgraph else [n.op for n in question.graph.nodes]
-        self.verdict = support.find(question.support, self.ops, model, question.subgraph, context)
+        self.verdict = supported_nodes.find(
+            question.support, self.ops, model, question.subgraph, context
+        )
         most = (
             question.max_partitions
             if question.HasField("max_partitions")

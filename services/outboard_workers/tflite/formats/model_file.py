@@ -12,9 +12,9 @@ from outboard.errors import InvalidArgumentError, UnsupportedError
 from outboard.tflite.v1 import tflite_pb2 as pb
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.tensors import MAX_RANK, dtype_named, numpy_dtype
-from outboard_workers.tflite import control_edges, names
-from outboard_workers.tflite.partition import OMITTED, Graph, Node
-from outboard_workers.tflite.tables import Reader, Table, damaged
+from outboard_workers.tflite.formats import control_edges, op_names
+from outboard_workers.tflite.formats.flatbuffer_reader import Reader, Table, damaged
+from outboard_workers.tflite.partition.subsets import OMITTED, Graph, Node
 
 _OPS_WITH_SIDE_EFFECTS = ("IF", "WHILE", "CALL_ONCE")
 _OPS_THAT_UNPACK = ("DEQUANTIZE", "DENSIFY")
@@ -202,10 +202,10 @@ def _by_name(entries: list[Table], order: Sequence[int]) -> dict[str, int]:
 
 
 def _type_name(tensor: Table) -> str:
-    return names.TYPES.get(tensor.scalar(1, "b"), "unknown")
+    return op_names.TYPES.get(tensor.scalar(1, "b"), "unknown")
 
 
 def _op_name(code: Table) -> str:
     number = max(code.scalar(0, "b"), code.scalar(3, "i"))  # The first is too narrow for new ops.
-    name = names.OPS.get(number, f"BUILTIN:{number}")
+    name = op_names.OPS.get(number, f"BUILTIN:{number}")
     return f"CUSTOM:{code.text(1)}" if name == "CUSTOM" else name

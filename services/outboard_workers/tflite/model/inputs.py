@@ -6,8 +6,8 @@ from outboard.v1.tensor_pb2 import DATA_TYPE_FLOAT32, Tensor, TensorSpec
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.inputs import bind_inputs
-from outboard_workers.tflite import quantization
-from outboard_workers.tflite.model import Interface
+from outboard_workers.tflite.base import quantization
+from outboard_workers.tflite.model.model import Interface
 
 
 def bind(

@@ -1,0 +1,1 @@
+"""The TFLite runtime's edge: its interpreter, and its quantization."""

@@ -1,0 +1,1 @@
+"""Reads a .tflite file without the runtime."""

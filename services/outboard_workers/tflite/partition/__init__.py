@@ -1,0 +1,1 @@
+"""Which nodes a delegate takes, the subsets that follow, and why."""

@@ -1,0 +1,1 @@
+"""A model split into one file for each subset."""

@@ -1,0 +1,1 @@
+"""The operations of outboard.tflite.v1, one module for each service."""
