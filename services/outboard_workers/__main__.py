@@ -12,7 +12,8 @@ import click
 
 from outboard import wire
 from outboard.errors import InvalidArgumentError, OutboardError
-from outboard_workers.core import logs, settings
+from outboard_workers.core import settings
+from outboard_workers.core.common import logs
 from outboard_workers.core.spec import WorkerSpec
 
 _SUPERVISED = "--supervised"
@@ -27,7 +28,7 @@ def serve(worker: str, supervised: bool, **values: Any) -> None:
     spec.check_installed()
     # These need what was just checked for.
     from outboard_workers.core.front.server import Front
-    from outboard_workers.serving.extension import Serving
+    from outboard_workers.serving.front.extension import Serving
 
     chosen = settings.Settings(**values)
     logs.configure(worker, chosen.log_format)

@@ -9,7 +9,7 @@ import pytest
 
 from outboard.v1 import tensor_pb2, worker_pb2
 from outboard.wire.methods import method_for
-from outboard_workers.core.front import express
+from outboard_workers.core.front import fast_unary
 from tests.support import Raw, eventually
 
 READ = method_for(tensor_pb2.ReadTensorRequest).path
@@ -17,7 +17,7 @@ REQUEST = tensor_pb2.ReadTensorRequest(tensor={"numbers": [1]}).SerializeToStrin
 
 
 def test_the_pinned_grpcio_is_the_one_that_it_was_written_for():
-    assert express.IS_TESTED, "check express.py against this grpcio, and move its version"
+    assert fast_unary.IS_TESTED, "check express.py against this grpcio, and move its version"
 
 
 def test_a_caller_cannot_tell_the_two_apart(serve):

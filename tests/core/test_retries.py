@@ -6,7 +6,7 @@ import pytest
 
 import outboard
 from outboard.v1 import batch_pb2, handle_pb2, lease_pb2, tensor_pb2, worker_pb2
-from outboard_workers.core.front.replies import REMEMBERED_BYTES, REMEMBERED_CALLS
+from outboard_workers.core.front.reply_cache import REMEMBERED_BYTES, REMEMBERED_CALLS
 from tests.faults.relay import Relay
 from tests.support import refused
 

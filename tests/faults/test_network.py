@@ -14,7 +14,7 @@ from outboard._client import transfer
 from outboard.errors import WorkerUnavailableError
 from outboard.pytorch import Adam, layers
 from outboard.v1 import tensor_pb2
-from outboard_workers.core.front.replies import REMEMBERED_BYTES, REMEMBERED_BYTES_IN_ALL
+from outboard_workers.core.front.reply_cache import REMEMBERED_BYTES, REMEMBERED_BYTES_IN_ALL
 from tests.faults import traffic
 from tests.faults.checks import PATIENCE_SECONDS, nothing_left
 from tests.faults.relay import Relay, Weather

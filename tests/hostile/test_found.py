@@ -8,7 +8,7 @@ import pytest
 from ai_edge_litert import schema_py_generated as lite
 
 from outboard.cli import data, sniffing
-from outboard_workers.serving import settings
+from outboard_workers.serving.front import settings
 from tests.caffe.nets import inputs, layer
 from tests.hostile.packing import packed, zipped
 from tests.hostile.samples import chain_of_nodes

@@ -9,8 +9,8 @@ from outboard.errors import InvalidArgumentError
 from outboard.inference.v1 import inference_pb2 as pb
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.sizes import format_size, parse_size
-from outboard_workers.serving import codec, settings
-from outboard_workers.serving.binding import Signature
+from outboard_workers.serving.front import codec, settings
+from outboard_workers.serving.front.validation import Signature
 from tests.hostile.mutating import damage_message, damaged_bytes, damaged_json, damaged_text
 from tests.hostile.samples import SETTINGS
 from tests.hostile.searching import search

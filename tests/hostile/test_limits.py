@@ -18,8 +18,8 @@ from outboard.inference.v1 import inference_pb2
 from outboard.pytorch import layers
 from outboard.v1 import batch_pb2, tensor_pb2
 from outboard.wire import SHARED_MEMORY_FOLDER
-from outboard_workers.serving.regions import Regions
-from outboard_workers.serving.settings import MAXIMA
+from outboard_workers.serving.front.settings import MAXIMA
+from outboard_workers.serving.shared_memory import Regions
 from tests.caffe.nets import inputs, layer
 from tests.hostile.capping import capped
 from tests.hostile.limits import LIMITS

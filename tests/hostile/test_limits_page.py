@@ -6,7 +6,7 @@ from pkgutil import resolve_name
 import pytest
 
 from outboard_workers.core.settings import Settings
-from outboard_workers.serving.settings import MAXIMA
+from outboard_workers.serving.front.settings import MAXIMA
 from tests.hostile.limits import LIMITS
 from tests.support import ROOT
 

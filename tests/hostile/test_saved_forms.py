@@ -7,7 +7,7 @@ import pytest
 
 from outboard.cli import data
 from outboard.pytorch import layers
-from outboard_workers.serving import settings
+from outboard_workers.serving.front import settings
 from tests.caffe.nets import inputs, layer
 from tests.hostile.packing import packed
 from tests.hostile.samples import RULES, SETTINGS, chain_of_nodes

@@ -11,7 +11,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 import outboard
 from outboard.errors import InvalidArgumentError
-from outboard_workers.serving import settings
+from outboard_workers.serving.front import settings
 from tests.serving.conftest import descriptors, instances, states
 from tests.support import eventually, fails, is_gone, scrape, shared
 

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 
 from outboard.errors import InvalidModelError, LimitExceededError, UnsupportedError
 from outboard.wire.onnx_files import onnx_members
-from outboard_workers.core.runtime.archives import FREE_BYTES, check_expansion
+from outboard_workers.core.common.archives import FREE_BYTES, check_expansion
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.interchange.graph import Graph, Node, captured, in_order, op_name
 from outboard_workers.interchange.values import ExternalData, array_of, constant_value

@@ -15,7 +15,7 @@ from outboard_workers.caffe.messages import limits, prototxt, syntax, wire_forma
 from outboard_workers.caffe.messages.problems import Problem, Severity
 from outboard_workers.caffe.messages.reflection import is_repeated, walk
 from outboard_workers.caffe.messages.unknown import unknown_fields
-from outboard_workers.core.runtime.text import JSON_ERRORS, UTF16_MARKS, decode_text
+from outboard_workers.core.common.text import JSON_ERRORS, UTF16_MARKS, decode_text
 
 Format: TypeAlias = Literal["text", "binary", "json"]
 

@@ -24,10 +24,10 @@ from outboard_workers.caffe.messages.reflection import (
 )
 from outboard_workers.caffe.messages.unknown import unknown_fields
 from outboard_workers.caffe.messages.upgrade import upgrade_net, upgrade_solver
+from outboard_workers.core.common.casting import convert
 from outboard_workers.core.runtime.context import Context
-from outboard_workers.core.runtime.conversion import convert
+from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import operation
-from outboard_workers.core.runtime.residents import StoredFile
 
 _FORMATS: dict[int, Format] = {
     pb.FORMAT_TEXT: "text",

@@ -24,7 +24,7 @@ from outboard.v1.lease_pb2 import OpenLeaseRequest, OpenLeaseResponse, Quota
 from outboard.wire.sizes import parse_size
 from outboard.wire.uploads import staging_path
 from outboard_workers.core.front.process import Host, RuntimeProcess
-from outboard_workers.core.front.replies import Replies
+from outboard_workers.core.front.reply_cache import Replies
 from outboard_workers.core.settings import MIN_TTL_SECONDS, Settings
 
 #: Each holds a thread, so a stuck lease must not be able to gather them all.

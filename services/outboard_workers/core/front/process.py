@@ -33,9 +33,9 @@ from outboard.errors import (
 )
 from outboard.v1.lease_pb2 import Quota
 from outboard.wire.sizes import format_size
-from outboard_workers.core import link, scratch
+from outboard_workers.core.common import link, scratch
+from outboard_workers.core.common.link import Kind
 from outboard_workers.core.front.spawner import Spawner
-from outboard_workers.core.link import Kind
 
 log = logging.getLogger(__name__)
 

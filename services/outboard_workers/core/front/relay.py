@@ -10,10 +10,10 @@ from outboard import wire
 from outboard.errors import InvalidArgumentError, LeaseRequiredError
 from outboard.wire.methods import Method
 from outboard_workers.core.front.leases import Leases
-from outboard_workers.core.front.observing import header
 from outboard_workers.core.front.pool import Pool
 from outboard_workers.core.front.process import Audience, RuntimeProcess
 from outboard_workers.core.front.router import Lane, Responder
+from outboard_workers.core.front.telemetry import header
 
 #: Part of the lane, so that a stuck pool leaves the rest to leases.
 MAX_POOLED_CALLS = 128

@@ -21,8 +21,8 @@ from outboard.errors import (
 )
 from outboard.wire.methods import Method
 from outboard_workers.core.front import status
-from outboard_workers.core.front.access import Access, Role
-from outboard_workers.core.front.observing import Observers, header
+from outboard_workers.core.front.auth import Access, Role
+from outboard_workers.core.front.telemetry import Observers, header
 
 log = logging.getLogger(__name__)
 

@@ -19,18 +19,18 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from outboard import wire
 from outboard.errors import LeaseClosedError
-from outboard_workers.core import allocator, scratch
-from outboard_workers.core.front import express, reflection
-from outboard_workers.core.front.access import Access, bind
-from outboard_workers.core.front.control import Control
+from outboard_workers.core.common import allocator, scratch
+from outboard_workers.core.front import fast_unary, reflection
+from outboard_workers.core.front.auth import Access, bind
 from outboard_workers.core.front.leases import Leases, default_quota
 from outboard_workers.core.front.metrics import Metrics, Reading
-from outboard_workers.core.front.observing import Observer, Observers
 from outboard_workers.core.front.pool import Pool
 from outboard_workers.core.front.process import Host
 from outboard_workers.core.front.relay import Relay
 from outboard_workers.core.front.router import LANE_WIDTH, Lane, Router
+from outboard_workers.core.front.rpc import Control
 from outboard_workers.core.front.spawner import Spawner
+from outboard_workers.core.front.telemetry import Observer, Observers
 from outboard_workers.core.settings import Settings
 from outboard_workers.core.spec import WorkerSpec
 
@@ -161,8 +161,8 @@ class Front:
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)  # First: no token.
         server.add_generic_rpc_handlers([self.router])
         self.address = self.access.bind(server)
-        if express.IS_TESTED and not self.settings.plain_grpc:
-            unary = express.Express(server, self.router, self.router.unary_paths(), _THREADS)
+        if fast_unary.IS_TESTED and not self.settings.plain_grpc:
+            unary = fast_unary.Express(server, self.router, self.router.unary_paths(), _THREADS)
             self._cleanup.callback(unary.close)
             server.start()
             unary.start()

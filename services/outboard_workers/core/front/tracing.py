@@ -9,7 +9,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 
 from outboard import __version__
-from outboard_workers.core.front.observing import Call
+from outboard_workers.core.front.telemetry import Call
 
 _EXPORT_SECONDS = 2
 

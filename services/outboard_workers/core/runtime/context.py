@@ -15,10 +15,10 @@ from outboard.v1.transfer_pb2 import File
 from outboard.wire import tensors
 from outboard.wire.impostors import HEAD_BYTES, refuse_impostor
 from outboard.wire.tensors import Array, DataTypeCode
-from outboard_workers.core.link import Link, Start
-from outboard_workers.core.runtime.conversion import convert, type_name
+from outboard_workers.core.common.casting import convert, type_name
+from outboard_workers.core.common.link import Link, Start
 from outboard_workers.core.runtime.handles import HandleTable
-from outboard_workers.core.runtime.residents import ResidentTensor, StoredFile, footprint
+from outboard_workers.core.runtime.objects import ResidentTensor, StoredFile, footprint
 from outboard_workers.core.spec import WorkerSpec
 
 

@@ -16,9 +16,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from outboard_workers.core import allocator, lifeline, link, logs, scratch
+from outboard_workers.core.common import allocator, lifeline, link, logs, scratch
+from outboard_workers.core.runtime.main_loop import serve
 from outboard_workers.core.runtime.operations import OperationTable
-from outboard_workers.core.runtime.serve import serve
 from outboard_workers.core.spec import WorkerSpec
 
 log = logging.getLogger("outboard_workers.forkserver")

@@ -15,7 +15,7 @@ from outboard.errors import (
 )
 from outboard.v1.handle_pb2 import Handle
 from outboard.wire.sizes import format_size
-from outboard_workers.core.link import Start
+from outboard_workers.core.common.link import Start
 
 _REMEMBERED_CALLS = 4096
 

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 Stream: TypeAlias = Callable[[Iterator[Bytes], Context], Iterator[bytes]]
 UnaryT = TypeVar("UnaryT", bound=Callable[[Any, Context], Message])
 
-_CORE_MODULES = ("batch", "devices", "memory", "staging", "tensors", "transfer")
+_CORE_MODULES = ("batch", "devices", "memory", "shared_memory", "tensors", "transfer")
 _DISK_FULL = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
 _functions: dict[type[Message], Callable[[Any, Context], Any]] = {}
 
@@ -74,7 +74,7 @@ class OperationTable:
 
     def __init__(self, spec: WorkerSpec) -> None:
         for name in _CORE_MODULES:
-            importlib.import_module(f"outboard_workers.core.runtime.services.{name}")
+            importlib.import_module(f"outboard_workers.core.runtime.rpc.{name}")
         module = importlib.import_module(f"outboard_workers.{spec.name}.service")
         self.runtime: Runtime = module.RUNTIME
         self.spec = spec

@@ -17,8 +17,8 @@ from outboard.v1.verification_pb2 import OutputDifference, Verification, VerifyO
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.inputs import bind_inputs
-from outboard_workers.core.runtime.inventing import plausible_inputs
 from outboard_workers.core.runtime.operations import failing_as
+from outboard_workers.core.runtime.sample_inputs import plausible_inputs
 
 Values: TypeAlias = Mapping[str, Array]
 Run: TypeAlias = Callable[[Values], Values]

@@ -6,7 +6,7 @@ from outboard.errors import InvalidArgumentError, NotFiniteError
 from outboard.v1.tensor_pb2 import DATA_TYPE_UNSPECIFIED, Tensor
 from outboard.wire.tensors import Array, DataTypeCode, dtype_code
 from outboard_workers.core.runtime.context import Context
-from outboard_workers.core.runtime.residents import ResidentTensor
+from outboard_workers.core.runtime.objects import ResidentTensor
 from outboard_workers.pytorch.base.arrays import DTYPES, code_of, to_numpy, to_torch
 
 

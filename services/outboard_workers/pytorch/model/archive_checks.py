@@ -16,7 +16,7 @@ import torch
 
 from outboard.errors import InvalidModelError
 from outboard.pytorch import bundle
-from outboard_workers.core.runtime.archives import make_room_for
+from outboard_workers.core.common.archives import make_room_for
 
 ADVICE = (
     "export the module with 'outboard export', outboard.pytorch.export or torch.export.save, "

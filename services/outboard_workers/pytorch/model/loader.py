@@ -14,8 +14,8 @@ from torch.export.passes import move_to_device_pass
 from outboard.errors import InvalidModelError
 from outboard.pytorch import bundle
 from outboard.wire.chunks import split_file
+from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.core.runtime.residents import StoredFile
 from outboard_workers.pytorch.model.archive_checks import Kind, screen
 from outboard_workers.pytorch.model.modules import Exported, Graph, Scripted, named_state
 

@@ -10,8 +10,8 @@ import torch
 
 from outboard.errors import InvalidCheckpointError, UnsupportedError
 from outboard_workers.core.runtime.inputs import listing
+from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.core.runtime.residents import StoredFile
 
 
 def write(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> StoredFile:

@@ -11,7 +11,7 @@ import onnx
 
 from outboard.errors import OutboardError
 from outboard.wire.tensors import Array
-from outboard_workers.core.runtime.inventing import filled, made_up
+from outboard_workers.core.runtime.sample_inputs import filled, made_up
 from outboard_workers.core.runtime.verification import TOLERANCE, compare
 from outboard_workers.interchange.graph import Graph, Node, reads
 from outboard_workers.interchange.reference import Reference

@@ -9,8 +9,8 @@ from outboard.pytorch.v1 import pytorch_pb2 as pb
 from outboard.v1.tensor_pb2 import Tensor
 from outboard.wire.onnx_files import holds_onnx
 from outboard_workers.core.runtime.context import Context
+from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import failing_as, operation
-from outboard_workers.core.runtime.residents import StoredFile
 from outboard_workers.core.runtime.verification import Verifier
 from outboard_workers.pytorch.base.arrays import code_of, to_numpy
 from outboard_workers.pytorch.base.devices import find_device

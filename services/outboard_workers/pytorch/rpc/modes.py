@@ -3,8 +3,8 @@
 from outboard.errors import InvalidArgumentError
 from outboard.pytorch.v1 import modes_pb2 as pb
 from outboard_workers.core.runtime.context import Context
+from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import operation
-from outboard_workers.core.runtime.residents import StoredFile
 from outboard_workers.pytorch.dispatch.mode_stack import STACK, Mode, Stash
 from outboard_workers.pytorch.dispatch.modes import Trace
 

@@ -17,8 +17,8 @@ from google.protobuf.json_format import MessageToDict, ParseDict
 
 from outboard.errors import InvalidArgumentError, InvalidCheckpointError
 from outboard.pytorch.v1.training_pb2 import Recipe
+from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.core.runtime.residents import StoredFile
 from outboard_workers.pytorch.base import devices
 from outboard_workers.pytorch.model import weights
 from outboard_workers.pytorch.model.model import Model

@@ -10,7 +10,7 @@ import tensorflow as tf
 from outboard.v1.tensor_pb2 import DATA_TYPE_UNSPECIFIED, Tensor
 from outboard.wire.tensors import Array, DataTypeCode, dtype_code
 from outboard_workers.core.runtime.context import Context
-from outboard_workers.core.runtime.residents import ResidentTensor, footprint
+from outboard_workers.core.runtime.objects import ResidentTensor, footprint
 from outboard_workers.tensorflow.base import waiting
 from outboard_workers.tensorflow.base.arrays import (
     EagerTensor,

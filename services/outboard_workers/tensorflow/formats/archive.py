@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any, TypeAlias
 
 from outboard.errors import InvalidModelError, LimitExceededError
-from outboard_workers.core.runtime.archives import check_expansion
+from outboard_workers.core.common.archives import check_expansion
 from outboard_workers.core.runtime.operations import failing_as
 
 MAX_MEMBERS = 10_000

@@ -7,9 +7,9 @@ from outboard.tensorflow.v1 import devices_pb2 as pb
 from outboard.v1.device_pb2 import ListDevicesRequest
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard_workers.core.runtime.context import Context
+from outboard_workers.core.runtime.objects import ResidentTensor
 from outboard_workers.core.runtime.operations import failing_as, operation
-from outboard_workers.core.runtime.residents import ResidentTensor
-from outboard_workers.core.runtime.services.devices import list_devices
+from outboard_workers.core.runtime.rpc.devices import list_devices
 from outboard_workers.tensorflow.base import devices, waiting
 from outboard_workers.tensorflow.base.tensors import DeviceTensor, copy_to, device_of, operand
 from outboard_workers.tensorflow.streams import call_op as ops

@@ -14,9 +14,9 @@ from outboard.wire.onnx_files import holds_onnx
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.inputs import check_shape, choose, match_inputs
-from outboard_workers.core.runtime.inventing import filled, made_up
+from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import failing_as, operation
-from outboard_workers.core.runtime.residents import StoredFile
+from outboard_workers.core.runtime.sample_inputs import filled, made_up
 from outboard_workers.core.runtime.verification import TOLERANCE, Verifier
 from outboard_workers.tensorflow.base.arrays import EagerTensor, to_numpy, to_shape, with_shapes
 from outboard_workers.tensorflow.base.tensors import operand

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from outboard.v1.tensor_pb2 import TensorSpec
-from outboard_workers.core.runtime.inventing import filled
+from outboard_workers.core.runtime.sample_inputs import filled
 from outboard_workers.core.runtime.verification import Values
 from outboard_workers.tensorflow.base import private_api
 

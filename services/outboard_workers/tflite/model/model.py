@@ -13,8 +13,8 @@ from outboard.tflite.v1.tflite_pb2 import InterpreterOptions, TensorInfo
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.handles import Held
 from outboard_workers.core.runtime.inputs import choose
+from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.core.runtime.residents import StoredFile
 from outboard_workers.tflite.base import interpreter as backend
 from outboard_workers.tflite.formats.model_file import Flatbuffer
 

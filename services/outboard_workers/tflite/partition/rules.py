@@ -10,7 +10,7 @@ from google.protobuf import json_format
 
 from outboard.errors import InvalidArgumentError
 from outboard.tflite.v1.partition_pb2 import Rule, Rules
-from outboard_workers.core.runtime.text import (
+from outboard_workers.core.common.text import (
     JSON_ERRORS,
     check_settings_size,
     decode_text,

@@ -14,9 +14,9 @@ from outboard.errors import InvalidArgumentError, InvalidModelError
 from outboard.tflite.v1.partition_pb2 import Manifest
 from outboard.tflite.v1.tflite_pb2 import InterpreterOptions
 from outboard.wire.tensors import Array
-from outboard_workers.core.runtime.archives import make_room_for
+from outboard_workers.core.common.archives import make_room_for
+from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.core.runtime.residents import StoredFile
 from outboard_workers.tflite.model.model import Interface, Model, Runnable
 from outboard_workers.tflite.pieces.cuts import Cut
 

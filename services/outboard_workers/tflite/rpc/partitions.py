@@ -8,8 +8,8 @@ from outboard.tflite.v1.tflite_pb2 import InterpreterOptions
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.tensors import Array, numpy_dtype
 from outboard_workers.core.runtime.context import Context
+from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import operation
-from outboard_workers.core.runtime.residents import StoredFile
 from outboard_workers.tflite.base import interpreter
 from outboard_workers.tflite.model.inputs import bind
 from outboard_workers.tflite.model.model import Model

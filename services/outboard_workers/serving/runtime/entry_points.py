@@ -12,14 +12,14 @@ from google.protobuf import json_format
 from outboard.errors import InvalidModelError, UnsupportedError
 from outboard.v1.handle_pb2 import Handle
 from outboard.v1.publish_pb2 import ModelSettings
-from outboard_workers.core import allocator
-from outboard_workers.core.link import Link
+from outboard_workers.core.common import allocator
+from outboard_workers.core.common.link import Link
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.handles import Held
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.serving import regions
-from outboard_workers.serving.execution import Executor
-from outboard_workers.serving.warming import warm
+from outboard_workers.serving import shared_memory
+from outboard_workers.serving.runtime.executor import Executor
+from outboard_workers.serving.runtime.warm_up import warm
 
 #: An instance has one model for all its life.
 _executor: Executor
@@ -56,7 +56,7 @@ def rest(_: bytes, __: Context, front: Link) -> bytes:
     assert front.workspace
     if sys.platform == "linux":
         front.workspace.madvise(mmap.MADV_REMOVE)
-    regions.forget_mappings()
+    shared_memory.forget_mappings()
     allocator.trim()
     return b""
 

@@ -20,15 +20,16 @@ from outboard.v1.lease_pb2 import Quota
 from outboard.v1.publish_pb2 import ModelSettings, PublishResponse
 from outboard.wire.tensors import Bytes, DataTypeCode
 from outboard_workers.core.front.process import Audience, CallerLeftError, Host, RuntimeProcess
-from outboard_workers.serving import codec, manifest
-from outboard_workers.serving.binding import Binding, Signature
-from outboard_workers.serving.manifest import Part, Place, Placed
+from outboard_workers.serving import batch_message
+from outboard_workers.serving.batch_message import Part, Place, Placed
+from outboard_workers.serving.front import codec
+from outboard_workers.serving.front.validation import Binding, Signature
 
 _UNTYPED = DataTypeCode(0)
 
 
 def errand(name: str) -> bytes:
-    return f"outboard_workers.serving.errands:{name}".encode()
+    return f"outboard_workers.serving.runtime.entry_points:{name}".encode()
 
 
 _INFER = errand("infer")
@@ -72,7 +73,10 @@ class Instance:
     def __init__(self, blueprint: Blueprint) -> None:
         self._blueprint = blueprint
         self.process = RuntimeProcess(
-            blueprint.host, blueprint.quota, leased=False, workspace_bytes=manifest.WORKSPACE_BYTES
+            blueprint.host,
+            blueprint.quota,
+            leased=False,
+            workspace_bytes=batch_message.WORKSPACE_BYTES,
         )
         assert self.process.workspace
         self._workspace = memoryview(self.process.workspace)
@@ -102,11 +106,11 @@ class Instance:
         self.used_at = time.monotonic()
         started = time.perf_counter_ns()
         self._free = 0
-        batch = manifest.pack(tuple(map(self._lay_out, jobs)))
+        batch = batch_message.pack(tuple(map(self._lay_out, jobs)))
         sent = time.perf_counter_ns()
         answers = self.process.errand(_INFER, batch, Audience([job.caller for job in jobs]))
         answered = time.perf_counter_ns()
-        outcomes = list(map(self._outcome, jobs, manifest.unpack(answers)))
+        outcomes = list(map(self._outcome, jobs, batch_message.unpack(answers)))
         return outcomes, Timing(sent - started, answered - sent, time.perf_counter_ns() - answered)
 
     def rest(self) -> None:
@@ -128,7 +132,7 @@ class Instance:
     def _copy_in(self, elements: Bytes) -> Place:
         place = Place(self._free, len(elements))
         self._workspace[place.offset : place.offset + place.size] = elements
-        self._free = manifest.after(place)
+        self._free = batch_message.after(place)
         return place
 
     def _outcome(self, job: Job, answer: Part) -> bytes | OutboardError:

@@ -21,8 +21,8 @@ from outboard.errors import (
 from outboard.v1.publish_pb2 import ModelSettings
 from outboard_workers.core.front.process import CallerLeftError, pauses
 from outboard_workers.core.front.router import explain
-from outboard_workers.serving.instance import Instance, Job
-from outboard_workers.serving.statistics import Statistics
+from outboard_workers.serving.front.instance import Instance, Job
+from outboard_workers.serving.front.statistics import Statistics
 
 _DEATHS = (RuntimeCrashedError, MemoryLimitExceededError)
 # More than the longest pause before an instance restarts.

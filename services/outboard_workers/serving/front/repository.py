@@ -18,10 +18,10 @@ from outboard.v1.lease_pb2 import Quota
 from outboard.v1.publish_pb2 import ModelSettings
 from outboard_workers.core.front.process import Host
 from outboard_workers.core.runtime.inputs import listing
-from outboard_workers.serving import discovery
-from outboard_workers.serving.deployment import Deployment
-from outboard_workers.serving.discovery import Source
-from outboard_workers.serving.model import Model
+from outboard_workers.serving.front import discovery
+from outboard_workers.serving.front.deployment import Deployment
+from outboard_workers.serving.front.discovery import Source
+from outboard_workers.serving.front.model import Model
 
 log = logging.getLogger(__name__)
 

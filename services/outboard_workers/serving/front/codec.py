@@ -19,9 +19,9 @@ from outboard.wire import tensors
 from outboard.wire.datatypes import datatype_code, datatype_name
 from outboard.wire.fields import field_prefix, spans
 from outboard.wire.tensors import Bytes, DataTypeCode
-from outboard_workers.core.runtime.conversion import convert
-from outboard_workers.serving.manifest import Placed
-from outboard_workers.serving.regions import Slice
+from outboard_workers.core.common.casting import convert
+from outboard_workers.serving.batch_message import Placed
+from outboard_workers.serving.shared_memory import Slice
 
 _ID = pb.ModelInferRequest.ID_FIELD_NUMBER
 _RAW_INPUT = pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER

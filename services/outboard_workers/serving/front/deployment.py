@@ -11,11 +11,11 @@ import grpc
 
 from outboard.errors import OutboardError
 from outboard_workers.core.front.router import explain
-from outboard_workers.serving.codec import Request
-from outboard_workers.serving.instance import Blueprint, Instance, Job
-from outboard_workers.serving.manifest import Place
-from outboard_workers.serving.scheduler import RetiredError, Scheduler
-from outboard_workers.serving.statistics import Statistics
+from outboard_workers.serving.batch_message import Place
+from outboard_workers.serving.front.codec import Request
+from outboard_workers.serving.front.instance import Blueprint, Instance, Job
+from outboard_workers.serving.front.scheduler import RetiredError, Scheduler
+from outboard_workers.serving.front.statistics import Statistics
 
 log = logging.getLogger(__name__)
 

@@ -22,8 +22,8 @@ from outboard.errors import (
 from outboard.inference.v1 import inference_pb2 as pb
 from outboard.wire import UPLOAD_KEY_PREFIX
 from outboard.wire.tensors import Bytes
-from outboard_workers.core import shared_memory
-from outboard_workers.serving.manifest import Place
+from outboard_workers.core.common import shared_memory
+from outboard_workers.serving.batch_message import Place
 
 MAX_REGIONS = 4096
 _MAX_NAME_LENGTH = 256

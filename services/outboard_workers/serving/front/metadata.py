@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from outboard.inference.v1 import inference_pb2 as pb
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.datatypes import datatype_name
-from outboard_workers.serving.deployment import Deployment
+from outboard_workers.serving.front.deployment import Deployment
 
 
 def metadata(

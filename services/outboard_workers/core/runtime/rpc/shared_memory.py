@@ -12,10 +12,10 @@ from outboard import wire
 from outboard.errors import InvalidArgumentError
 from outboard.v1 import transfer_pb2 as pb
 from outboard.wire.tensors import encode
-from outboard_workers.core import shared_memory
+from outboard_workers.core.common import shared_memory
 from outboard_workers.core.runtime.context import Context
+from outboard_workers.core.runtime.objects import ResidentTensor
 from outboard_workers.core.runtime.operations import operation
-from outboard_workers.core.runtime.residents import ResidentTensor
 
 _attached: mmap.mmap | None = None
 

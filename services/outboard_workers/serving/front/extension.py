@@ -12,13 +12,13 @@ from google.protobuf.text_format import MessageToString, Parse
 from outboard.inference.v1 import inference_pb2 as pb
 from outboard.v1 import publish_pb2
 from outboard.wire.methods import Method, methods_in
-from outboard_workers.core.front.access import Role
+from outboard_workers.core.front.auth import Role
 from outboard_workers.core.front.leases import default_quota
 from outboard_workers.core.front.metrics import Reading
 from outboard_workers.core.front.router import Lane, Responder, named_after
 from outboard_workers.core.front.server import Front
-from outboard_workers.serving.repository import Repository
-from outboard_workers.serving.service import Service
+from outboard_workers.serving.front.repository import Repository
+from outboard_workers.serving.front.rpc import Service
 
 #: The protocol's own name for the package.
 _PACKAGE = "inference"

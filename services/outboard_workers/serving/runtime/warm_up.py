@@ -13,8 +13,8 @@ from outboard.wire import tensors
 from outboard.wire.datatypes import datatype_name
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.inputs import check_shape, choose
-from outboard_workers.core.runtime.inventing import filled
 from outboard_workers.core.runtime.operations import failing_as
+from outboard_workers.core.runtime.sample_inputs import filled
 from outboard_workers.core.runtime.servable import Servable
 
 log = logging.getLogger(__name__)

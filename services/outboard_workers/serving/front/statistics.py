@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from outboard.inference.v1 import inference_pb2 as pb
-from outboard_workers.serving.instance import Timing
+from outboard_workers.serving.front.instance import Timing
 
 
 @dataclass(slots=True)

@@ -16,18 +16,18 @@ from outboard.errors import (
 from outboard.inference.v1 import inference_pb2 as pb
 from outboard.v1.publish_pb2 import PublishRequest, PublishResponse
 from outboard.wire.methods import method_for
-from outboard_workers.core.front.access import Role
-from outboard_workers.core.front.observing import header
+from outboard_workers.core.front.auth import Role
 from outboard_workers.core.front.process import Audience, RuntimeProcess
 from outboard_workers.core.front.router import Lane, explain
 from outboard_workers.core.front.server import Front
-from outboard_workers.serving import codec, describing
-from outboard_workers.serving.instance import errand
-from outboard_workers.serving.manifest import Place
-from outboard_workers.serving.model import READY
-from outboard_workers.serving.regions import Regions
-from outboard_workers.serving.repository import Repository
-from outboard_workers.serving.scheduler import RetiredError
+from outboard_workers.core.front.telemetry import header
+from outboard_workers.serving.batch_message import Place
+from outboard_workers.serving.front import codec, metadata
+from outboard_workers.serving.front.instance import errand
+from outboard_workers.serving.front.model import READY
+from outboard_workers.serving.front.repository import Repository
+from outboard_workers.serving.front.scheduler import RetiredError
+from outboard_workers.serving.shared_memory import Regions
 
 _EXTENSIONS = ("model_configuration", "model_repository", "statistics")
 
@@ -109,13 +109,11 @@ class Service:
 
     def model_metadata(self, request: pb.ModelMetadataRequest) -> pb.ModelMetadataResponse:
         model = self._repository.model(request.name)
-        return describing.metadata(
-            model.find(request.version), model.serving, self._front.spec.name
-        )
+        return metadata.metadata(model.find(request.version), model.serving, self._front.spec.name)
 
     def model_config(self, request: pb.ModelConfigRequest) -> pb.ModelConfigResponse:
         deployment = self._repository.model(request.name).find(request.version)
-        return pb.ModelConfigResponse(config=describing.config(deployment, self._front.spec.name))
+        return pb.ModelConfigResponse(config=metadata.config(deployment, self._front.spec.name))
 
     def model_statistics(self, request: pb.ModelStatisticsRequest) -> pb.ModelStatisticsResponse:
         models = (
@@ -125,7 +123,7 @@ class Service:
             deployments = [models[0].find(request.version)]
         else:
             deployments = [each for model in models for each in list(model.serving.values())[::-1]]
-        return pb.ModelStatisticsResponse(model_stats=map(describing.statistics, deployments))
+        return pb.ModelStatisticsResponse(model_stats=map(metadata.statistics, deployments))
 
     def repository_index(self, request: pb.RepositoryIndexRequest) -> pb.RepositoryIndexResponse:
         entries = (entry for model in self._repository.models() for entry in model.index())

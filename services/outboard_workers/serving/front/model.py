@@ -19,10 +19,10 @@ from outboard.v1.lease_pb2 import Quota
 from outboard.v1.publish_pb2 import ModelSettings
 from outboard_workers.core.front.process import Host
 from outboard_workers.core.front.router import explain
-from outboard_workers.serving import settings as model_settings
-from outboard_workers.serving.deployment import Deployment
-from outboard_workers.serving.discovery import Files, Source
-from outboard_workers.serving.instance import Blueprint
+from outboard_workers.serving.front import settings as model_settings
+from outboard_workers.serving.front.deployment import Deployment
+from outboard_workers.serving.front.discovery import Files, Source
+from outboard_workers.serving.front.instance import Blueprint
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ import numpy.random
 
 from outboard.errors import CancelledError
 from outboard.wire.methods import Method
-from outboard_workers.core import link
-from outboard_workers.core.link import Kind, Link
+from outboard_workers.core.common import link
+from outboard_workers.core.common.link import Kind, Link
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.operations import OperationTable, as_outboard_error, invoke
 

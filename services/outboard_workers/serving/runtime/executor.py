@@ -15,8 +15,8 @@ from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.inputs import choose
 from outboard_workers.core.runtime.operations import as_outboard_error, failing_as
 from outboard_workers.core.runtime.servable import Servable
-from outboard_workers.serving import manifest, regions
-from outboard_workers.serving.manifest import Manifest, Part, Place, Placed, after
+from outboard_workers.serving import batch_message, shared_memory
+from outboard_workers.serving.batch_message import Manifest, Part, Place, Placed, after
 
 # Room in a response for all but its elements.
 _MAX_OUTPUT_BYTES = wire.MAX_MESSAGE_BYTES - (1 << 20)
@@ -59,16 +59,16 @@ class Executor:
             try:
                 results = self._infer(known.inputs)
             except Exception as error:
-                return manifest.pack((_failure(error),))
+                return batch_message.pack((_failure(error),))
             if known.deliver(results):
                 return known.answer
-        batch = manifest.unpack(packed)
+        batch = batch_message.unpack(packed)
         places = (each.place for part in batch for each in part.inputs)
         self._free = max((after(at) for at in places if at and not at.key), default=0)
         answers = [self._answer(batch[0], results)] if known else self._run_or_halve(batch)
         if len(batch) == 1:
             self._learn(packed, batch[0], answers[0])
-        return manifest.pack(tuple(answers))
+        return batch_message.pack(tuple(answers))
 
     def _learn(self, packed: bytes, request: Part, answer: Part) -> None:
         placed = (*request.inputs, *answer.outputs)
@@ -82,7 +82,7 @@ class Executor:
             inputs=list(map(self._read, request.inputs)),
             outputs=[(self._names.index(each.name), self._read(each)) for each in answer.outputs],
             result_count=len(self._names),
-            answer=manifest.pack((answer,)),
+            answer=batch_message.pack((answer,)),
         )
 
     def _run_or_halve(self, batch: Manifest) -> list[Part]:
@@ -118,7 +118,9 @@ class Executor:
     def _read(self, tensor: Placed) -> Array:
         at = tensor.place
         assert at
-        data = regions.read(at) if at.key else self._workspace[at.offset : at.offset + at.size]
+        data = (
+            shared_memory.read(at) if at.key else self._workspace[at.offset : at.offset + at.size]
+        )
         array = tensors.decode(tensor.dtype, tensor.shape, data)
         return array if array.flags.aligned else array.copy()
 
@@ -144,7 +146,7 @@ class Executor:
                 raise InvalidArgumentError(
                     f"output {name!r} has {len(data)} bytes, and its shared memory only {at.size}"
                 )
-            regions.write(at, data)
+            shared_memory.write(at, data)
         else:
             at = Place(self._free, len(data))
             if at.offset + at.size > limit:

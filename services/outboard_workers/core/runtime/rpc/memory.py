@@ -8,7 +8,7 @@ import psutil
 from outboard.v1 import handle_pb2 as pb
 from outboard.v1.lease_pb2 import Quota
 from outboard.v1.worker_pb2 import GetInfoRequest, GetInfoResponse
-from outboard_workers.core import allocator
+from outboard_workers.core.common import allocator
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.handles import Held
 from outboard_workers.core.runtime.operations import operation

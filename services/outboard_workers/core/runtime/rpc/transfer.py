@@ -11,8 +11,8 @@ from outboard.wire import chunks, tensors
 from outboard.wire.tensors import Bytes
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.handles import Held
+from outboard_workers.core.runtime.objects import ResidentTensor, StoredFile
 from outboard_workers.core.runtime.operations import parse, stream_operation
-from outboard_workers.core.runtime.residents import ResidentTensor, StoredFile
 
 
 @stream_operation(pb.UploadRequest)

@@ -6,8 +6,8 @@ from outboard.errors import InvalidArgumentError
 from outboard.v1 import tensor_pb2 as pb
 from outboard.wire.tensors import Array, dtype_code, element_count, encode, numpy_dtype
 from outboard_workers.core.runtime.context import Context
+from outboard_workers.core.runtime.objects import ResidentTensor, footprint
 from outboard_workers.core.runtime.operations import operation
-from outboard_workers.core.runtime.residents import ResidentTensor, footprint
 
 _COMPARED_AT_ONCE = 1 << 20
 

@@ -1,0 +1,1 @@
+"""The side of published models that runs in their own processes."""
