@@ -15,8 +15,8 @@ from typing import Any, Literal
 import grpc
 import psutil
 
-from outboard._client import launcher
-from outboard._client.connection import Endpoint
+from outboard._client.launch import launcher
+from outboard._client.transport.connection import Endpoint
 from outboard.wire.methods import method_for
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import outboard
-from outboard._client.discovery import locate, state_folder
+from outboard._client.launch.discovery import locate, state_folder
 from outboard_examples import tour
 from tests.support import COMMAND, cli, eventually, fails, is_gone
 

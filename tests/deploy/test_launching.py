@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import outboard
-from outboard._client.containers import Docker
-from outboard._client.discovery import locate
+from outboard._client.launch.containers import Docker
+from outboard._client.launch.discovery import locate
 from tests.support import COMMAND, cli, eventually, fails
 from tests.tflite.corpus import model_path
 

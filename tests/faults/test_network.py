@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import outboard
-from outboard._client import transfer
+from outboard._client.transport import transfer
 from outboard.errors import WorkerUnavailableError
 from outboard.pytorch import Adam, layers
 from outboard.v1 import tensor_pb2

@@ -93,9 +93,9 @@ def test_nothing_that_the_front_loads_leads_to_a_framework(graph):
 @pytest.mark.parametrize(
     ("importer", "imported"),
     [
-        ("outboard._client.lease", "torch"),
-        ("outboard._client.lease", "outboard_workers.core.common.link"),
-        ("outboard._client.lease", "outboard.cli.display"),
+        ("outboard._client.transport.lease", "torch"),
+        ("outboard._client.transport.lease", "outboard_workers.core.common.link"),
+        ("outboard._client.transport.lease", "outboard.cli.display"),
         ("outboard.wire.tensors", "outboard._client.arrays"),
         ("outboard_workers.caffe.model.net", "outboard._client.files"),
         ("outboard_workers.caffe.model.net", "outboard_workers.tflite.partition.html"),

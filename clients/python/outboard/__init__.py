@@ -10,15 +10,15 @@ from outboard import aio, caffe, errors, pytorch, tensorflow, tflite
 from outboard._client.arrays import Spec
 from outboard._client.batch import Batch, Step
 from outboard._client.client import Client, connect, local
-from outboard._client.connection import Tls
-from outboard._client.containers import Docker
-from outboard._client.lease import Options
+from outboard._client.launch.containers import Docker
 from outboard._client.operation import Async, Blocking
-from outboard._client.patience import deadline
 from outboard._client.published import Published
 from outboard._client.resource import Resource, Scope
 from outboard._client.tensor import Comparison, Tensor
-from outboard._client.transfer import transfer_progress
+from outboard._client.transport.connection import Tls
+from outboard._client.transport.deadlines import deadline
+from outboard._client.transport.lease import Options
+from outboard._client.transport.transfer import transfer_progress
 from outboard._client.verification import Verification
 from outboard._client.worker import Worker
 from outboard._version import __version__

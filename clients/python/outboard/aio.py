@@ -10,10 +10,10 @@ Cancelling a task cancels its call.
 from collections.abc import Sequence
 
 from outboard._client.client import Client, find_workers, start_workers
-from outboard._client.connection import Tls
-from outboard._client.containers import Docker
-from outboard._client.lease import Options
+from outboard._client.launch.containers import Docker
 from outboard._client.operation import Async
+from outboard._client.transport.connection import Tls
+from outboard._client.transport.lease import Options
 
 __all__ = ["connect", "local"]
 

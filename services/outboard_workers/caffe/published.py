@@ -6,8 +6,8 @@ from pathlib import Path
 from outboard.caffe.v1.schema_pb2 import LayerParameter, NetState
 from outboard.errors import DeviceNotFoundError, InvalidArgumentError, InvalidModelError
 from outboard.v1.tensor_pb2 import DATA_TYPE_FLOAT32, TensorSpec
-from outboard.wire.impostors import HEAD_BYTES, refuse_impostor
 from outboard.wire.tensors import Array
+from outboard.wire.wrong_files import HEAD_BYTES, refuse_impostor
 from outboard_workers.caffe.messages import formats
 from outboard_workers.caffe.messages.problems import refuse_errors
 from outboard_workers.caffe.model import writer

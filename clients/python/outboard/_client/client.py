@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar
 
 from outboard import wire
-from outboard._client import discovery
-from outboard._client.connection import Endpoint, Tls
-from outboard._client.containers import ContainedWorkers, Docker
-from outboard._client.launcher import LocalWorkers, OwnedWorkers, check_names
-from outboard._client.lease import Lease, Options
+from outboard._client.launch import discovery
+from outboard._client.launch.containers import ContainedWorkers, Docker
+from outboard._client.launch.launcher import LocalWorkers, OwnedWorkers, check_names
 from outboard._client.operation import Driver, M, require_form
 from outboard._client.resource import Scope
+from outboard._client.transport.connection import Endpoint, Tls
+from outboard._client.transport.lease import Lease, Options
 from outboard._client.worker import Worker
 from outboard.caffe import Caffe
 from outboard.errors import LeaseClosedError, WorkerUnavailableError

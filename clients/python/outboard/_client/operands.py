@@ -14,12 +14,12 @@ from typing import Any, Self
 import numpy as np
 
 from outboard import wire
-from outboard._client import transfer
 from outboard._client.arrays import UNTYPED, Spec, as_array, to_numpy
 from outboard._client.files import FileSource, open_seekable
-from outboard._client.lease import Lease
 from outboard._client.operation import Driver
 from outboard._client.resource import Resource
+from outboard._client.transport import transfer
+from outboard._client.transport.lease import Lease
 from outboard.errors import InvalidArgumentError
 from outboard.v1.handle_pb2 import Handle
 from outboard.v1.tensor_pb2 import Tensor, TensorSpec

@@ -23,8 +23,8 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeAlias, overlo
 from google.protobuf.message import Message
 from typing_extensions import TypeVar
 
-from outboard._client import patience
-from outboard._client.lease import Lease
+from outboard._client.transport import deadlines
+from outboard._client.transport.lease import Lease
 from outboard.errors import DeadlineExceededError, InvalidArgumentError, OutboardError
 
 
@@ -55,7 +55,7 @@ class Driver:
 
     def run(self, steps: Steps[R]) -> R:
         timeout = self.lease.options.timeout
-        with nullcontext() if timeout is None else patience.deadline(timeout):
+        with nullcontext() if timeout is None else deadlines.deadline(timeout):
             if self.lease.garbage:
                 self.lease.collect_garbage()
             result = self._exchange(steps)
@@ -65,10 +65,10 @@ class Driver:
 
     async def run_async(self, steps: Steps[R]) -> R:
         context = contextvars.copy_context()
-        cancellation = patience.Cancellation()
-        context.run(patience.cancellation.set, cancellation)
+        cancellation = deadlines.Cancellation()
+        context.run(deadlines.cancellation.set, cancellation)
         try:
-            async with asyncio.timeout(patience.time_left()):
+            async with asyncio.timeout(deadlines.time_left()):
                 return await asyncio.wrap_future(self._threads.submit(context.run, self.run, steps))
         except TimeoutError:
             raise DeadlineExceededError("the worker did not answer before the deadline") from None
@@ -126,7 +126,7 @@ def require_form(is_async: bool, *, used_async: bool) -> None:
 
 
 @contextmanager
-def leaving(failure: object, seconds: float | None = patience.CLEANUP_SECONDS) -> Iterator[None]:
+def leaving(failure: object, seconds: float | None = deadlines.CLEANUP_SECONDS) -> Iterator[None]:
     """After a failure, cleaning up must not hide it, nor wait long behind a call that is stuck.
 
     A handle that could not be released meanwhile goes with a later call.
@@ -134,14 +134,14 @@ def leaving(failure: object, seconds: float | None = patience.CLEANUP_SECONDS) -
     if not failure:
         yield
         return
-    with suppress(OutboardError), patience.cleaning_up(seconds):
+    with suppress(OutboardError), deadlines.cleaning_up(seconds):
         yield
 
 
 class Block(Remote[M]):
     """Usable in ``with`` or ``async with``, whichever matches its client."""
 
-    _cleanup_seconds: float | None = patience.CLEANUP_SECONDS
+    _cleanup_seconds: float | None = deadlines.CLEANUP_SECONDS
 
     def _finish(self, failed: bool) -> Steps[None]:
         """What leaving the block does."""

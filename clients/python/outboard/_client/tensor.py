@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from outboard import wire
-from outboard._client import transfer
 from outboard._client.operands import Operands, batch_budget, fetch
 from outboard._client.operation import Driver, M, Steps, operation
 from outboard._client.resource import Resource
+from outboard._client.transport import transfer
 from outboard.errors import InvalidArgumentError
 from outboard.v1 import handle_pb2
 from outboard.v1 import tensor_pb2 as pb

@@ -9,11 +9,11 @@ from typing import Any, Self, TypeAlias
 from google.protobuf.field_mask_pb2 import FieldMask
 from google.protobuf.message import Message as Protobuf
 
-from outboard._client import transfer
 from outboard._client.files import FilePath, replacing
 from outboard._client.operands import Operands, fetch
 from outboard._client.operation import Driver, M, Remote, Steps, operation
 from outboard._client.tensor import as_names, checked_arguments
+from outboard._client.transport import transfer
 from outboard.caffe.v1 import messages_pb2 as pb
 from outboard.errors import InvalidArgumentError
 from outboard.wire.tensors import Array

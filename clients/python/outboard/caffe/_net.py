@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from outboard._client import transfer
 from outboard._client.arrays import specs
 from outboard._client.files import FilePath, FileSource
 from outboard._client.operands import Operands, fetch, fetch_named
 from outboard._client.operation import Driver, M, Steps, operation
 from outboard._client.published import Publishable
 from outboard._client.tensor import as_names, checked_arguments
+from outboard._client.transport import transfer
 from outboard._client.verification import Verification, verification, verify_options
 from outboard.caffe._message import Names, assignments, format_named
 from outboard.caffe.v1 import caffe_pb2 as pb

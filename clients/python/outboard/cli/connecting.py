@@ -1,8 +1,8 @@
 """Gives a command its workers."""
 
 from outboard import Client
-from outboard._client import discovery
-from outboard._client.launcher import LocalWorkers
+from outboard._client.launch import discovery
+from outboard._client.launch.launcher import LocalWorkers
 from outboard.cli.display import working
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from outboard import Client, wire
-from outboard._client import discovery
-from outboard._client.launcher import LocalWorkers
+from outboard._client.launch import discovery
+from outboard._client.launch.launcher import LocalWorkers
 from outboard.cli import display
 from outboard.errors import OutboardError, WorkerNotInstalledError
 from outboard.v1.device_pb2 import Device

@@ -7,8 +7,8 @@ from pathlib import Path
 from outboard._client.files import reading
 from outboard.errors import InvalidModelError
 from outboard.pytorch import bundle
-from outboard.wire.impostors import HEAD_BYTES, refuse_impostor
 from outboard.wire.onnx_files import holds_onnx
+from outboard.wire.wrong_files import HEAD_BYTES, refuse_impostor
 
 _TORCH_MEMBERS = {"archive_format", "serialized_exported_program.json", "data.pkl", bundle.MANIFEST}
 _SAVED_MODEL_MEMBERS = {"saved_model.pb", "saved_model.pbtxt"}

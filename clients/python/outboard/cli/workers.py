@@ -13,9 +13,9 @@ import click
 
 import outboard
 from outboard import wire
-from outboard._client import discovery, launcher
-from outboard._client.connection import Endpoint
-from outboard._client.containers import Docker, WorkerContainer
+from outboard._client.launch import discovery, launcher
+from outboard._client.launch.containers import Docker, WorkerContainer
+from outboard._client.transport.connection import Endpoint
 from outboard.cli import display
 from outboard.errors import OutboardError, WorkerNotInstalledError, WorkerUnavailableError
 from outboard.wire.sizes import format_size

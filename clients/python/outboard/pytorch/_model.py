@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from outboard._client import transfer
 from outboard._client.arrays import specs
 from outboard._client.files import FilePath, FileSource
 from outboard._client.operands import Operands, fetch_named
 from outboard._client.operation import Driver, M, Steps, operation
 from outboard._client.tensor import Tensor, as_names, checked_arguments
+from outboard._client.transport import transfer
 from outboard._client.verification import Verification, verification, verify_options
 from outboard._client.worker import Runnable
 from outboard.pytorch import _messages as messages

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from outboard._client import transfer
 from outboard._client.files import FilePath
 from outboard._client.operation import Driver, M, Steps, operation
 from outboard._client.resource import Resource
+from outboard._client.transport import transfer
 from outboard.errors import LeaseLostError
 from outboard.pytorch.v1 import modes_pb2 as pb
 from outboard.v1.handle_pb2 import Handle

@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from outboard._client import transfer
 from outboard._client.files import FilePath, FileSource
 from outboard._client.operands import Operands, batch_budget
 from outboard._client.operation import M, Steps, operation
 from outboard._client.resource import Resource
 from outboard._client.tensor import checked_arguments
+from outboard._client.transport import transfer
 from outboard.errors import InvalidArgumentError
 from outboard.pytorch._messages import Loss, data_set, loss_message
 from outboard.pytorch._options import OptimizerOptions

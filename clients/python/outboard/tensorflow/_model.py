@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from outboard._client import transfer
 from outboard._client.arrays import Spec, specs
 from outboard._client.files import FilePath, writing
 from outboard._client.operands import Operands, fetch_named
 from outboard._client.operation import Driver, M, Steps, operation
 from outboard._client.tensor import as_dims, as_names, checked_arguments
+from outboard._client.transport import transfer
 from outboard._client.verification import Verification, verification, verify_options
 from outboard._client.worker import Runnable
 from outboard.errors import InvalidArgumentError

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from outboard._client import transfer
 from outboard._client.operands import Operands, batch_budget, fetch
 from outboard._client.operation import Driver, M, Steps, operation
 from outboard._client.resource import Resource
 from outboard._client.tensor import Tensor, checked_arguments
+from outboard._client.transport import transfer
 from outboard.errors import InvalidArgumentError
 from outboard.tensorflow._waiting import until_done
 from outboard.tensorflow.v1 import devices_pb2 as pb

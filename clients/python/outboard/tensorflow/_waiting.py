@@ -3,10 +3,10 @@
 import time
 from typing import Any
 
-from outboard._client import patience
 from outboard._client.operands import batch_budget
 from outboard._client.operation import Steps
 from outboard._client.tensor import checked_arguments
+from outboard._client.transport import deadlines
 from outboard.errors import DeadlineExceededError
 
 _LONGEST_PAUSE_SECONDS = 0.05
@@ -25,7 +25,7 @@ class Pauses:
 
     def take(self) -> None:
         pause = min(self.waited / 10, _LONGEST_PAUSE_SECONDS)
-        (patience.cancellation.get() or patience.Cancellation()).sleep(pause)
+        (deadlines.cancellation.get() or deadlines.Cancellation()).sleep(pause)
 
 
 def until_done(request: Any, timeout: float | None, what: str) -> Steps[Any]:

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from outboard._client import transfer
 from outboard._client.arrays import specs
 from outboard._client.files import FilePath, writing
 from outboard._client.operands import Operands
 from outboard._client.operation import Driver, M, Remote, Steps, operation
 from outboard._client.resource import Resource
 from outboard._client.tensor import Tensor, checked_arguments
+from outboard._client.transport import transfer
 from outboard._client.worker import Runnable
 from outboard.errors import InvalidArgumentError
 from outboard.tflite.v1 import partition_pb2 as pb

@@ -11,8 +11,8 @@ from google.protobuf.message import DecodeError
 
 from outboard.errors import ChecksumMismatchError, InvalidArgumentError
 from outboard.v1.transfer_pb2 import TransferHeader, UploadRequest
-from outboard.wire.fields import field_prefix
 from outboard.wire.tensors import Bytes
+from outboard.wire.wire_format import field_prefix
 
 try:
     from zlib_ng.zlib_ng import crc32  # The same function, several times faster.

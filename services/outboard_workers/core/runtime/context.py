@@ -13,8 +13,8 @@ from outboard.v1.device_pb2 import Device, ListDevicesResponse
 from outboard.v1.tensor_pb2 import DATA_TYPE_UNSPECIFIED, Tensor
 from outboard.v1.transfer_pb2 import File
 from outboard.wire import tensors
-from outboard.wire.impostors import HEAD_BYTES, refuse_impostor
 from outboard.wire.tensors import Array, DataTypeCode
+from outboard.wire.wrong_files import HEAD_BYTES, refuse_impostor
 from outboard_workers.core.common.casting import convert, type_name
 from outboard_workers.core.common.link import Link, Start
 from outboard_workers.core.runtime.handles import HandleTable

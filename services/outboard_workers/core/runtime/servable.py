@@ -11,8 +11,8 @@ from typing import Protocol
 
 from outboard.errors import InvalidModelError
 from outboard.v1.tensor_pb2 import TensorSpec
-from outboard.wire.impostors import HEAD_BYTES, refuse_impostor
 from outboard.wire.tensors import Array
+from outboard.wire.wrong_files import HEAD_BYTES, refuse_impostor
 
 
 class Servable(Protocol):

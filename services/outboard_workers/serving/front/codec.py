@@ -17,8 +17,8 @@ from outboard.errors import InvalidArgumentError, UnsupportedError
 from outboard.inference.v1 import inference_pb2 as pb
 from outboard.wire import tensors
 from outboard.wire.datatypes import datatype_code, datatype_name
-from outboard.wire.fields import field_prefix, spans
 from outboard.wire.tensors import Bytes, DataTypeCode
+from outboard.wire.wire_format import field_prefix, spans
 from outboard_workers.core.common.casting import convert
 from outboard_workers.serving.batch_message import Placed
 from outboard_workers.serving.shared_memory import Slice

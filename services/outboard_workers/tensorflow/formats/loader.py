@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from outboard.errors import InvalidArgumentError, InvalidModelError
-from outboard.wire.impostors import HEAD_BYTES, refuse_impostor
+from outboard.wire.wrong_files import HEAD_BYTES, refuse_impostor
 from outboard_workers.core.common.text import UTF16_MARKS, decode_text
 from outboard_workers.core.runtime.inputs import listing
 from outboard_workers.tensorflow.formats import archive, frozen_graph, keras

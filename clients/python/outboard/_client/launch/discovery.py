@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from outboard._client.connection import Endpoint, Tls
 from outboard._client.files import read_bytes
+from outboard._client.transport.connection import Endpoint, Tls
 from outboard.errors import InvalidArgumentError
 
 

@@ -21,7 +21,7 @@ from google.protobuf.message import Message
 
 from outboard import errors, wire
 from outboard._client.files import FilePath, read_bytes
-from outboard._client.patience import Cancellation, cancellation, time_left
+from outboard._client.transport.deadlines import Cancellation, cancellation, time_left
 from outboard.wire.methods import Method, method_for
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from outboard._client.connection import Connection, Endpoint
+from outboard._client.transport.connection import Connection, Endpoint
 from outboard.errors import LeaseClosedError
 
 # A load balancer chooses a replica for a connection, not for a call.

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from google.protobuf.message import Message
 
-from outboard._client.connection import WINDOW
+from outboard._client.transport.connection import WINDOW
 from outboard.errors import InvalidArgumentError, PermissionDeniedError, UnsupportedError
 from outboard.v1.transfer_pb2 import AttachMemoryRequest
 from outboard.wire.uploads import staging_path

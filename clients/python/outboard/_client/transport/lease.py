@@ -15,10 +15,10 @@ from typing import Any, TypeVar
 from google.protobuf.message import Message
 
 from outboard import wire
-from outboard._client.connection import Connection, Endpoint, Headers
-from outboard._client.patience import cleaning_up, deadline, time_left
-from outboard._client.replicas import Replicas
-from outboard._client.staging import Staging
+from outboard._client.transport.connection import Connection, Endpoint, Headers
+from outboard._client.transport.deadlines import cleaning_up, deadline, time_left
+from outboard._client.transport.replicas import Replicas
+from outboard._client.transport.shared_memory import Staging
 from outboard.errors import (
     CancelledError,
     DeadlineExceededError,

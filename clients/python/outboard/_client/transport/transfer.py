@@ -11,8 +11,8 @@ import numpy as np
 
 from outboard._client.arrays import to_numpy
 from outboard._client.files import FilePath, replacing
-from outboard._client.lease import Lease
-from outboard._client.staging import SLOT_BYTES
+from outboard._client.transport.lease import Lease
+from outboard._client.transport.shared_memory import SLOT_BYTES
 from outboard.errors import WorkerUnavailableError
 from outboard.v1.handle_pb2 import Handle
 from outboard.v1.tensor_pb2 import DATA_TYPE_STRING, CreateTensorRequest, TensorSpec

@@ -11,8 +11,8 @@ from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from outboard import wire
-from outboard._client import launcher
-from outboard._client.connection import Endpoint
+from outboard._client.launch import launcher
+from outboard._client.transport.connection import Endpoint
 from outboard._version import __version__
 from outboard.errors import (
     InvalidArgumentError,

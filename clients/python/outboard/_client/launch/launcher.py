@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import IO, Protocol
 
 from outboard import wire
-from outboard._client.connection import Endpoint
+from outboard._client.transport.connection import Endpoint
 from outboard.errors import (
     InvalidArgumentError,
     OutboardError,

@@ -1,0 +1,1 @@
+"""Starts workers, and finds those that are running."""

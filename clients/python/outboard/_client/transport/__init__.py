@@ -1,0 +1,1 @@
+"""How a call reaches a worker: connections, leases, deadlines and transfers."""
