@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import corpus
-from tests.tensorflow.caffe_nets import assert_matches_caffe, large_but
+from tests.tensorflow.onnx.caffe_nets import assert_matches_caffe, large_but
 
 
 @pytest.mark.parametrize("name", large_but(corpus("caffe/quirks/*"), "lstm"))

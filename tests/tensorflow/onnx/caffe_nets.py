@@ -5,7 +5,7 @@ import pytest
 
 from tests.caffe.corpus import Case, make_up_weights
 from tests.support import SOAK
-from tests.tensorflow.graphs import inner_transposes
+from tests.tensorflow.onnx.graphs import inner_transposes
 
 HEAVIEST = ("alexnet", "caffenet_v0", "fcn8s", "resnet152", "vgg_ssd300")
 

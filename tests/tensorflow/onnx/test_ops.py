@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from outboard_workers.tensorflow.onnx.ops import TRANSLATIONS
-from tests.tensorflow.graphs import Call, assert_translated, numbers, op, write
+from tests.tensorflow.onnx.graphs import Call, assert_translated, numbers, op, write
 
 LAST = np.iinfo(np.int64).max
 # A pool of one changes nothing, but leaves its result channels-last.

@@ -17,7 +17,7 @@ from torch import nn
 import outboard
 from outboard.pytorch import SGD, layers
 from tests.pytorch.conftest import assert_same_weights, exported, images, seed_both, step_in_process
-from tests.pytorch.test_models import Tied
+from tests.pytorch.model.test_models import Tied
 from tests.support import fails, tool
 
 

@@ -6,8 +6,8 @@ import safetensors.numpy
 
 from outboard.pytorch import SGD, Loss
 from tests.caffe.corpus import Case, assert_close, make_up_weights, noise
+from tests.caffe.model.test_corpus import CASES, LARGE
 from tests.caffe.nets import feed, inputs, layer
-from tests.caffe.test_corpus import CASES, LARGE
 from tests.support import corpus, fails, shared
 
 

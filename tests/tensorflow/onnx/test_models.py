@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from tests.support import fails
-from tests.tensorflow.caffe_nets import assert_one_partition, large_but
-from tests.tensorflow.graphs import (
+from tests.tensorflow.onnx.caffe_nets import assert_one_partition, large_but
+from tests.tensorflow.onnx.graphs import (
     assert_same,
     assert_translated,
     inner_transposes,
