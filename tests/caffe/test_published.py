@@ -6,7 +6,7 @@ import pytest
 from outboard.caffe import schema
 from outboard_examples import make_caffe_net
 from outboard_workers.caffe.model.loader import read_source
-from outboard_workers.caffe.onnx.loaded_net import HeldNet, build
+from outboard_workers.caffe.onnx.loaded_net import LoadedNet, build
 from outboard_workers.caffe.published import open_model, save_model
 from tests.caffe.nets import inputs, layer
 from tests.support import fails
@@ -23,7 +23,7 @@ def test_every_layout_of_files_gives_the_same_model(caffe, tmp_path):
     want = caffe.load(*files).run(images)["prob"]
     (saved := tmp_path / "saved").mkdir()
     source = read_source(*(file.read_bytes() for file in files))
-    save_model(HeldNet(build(source, schema.NetState(), {})), saved)
+    save_model(LoadedNet(build(source, schema.NetState(), {})), saved)
     for path in (tmp_path, saved):
         model = open_model(path, "", 0)
         assert shapes(model) == [[-1, 3, 32, 32], [-1, 10]]

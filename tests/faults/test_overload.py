@@ -18,7 +18,7 @@ from outboard.v1 import lease_pb2, transfer_pb2, worker_pb2
 from outboard_workers.core.front.leases import MAX_CALLS_PER_LEASE
 from outboard_workers.core.front.reflection import MAX_STREAMS
 from outboard_workers.core.front.relay import MAX_POOLED_CALLS
-from outboard_workers.core.front.router import LANE_WIDTH
+from outboard_workers.core.front.router import MAX_CONCURRENT_CALLS
 from tests.faults import checks, traffic
 from tests.faults.blows import stopped
 from tests.faults.checks import PATIENCE_SECONDS, Prober
@@ -98,7 +98,7 @@ def leases_that_fill_the_lane(site):
     with ExitStack() as stack:
         yield [
             stack.enter_context(Raw(site.address).open(ttl={"seconds": 600}))
-            for _ in range(LANE_WIDTH // MAX_CALLS_PER_LEASE)
+            for _ in range(MAX_CONCURRENT_CALLS // MAX_CALLS_PER_LEASE)
         ]
 
 
@@ -113,7 +113,9 @@ def test_leases(raw, flood):
 def test_calls_on_leases(site, flood):
     with leases_that_fill_the_lane(site) as leases:
         with stopped(*(psutil.Process(each.call(INFO).lease_pid) for each in leases)):
-            calls = flood(lambda n: leases[n % len(leases)].start(INFO), LANE_WIDTH, "WORKER_BUSY")
+            calls = flood(
+                lambda n: leases[n % len(leases)].start(INFO), MAX_CONCURRENT_CALLS, "WORKER_BUSY"
+            )
         assert all(call.result().lease_pid for call in calls)
 
 
@@ -143,8 +145,8 @@ def test_every_kind_of_stream_at_once(site, raw, flood):
             return held_open(method, metadata=lease.metadata())
 
         calls = [
-            *flood(upload, LANE_WIDTH, "WORKER_BUSY"),
-            *flood(lambda _: held_open(infer), LANE_WIDTH, "WORKER_BUSY"),
+            *flood(upload, MAX_CONCURRENT_CALLS, "WORKER_BUSY"),
+            *flood(lambda _: held_open(infer), MAX_CONCURRENT_CALLS, "WORKER_BUSY"),
             *flood(lambda _: held_open(reflect), MAX_STREAMS, "WORKER_BUSY"),
         ]
         for call in calls:

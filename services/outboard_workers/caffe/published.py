@@ -16,9 +16,9 @@ from outboard_workers.caffe.model.net import Net
 from outboard_workers.caffe.model.nodes import Version
 from outboard_workers.caffe.onnx.dynamic_shapes import BATCH, Freedom
 from outboard_workers.caffe.onnx.exporter import Cut
-from outboard_workers.caffe.onnx.loaded_net import HeldNet, build
+from outboard_workers.caffe.onnx.loaded_net import LoadedNet, build
 from outboard_workers.caffe.onnx.runner import Runner
-from outboard_workers.core.runtime.handles import Held
+from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.core.runtime.servable import Servable
 
 _DEFINITION, _WEIGHTS = ".prototxt", ".caffemodel"
@@ -49,9 +49,9 @@ def open_model(folder: Path, device: str, threads: int) -> Servable:
     return _ServedNet(net, threads)
 
 
-def save_model(held: Held, folder: Path) -> None:
+def save_model(held: LeaseObject, folder: Path) -> None:
     """As it was loaded: the layers of its state alone, with its input shapes."""
-    if not isinstance(held, HeldNet):
+    if not isinstance(held, LoadedNet):
         raise InvalidArgumentError(f"only a net can be published, and this is {held.noun}")
     net, cut = held.net, Cut(held.net)
     cut.check()

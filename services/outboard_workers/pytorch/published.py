@@ -10,7 +10,7 @@ from outboard.pytorch.v1.pytorch_pb2 import OnnxOptions
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.onnx_files import holds_onnx
 from outboard.wire.tensors import Array
-from outboard_workers.core.runtime.handles import Held
+from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.core.runtime.servable import Servable, only_file
 from outboard_workers.pytorch import SPEC
 from outboard_workers.pytorch.base import private_api
@@ -62,7 +62,7 @@ def open_model(folder: Path, device: str, threads: int) -> Servable:
     return Published(graphs[False], place)
 
 
-def save_model(held: Held, folder: Path) -> None:
+def save_model(held: LeaseObject, folder: Path) -> None:
     if not isinstance(held, Model):
         raise InvalidArgumentError(f"only a model can be published, and this is {held.noun}")
     if not held.eval_graph:

@@ -9,7 +9,7 @@ from outboard.errors import InvalidArgumentError, InvalidModelError, OutOfSpaceE
 from outboard.tensorflow.v1.devices_pb2 import ConfigureDevicesRequest
 from outboard.wire.sizes import format_size
 from outboard.wire.tensors import Array
-from outboard_workers.core.runtime.handles import Held
+from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.core.runtime.inputs import listing
 from outboard_workers.core.runtime.servable import Servable
 from outboard_workers.tensorflow.base import devices, private_api
@@ -47,7 +47,7 @@ def open_model(path: Path, device: str, threads: int) -> Servable:
     return _Published(Model(path, Options(device), _check_disk))
 
 
-def save_model(held: Held, folder: Path) -> None:
+def save_model(held: LeaseObject, folder: Path) -> None:
     if not isinstance(held, Model):
         raise InvalidArgumentError(f"only a model can be published, and this is {held.noun}")
     held.save(folder)

@@ -7,7 +7,7 @@ from pathlib import Path
 from outboard.errors import InvalidArgumentError
 from outboard.tflite.v1.tflite_pb2 import InterpreterOptions
 from outboard.wire.tensors import Array
-from outboard_workers.core.runtime.handles import Held
+from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.core.runtime.servable import Servable, only_file
 from outboard_workers.tflite import SPEC
 from outboard_workers.tflite.model.model import Model
@@ -33,7 +33,7 @@ def open_model(folder: Path, device: str, threads: int) -> Servable:
     )
 
 
-def save_model(held: Held, folder: Path) -> None:
+def save_model(held: LeaseObject, folder: Path) -> None:
     if not isinstance(held, Model):
         raise InvalidArgumentError("only a whole TFLite model can be published")
     shutil.copyfile(held.path, folder / "model.tflite")

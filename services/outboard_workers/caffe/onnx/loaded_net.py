@@ -7,10 +7,10 @@ from outboard_workers.caffe.layers.base import Shape
 from outboard_workers.caffe.model.loader import Source
 from outboard_workers.caffe.model.net import Net
 from outboard_workers.caffe.onnx.runner import Runner
-from outboard_workers.core.runtime.handles import Held
+from outboard_workers.core.runtime.handles import LeaseObject
 
 
-class HeldNet(Held):
+class LoadedNet(LeaseObject):
     noun = "a net"
 
     def __init__(self, net: Net, threads: int = 0) -> None:

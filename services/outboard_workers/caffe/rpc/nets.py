@@ -21,7 +21,7 @@ from outboard_workers.caffe.model.loader import Source, read_source, take_blobs
 from outboard_workers.caffe.model.net import Net
 from outboard_workers.caffe.model.nodes import Layer
 from outboard_workers.caffe.onnx.exporter import Cut, to_onnx
-from outboard_workers.caffe.onnx.loaded_net import HeldNet, build
+from outboard_workers.caffe.onnx.loaded_net import LoadedNet, build
 from outboard_workers.caffe.onnx.verification import Check
 from outboard_workers.caffe.rpc import messages
 from outboard_workers.caffe.tools.deploy_net import derive_deploy
@@ -75,7 +75,7 @@ def get_params(request: pb.GetParamsRequest, context: Context) -> pb.GetParamsRe
 
 @operation
 def set_params(request: pb.SetParamsRequest, context: Context) -> pb.SetParamsResponse:
-    held = context.handles.get(request.net, HeldNet)
+    held = context.handles.get(request.net, LoadedNet)
     net, changed = held.net, {}
     for each in request.layers:
         arrays = [_floats(t, f"a blob of layer {each.layer!r}", context) for t in each.params]
@@ -111,7 +111,7 @@ def get_batch_norms(request: pb.GetBatchNormsRequest, context: Context) -> pb.Ge
 
 @operation
 def run_net(request: pb.RunNetRequest, context: Context) -> pb.RunNetResponse:
-    held = context.handles.get(request.net, HeldNet)
+    held = context.handles.get(request.net, LoadedNet)
     inputs = _feeds(held.net, context, request.inputs)
     before = held.runner.nbytes()
     outputs = held.runner.run(inputs, request.outputs)
@@ -146,7 +146,7 @@ def export_net(request: pb.ExportNetRequest, context: Context) -> pb.ExportNetRe
 
 @operation
 def edit_net(request: pb.EditNetRequest, context: Context) -> pb.EditNetResponse:
-    held = context.handles.get(request.net, HeldNet)
+    held = context.handles.get(request.net, LoadedNet)
     definition = NetParameter()
     definition.CopyFrom(held.net.source.definition)
     messages.apply_edits(request.edits, definition, context)
@@ -162,7 +162,7 @@ def edit_net(request: pb.EditNetRequest, context: Context) -> pb.EditNetResponse
 def replace_weights(
     request: pb.ReplaceWeightsRequest, context: Context
 ) -> pb.ReplaceWeightsResponse:
-    held = context.handles.get(request.net, HeldNet)
+    held = context.handles.get(request.net, LoadedNet)
     path = context.file(request.weights, "the weights file")
     context.handles.make_room(path.stat().st_size)
     net, notes = with_trained(held.net, read_trained(path))
@@ -181,7 +181,7 @@ def translate_solver(
 
 @operation
 def fold_batch_norm(request: pb.FoldBatchNormRequest, context: Context) -> pb.FoldBatchNormResponse:
-    held = context.handles.get(request.net, HeldNet)
+    held = context.handles.get(request.net, LoadedNet)
     check = Check(Cut(held.net), request.verify, context, partial(_feeds, held.net, context))
     net, outcomes = fold(held.net)
     return pb.FoldBatchNormResponse(
@@ -196,7 +196,7 @@ def fold_batch_norm(request: pb.FoldBatchNormRequest, context: Context) -> pb.Fo
 def derive_deploy_net(
     request: pb.DeriveDeployNetRequest, context: Context
 ) -> pb.DeriveDeployNetResponse:
-    held = context.handles.get(request.net, HeldNet)
+    held = context.handles.get(request.net, LoadedNet)
     net, notes = derive_deploy(held.net)
     handle = _hold(net, held.threads, context)
     return pb.DeriveDeployNetResponse(handle=handle, net=_describe(net), notes=notes)
@@ -216,12 +216,12 @@ def draw_net(request: pb.DrawNetRequest, context: Context) -> pb.DrawNetResponse
 
 
 def _net(handle: Handle, context: Context) -> Net:
-    return context.handles.get(handle, HeldNet).net
+    return context.handles.get(handle, LoadedNet).net
 
 
 def _hold(net: Net, threads: int, context: Context) -> Handle:
     refuse_errors(net.problems)
-    return context.handles.add(HeldNet(net, threads))
+    return context.handles.add(LoadedNet(net, threads))
 
 
 def _read(source: pb.NetSource, context: Context) -> Source:

@@ -6,10 +6,10 @@ from contextlib import suppress
 from outboard.errors import LeaseLostError
 from outboard.v1.lease_pb2 import Quota
 from outboard_workers.core.front.process import (
-    Audience,
     CallerLeftError,
     Host,
     RuntimeProcess,
+    Waiters,
     pauses,
 )
 
@@ -24,14 +24,14 @@ class Pool:
         for slot in range(size):
             self._free.put(slot)
 
-    def call(self, method: int, request: bytes, audience: Audience) -> bytes:
-        slot = self._take_slot(audience)
+    def call(self, method: int, request: bytes, waiters: Waiters) -> bytes:
+        slot = self._take_slot(waiters)
         try:
             if process := self._slots[slot]:
                 process.check()
             if not process or process.failure:
                 process = self._slots[slot] = RuntimeProcess(self._host, self._quota, leased=False)
-            return process.call(method, request, audience)
+            return process.call(method, request, waiters)
         finally:
             self._free.put(slot)
 
@@ -43,9 +43,9 @@ class Pool:
         for process in filter(None, self._slots):
             process.end(cause)
 
-    def _take_slot(self, audience: Audience) -> int:
+    def _take_slot(self, waiters: Waiters) -> int:
         waits = pauses()
-        while audience.present():
+        while waiters.present():
             with suppress(queue.Empty):
                 return self._free.get(timeout=next(waits))
         raise CallerLeftError("the caller left before its turn")

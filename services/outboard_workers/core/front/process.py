@@ -68,7 +68,7 @@ class CallerLeftError(CancelledError):
 
 
 @dataclass(slots=True)
-class Audience:
+class Waiters:
     """Those who want a call's answer: its caller, and any retries of it."""
 
     callers: list[grpc.ServicerContext]
@@ -116,7 +116,7 @@ class RuntimeProcess:
         self._turn.acquire()
         try:
             self._send(Kind.START, json.dumps(dataclasses.asdict(start)).encode())
-            self.pid = self._receive(Audience([], waits_until=time.monotonic() + _START_SECONDS))[2]
+            self.pid = self._receive(Waiters([], waits_until=time.monotonic() + _START_SECONDS))[2]
         except LeaseLostError as error:  # Nobody had state in it, so the call may be sent again.
             cause = error.message.removesuffix(self._advice)
             raise WorkerUnavailableError(f"as it started, {cause}; try again") from None
@@ -127,33 +127,33 @@ class RuntimeProcess:
     def workspace(self) -> mmap.mmap | None:
         return self._link.workspace
 
-    def errand(self, function: bytes, argument: bytes, audience: Audience) -> bytes:
+    def errand(self, function: bytes, argument: bytes, waiters: Waiters) -> bytes:
         """Call ``b"module:name"`` in the process. See ``runtime.serve.Errand``."""
-        return self.call(len(function), function + argument, audience, Kind.ERRAND)
+        return self.call(len(function), function + argument, waiters, Kind.ERRAND)
 
-    def call(self, method: int, request: bytes, audience: Audience, how: Kind = Kind.CALL) -> bytes:
-        self._take_turn(audience)
+    def call(self, method: int, request: bytes, waiters: Waiters, how: Kind = Kind.CALL) -> bytes:
+        self._take_turn(waiters)
         try:
             self._send(how, request, method)
-            kind, payload, _ = self._receive(audience)
+            kind, payload, _ = self._receive(waiters)
             if kind == Kind.ERROR:
                 raise link.unpack_error(payload)
             return payload
         finally:
             self._leave_turn()
 
-    def stream(self, method: int, requests: Iterator[bytes], audience: Audience) -> Iterator[bytes]:
+    def stream(self, method: int, requests: Iterator[bytes], waiters: Waiters) -> Iterator[bytes]:
         """Relay a call that streams one way or the other, and yield its responses.
 
         The next chunk arrives while the runtime works on the last one.
         """
-        self._take_turn(audience)
+        self._take_turn(waiters)
         our_move = False
         ahead: list[bytes | None] = []
         try:
             self._send(Kind.CALL, number=method)
             while True:
-                kind, payload, _ = self._receive(audience)
+                kind, payload, _ = self._receive(waiters)
                 if kind == Kind.REPLY:
                     return
                 if kind == Kind.ERROR:
@@ -198,7 +198,7 @@ class RuntimeProcess:
                 # Between calls, the only thing to read is the news of its end.
                 if not self.failure and self._readable.poll(0):
                     with suppress(LeaseLostError):
-                        self._receive(Audience([]))
+                        self._receive(Waiters([]))
             finally:
                 self._leave_turn()
 
@@ -224,23 +224,23 @@ class RuntimeProcess:
         self._readable = select.poll()
         self._readable.register(ours, select.POLLIN)
 
-    def _take_turn(self, audience: Audience) -> None:
+    def _take_turn(self, waiters: Waiters) -> None:
         if not self._turn.acquire(blocking=False):
             for pause in pauses():
                 if self._turn.acquire(timeout=pause):
                     break
-                self._check_wanted(audience)
+                self._check_wanted(waiters)
         try:
-            self._check_wanted(audience)
+            self._check_wanted(waiters)
         except OutboardError:
             self._leave_turn()
             raise
-        self._link.begin_call(audience.sequence or 0)
+        self._link.begin_call(waiters.sequence or 0)
 
-    def _check_wanted(self, audience: Audience) -> None:
+    def _check_wanted(self, waiters: Waiters) -> None:
         if self.failure:
             raise self.failure.copy()
-        if not audience.present():
+        if not waiters.present():
             raise CallerLeftError("the caller left before its turn")
 
     def _leave_turn(self) -> None:
@@ -254,15 +254,15 @@ class RuntimeProcess:
         with suppress(ConnectionError):  # The next receive finds out how the process ended.
             self._link.send(kind, payload, number)
 
-    def _receive(self, audience: Audience) -> tuple[int, bytes, int]:
+    def _receive(self, waiters: Waiters) -> tuple[int, bytes, int]:
         deserted_at = None
         while True:
             try:
                 kind, view, number = self._link.receive()
             except BlockingIOError:
-                deserted_at = None if audience.present() else deserted_at or time.monotonic()
+                deserted_at = None if waiters.present() else deserted_at or time.monotonic()
                 if deserted_at:
-                    self._press(time.monotonic() - deserted_at, audience)
+                    self._press(time.monotonic() - deserted_at, waiters)
                 if self.failure:
                     raise self.failure.copy() from None
                 continue
@@ -274,10 +274,10 @@ class RuntimeProcess:
                 self._died(number)
             return kind, payload, number
 
-    def _press(self, deserted_for: float, audience: Audience) -> None:
+    def _press(self, deserted_for: float, waiters: Waiters) -> None:
         """Ask a call that nobody waits for to stop, and in the end insist."""
-        grace = self._host.call_grace if audience.grace is None else audience.grace
-        if audience.sequence is None or deserted_for >= min(_RETRY_SECONDS, grace / 2):
+        grace = self._host.call_grace if waiters.grace is None else waiters.grace
+        if waiters.sequence is None or deserted_for >= min(_RETRY_SECONDS, grace / 2):
             self._link.cancelled = True
         if deserted_for > grace:
             self._kill(
@@ -289,7 +289,7 @@ class RuntimeProcess:
 
     def _abort_stream(self, our_move: bool) -> None:
         with suppress(LeaseLostError):
-            while our_move or self._receive(Audience([]))[0] not in (Kind.REPLY, Kind.ERROR):
+            while our_move or self._receive(Waiters([]))[0] not in (Kind.REPLY, Kind.ERROR):
                 self._send(Kind.ABORT)
                 our_move = False
 

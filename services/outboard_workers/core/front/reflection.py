@@ -9,7 +9,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from outboard.errors import WorkerBusyError
 from outboard_workers.core.front import status
-from outboard_workers.core.front.router import Lane, Router
+from outboard_workers.core.front.router import ConcurrencyLimit, Router
 
 #: Each holds a thread for as long as it is open.
 MAX_STREAMS = 32
@@ -22,11 +22,11 @@ def add_reflection(
 ) -> None:
     """``more`` holds what cannot be in the default pool."""
     servicer = reflection.ReflectionServicer([*services, reflection.SERVICE_NAME], _Pools(more))
-    lane = Lane(MAX_STREAMS)
+    limit = ConcurrencyLimit(MAX_STREAMS)
 
     def respond(requests: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:
         try:
-            with lane:
+            with limit:
                 yield from servicer.ServerReflectionInfo(requests, context)
         except WorkerBusyError as error:
             status.abort(context, error)

@@ -11,18 +11,18 @@ from outboard.errors import InvalidArgumentError, LeaseRequiredError
 from outboard.wire.methods import Method
 from outboard_workers.core.front.leases import Leases
 from outboard_workers.core.front.pool import Pool
-from outboard_workers.core.front.process import Audience, RuntimeProcess
-from outboard_workers.core.front.router import Lane, Responder
+from outboard_workers.core.front.process import RuntimeProcess, Waiters
+from outboard_workers.core.front.router import ConcurrencyLimit, Responder
 from outboard_workers.core.front.telemetry import header
 
-#: Part of the lane, so that a stuck pool leaves the rest to leases.
+#: Part of the limit, so that a stuck pool leaves the rest to leases.
 MAX_POOLED_CALLS = 128
 
 
 class Relay:
     def __init__(self, leases: Leases, pool: Pool) -> None:
-        self.lane = Lane()
-        self._pooled = Lane(MAX_POOLED_CALLS)
+        self.limit = ConcurrencyLimit()
+        self._pooled = ConcurrencyLimit(MAX_POOLED_CALLS)
         self._leases = leases
         self._pool = pool
 
@@ -33,29 +33,29 @@ class Relay:
         self,
         method: Method,
         context: grpc.ServicerContext,
-        run: Callable[[RuntimeProcess, Audience], bytes],
+        run: Callable[[RuntimeProcess, Waiters], bytes],
     ) -> bytes:
         """The result of ``run`` on the caller's lease, or of the call that this one repeats."""
         headers = context.invocation_metadata()
         lease = self._leases.find(lease_id(method, headers))
-        with self.lane, lease:
+        with self.limit, lease:
             if sequence := header(headers, wire.SEQUENCE_HEADER):
                 number = _sequence_number(sequence)
                 return lease.replies.once(number, method, context, partial(run, lease.process))
-            return run(lease.process, Audience([context]))
+            return run(lease.process, Waiters([context]))
 
     def _call(
         self, index: int, method: Method, request: Any, context: grpc.ServicerContext
     ) -> bytes:
         if method.lease_optional and not lease_id(method, context.invocation_metadata()):
-            with self._pooled, self.lane:
-                return self._pool.call(index, request, Audience([context]))
+            with self._pooled, self.limit:
+                return self._pool.call(index, request, Waiters([context]))
 
-        def run(process: RuntimeProcess, audience: Audience) -> bytes:
+        def run(process: RuntimeProcess, waiters: Waiters) -> bytes:
             if method.client_streaming:
-                (reply,) = process.stream(index, request, audience)
+                (reply,) = process.stream(index, request, waiters)
                 return reply
-            return process.call(index, request, audience)
+            return process.call(index, request, waiters)
 
         return self.on_lease(method, context, run)
 
@@ -63,13 +63,13 @@ class Relay:
         self, index: int, method: Method, request: Any, context: grpc.ServicerContext
     ) -> Iterator[bytes]:
         lease = self._leases.find(lease_id(method, context.invocation_metadata()))
-        audience = Audience([context])
-        with self.lane, lease:
+        waiters = Waiters([context])
+        with self.limit, lease:
             if method.one_to_one:  # The lease is free for other calls between messages.
                 for each in request:
-                    yield lease.process.call(index, each, audience)
+                    yield lease.process.call(index, each, waiters)
             else:
-                yield from lease.process.stream(index, iter([request]), audience)
+                yield from lease.process.stream(index, iter([request]), waiters)
 
 
 def lease_id(method: Method, headers: Any) -> str:

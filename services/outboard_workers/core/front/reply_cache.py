@@ -9,7 +9,7 @@ import grpc
 
 from outboard.errors import InvalidArgumentError, OutboardError, SequenceExpiredError
 from outboard.wire.methods import Method
-from outboard_workers.core.front.process import Audience, CallerLeftError, pauses
+from outboard_workers.core.front.process import CallerLeftError, Waiters, pauses
 
 REMEMBERED_CALLS = 4096
 REMEMBERED_BYTES = 32 << 20
@@ -21,7 +21,7 @@ _LARGE_BYTES = 1 << 10
 @dataclass(slots=True)
 class _Call:
     method: Method
-    audience: Audience
+    waiters: Waiters
     finished: bool = False
     #: None after finishing: the reply was too large to keep this long.
     outcome: bytes | OutboardError | None = None
@@ -42,7 +42,7 @@ class Replies:
         sequence: int,
         method: Method,
         caller: grpc.ServicerContext,
-        run: Callable[[Audience], bytes],
+        run: Callable[[Waiters], bytes],
     ) -> bytes:
         """The result of ``run``, or of the earlier call with this number, running or finished."""
         with self._changed:
@@ -52,15 +52,15 @@ class Replies:
                     return _replay(call, sequence, method)
                 if not caller.is_active():
                     raise CallerLeftError("the caller left")
-                if caller not in call.audience.callers:
-                    call.audience.callers.append(caller)
+                if caller not in call.waiters.callers:
+                    call.waiters.callers.append(caller)
                 self._changed.wait(next(waits := waits or pauses()))
             if sequence <= self._forgotten:
                 raise _expired(sequence)
-            call = self._calls[sequence] = _Call(method, Audience([caller], sequence))
+            call = self._calls[sequence] = _Call(method, Waiters([caller], sequence))
         applied = True
         try:
-            call.outcome = reply = run(call.audience)
+            call.outcome = reply = run(call.waiters)
             return reply
         except OutboardError as error:
             # A failed upload leaves nothing behind, so its retry should run.
@@ -87,7 +87,7 @@ class Replies:
 
     def _remember(self, sequence: int, call: _Call) -> None:
         call.finished = True
-        call.audience.callers.clear()
+        call.waiters.callers.clear()
         self._finished.append(sequence)
         if len(self._finished) > REMEMBERED_CALLS:
             oldest = self._finished.popleft()

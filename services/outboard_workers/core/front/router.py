@@ -26,8 +26,8 @@ from outboard_workers.core.front.telemetry import Observers, header
 
 log = logging.getLogger(__name__)
 
-#: Calls that may be running or waiting in one lane. Each holds a thread.
-LANE_WIDTH = 480
+#: Calls of one kind that may be running or waiting. Each holds a thread.
+MAX_CONCURRENT_CALLS = 480
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.EDQUOT)
 
 Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
@@ -35,18 +35,18 @@ Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
 Responder: TypeAlias = Callable[[Any, grpc.ServicerContext], Any]
 
 
-class Lane:
+class ConcurrencyLimit:
     """Counts the calls of one kind that can wait, so that they cannot take every thread."""
 
-    def __init__(self, width: int = LANE_WIDTH) -> None:
-        self._width = width
+    def __init__(self, maximum: int = MAX_CONCURRENT_CALLS) -> None:
+        self._maximum = maximum
         self.running = 0
         self.admitted = 0
         self._lock = threading.Lock()
 
     def __enter__(self) -> None:
         with self._lock:
-            if self.running >= self._width:
+            if self.running >= self._maximum:
                 raise WorkerBusyError("too many calls are waiting; try again soon")
             self.running += 1
             self.admitted += 1

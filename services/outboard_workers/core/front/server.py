@@ -27,7 +27,7 @@ from outboard_workers.core.front.metrics import Metrics, Reading
 from outboard_workers.core.front.pool import Pool
 from outboard_workers.core.front.process import Host
 from outboard_workers.core.front.relay import Relay
-from outboard_workers.core.front.router import LANE_WIDTH, Lane, Router
+from outboard_workers.core.front.router import MAX_CONCURRENT_CALLS, ConcurrencyLimit, Router
 from outboard_workers.core.front.rpc import Control
 from outboard_workers.core.front.spawner import Spawner
 from outboard_workers.core.front.telemetry import Observer, Observers
@@ -41,7 +41,7 @@ _TRIM_AFTER_IDLE_SWEEPS = 10
 # A draining worker that has had no call for this long is no longer being sent any.
 _QUIET_SECONDS = 1.0
 # Heartbeats, health checks and refusals find a thread however many calls are stuck.
-_THREADS = 3 * LANE_WIDTH + reflection.MAX_STREAMS + 64
+_THREADS = 3 * MAX_CONCURRENT_CALLS + reflection.MAX_STREAMS + 64
 _SERVER_OPTIONS = (
     ("grpc.max_receive_message_length", wire.MAX_MESSAGE_BYTES),
     # Otherwise a second worker binds the same port in silence.
@@ -66,7 +66,7 @@ _REBALANCING = (("grpc.max_connection_age_ms", 60_000),)
 class Extension(Protocol):
     """Methods beside the worker's own, which it adds to ``front.router`` as it is made."""
 
-    lane: Lane
+    limit: ConcurrencyLimit
     #: For reflection: its descriptors that are not in the default pool.
     descriptors: DescriptorPool
 
@@ -205,13 +205,13 @@ class Front:
             yield self._metrics.observe
 
     def _readings(self) -> Iterator[Reading]:
-        running = self.relay.lane.running + self._extension.lane.running
+        running = self.relay.limit.running + self._extension.limit.running
         yield Reading("calls_in_flight", "Calls running in runtimes or waiting for them.", running)
         yield from self._control.readings()
         yield from self._extension.readings()
 
     def _sweep(self) -> None:
-        lanes = (self.relay.lane, self._extension.lane)
+        limits = (self.relay.limit, self._extension.limit)
         admitted = idle_sweeps = 0
         while not self._stopping.wait(_SWEEP_SECONDS):
             for part in (self._leases, self._pool):
@@ -219,9 +219,9 @@ class Front:
                     part.sweep()
                 except Exception:  # If this thread ended, no lease would ever expire again.
                     log.exception("a sweep failed")
-            before, admitted = admitted, sum(lane.admitted for lane in lanes)
+            before, admitted = admitted, sum(limit.admitted for limit in limits)
             idle_sweeps = idle_sweeps + 1 if before == admitted else 0
-            if before != admitted or any(lane.running for lane in lanes):
+            if before != admitted or any(limit.running for limit in limits):
                 self._last_call_at = time.monotonic()
             if idle_sweeps == _TRIM_AFTER_IDLE_SWEEPS:
                 gc.collect()  # Failed calls leave their messages in cycles, through tracebacks.

@@ -20,13 +20,13 @@ from outboard_workers.core.common.link import Start
 _REMEMBERED_CALLS = 4096
 
 
-class Held:
+class LeaseObject:
     """An object that handles can name."""
 
     #: What error messages call it.
     noun: ClassVar[str] = "an object"
     #: The objects that it keeps alive.
-    parents: Sequence["Held"] = ()
+    parents: Sequence["LeaseObject"] = ()
 
     def nbytes(self) -> int:
         """The memory that it holds, less what its parents count."""
@@ -36,14 +36,14 @@ class Held:
         """Free what dropping the last reference would not."""
 
 
-HeldT = TypeVar("HeldT", bound=Held)
+ObjectT = TypeVar("ObjectT", bound=LeaseObject)
 
 
 @dataclass(slots=True)
 class _Record:
     nbytes: int
     ids: set[int] = field(default_factory=set)
-    dependents: set[Held] = field(default_factory=set)
+    dependents: set[LeaseObject] = field(default_factory=set)
     pinned: bool = False
 
 
@@ -55,8 +55,8 @@ class HandleTable:
         #: In a batch, the ids that each finished step issued.
         self.issued_by_step: list[list[int]] | None = None
         self._limits = limits
-        self._objects: dict[int, Held] = {}
-        self._records: dict[Held, _Record] = {}
+        self._objects: dict[int, LeaseObject] = {}
+        self._records: dict[LeaseObject, _Record] = {}
         self._issued_by_call: OrderedDict[int, range] = OrderedDict()
         # From a random start, so that another lease's id is not taken for one of ours.
         self._first_id = self._next_id = 1 + secrets.randbits(52)
@@ -73,7 +73,7 @@ class HandleTable:
                 "use; release handles, or raise max_bytes"
             )
 
-    def add(self, held: Held) -> Handle:
+    def add(self, held: LeaseObject) -> Handle:
         """Issue a handle to an object, new or already held."""
         if not self._limits.leased:
             raise LeaseRequiredError("this result has to go by handle, so the call needs a lease")
@@ -89,16 +89,16 @@ class HandleTable:
         self.issued_in_call.append(issued)
         return Handle(id=issued)
 
-    def pin(self, held: Held) -> None:
+    def pin(self, held: LeaseObject) -> None:
         """Keep an object and its parents until ``unpin``, though no handle names them."""
         self._admit(held)
         self._records[held].pinned = True
 
-    def unpin(self, held: Held) -> None:
+    def unpin(self, held: LeaseObject) -> None:
         self._records[held].pinned = False
         self._free_if_unused(held)
 
-    def get(self, handle: Handle, kind: type[HeldT]) -> HeldT:
+    def get(self, handle: Handle, kind: type[ObjectT]) -> ObjectT:
         issued = self.resolve(handle)
         held = self._objects.get(issued)
         if held is None:
@@ -155,13 +155,13 @@ class HandleTable:
             doomed.extend(self._records[held].dependents)
         self.release([each for held in doomed for each in self._records[held].ids])
 
-    def remeasure(self, held: Held) -> None:
+    def remeasure(self, held: LeaseObject) -> None:
         """Account for an object that has grown or shrunk."""
         record, nbytes = self._records[held], held.nbytes()
         self._charge(nbytes - record.nbytes)
         record.nbytes = nbytes
 
-    def _admit(self, held: Held) -> None:
+    def _admit(self, held: LeaseObject) -> None:
         if held not in self._records:
             nbytes = held.nbytes()
             if nbytes:
@@ -175,7 +175,7 @@ class HandleTable:
         self.live_bytes += nbytes
         self.peak_bytes = max(self.peak_bytes, self.live_bytes)
 
-    def _free_if_unused(self, held: Held) -> None:
+    def _free_if_unused(self, held: LeaseObject) -> None:
         candidates = [held]
         while candidates:  # Not recursive: a client may chain any number of views.
             held = candidates.pop()

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from outboard.wire.tensors import Array, Bytes, DataTypeCode, dtype_code, encoded_length
-from outboard_workers.core.runtime.handles import Held
+from outboard_workers.core.runtime.handles import LeaseObject
 
 
 def footprint(array: Array) -> int:
@@ -17,7 +17,7 @@ def footprint(array: Array) -> int:
     return array.nbytes + (encoded_length(array) if array.dtype.hasobject else 0)
 
 
-class ResidentTensor(Held):
+class ResidentTensor(LeaseObject):
     """A writable, contiguous array in host memory. A worker may keep its own kind instead."""
 
     noun = "a tensor"
@@ -63,7 +63,7 @@ class ResidentTensor(Held):
         return 0 if self.parents else footprint(self._array)
 
 
-class StoredFile(Held):
+class StoredFile(LeaseObject):
     """A file in the lease's private folder, which is deleted with this object."""
 
     noun = "a file"

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 
 from outboard.errors import InvalidArgumentError, LimitExceededError, UnsupportedError
 from outboard.pytorch.v1 import modes_pb2 as pb
-from outboard_workers.core.runtime.handles import Held
+from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.pytorch.base.private_api import FakeTensorMode
 from outboard_workers.pytorch.dispatch.location import LOCATION
 from outboard_workers.pytorch.dispatch.modes import Flops, Memory, NanFinder, Observer, Trace
@@ -26,7 +26,7 @@ _OBSERVERS: dict[int, type[Flops | NanFinder | Memory]] = {
 _NOTHING = nullcontext()
 
 
-class Mode(Held):
+class Mode(LeaseObject):
     noun = "a dispatch mode"
 
     def __init__(self, kind: pb.ModeKind.ValueType, max_ops: int) -> None:
@@ -98,7 +98,7 @@ class ModeStack:
 STACK = ModeStack()
 
 
-class Stash(Held):
+class Stash(LeaseObject):
     """Holds modes off the stack for as long as it lives."""
 
     noun = "a stash guard"

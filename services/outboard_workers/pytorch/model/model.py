@@ -13,7 +13,7 @@ from outboard.pytorch.v1 import pytorch_pb2 as pb
 from outboard.v1.tensor_pb2 import DATA_TYPE_BFLOAT16, DATA_TYPE_FLOAT16, Tensor, TensorSpec
 from outboard.wire.tensors import element_count
 from outboard_workers.core.runtime.context import Context
-from outboard_workers.core.runtime.handles import Held
+from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.core.runtime.inputs import check_shape, listing, match_inputs
 from outboard_workers.pytorch.base import devices
 from outboard_workers.pytorch.base.arrays import spec_of, torch_dtype
@@ -27,7 +27,7 @@ _MODES = {pb.MODEL_MODE_TRAIN: True, pb.MODEL_MODE_EVAL: False}
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
-class Model(Held):
+class Model(LeaseObject):
     noun = "a model"
 
     def __init__(

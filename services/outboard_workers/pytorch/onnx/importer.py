@@ -19,8 +19,7 @@ from outboard_workers.interchange.graph import Graph as OnnxGraph
 from outboard_workers.interchange.reference import Reference
 from outboard_workers.pytorch.base.arrays import to_numpy, to_torch
 from outboard_workers.pytorch.model.modules import Graph
-from outboard_workers.pytorch.onnx import classifier_head, rewrites
-from outboard_workers.pytorch.onnx import parameters as roles
+from outboard_workers.pytorch.onnx import classifier_head, parameters, rewrites
 from outboard_workers.pytorch.onnx.interpreter import Program, require_translations
 
 
@@ -54,8 +53,8 @@ def prepare(
 class Imported(Graph):
     def __init__(self, graph: OnnxGraph, device: torch.device) -> None:
         with failing_as(InvalidModelError, "PyTorch cannot take this ONNX model"):
-            parameters, self._statistics = roles.classify(graph)
-            own = {name: graph.arrays[name].copy() for name in (*parameters, *self._statistics)}
+            trainable, self._statistics = parameters.classify(graph)
+            own = {name: graph.arrays[name].copy() for name in (*trainable, *self._statistics)}
             tensors = {name: to_torch(array).to(device) for name, array in own.items()}
             self.module = self._weights = _Weights(tensors, self._statistics)
             self._program = Program(graph, device, list(own))

@@ -7,7 +7,7 @@ import torch
 from outboard.errors import ExecutionError, InvalidArgumentError, NotFiniteError
 from outboard.pytorch.v1 import autograd_pb2 as pb
 from outboard_workers.core.runtime.context import Context
-from outboard_workers.core.runtime.handles import Held
+from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.core.runtime.operations import failing_as, operation
 from outboard_workers.pytorch.base.arrays import to_numpy
 from outboard_workers.pytorch.base.devices import find_device
@@ -18,7 +18,7 @@ from outboard_workers.pytorch.base.tensors import (
     keep,
     operand,
 )
-from outboard_workers.pytorch.dispatch import call_op as ops
+from outboard_workers.pytorch.dispatch import call_op
 from outboard_workers.pytorch.dispatch.mode_stack import STACK
 from outboard_workers.pytorch.model.model import Model
 from outboard_workers.pytorch.training.losses import Objective
@@ -77,7 +77,7 @@ def backward(request: pb.BackwardRequest, context: Context) -> pb.BackwardRespon
 
 @operation
 def get_gradients(request: pb.GetGradientsRequest, context: Context) -> pb.GetGradientsResponse:
-    owner = context.handles.get(request.owner, Held)
+    owner = context.handles.get(request.owner, LeaseObject)
     if isinstance(owner, Model):
         leaves = owner.parameters
     elif isinstance(owner, TorchTensor) and owner.tensor.is_leaf:
@@ -91,8 +91,8 @@ def get_gradients(request: pb.GetGradientsRequest, context: Context) -> pb.GetGr
 @operation
 def list_ops(request: pb.ListOpsRequest, context: Context) -> pb.ListOpsResponse:
     response = pb.ListOpsResponse()
-    for name, operator in ops.matching(request.pattern):
-        schema = ops.schema(operator)
+    for name, operator in call_op.matching(request.pattern):
+        schema = call_op.schema(operator)
         described = response.ops.add(name=name, schema=str(schema))
         for each in schema.arguments:
             described.arguments.add(
@@ -105,17 +105,17 @@ def list_ops(request: pb.ListOpsRequest, context: Context) -> pb.ListOpsResponse
 
 
 @operation
-def call_op(request: pb.CallOpRequest, context: Context) -> pb.CallOpResponse:
+def call_operator(request: pb.CallOpRequest, context: Context) -> pb.CallOpResponse:
     STACK.refuse_dry_run()
     values = _Values(context)
-    operator, args, kwargs = ops.select(
+    operator, args, kwargs = call_op.select(
         request.name,
         [values.read(value) for value in request.args],
         {name: values.read(value) for name, value in request.kwargs.items()},
     )
     with failing_as(ExecutionError, f"{operator} failed"), STACK.active("op"):
         result = operator(*args, **kwargs)
-    count = len(ops.schema(operator).returns)
+    count = len(call_op.schema(operator).returns)
     results = [result] if count == 1 else result or []
     return pb.CallOpResponse(results=[values.write(each) for each in results])
 
@@ -142,7 +142,7 @@ class _Values:
 
     def write(self, result: Any) -> pb.Value:
         if isinstance(result, torch.Tensor):
-            ops.check_result(result)
+            call_op.check_result(result)
             return pb.Value(tensor=self._context.resident(self._hold(result)))
         if isinstance(result, list | tuple):
             return pb.Value(list=pb.ValueList(values=map(self.write, result)))

@@ -12,7 +12,7 @@ from torch.nn import utils
 from outboard.errors import ExecutionError, InvalidArgumentError, NotFiniteError
 from outboard.pytorch.v1 import training_pb2 as pb
 from outboard.pytorch.v1.optimizers_pb2 import OptimizerOptions
-from outboard_workers.core.runtime.handles import Held
+from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.core.runtime.inputs import listing
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.pytorch.dispatch.mode_stack import STACK
@@ -25,12 +25,12 @@ _TAKE_SPARSE_GRADIENTS = ("sgd", "adagrad", "sparse_adam")
 _FIXED_ONCE_STEPPED = ("fused", "capturable")
 
 
-class Optimizer(Held):
+class Optimizer(LeaseObject):
     noun = "an optimizer"
 
     def __init__(
         self,
-        parents: Sequence[Held],
+        parents: Sequence[LeaseObject],
         named: Mapping[str, torch.Tensor],
         request: pb.CreateOptimizerRequest,
     ) -> None:

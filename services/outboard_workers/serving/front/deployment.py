@@ -13,7 +13,7 @@ from outboard.errors import OutboardError
 from outboard_workers.core.front.router import explain
 from outboard_workers.serving.batch_message import Place
 from outboard_workers.serving.front.codec import Request
-from outboard_workers.serving.front.instance import Blueprint, Instance, Job
+from outboard_workers.serving.front.instance import Instance, Job, VersionSpec
 from outboard_workers.serving.front.scheduler import RetiredError, Scheduler
 from outboard_workers.serving.front.statistics import Statistics
 
@@ -26,23 +26,23 @@ _LONGEST_PAUSE_SECONDS = 60.0
 
 
 class Deployment:
-    """Made ready, or not at all. It owns its blueprint's folder."""
+    """Made ready, or not at all. It owns its spec's folder."""
 
-    def __init__(self, blueprint: Blueprint, origin: Hashable = None) -> None:
-        self.blueprint = blueprint
+    def __init__(self, spec: VersionSpec, origin: Hashable = None) -> None:
+        self.spec = spec
         #: What the files were when they were copied.
         self.origin = origin
         self.statistics = Statistics()
         #: Why an instance last ended, or could not restart.
         self.trouble = ""
-        self._title = f"version {blueprint.version} of {blueprint.name!r}"
-        self.scheduler = Scheduler(self._title, blueprint.settings, self.statistics)
+        self._title = f"version {spec.version} of {spec.name!r}"
+        self.scheduler = Scheduler(self._title, spec.settings, self.statistics)
         self._retired = threading.Event()
         self._lock = threading.Lock()
         self._instances: dict[int, Instance] = {}
         self._warm: set[int] = set()
         try:
-            for slot in range(blueprint.settings.instances):
+            for slot in range(spec.settings.instances):
                 self._start(slot)
         except BaseException:
             self.stop()
@@ -73,7 +73,7 @@ class Deployment:
     def retire(self) -> None:
         """Finish the requests already taken, for as long as the worker lets a call run on."""
         self.scheduler.retire()
-        give_up_at = time.monotonic() + self.blueprint.host.call_grace
+        give_up_at = time.monotonic() + self.spec.host.call_grace
         while not self.scheduler.drained and time.monotonic() < give_up_at:
             time.sleep(0.01)
         self.stop()
@@ -86,10 +86,10 @@ class Deployment:
         for instance in instances.values():
             instance.stop()
             self.scheduler.remove(instance)
-        shutil.rmtree(self.blueprint.folder, ignore_errors=True)
+        shutil.rmtree(self.spec.folder, ignore_errors=True)
 
     def _start(self, slot: int) -> None:
-        instance = Instance(self.blueprint)
+        instance = Instance(self.spec)
         try:
             with self._lock:
                 if self._retired.is_set():

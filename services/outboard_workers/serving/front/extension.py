@@ -15,7 +15,7 @@ from outboard.wire.methods import Method, methods_in
 from outboard_workers.core.front.auth import Role
 from outboard_workers.core.front.leases import default_quota
 from outboard_workers.core.front.metrics import Reading
-from outboard_workers.core.front.router import Lane, Responder, named_after
+from outboard_workers.core.front.router import ConcurrencyLimit, Responder, named_after
 from outboard_workers.core.front.server import Front
 from outboard_workers.serving.front.repository import Repository
 from outboard_workers.serving.front.rpc import Service
@@ -27,13 +27,13 @@ _SERIALIZED = (pb.ModelInferRequest, publish_pb2.PublishRequest)
 
 class Serving:
     def __init__(self, front: Front) -> None:
-        self.lane = Lane()
+        self.limit = ConcurrencyLimit()
         self.descriptors = _under_protocol_name()
         self._settings = settings = front.settings
         self._repository = Repository(
             settings.models, front.spec.model_suffixes, front.host, default_quota(settings)
         )
-        service = Service(front, self._repository, self.lane)
+        service = Service(front, self._repository, self.limit)
         for method in methods_in(publish_pb2.DESCRIPTOR):
             front.router.add(method, _responder(service, method))
         for method in methods_in(pb.DESCRIPTOR):

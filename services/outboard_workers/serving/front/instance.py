@@ -19,7 +19,7 @@ from outboard.errors import (
 from outboard.v1.lease_pb2 import Quota
 from outboard.v1.publish_pb2 import ModelSettings, PublishResponse
 from outboard.wire.tensors import Bytes, DataTypeCode
-from outboard_workers.core.front.process import Audience, CallerLeftError, Host, RuntimeProcess
+from outboard_workers.core.front.process import CallerLeftError, Host, RuntimeProcess, Waiters
 from outboard_workers.serving import batch_message
 from outboard_workers.serving.batch_message import Part, Place, Placed
 from outboard_workers.serving.front import codec
@@ -55,7 +55,7 @@ class Timing(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class VersionSpec:
     """What every instance of one version is made from."""
 
     name: str
@@ -70,11 +70,11 @@ class Blueprint:
 class Instance:
     """Only one thread at a time may load, run or rest it."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._blueprint = blueprint
+    def __init__(self, spec: VersionSpec) -> None:
+        self._spec = spec
         self.process = RuntimeProcess(
-            blueprint.host,
-            blueprint.quota,
+            spec.host,
+            spec.quota,
             leased=False,
             workspace_bytes=batch_message.WORKSPACE_BYTES,
         )
@@ -85,13 +85,11 @@ class Instance:
         self.used_at: float | None = None
 
     def load(self) -> Signature:
-        settings = self._blueprint.settings
-        argument = json.dumps([str(self._blueprint.folder), json_format.MessageToDict(settings)])
-        audience = Audience(
-            [], waits_until=time.monotonic() + settings.load_timeout_seconds, grace=0
-        )
+        settings = self._spec.settings
+        argument = json.dumps([str(self._spec.folder), json_format.MessageToDict(settings)])
+        waiters = Waiters([], waits_until=time.monotonic() + settings.load_timeout_seconds, grace=0)
         try:
-            reply = self.process.errand(errand("load"), argument.encode(), audience)
+            reply = self.process.errand(errand("load"), argument.encode(), waiters)
         except (RuntimeUnresponsiveError, CallerLeftError):
             raise InvalidModelError(
                 f"it did not load and warm up in {settings.load_timeout_seconds:g} s; raise "
@@ -108,14 +106,14 @@ class Instance:
         self._free = 0
         batch = batch_message.pack(tuple(map(self._lay_out, jobs)))
         sent = time.perf_counter_ns()
-        answers = self.process.errand(_INFER, batch, Audience([job.caller for job in jobs]))
+        answers = self.process.errand(_INFER, batch, Waiters([job.caller for job in jobs]))
         answered = time.perf_counter_ns()
         outcomes = list(map(self._outcome, jobs, batch_message.unpack(answers)))
         return outcomes, Timing(sent - started, answered - sent, time.perf_counter_ns() - answered)
 
     def rest(self) -> None:
         self.used_at = None
-        self.process.errand(errand("rest"), b"", Audience([], waits_until=time.monotonic() + 1))
+        self.process.errand(errand("rest"), b"", Waiters([], waits_until=time.monotonic() + 1))
 
     def stop(self) -> None:
         self.process.end(LeaseClosedError("the model was unloaded"))
@@ -138,7 +136,7 @@ class Instance:
     def _outcome(self, job: Job, answer: Part) -> bytes | OutboardError:
         if answer.error:
             return OutboardError.from_reason(answer.error[0], answer.error[1])
-        model = self._blueprint
+        model = self._spec
         try:
             return codec.write_response(
                 model.name, model.version, job.request.id_field, answer.outputs, self._workspace

@@ -12,7 +12,7 @@ def metadata(
     deployment: Deployment, versions: Iterable[str], worker: str
 ) -> pb.ModelMetadataResponse:
     return pb.ModelMetadataResponse(
-        name=deployment.blueprint.name,
+        name=deployment.spec.name,
         versions=sorted(versions, key=int),
         platform=worker,
         inputs=map(_tensor, deployment.signature.inputs),
@@ -21,9 +21,9 @@ def metadata(
 
 
 def config(deployment: Deployment, worker: str) -> pb.ModelConfig:
-    settings, signature = deployment.blueprint.settings, deployment.signature
+    settings, signature = deployment.spec.settings, deployment.signature
     described = pb.ModelConfig(
-        name=deployment.blueprint.name,
+        name=deployment.spec.name,
         platform=worker,
         backend="outboard",
         max_batch_size=settings.max_batch_size,
@@ -43,7 +43,7 @@ def config(deployment: Deployment, worker: str) -> pb.ModelConfig:
 
 def statistics(deployment: Deployment) -> pb.ModelStatistics:
     described = deployment.statistics.describe()
-    described.name, described.version = deployment.blueprint.name, str(deployment.blueprint.version)
+    described.name, described.version = deployment.spec.name, str(deployment.spec.version)
     described.memory_usage.add(type="CPU", byte_size=deployment.physical_bytes())
     return described
 

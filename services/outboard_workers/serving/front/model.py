@@ -22,7 +22,7 @@ from outboard_workers.core.front.router import explain
 from outboard_workers.serving.front import settings as model_settings
 from outboard_workers.serving.front.deployment import Deployment
 from outboard_workers.serving.front.discovery import Files, Source
-from outboard_workers.serving.front.instance import Blueprint
+from outboard_workers.serving.front.instance import VersionSpec
 
 log = logging.getLogger(__name__)
 
@@ -119,8 +119,8 @@ class Model:
         with self._turn:
             newest = next(iter(self.serving.values()), None)
             if given is None:
-                given = newest.blueprint.settings if newest else ModelSettings()
-            number = newest.blueprint.version + 1 if newest else 1
+                given = newest.spec.settings if newest else ModelSettings()
+            number = newest.spec.version + 1 if newest else 1
             try:
                 settings = model_settings.complete(given)
                 deployment = self._deploy(number, settings, fill)
@@ -141,7 +141,7 @@ class Model:
         self, current: Deployment | None, number: int, files: Files, settings: ModelSettings
     ) -> Deployment:
         try:
-            if current and (current.origin, current.blueprint.settings) == (files, settings):
+            if current and (current.origin, current.spec.settings) == (files, settings):
                 return current
             return self._deploy(number, settings, files.copy_to, files)
         except (OutboardError, OSError) as error:
@@ -164,8 +164,8 @@ class Model:
             shutil.rmtree(folder, ignore_errors=True)
             raise
         try:
-            blueprint = Blueprint(self.name, number, folder, settings, self._host, self._quota)
-            deployment = Deployment(blueprint, origin)
+            spec = VersionSpec(self.name, number, folder, settings, self._host, self._quota)
+            deployment = Deployment(spec, origin)
         except LeaseLostError as error:  # The caller's lease is not what was lost.
             raise InvalidModelError(f"while the model loaded, {error.message}") from None
         log.info("version %d of %r is ready", number, self.name)

@@ -17,8 +17,8 @@ from outboard.inference.v1 import inference_pb2 as pb
 from outboard.v1.publish_pb2 import PublishRequest, PublishResponse
 from outboard.wire.methods import method_for
 from outboard_workers.core.front.auth import Role
-from outboard_workers.core.front.process import Audience, RuntimeProcess
-from outboard_workers.core.front.router import Lane, explain
+from outboard_workers.core.front.process import RuntimeProcess, Waiters
+from outboard_workers.core.front.router import ConcurrencyLimit, explain
 from outboard_workers.core.front.server import Front
 from outboard_workers.core.front.telemetry import header
 from outboard_workers.serving.batch_message import Place
@@ -35,15 +35,17 @@ _EXTENSIONS = ("model_configuration", "model_repository", "statistics")
 class Service:
     """Each method is named after its RPC. One that takes a context works on serialized messages."""
 
-    def __init__(self, front: Front, repository: Repository, lane: Lane) -> None:
+    def __init__(self, front: Front, repository: Repository, limit: ConcurrencyLimit) -> None:
         self._front = front
         self._repository = repository
-        self._lane = lane
-        self._streams = Lane()  # An open stream holds a thread, but is not work in flight.
+        self._limit = limit
+        self._streams = (
+            ConcurrencyLimit()
+        )  # An open stream holds a thread, but is not work in flight.
         self._regions = Regions(front.settings.shared_memory)
 
     def model_infer(self, message: bytes, context: grpc.ServicerContext) -> bytes:
-        with self._lane:
+        with self._limit:
             request = codec.read_request(message)
             asked = request.header
             places = self._locate(asked, context)
@@ -72,15 +74,15 @@ class Service:
     def publish(self, message: bytes, context: grpc.ServicerContext) -> bytes:
         request = PublishRequest.FromString(message)
 
-        def run(lease: RuntimeProcess, audience: Audience) -> bytes:
+        def run(lease: RuntimeProcess, waiters: Waiters) -> bytes:
             def save(folder: Path) -> None:
                 argument = json.dumps([request.model.id, str(folder)])
-                lease.errand(errand("save"), argument.encode(), audience)
+                lease.errand(errand("save"), argument.encode(), waiters)
 
             settings = request.settings if request.HasField("settings") else None
             deployment = self._repository.publish(request.name, save, settings)
             return PublishResponse(
-                version=deployment.blueprint.version,
+                version=deployment.spec.version,
                 inputs=deployment.signature.inputs,
                 outputs=deployment.signature.outputs,
             ).SerializeToString()
@@ -142,7 +144,7 @@ class Service:
         }
         if len(files) + ("config" in request.parameters) < len(request.parameters):
             raise InvalidArgumentError("the only parameters are 'config' and 'file:VERSION/NAME'")
-        with self._lane:
+        with self._limit:
             self._repository.load(name, request.parameters["config"].string_param, files)
         return pb.RepositoryModelLoadResponse(model_name=name, is_loaded=True)
 
@@ -150,7 +152,7 @@ class Service:
         self, request: pb.RepositoryModelUnloadRequest
     ) -> pb.RepositoryModelUnloadResponse:
         name = request.model_name or request.repository_name
-        with self._lane:
+        with self._limit:
             self._repository.unload(name)
         return pb.RepositoryModelUnloadResponse(model_name=name, is_unloaded=True)
 

@@ -15,7 +15,7 @@ from outboard.v1.publish_pb2 import ModelSettings
 from outboard_workers.core.common import allocator
 from outboard_workers.core.common.link import Link
 from outboard_workers.core.runtime.context import Context
-from outboard_workers.core.runtime.handles import Held
+from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.serving import shared_memory
 from outboard_workers.serving.runtime.executor import Executor
@@ -28,7 +28,7 @@ _executor: Executor
 def save(argument: bytes, context: Context, _: Link) -> bytes:
     """In a lease: write the model that a handle names into the front's folder."""
     handle, folder = json.loads(argument)
-    held = context.handles.get(Handle(id=handle), Held)
+    held = context.handles.get(Handle(id=handle), LeaseObject)
     with failing_as(InvalidModelError, "the model cannot be saved for publishing"):
         _worker(context).save_model(held, Path(folder))
     return b""

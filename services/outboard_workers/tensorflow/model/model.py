@@ -16,7 +16,7 @@ from outboard.errors import (
     InvalidModelError,
     UnsupportedError,
 )
-from outboard_workers.core.runtime.handles import Held
+from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.core.runtime.inputs import choose
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.tensorflow.base import devices
@@ -44,7 +44,7 @@ class Options:
     selection: loader.Selection = field(default_factory=loader.Selection)
 
 
-class Model(Held):
+class Model(LeaseObject):
     noun = "a model"
 
     def __init__(self, origin: Path | Build, options: Options, make_room: MakeRoom) -> None:

@@ -12,7 +12,7 @@ from outboard_workers.core.runtime.operations import failing_as, operation
 from outboard_workers.core.runtime.rpc.devices import list_devices
 from outboard_workers.tensorflow.base import devices, waiting
 from outboard_workers.tensorflow.base.tensors import DeviceTensor, copy_to, device_of, operand
-from outboard_workers.tensorflow.streams import call_op as ops
+from outboard_workers.tensorflow.streams import call_op
 from outboard_workers.tensorflow.streams.submit import Job, check_same_device, dispatch, stream_of
 
 
@@ -50,12 +50,14 @@ def describe_tensor(
 
 
 @operation
-def call_op(request: pb.CallOpRequest, context: Context) -> pb.CallOpResponse:
+def call_operator(request: pb.CallOpRequest, context: Context) -> pb.CallOpResponse:
     stream = stream_of(request, context)
     device = devices.find_device(request.device) if request.device else ""
     with failing_as(InvalidArgumentError, "the attributes cannot be read"):
-        attributes = {name: ops.plain(value) for name, value in request.attributes.fields.items()}
-    call = ops.Call(request.name, request.inputs, attributes, context)
+        attributes = {
+            name: call_op.plain(value) for name, value in request.attributes.fields.items()
+        }
+    call = call_op.Call(request.name, request.inputs, attributes, context)
     homes = (each.resident.device for each in call.operands if each.resident)
     device = device or (stream.device if stream else next(filter(None, homes), devices.HOST))
     check_same_device(stream, device, "the op")
@@ -66,5 +68,5 @@ def call_op(request: pb.CallOpRequest, context: Context) -> pb.CallOpResponse:
 @operation
 def list_ops(request: pb.ListOpsRequest, context: Context) -> pb.ListOpsResponse:
     pattern = request.pattern.lower() or "*"
-    names = [name for name in ops.offered() if fnmatchcase(name.lower(), pattern)]
-    return pb.ListOpsResponse(ops=[pb.Op(name=n, signature=ops.signature(n)) for n in names])
+    names = [name for name in call_op.offered() if fnmatchcase(name.lower(), pattern)]
+    return pb.ListOpsResponse(ops=[pb.Op(name=n, signature=call_op.signature(n)) for n in names])

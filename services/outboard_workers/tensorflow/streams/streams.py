@@ -12,7 +12,7 @@ from typing import TypeAlias
 from outboard.errors import InvalidArgumentError, LimitExceededError, OutboardError
 from outboard.tensorflow.v1.streams_pb2 import EventStatus, Failure
 from outboard_workers.core.runtime.context import Context
-from outboard_workers.core.runtime.handles import Held
+from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.core.runtime.operations import as_outboard_error
 from outboard_workers.tensorflow.base import devices, waiting
 from outboard_workers.tensorflow.base.arrays import EagerTensor, size_of
@@ -74,7 +74,7 @@ class Step:
         """Tell those who wait for it."""
 
 
-class Work(Step, Held):
+class Work(Step, LeaseObject):
     """A copy, an op or a model's call. It is pinned, so all that it uses outlives its handles."""
 
     def __init__(
@@ -82,7 +82,7 @@ class Work(Step, Held):
         compute: Compute,
         operands: Sequence[Operand],
         results: Sequence[DeviceTensor],
-        uses: Sequence[Held],
+        uses: Sequence[LeaseObject],
         context: Context,
     ) -> None:
         self.parents = (*uses, *results, *(each.resident for each in operands if each.resident))
@@ -112,7 +112,7 @@ class Work(Step, Held):
         self._context.handles.unpin(self)
 
 
-class Event(Step, Held):
+class Event(Step, LeaseObject):
     noun = "an event"
 
     def __init__(self, device: str, label: str) -> None:
@@ -160,7 +160,7 @@ class Reset(Step):
         self._stream.failure = None
 
 
-class Stream(Held):
+class Stream(LeaseObject):
     noun = "a stream"
 
     def __init__(self, device: str, capacity: int) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from outboard.errors import InvalidArgumentError, UnsupportedError
 from outboard.v1.tensor_pb2 import Tensor, TensorSpec
 from outboard_workers.core.runtime.context import Context
-from outboard_workers.core.runtime.handles import Held
+from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.tensorflow.base.arrays import to_numpy
 from outboard_workers.tensorflow.base.tensors import DeviceTensor, Operand
 from outboard_workers.tensorflow.streams.streams import Compute, Stream, Work
@@ -22,7 +22,7 @@ class Job:
     #: Where the results are. Empty: host memory.
     device: str
     #: What it needs beside its operands.
-    uses: Sequence[Held] = ()
+    uses: Sequence[LeaseObject] = ()
 
 
 def stream_of(request: Any, context: Context) -> Stream | None:

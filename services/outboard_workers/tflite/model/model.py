@@ -11,7 +11,7 @@ import numpy as np
 from outboard.errors import ExecutionError, InvalidArgumentError, InvalidModelError
 from outboard.tflite.v1.tflite_pb2 import InterpreterOptions, TensorInfo
 from outboard.wire.tensors import Array
-from outboard_workers.core.runtime.handles import Held
+from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.core.runtime.inputs import choose
 from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import failing_as
@@ -29,7 +29,7 @@ class Interface:
     aliases: Mapping[str, int] = field(default_factory=dict)
 
 
-class Runnable(Held, ABC):
+class Runnable(LeaseObject, ABC):
     noun = "a model"
 
     @abstractmethod

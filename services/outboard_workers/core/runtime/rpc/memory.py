@@ -10,7 +10,7 @@ from outboard.v1.lease_pb2 import Quota
 from outboard.v1.worker_pb2 import GetInfoRequest, GetInfoResponse
 from outboard_workers.core.common import allocator
 from outboard_workers.core.runtime.context import Context
-from outboard_workers.core.runtime.handles import Held
+from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.core.runtime.operations import operation
 
 
@@ -26,7 +26,9 @@ def get_info(request: GetInfoRequest, context: Context) -> GetInfoResponse:
 
 @operation
 def retain(request: pb.RetainRequest, context: Context) -> pb.RetainResponse:
-    return pb.RetainResponse(handle=context.handles.add(context.handles.get(request.handle, Held)))
+    return pb.RetainResponse(
+        handle=context.handles.add(context.handles.get(request.handle, LeaseObject))
+    )
 
 
 @operation

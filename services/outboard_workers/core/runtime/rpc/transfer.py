@@ -10,7 +10,7 @@ from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire import chunks, tensors
 from outboard.wire.tensors import Bytes
 from outboard_workers.core.runtime.context import Context
-from outboard_workers.core.runtime.handles import Held
+from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.core.runtime.objects import ResidentTensor, StoredFile
 from outboard_workers.core.runtime.operations import parse, stream_operation
 
@@ -18,7 +18,7 @@ from outboard_workers.core.runtime.operations import parse, stream_operation
 @stream_operation(pb.UploadRequest)
 def upload(requests: Iterator[Bytes], context: Context) -> Iterator[bytes]:
     header, arriving = chunks.receive(requests)
-    held: Held
+    held: LeaseObject
     if header.HasField("tensor"):
         dtype, shape = header.tensor.dtype, tuple(header.tensor.shape)
         tensors.check_length(dtype, shape, header.size)
@@ -35,7 +35,7 @@ def upload(requests: Iterator[Bytes], context: Context) -> Iterator[bytes]:
 @stream_operation(pb.DownloadRequest)
 def download(requests: Iterator[Bytes], context: Context) -> Iterator[bytes]:
     request: pb.DownloadRequest = parse(pb.DownloadRequest, next(requests))
-    held = context.handles.get(request.handle, Held)
+    held = context.handles.get(request.handle, LeaseObject)
     if isinstance(held, ResidentTensor):
         data = tensors.encode(held.read())
         spec = TensorSpec(dtype=held.dtype, shape=held.shape)
