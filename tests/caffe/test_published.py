@@ -6,7 +6,8 @@ import pytest
 from outboard.caffe import schema
 from outboard_examples import make_caffe_net
 from outboard_workers.caffe.model.loader import read_source
-from outboard_workers.caffe.onnx.loaded_net import LoadedNet, build
+from outboard_workers.caffe.model.net import build
+from outboard_workers.caffe.onnx.loaded_net import LoadedNet
 from outboard_workers.caffe.published import open_model, save_model
 from tests.caffe.nets import inputs, layer
 from tests.support import fails

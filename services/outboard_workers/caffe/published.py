@@ -12,11 +12,11 @@ from outboard_workers.caffe.messages import formats
 from outboard_workers.caffe.messages.problems import refuse_errors
 from outboard_workers.caffe.model import writer
 from outboard_workers.caffe.model.loader import Source, read_source
-from outboard_workers.caffe.model.net import Net
+from outboard_workers.caffe.model.net import Net, build
 from outboard_workers.caffe.model.nodes import Version
 from outboard_workers.caffe.onnx.dynamic_shapes import BATCH, Freedom
 from outboard_workers.caffe.onnx.exporter import Cut
-from outboard_workers.caffe.onnx.loaded_net import LoadedNet, build
+from outboard_workers.caffe.onnx.loaded_net import LoadedNet
 from outboard_workers.caffe.onnx.runner import Runner
 from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.core.runtime.servable import Servable

@@ -6,8 +6,9 @@ from ai_edge_litert.interpreter import Interpreter
 
 from benchmarks.synthetic import model_of
 from outboard_workers.tflite.formats import control_edges
+from outboard_workers.tflite.formats.graph import Graph, Node
 from outboard_workers.tflite.partition import delegate_probe
-from outboard_workers.tflite.partition.subsets import Graph, Mode, Node, partition
+from outboard_workers.tflite.partition.subsets import Mode, ordering_edges, partition
 from tests.support import fails
 
 INDEPENDENT = [Node([0], [1]), Node([0], [2]), Node([0], [3])]
@@ -87,7 +88,9 @@ def test_fewest_reaches_the_lower_bound():
                 for i, each in enumerate(graph.nodes)
                 if set(each.outputs) & set(graph.nodes[node].inputs)
             ]
-            earlier += [before for before, after in graph.edges_for(Mode.GREEDY) if after == node]
+            earlier += [
+                before for before, after in ordering_edges(graph, Mode.GREEDY) if after == node
+            ]
             starts = [runs_up_to(i) + (node in supported and i not in supported) for i in earlier]
             return max([int(node in supported), *starts])
 

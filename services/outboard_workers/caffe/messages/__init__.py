@@ -1,1 +1,1 @@
-"""Caffe's messages as data: their three formats, unknown fields, edits and upgrades."""
+"""Caffe's messages as data: their three formats, unknown fields and upgrades."""

@@ -89,3 +89,12 @@ class Net:
     def layers_among(self, steps: Iterable[Layer]) -> list[Layer]:
         wanted = set(steps)
         return [layer for layer in self.layers if layer in wanted]
+
+
+def build(source: Source, asked: NetState, input_shapes: Mapping[str, Shape]) -> Net:
+    """As in Caffe, the caller's phase and level win over the file's, and stages add up."""
+    state = NetState()
+    state.MergeFrom(source.definition.state)
+    state.phase = asked.phase
+    state.MergeFrom(asked)
+    return Net(source, state, input_shapes)

@@ -12,7 +12,7 @@ from outboard.caffe.v1 import messages_pb2 as pb
 from outboard.caffe.v1 import schema_pb2 as schema
 from outboard.errors import InvalidArgumentError, InvalidModelError
 from outboard.v1.tensor_pb2 import DATA_TYPE_FLOAT32
-from outboard_workers.caffe.messages import blobs, editing, formats, prototxt
+from outboard_workers.caffe.messages import blobs, formats, prototxt
 from outboard_workers.caffe.messages.formats import Format
 from outboard_workers.caffe.messages.problems import refuse_errors
 from outboard_workers.caffe.messages.reflection import (
@@ -24,6 +24,7 @@ from outboard_workers.caffe.messages.reflection import (
 )
 from outboard_workers.caffe.messages.unknown import unknown_fields
 from outboard_workers.caffe.messages.upgrade import upgrade_net, upgrade_solver
+from outboard_workers.caffe.tools import editing
 from outboard_workers.core.common.casting import convert
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.objects import StoredFile

@@ -18,10 +18,10 @@ from outboard_workers.caffe.messages.problems import Problem, refuse_errors
 from outboard_workers.caffe.messages.reflection import as_text
 from outboard_workers.caffe.model import writer
 from outboard_workers.caffe.model.loader import Source, read_source, take_blobs
-from outboard_workers.caffe.model.net import Net
+from outboard_workers.caffe.model.net import Net, build
 from outboard_workers.caffe.model.nodes import Layer
 from outboard_workers.caffe.onnx.exporter import Cut, to_onnx
-from outboard_workers.caffe.onnx.loaded_net import LoadedNet, build
+from outboard_workers.caffe.onnx.loaded_net import LoadedNet
 from outboard_workers.caffe.onnx.verification import Check
 from outboard_workers.caffe.rpc import messages
 from outboard_workers.caffe.tools.deploy_net import derive_deploy

@@ -1,1 +1,1 @@
-"""What can be derived from a net: folded, deploy, diff, drawing and solver."""
+"""Work on nets and messages: edits, folding, deploy nets, diffs, drawings and solvers."""

@@ -14,7 +14,7 @@ from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.tensors import MAX_RANK, dtype_named, numpy_dtype
 from outboard_workers.tflite.formats import control_edges, op_names
 from outboard_workers.tflite.formats.flatbuffer_reader import Reader, Table, damaged
-from outboard_workers.tflite.partition.subsets import OMITTED, Graph, Node
+from outboard_workers.tflite.formats.graph import OMITTED, Graph, Node
 
 _OPS_WITH_SIDE_EFFECTS = ("IF", "WHILE", "CALL_ONCE")
 _OPS_THAT_UNPACK = ("DEQUANTIZE", "DENSIFY")

@@ -17,8 +17,8 @@ from outboard_workers.core.common.text import (
     parse_toml,
 )
 from outboard_workers.tflite.formats import op_names
+from outboard_workers.tflite.formats.graph import OMITTED
 from outboard_workers.tflite.formats.model_file import Subgraph
-from outboard_workers.tflite.partition.subsets import OMITTED
 
 
 def read(path: Path) -> Rules:

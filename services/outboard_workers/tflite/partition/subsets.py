@@ -13,9 +13,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from outboard.errors import InvalidArgumentError, InvalidModelError
-
-#: Stands for an operand that was left out.
-OMITTED = -1
+from outboard_workers.tflite.formats.graph import OMITTED, Graph
 
 
 class Mode(enum.Enum):
@@ -25,25 +23,12 @@ class Mode(enum.Enum):
     FEWEST = enum.auto()
 
 
-class Node(NamedTuple):
-    inputs: Sequence[int]
-    outputs: Sequence[int]
-    might_have_side_effect: bool = False
-
-
-@dataclass(frozen=True)
-class Graph:
-    nodes: Sequence[Node]
-    outputs: Sequence[int]
-    #: (before, after) pairs of nodes. Where given, even as none, they replace the default ones.
-    control_edges: Sequence[tuple[int, int]] | None = None
-
-    def edges_for(self, mode: Mode) -> Sequence[tuple[int, int]]:
-        if self.control_edges is not None:
-            return self.control_edges
-        if mode not in (Mode.GREEDY, Mode.FEWEST):
-            return ()
-        return list(pairwise(i for i, node in enumerate(self.nodes) if node.might_have_side_effect))
+def ordering_edges(graph: Graph, mode: Mode) -> Sequence[tuple[int, int]]:
+    if graph.control_edges is not None:
+        return graph.control_edges
+    if mode not in (Mode.GREEDY, Mode.FEWEST):
+        return ()
+    return list(pairwise(i for i, node in enumerate(graph.nodes) if node.might_have_side_effect))
 
 
 class Subset(NamedTuple):
@@ -108,7 +93,7 @@ class _Schedule:
                 if tensor in produced:
                     self._readers[tensor].append(index)
                     self._waiting[index] += 1
-        for before, after in graph.edges_for(mode):
+        for before, after in ordering_edges(graph, mode):
             if not (0 <= before < len(delegated) and 0 <= after < len(delegated)):
                 raise InvalidModelError(f"the control edge {before} to {after} names no node")
             self._followers[before].append(after)

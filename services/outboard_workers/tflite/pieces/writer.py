@@ -10,8 +10,8 @@ from ai_edge_litert import schema_py_generated as schema
 
 from outboard.errors import InvalidModelError, LimitExceededError
 from outboard_workers.core.runtime.operations import failing_as
+from outboard_workers.tflite.formats.graph import OMITTED
 from outboard_workers.tflite.formats.model_file import Flatbuffer
-from outboard_workers.tflite.partition.subsets import OMITTED
 from outboard_workers.tflite.pieces.cuts import Cut
 
 _NAMES_A_SUBGRAPH = re.compile(r"[sS]ubgraph(Index|Indices)?$")
