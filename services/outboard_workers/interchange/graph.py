@@ -19,7 +19,7 @@ from outboard.errors import (
 )
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.tensors import Array
-from outboard_workers.core.runtime.inputs import listing
+from outboard_workers.core.common.inputs import listing
 from outboard_workers.interchange.values import attribute_value, spec_of
 
 MAX_FILE_BYTES = (2 << 30) - (16 << 20)  # Protobuf's limit, less room for the nodes.

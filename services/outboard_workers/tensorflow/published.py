@@ -9,8 +9,8 @@ from outboard.errors import InvalidArgumentError, InvalidModelError, OutOfSpaceE
 from outboard.tensorflow.v1.devices_pb2 import ConfigureDevicesRequest
 from outboard.wire.sizes import format_size
 from outboard.wire.tensors import Array
+from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.runtime.handles import LeaseObject
-from outboard_workers.core.runtime.inputs import listing
 from outboard_workers.core.runtime.servable import Servable
 from outboard_workers.tensorflow.base import devices, private_api
 from outboard_workers.tensorflow.base.arrays import to_numpy, to_tensor

@@ -15,7 +15,7 @@ from outboard_workers.caffe.messages.problems import Problem, Severity, refuse_e
 from outboard_workers.caffe.messages.reflection import mend_strings, walk
 from outboard_workers.caffe.messages.unknown import unknown_fields
 from outboard_workers.caffe.messages.upgrade import upgrade_net
-from outboard_workers.core.runtime.inputs import listing
+from outboard_workers.core.common.inputs import listing
 
 _LAYER_FIELDS = ("layer", "layers")
 

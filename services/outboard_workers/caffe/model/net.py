@@ -17,7 +17,7 @@ from outboard_workers.caffe.model.connect import Wiring
 from outboard_workers.caffe.model.loader import Source
 from outboard_workers.caffe.model.nodes import Layer, Param, Version
 from outboard_workers.caffe.model.weights import load_weights
-from outboard_workers.core.runtime.inputs import listing
+from outboard_workers.core.common.inputs import listing
 
 
 class Net:

@@ -14,7 +14,7 @@ from outboard_workers.caffe.layers.base import (
 from outboard_workers.caffe.messages.problems import Severity
 from outboard_workers.caffe.messages.reflection import Suggest
 from outboard_workers.caffe.model.nodes import Layer, Param
-from outboard_workers.core.runtime.inputs import listing
+from outboard_workers.core.common.inputs import listing
 
 MAX_ELEMENTS = 2**31 - 1
 

@@ -21,7 +21,7 @@ from outboard_workers.caffe.messages.reflection import as_text, suggestion
 from outboard_workers.caffe.model.net import Net
 from outboard_workers.caffe.model.nodes import Layer, Param, Version
 from outboard_workers.caffe.onnx.dynamic_shapes import Freedom
-from outboard_workers.core.runtime.inputs import listing
+from outboard_workers.core.common.inputs import listing
 from outboard_workers.interchange.graph import MAX_FILE_BYTES
 
 

@@ -9,7 +9,7 @@ from outboard_workers.caffe.model.net import Net
 from outboard_workers.caffe.model.nodes import Version
 from outboard_workers.caffe.onnx.dynamic_shapes import Freedom
 from outboard_workers.caffe.onnx.exporter import Cut, convert
-from outboard_workers.core.runtime.inputs import listing
+from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.interchange.reference import open_session
 

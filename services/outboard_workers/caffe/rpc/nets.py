@@ -31,8 +31,8 @@ from outboard_workers.caffe.tools.import_weights import read_trained, with_train
 from outboard_workers.caffe.tools.solver import read_solver, translate
 from outboard_workers.caffe.tools.svg import draw
 from outboard_workers.core.common.casting import convert
+from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.runtime.context import Context
-from outboard_workers.core.runtime.inputs import listing
 from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import operation
 

@@ -21,7 +21,7 @@ from outboard_workers.caffe.messages.problems import Severity, summary
 from outboard_workers.caffe.model import writer
 from outboard_workers.caffe.model.net import Net
 from outboard_workers.caffe.model.nodes import Layer, Param
-from outboard_workers.core.runtime.inputs import listing
+from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.runtime.operations import failing_as
 
 #: A checkpoint of the PyTorch worker keeps its optimizer's state under such names.

@@ -21,7 +21,7 @@ from outboard_workers.caffe.messages.reflection import mend_strings
 from outboard_workers.caffe.messages.upgrade import upgrade_solver
 from outboard_workers.caffe.model.loader import Source, take_blobs
 from outboard_workers.caffe.onnx.loaded_net import build
-from outboard_workers.core.runtime.inputs import listing
+from outboard_workers.core.common.inputs import listing
 
 _WHAT = "the solver"
 _NUMBERS = ("base_lr", "momentum", "momentum2", "weight_decay", "delta", "rms_decay", "power")

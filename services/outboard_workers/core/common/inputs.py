@@ -5,24 +5,8 @@ from typing import TypeVar
 
 from outboard.errors import InvalidArgumentError
 from outboard.v1.tensor_pb2 import Tensor, TensorSpec
-from outboard.wire.tensors import Array
-from outboard_workers.core.runtime.context import Context
 
 T = TypeVar("T")
-
-
-def bind_inputs(
-    specs: Sequence[TensorSpec],
-    given: Sequence[Tensor],
-    context: Context,
-    aliases: Mapping[str, int] | None = None,
-) -> list[Array]:
-    """An array for each spec, of its type and shape. ``aliases`` are more names for positions."""
-    arrays = []
-    for spec, tensor in zip(specs, match_inputs(specs, given, aliases), strict=True):
-        arrays.append(context.array(tensor, spec.dtype, f"input {spec.name!r}"))
-        check_shape(spec, arrays[-1].shape)
-    return arrays
 
 
 def match_inputs(

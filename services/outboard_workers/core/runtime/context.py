@@ -1,7 +1,7 @@
 """What an operation is given beside its request: the lease's handles, and tensors in and out."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,12 +10,13 @@ import numpy as np
 from outboard import wire
 from outboard.errors import CancelledError, InvalidArgumentError
 from outboard.v1.device_pb2 import Device, ListDevicesResponse
-from outboard.v1.tensor_pb2 import DATA_TYPE_UNSPECIFIED, Tensor
+from outboard.v1.tensor_pb2 import DATA_TYPE_UNSPECIFIED, Tensor, TensorSpec
 from outboard.v1.transfer_pb2 import File
 from outboard.wire import tensors
 from outboard.wire.tensors import Array, DataTypeCode
 from outboard.wire.wrong_files import HEAD_BYTES, refuse_impostor
 from outboard_workers.core.common.casting import convert, type_name
+from outboard_workers.core.common.inputs import check_shape, match_inputs
 from outboard_workers.core.common.link import Link, Start
 from outboard_workers.core.runtime.handles import HandleTable
 from outboard_workers.core.runtime.objects import ResidentTensor, StoredFile, footprint
@@ -112,6 +113,19 @@ class Context:
         raise InvalidArgumentError(
             f"{what} must be {tensors.dtype_name(dtype)}, not {type_name(array)}; convert it first"
         )
+
+    def bind_inputs(
+        self,
+        specs: Sequence[TensorSpec],
+        given: Sequence[Tensor],
+        aliases: Mapping[str, int] | None = None,
+    ) -> list[Array]:
+        """An array for each spec, of its type and shape. ``aliases`` name positions too."""
+        arrays = []
+        for spec, tensor in zip(specs, match_inputs(specs, given, aliases), strict=True):
+            arrays.append(self.array(tensor, spec.dtype, f"input {spec.name!r}"))
+            check_shape(spec, arrays[-1].shape)
+        return arrays
 
     def file(self, file: File, what: str = "the file") -> Path:
         """Where a request's file can be read, until the call ends."""

@@ -16,7 +16,6 @@ from outboard.v1.tensor_pb2 import Tensor, TensorSpec
 from outboard.v1.verification_pb2 import OutputDifference, Verification, VerifyOptions
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.context import Context
-from outboard_workers.core.runtime.inputs import bind_inputs
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.core.runtime.sample_inputs import plausible_inputs
 
@@ -49,7 +48,7 @@ class Verifier:
         self.samples = [(bind or self._bind)(sample.inputs) for sample in options.samples]
 
     def _bind(self, given: Sequence[Tensor]) -> Values:
-        arrays = bind_inputs(self._inputs, given, self._context)
+        arrays = self._context.bind_inputs(self._inputs, given)
         return {spec.name: array for spec, array in zip(self._inputs, arrays, strict=True)}
 
     def check(self, source: Run, converted: Run, layers: Layers) -> Verification:

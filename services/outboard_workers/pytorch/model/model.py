@@ -12,9 +12,9 @@ from outboard.errors import InvalidArgumentError, NotFiniteError, UnsupportedErr
 from outboard.pytorch.v1 import pytorch_pb2 as pb
 from outboard.v1.tensor_pb2 import DATA_TYPE_BFLOAT16, DATA_TYPE_FLOAT16, Tensor, TensorSpec
 from outboard.wire.tensors import element_count
+from outboard_workers.core.common.inputs import check_shape, listing, match_inputs
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.handles import LeaseObject
-from outboard_workers.core.runtime.inputs import check_shape, listing, match_inputs
 from outboard_workers.pytorch.base import devices
 from outboard_workers.pytorch.base.arrays import spec_of, torch_dtype
 from outboard_workers.pytorch.base.tensors import operand

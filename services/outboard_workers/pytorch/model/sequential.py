@@ -10,7 +10,7 @@ from torch import nn
 from outboard.errors import InvalidArgumentError, LimitExceededError
 from outboard.pytorch.v1.layers_pb2 import Layer
 from outboard.wire.tensors import element_count
-from outboard_workers.core.runtime.inputs import choose
+from outboard_workers.core.common.inputs import choose
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.pytorch.base.arrays import spec_of
 from outboard_workers.pytorch.model.modules import Layers

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 from outboard.errors import InvalidCheckpointError, UnsupportedError
-from outboard_workers.core.runtime.inputs import listing
+from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import failing_as
 

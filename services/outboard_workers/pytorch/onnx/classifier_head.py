@@ -8,7 +8,7 @@ import torch
 
 from outboard.errors import InvalidArgumentError
 from outboard.wire.tensors import Array
-from outboard_workers.core.runtime.inputs import listing
+from outboard_workers.core.common.inputs import listing
 from outboard_workers.interchange.graph import Graph, Node
 from outboard_workers.pytorch.onnx.rewrites import SHAPE_INPUTS, Draft
 

@@ -6,8 +6,8 @@ import torch
 
 from outboard.errors import InvalidArgumentError, SequenceExpiredError
 from outboard.pytorch.v1 import training_pb2 as pb
+from outboard_workers.core.common.inputs import choose
 from outboard_workers.core.runtime.context import Context
-from outboard_workers.core.runtime.inputs import choose
 from outboard_workers.core.runtime.operations import operation, progress_operation
 from outboard_workers.pytorch.base.tensors import TorchTensor, gradient_for
 from outboard_workers.pytorch.dispatch.mode_stack import STACK

@@ -11,8 +11,8 @@ from torch.nn import functional
 from outboard.errors import InvalidArgumentError
 from outboard.pytorch.v1.autograd_pb2 import Loss
 from outboard.v1.tensor_pb2 import Tensor
+from outboard_workers.core.common.inputs import choose, listing
 from outboard_workers.core.runtime.context import Context
-from outboard_workers.core.runtime.inputs import choose, listing
 from outboard_workers.pytorch.base.tensors import operand
 from outboard_workers.pytorch.dispatch.mode_stack import STACK
 

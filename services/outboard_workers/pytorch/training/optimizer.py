@@ -12,8 +12,8 @@ from torch.nn import utils
 from outboard.errors import ExecutionError, InvalidArgumentError, NotFiniteError
 from outboard.pytorch.v1 import training_pb2 as pb
 from outboard.pytorch.v1.optimizers_pb2 import OptimizerOptions
+from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.runtime.handles import LeaseObject
-from outboard_workers.core.runtime.inputs import listing
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.pytorch.dispatch.mode_stack import STACK
 from outboard_workers.pytorch.model.model import Model, matching

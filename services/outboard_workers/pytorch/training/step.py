@@ -10,8 +10,8 @@ import torch
 
 from outboard.errors import ExecutionError, InvalidArgumentError, NotFiniteError
 from outboard.pytorch.v1 import training_pb2 as pb
+from outboard_workers.core.common.inputs import check_shape, match_inputs
 from outboard_workers.core.runtime.context import Context
-from outboard_workers.core.runtime.inputs import check_shape, match_inputs
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.pytorch.base.tensors import operand
 from outboard_workers.pytorch.dispatch.mode_stack import STACK

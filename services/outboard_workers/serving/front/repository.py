@@ -16,8 +16,8 @@ from outboard.errors import (
 )
 from outboard.v1.lease_pb2 import Quota
 from outboard.v1.publish_pb2 import ModelSettings
+from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.front.process import Host
-from outboard_workers.core.runtime.inputs import listing
 from outboard_workers.serving.front import discovery
 from outboard_workers.serving.front.deployment import Deployment
 from outboard_workers.serving.front.discovery import Source

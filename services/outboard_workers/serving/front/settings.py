@@ -9,13 +9,13 @@ from google.protobuf import json_format
 from outboard.errors import InvalidArgumentError
 from outboard.inference.v1.inference_pb2 import ModelConfig
 from outboard.v1.publish_pb2 import ModelSettings
+from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.common.text import (
     JSON_ERRORS,
     check_settings_size,
     decode_text,
     parse_toml,
 )
-from outboard_workers.core.runtime.inputs import listing
 
 _DEFAULTS = ModelSettings(
     instances=1, max_wait_ms=2, max_queue=128, versions=2, load_timeout_seconds=600

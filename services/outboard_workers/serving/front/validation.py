@@ -8,7 +8,7 @@ from outboard.errors import InvalidArgumentError
 from outboard.v1.tensor_pb2 import DATA_TYPE_STRING, Tensor, TensorSpec
 from outboard.wire import tensors
 from outboard.wire.datatypes import datatype_name
-from outboard_workers.core.runtime.inputs import check_shape, choose, match_inputs
+from outboard_workers.core.common.inputs import check_shape, choose, match_inputs
 from outboard_workers.serving.front.codec import Header, Input, Request
 
 

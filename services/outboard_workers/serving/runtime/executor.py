@@ -12,7 +12,7 @@ from outboard.v1.tensor_pb2 import DATA_TYPE_STRING
 from outboard.wire import tensors
 from outboard.wire.sizes import format_size
 from outboard.wire.tensors import Array
-from outboard_workers.core.runtime.inputs import choose
+from outboard_workers.core.common.inputs import choose
 from outboard_workers.core.runtime.operations import as_outboard_error, failing_as
 from outboard_workers.core.runtime.servable import Servable
 from outboard_workers.serving import batch_message, shared_memory

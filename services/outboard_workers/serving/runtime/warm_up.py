@@ -12,7 +12,7 @@ from outboard.v1.tensor_pb2 import DATA_TYPE_STRING, TensorSpec
 from outboard.wire import tensors
 from outboard.wire.datatypes import datatype_name
 from outboard.wire.tensors import Array
-from outboard_workers.core.runtime.inputs import check_shape, choose
+from outboard_workers.core.common.inputs import check_shape, choose
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.core.runtime.sample_inputs import filled
 from outboard_workers.core.runtime.servable import Servable

@@ -11,7 +11,7 @@ import tensorflow as tf
 from outboard.errors import UnsupportedError
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.tensors import Array, DataTypeCode, dtype_named, element_count
-from outboard_workers.core.runtime.inputs import check_shape, choose
+from outboard_workers.core.common.inputs import check_shape, choose
 from outboard_workers.core.runtime.objects import footprint
 from outboard_workers.tensorflow.base import private_api
 from outboard_workers.tensorflow.base.errors import op_failure

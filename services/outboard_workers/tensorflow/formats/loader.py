@@ -13,8 +13,8 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from outboard.errors import InvalidArgumentError, InvalidModelError
 from outboard.wire.wrong_files import HEAD_BYTES, refuse_impostor
+from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.common.text import UTF16_MARKS, decode_text
-from outboard_workers.core.runtime.inputs import listing
 from outboard_workers.tensorflow.formats import archive, frozen_graph, keras
 
 GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")

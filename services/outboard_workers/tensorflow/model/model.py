@@ -16,8 +16,8 @@ from outboard.errors import (
     InvalidModelError,
     UnsupportedError,
 )
+from outboard_workers.core.common.inputs import choose
 from outboard_workers.core.runtime.handles import LeaseObject
-from outboard_workers.core.runtime.inputs import choose
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.tensorflow.base import devices
 from outboard_workers.tensorflow.base.arrays import EagerTensor, to_shape

@@ -12,8 +12,8 @@ from outboard.v1.tensor_pb2 import Tensor, TensorSpec
 from outboard.wire import tensors
 from outboard.wire.onnx_files import holds_onnx
 from outboard.wire.tensors import Array
+from outboard_workers.core.common.inputs import check_shape, choose, match_inputs
 from outboard_workers.core.runtime.context import Context
-from outboard_workers.core.runtime.inputs import check_shape, choose, match_inputs
 from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import failing_as, operation
 from outboard_workers.core.runtime.sample_inputs import filled, made_up

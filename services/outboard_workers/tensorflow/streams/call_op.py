@@ -11,8 +11,8 @@ from google.protobuf.struct_pb2 import Value
 from outboard.errors import InvalidArgumentError, UnsupportedError
 from outboard.v1 import tensor_pb2 as pb
 from outboard.wire.tensors import DataTypeCode, dtype_name
+from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.runtime.context import Context
-from outboard_workers.core.runtime.inputs import listing
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.tensorflow.base import private_api
 from outboard_workers.tensorflow.base.arrays import EagerTensor, code_of, describe

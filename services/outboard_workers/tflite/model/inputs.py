@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from outboard.v1.tensor_pb2 import DATA_TYPE_FLOAT32, Tensor, TensorSpec
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.context import Context
-from outboard_workers.core.runtime.inputs import bind_inputs
 from outboard_workers.tflite.base import quantization
 from outboard_workers.tflite.model.model import Interface
 
@@ -27,7 +26,7 @@ def bind(
         )
         for info, is_real in zip(interface.inputs, real, strict=True)
     ]
-    arrays = bind_inputs(specs, given, context, interface.aliases)
+    arrays = context.bind_inputs(specs, given, interface.aliases)
     return [
         quantization.quantize(array, info) if is_real else array
         for array, info, is_real in zip(arrays, interface.inputs, real, strict=True)

@@ -11,8 +11,8 @@ import numpy as np
 from outboard.errors import ExecutionError, InvalidArgumentError, InvalidModelError
 from outboard.tflite.v1.tflite_pb2 import InterpreterOptions, TensorInfo
 from outboard.wire.tensors import Array
+from outboard_workers.core.common.inputs import choose
 from outboard_workers.core.runtime.handles import LeaseObject
-from outboard_workers.core.runtime.inputs import choose
 from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.tflite.base import interpreter as backend

@@ -8,8 +8,8 @@ from urllib.parse import parse_qsl
 from outboard.errors import ExecutionError, InvalidArgumentError
 from outboard.tflite.v1 import partition_pb2 as pb
 from outboard.tflite.v1.tflite_pb2 import InterpreterOptions
+from outboard_workers.core.common.inputs import choose
 from outboard_workers.core.runtime.context import Context
-from outboard_workers.core.runtime.inputs import choose
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.tflite.base import interpreter as backend
 from outboard_workers.tflite.formats.model_file import Subgraph
