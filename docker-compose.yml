@@ -1,4 +1,4 @@
-# All four workers, on loopback. docs/containers.md lists the variables.
+# All four workers, on loopback. docs/reference/containers.md lists the variables.
 #
 #   docker compose up --wait
 #   eval "$(scripts/compose-env.sh)"

@@ -9,7 +9,7 @@ cp -R clients/python/outboard "$scratch"
 scripts/generate.sh "$1" "$scratch"
 .venv/bin/python scripts/rpc_reference.py "$scratch/rpc"
 if ! diff --recursive --brief --exclude __pycache__ clients/python/outboard "$scratch/outboard" ||
-  ! diff --recursive --brief docs/rpc "$scratch/rpc"; then
+  ! diff --recursive --brief docs/reference/rpc "$scratch/rpc"; then
   echo "The generated files are stale: run 'make generate'." >&2
   exit 1
 fi

@@ -133,7 +133,7 @@ class Reference:
             return full_name.removeprefix(".")
         file, name = self._homes[full_name]
         if file.proto.name == SCHEMA:
-            return f"[{name}](../../protos/{SCHEMA})"
+            return f"[{name}](../../../protos/{SCHEMA})"
         return f"[{name}]({file.page}.md#{name.lower().replace('.', '')})"
 
 

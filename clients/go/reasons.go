@@ -4,7 +4,7 @@ package outboard
 //
 //	if errors.Is(err, outboard.QuotaExceeded) { ... }
 //
-// docs/errors.md says what each means. A newer worker may send one that is not listed here.
+// docs/reference/errors.md says what each means. A newer worker may send one that is not listed here.
 type Reason string
 
 func (r Reason) Error() string { return string(r) }

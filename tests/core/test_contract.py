@@ -100,6 +100,6 @@ def test_an_empty_request_is_never_the_workers_fault(workers, worker):
 
 
 def test_the_manual_lists_every_reason():
-    page = (ROOT / "docs/errors.md").read_text()
+    page = (ROOT / "docs/reference/errors.md").read_text()
     for reason, kind in OutboardError._by_reason.items():
         assert f"| `{reason}` | `{kind.code.name}` |" in page

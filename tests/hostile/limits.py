@@ -1,4 +1,4 @@
-"""The rows of docs/limits.md."""
+"""The rows of docs/reference/limits.md."""
 
 import re
 from typing import NamedTuple
@@ -26,5 +26,5 @@ LIMITS = {
     name.strip("`"): Limit(
         [_number(*each) for each in _NUMBER.findall(value)], flag.strip("` "), reason.strip("` ")
     )
-    for name, value, flag, reason in _ROW.findall((ROOT / "docs/limits.md").read_text())
+    for name, value, flag, reason in _ROW.findall((ROOT / "docs/reference/limits.md").read_text())
 }

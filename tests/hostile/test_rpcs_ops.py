@@ -24,7 +24,7 @@ _SHAPES = [
     (1, 2, 3, 3),
     (1, 2, 2, 2, 2),
 ]
-#: PyTorch's own helpers, which trust their callers. docs/pytorch.md says that they can crash.
+#: PyTorch's own helpers, which trust their callers. The manual says that they can crash.
 _UNCHECKED = re.compile(r"^aten::(_[^_]|.*_backward)")
 _INTEGERS = [0, 0, 1, 1, 1, 2, 2, 3, -1, -3, 100]
 

@@ -82,7 +82,7 @@ def test_each_grpcurl_command_prints_what_the_page_shows(blocks, run):
 
 
 def test_every_rpc_that_the_javacpp_page_names_exists():
-    named = set(re.findall(r"`(\w+Service\.\w+)`", (ROOT / "docs" / "javacpp.md").read_text()))
+    named = set(re.findall(r"`(\w+Service\.\w+)`", pages.PAGES["javacpp.md"].read_text()))
     methods = [method for worker in WORKERS for method in WorkerSpec.named(worker).methods]
     assert named
     assert named <= {f"{method.service.rpartition('.')[2]}.{method.name}" for method in methods}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from outboard.wire import WORKERS
 from tests.support import ROOT
 
-PAGES = {path.name: path for path in (*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {path.name: path for path in (*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*/*.md")))}
 _FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 _FILE_NAME = re.compile(r"(?:#|//) ([\w./-]+\.\w+)\n")
 

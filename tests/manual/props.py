@@ -75,7 +75,7 @@ def _(ob):
     return {"x": noise(1, 32, 32, 3)}
 
 
-@setting("client.md")
+@setting("python.md")
 def _(ob):
     sine("model.tflite")
     return {"x": noise(1, 1), "model": ob.tflite.load("model.tflite")}

@@ -13,7 +13,7 @@ from tests.support import ROOT
 ELSEWHERE = {
     "CONTRIBUTING.md": "tests/manual/test_extending.py",
     "caffe-layers.md": "tests/manual/test_extending.py",
-    "tutorial.md": "tests/manual/test_tutorial.py",
+    "caffe-to-tflite.md": "tests/manual/test_tutorial.py",
     "containers.md": "tests/deploy/test_manual.py",
     "kubernetes.md": "tests/deploy/test_manual.py",
     **dict.fromkeys(("java.md", "node.md", "go.md", "grpcurl.md"), "tests/languages/test_docs.py"),
@@ -50,7 +50,9 @@ def anchors(path):
 
 
 @pytest.mark.parametrize(
-    "path", [*PAGES.values(), *ROOT.glob("docs/rpc/*.md")], ids=lambda p: str(p.relative_to(ROOT))
+    "path",
+    [*PAGES.values(), *ROOT.glob("docs/reference/rpc/*.md")],
+    ids=lambda p: str(p.relative_to(ROOT)),
 )
 def test_links_lead_somewhere(path):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", path.read_text(), flags=re.DOTALL)
@@ -60,5 +62,5 @@ def test_links_lead_somewhere(path):
 
 
 def test_the_readme_leads_to_every_page():
-    linked = re.findall(r"\]\((?:docs/)?([\w-]+\.md)", PAGES["README.md"].read_text())
+    linked = re.findall(r"\]\((?:docs/\w+/)?([\w-]+\.md)", PAGES["README.md"].read_text())
     assert not PAGES.keys() - {"README.md", *linked}

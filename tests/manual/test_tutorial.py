@@ -11,8 +11,8 @@ from tests.support import cli
 @pytest.mark.usefixtures("cli_workers")
 def test_the_tutorial_goes_from_caffe_to_one_int8_partition(ob, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with Reader("tutorial.md", ob) as reader:
-        for block in blocks("tutorial.md"):
+    with Reader("caffe-to-tflite.md", ob) as reader:
+        for block in blocks("caffe-to-tflite.md"):
             getattr(reader, block.language)(block.text)
     assert reader.names["accuracy"] > 0.95
     plan = json.loads(

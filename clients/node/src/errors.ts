@@ -10,7 +10,7 @@ const LEASE_ENDINGS = [
   "MEMORY_LIMIT_EXCEEDED",
 ] as const;
 
-/** Why a call failed. docs/errors.md says what each means. A newer worker may send another. */
+/** Why a call failed. docs/reference/errors.md says what each means. A newer worker may send another. */
 export type Reason =
   | "INTERNAL"
   | "INVALID_ARGUMENT"

@@ -3,7 +3,7 @@ package outboard;
 import java.util.Arrays;
 import java.util.EnumSet;
 
-/** Why a call failed. docs/errors.md says what each means. */
+/** Why a call failed. docs/reference/errors.md says what each means. */
 public enum Reason {
   INTERNAL,
   INVALID_ARGUMENT,
