@@ -55,7 +55,7 @@ lint: install
 
 generate: install $(GENERATOR)/.installed
 	scripts/generate.sh $(GENERATOR) clients/python
-	$(BIN)/python scripts/rpc_reference.py docs/reference/rpc
+	$(BIN)/python -m scripts.reference docs/reference
 
 check-generated: install $(GENERATOR)/.installed
 	scripts/check-generated.sh $(GENERATOR)

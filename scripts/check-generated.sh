@@ -1,15 +1,15 @@
 #!/usr/bin/env bash
-# Fails if the generated code in clients/python, or the RPC reference, is not what protos/ gives.
+# Fails if the generated code in clients/python, or the reference pages, are stale.
 # Usage: scripts/check-generated.sh GENERATOR_VENV
 set -euo pipefail
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
-cp -R clients/python/outboard "$scratch"
+cp -R clients/python/outboard docs/reference "$scratch"
 scripts/generate.sh "$1" "$scratch"
-.venv/bin/python scripts/rpc_reference.py "$scratch/rpc"
+.venv/bin/python -m scripts.reference "$scratch/reference"
 if ! diff --recursive --brief --exclude __pycache__ clients/python/outboard "$scratch/outboard" ||
-  ! diff --recursive --brief docs/reference/rpc "$scratch/rpc"; then
+  ! diff --recursive --brief docs/reference "$scratch/reference"; then
   echo "The generated files are stale: run 'make generate'." >&2
   exit 1
 fi

@@ -1,4 +1,4 @@
-"""Writes the RPC reference from the protos' comments: ``rpc_reference.py FOLDER``."""
+"""Writes the RPC reference from the protos' comments."""
 
 import re
 import subprocess
@@ -47,10 +47,7 @@ class File:
                 self._collect(each.enum_type, (*path, index, _NESTED_ENUMS), f"{name}.")
 
     def comment(self, *path: int) -> str:
-        """On one line, with what Markdown would act on escaped, except in code."""
-        parts = " ".join(self._comments.get(path, "").split()).split("`")
-        parts[::2] = [re.sub(r"([*<\[])", r"\\\1", part) for part in parts[::2]]
-        return "`".join(parts).replace("|", r"\|")
+        return escaped(self._comments.get(path, ""))
 
 
 class Reference:
@@ -62,16 +59,14 @@ class Reference:
         packages = defaultdict(list)
         for file in self._files:
             packages[file.proto.package].append(file)
-        index = [
-            f"| [`{package}`]({page_of(package)}.md) | "
-            + ", ".join(service.name for file in files for service in file.proto.service)
-            + " |"
+        index = (
+            (f"[`{package}`]({page_of(package)}.md)", ", ".join(services))
             for package, files in packages.items()
-        ]
+            for services in [(service.name for file in files for service in file.proto.service)]
+        )
         intro = "Every worker serves the core and inference packages, and its own. "
         intro += "[The protocol](../protocol.md) covers headers, retries and large tensors."
-        table = "\n".join(["| Package | Services |", "| --- | --- |", *index])
-        yield "README", _page("RPC reference", [intro, table])
+        yield "README", _page("RPC reference", [intro, table(("Package", "Services"), index)])
         for package, files in packages.items():
             yield page_of(package), _page(f"`{package}`", self._package(files))
 
@@ -85,7 +80,7 @@ class Reference:
                     for index, m in enumerate(service.method)
                     for comment in [file.comment(_SERVICES, position, _MEMBERS, index)]
                 )
-                yield _table(("Method", "Takes and returns", "Does"), rows)
+                yield table(("Method", "Takes and returns", "Does"), rows)
         yield "## Messages"
         for file in files:
             for name, (kind, path) in file.types.items():
@@ -107,12 +102,12 @@ class Reference:
                 (f"`{value.name}`", str(value.number), file.comment(*path, _MEMBERS, index))
                 for index, value in enumerate(kind.value)
             )
-            return _table(("Value", "Number", "Meaning"), values)
+            return table(("Value", "Number", "Meaning"), values)
         fields = (
             (f"`{field.name}`", self._type(field, kind), file.comment(*path, _MEMBERS, index))
             for index, field in enumerate(kind.field)
         )
-        return _table(("Field", "Type", "Meaning"), fields)
+        return table(("Field", "Type", "Meaning"), fields)
 
     def _type(self, field: pb.FieldDescriptorProto, message: pb.DescriptorProto) -> str:
         for entry in message.nested_type:
@@ -143,7 +138,14 @@ def _remarks(method: pb.MethodDescriptorProto, comment: str) -> str:
     return comment + " *Safe to repeat.*" * bool(method.options.idempotency_level)
 
 
-def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def escaped(text: str) -> str:
+    """On one line, with what Markdown would act on escaped, except in code."""
+    parts = " ".join(text.split()).split("`")
+    parts[::2] = [re.sub(r"([*<\[])", r"\\\1", part) for part in parts[::2]]
+    return "`".join(parts).replace("|", r"\|")
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [columns, ["---"] * len(columns), *rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines) if lines[2:] else ""
 
@@ -152,7 +154,7 @@ def _page(title: str, paragraphs: Iterable[str]) -> str:
     return "\n\n".join(filter(None, [NOTICE, f"# {title}", *paragraphs])) + "\n"
 
 
-def main(folder: Path) -> None:
+def write(folder: Path) -> None:
     buf = Path(sys.executable).with_name("buf")
     image = subprocess.check_output([buf, "build", "--exclude-imports", "--output", "-"], cwd=ROOT)
     protos = sorted(pb.FileDescriptorSet.FromString(image).file, key=lambda file: file.name)
@@ -162,7 +164,3 @@ def main(folder: Path) -> None:
         stale.unlink()
     for name, text in Reference([File(proto) for proto in protos]).pages():
         (folder / f"{name}.md").write_text(text, encoding="utf-8")
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

@@ -6,7 +6,7 @@ from tests.caffe.nets import inputs, layer
 from tests.hostile.limits import LIMITS
 from tests.hostile.searching import Target
 
-COUNT = LIMITS["Layers in a net"].numbers[0] // 4
+COUNT = LIMITS["Layers in a net"].value // 4
 X = inputs(x=(1, 2))
 
 

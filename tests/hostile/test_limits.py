@@ -1,6 +1,7 @@
-"""Just past each limit comes the error that the page gives, under a cap on CPU time and memory."""
+"""Just past each limit comes the error that it declares, under a cap on CPU time and memory."""
 
 import json
+import re
 import tempfile
 import zipfile
 from contextlib import ExitStack
@@ -20,6 +21,7 @@ from outboard.v1 import batch_pb2, tensor_pb2
 from outboard.wire import SHARED_MEMORY_FOLDER
 from outboard_workers.serving.front.settings import MAXIMA
 from outboard_workers.serving.shared_memory import Regions
+from scripts.reference import limits
 from tests.caffe.nets import inputs, layer
 from tests.hostile.capping import capped
 from tests.hostile.limits import LIMITS
@@ -28,23 +30,20 @@ from tests.hostile.samples import chain_of_nodes
 from tests.hostile.searching import Target
 from tests.support import ROOT, fails
 
-#: For each row: a worker, and a function of it and the row's numbers that goes past them.
+#: For each limit: a worker, and a function of it and the limit's value that goes past it.
 EXCESSES = []
 ELSEWHERE = {
-    "Uploads, and all else that a lease holds": "core/test_transfer.py",
-    "Resident set of a lease's process": "core/test_faults.py",
-    "Handles in a lease": "core/test_handles.py",
-    "Leases": "core/test_leases.py",
-    "Seconds that a call outlasts its caller": "core/test_faults.py",
-    "Calls running or waiting in a lease": "core/test_faults.py",
-    "Calls running or waiting in a worker": "faults/test_overload.py",
-    "Of those, calls with no lease": "faults/test_overload.py",
+    "Calls running or waiting in a lease": "core/front/test_crashes.py",
+    "Calls of one kind running or waiting": "faults/test_overload.py",
+    "Calls running or waiting with no lease": "faults/test_overload.py",
     "Reflection streams": "faults/test_overload.py",
-    "Replies kept for retries": "core/test_retries.py",
+    "Replies kept for retries, per lease": "core/front/test_retries.py",
+    "Replies over 1 KiB kept, per lease": "core/front/test_retries.py",
+    "Large replies kept, per worker": "core/front/test_retries.py",
 }
 #: Reaching these takes gigabytes, minutes, or hundreds of processes.
 UNTRIED = {
-    "An ONNX file that a worker writes",
+    "An ONNX file written",
     "Weights in one piece",
     "Seconds for the GPU accelerator to compile",
     "Published models",
@@ -61,7 +60,8 @@ def past(name, *workers):
     return register
 
 
-def bomb(expansion, free_bytes):
+def bomb(expansion):
+    free_bytes = LIMITS["What an archive may unpack to beyond that"].value
     archive = zipped({"zeros": bytes(2 * free_bytes)}, zipfile.ZIP_DEFLATED)
     assert len(archive) * expansion < free_bytes
     return archive
@@ -87,14 +87,14 @@ def many_elements(worker, most):
     worker.zeros([most + 1])
 
 
-@past("What an archive unpacks to", "pytorch", "tensorflow")
-def compressed_model(worker, *numbers):
-    worker.load(bomb(*numbers))
+@past("Times its size that an archive unpacks to", "pytorch", "tensorflow")
+def compressed_model(worker, expansion):
+    worker.load(bomb(expansion))
 
 
-@past("What an archive unpacks to", "tflite")
-def compressed_pieces(tflite, *numbers):
-    tflite.load_pieces(bomb(*numbers))
+@past("Times its size that an archive unpacks to", "tflite")
+def compressed_pieces(tflite, expansion):
+    tflite.load_pieces(bomb(expansion))
 
 
 @past("A rules or settings file", "tflite")
@@ -185,7 +185,7 @@ def long_stream(tensorflow, most):
     tensorflow.stream(capacity=most + 1)
 
 
-@past("An event's label", "tensorflow")
+@past("Characters in an event's label", "tensorflow")
 def long_label(tensorflow, most):
     tensorflow.stream().record("a" * (most + 1))
 
@@ -195,8 +195,8 @@ def many_results(tensorflow, most):
     tensorflow.op("Split", np.int32(0), np.zeros(1), num_split=most + 1)
 
 
-@past("What a flatbuffer's overlapping parts come to", "tflite")
-def overlapping_tables(tflite, *_):
+@past("Times its size that a flatbuffer's parts add up to", "tflite")
+def overlapping_tables(tflite, _):
     """In 800 kB, 100,000 subgraphs that each have 100,000 tensors."""
     builder = flatbuffers.Builder()
 
@@ -314,7 +314,7 @@ def net_threads(caffe, most):
     caffe.load(X.encode(), threads=most + 1)
 
 
-@past("A model's name", "tflite")
+@past("Characters in a model's name", "tflite")
 def long_name(tflite, most):
     tflite.load(packed(chain_of_nodes(1))).publish("a" * (most + 1))
 
@@ -325,7 +325,7 @@ def long_path(tflite, most):
     tflite.call(inference_pb2.RepositoryModelLoadRequest(model_name="long", parameters=files))
 
 
-@past("Outputs in a response", "caffe")
+@past("Outputs in a reply", "caffe")
 def large_response(caffe, most):
     caffe.load((X + layer("Tile", f"tiles: {most // 4 + 1}")).encode()).publish("large")
     try:
@@ -336,7 +336,7 @@ def large_response(caffe, most):
 
 for setting in MAXIMA:
 
-    @past(setting, "tflite")
+    @past(f"The setting `{setting}`", "tflite")
     def large_setting(tflite, most, setting=setting):
         tflite.load(packed(chain_of_nodes(1))).publish("large", **{setting: most + 1})
 
@@ -345,26 +345,39 @@ for setting in MAXIMA:
 def test_past_a_limit(workers, name, worker, excess):
     with Target(workers, worker) as target, target.capped() as leased:
         with fails(LIMITS[name].reason, r"at most|than|over|past|passes|too |from|of 1 to|already"):
-            excess(leased, *LIMITS[name].numbers)
+            excess(leased, LIMITS[name].value)
         assert leased.info().lease_pid
 
 
 def test_past_the_limits_of_regions():
-    count, name = LIMITS["Shared-memory regions"], LIMITS["A region's name"]
+    count, name = LIMITS["Shared-memory regions"], LIMITS["Characters in a region's name"]
     regions = Regions(True)
     with tempfile.NamedTemporaryFile(dir=SHARED_MEMORY_FOLDER) as memory, capped():
         memory.truncate(1)
         register = partial(regions.register, key=Path(memory.name).name, offset=0, size=1)
         with fails(name.reason, "needs a name"):
-            register("a" * (name.numbers[0] + 1))
-        for number in range(count.numbers[0]):
+            register("a" * (name.value + 1))
+        for number in range(count.value):
             register(str(number))
         with fails(count.reason, "unregister some"):
             register("one more")
 
 
-def test_every_error_on_the_page_is_accounted_for():
+def test_every_limit_with_an_error_is_accounted_for():
     for name, path in ELSEWHERE.items():
         assert LIMITS[name].reason in (ROOT / "tests" / path).read_text()
-    tried = {each.values[0] for each in EXCESSES} | {"Shared-memory regions", "A region's name"}
+    tried = {each.values[0] for each in EXCESSES}
+    tried |= {"Shared-memory regions", "Characters in a region's name"}
     assert {name for name, row in LIMITS.items() if row.reason} == {*tried, *ELSEWHERE, *UNTRIED}
+
+
+def test_every_public_maximum_is_declared_as_a_limit():
+    """Those that remain choose a faster way to the same result, or belong to another format."""
+    unmarked = {
+        name
+        for root in ("services", "clients/python")
+        for path in (ROOT / root).rglob("*.py")
+        for name in re.findall(r"^(MAX_\w+)\b(?!.*# Limit: )", path.read_text(), re.MULTILINE)
+    }
+    assert unmarked <= {"MAX_NODES", "MAX_BYTES", "MAX_FIELD_NUMBER"}
+    assert len(LIMITS) == len(list(limits())), "two limits have one description"

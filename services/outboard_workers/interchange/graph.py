@@ -22,7 +22,8 @@ from outboard.wire.tensors import Array
 from outboard_workers.core.common.inputs import listing
 from outboard_workers.interchange.values import attribute_value, spec_of
 
-MAX_FILE_BYTES = (2 << 30) - (16 << 20)  # Protobuf's limit, less room for the nodes.
+#: Protobuf's limit, less room for the nodes.
+MAX_FILE_BYTES = (2 << 30) - (16 << 20)  # Limit: An ONNX file written (LIMIT_EXCEEDED)
 #: Shape inference reads the values of arrays up to this size: shapes, axes, scales and pads.
 _SMALL_ELEMENTS = 256
 _NODES_TO_NAME = 3

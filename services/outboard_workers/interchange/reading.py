@@ -21,7 +21,7 @@ from outboard_workers.interchange.values import ExternalData, array_of, constant
 
 #: Older graphs are upgraded to this, so that a translation need not know their ops.
 OLDEST_OPSET = 17
-MAX_NODES = 100_000
+MAX_NODES = 100_000  # Limit: Nodes in an ONNX graph (LIMIT_EXCEEDED)
 _Part = TypeVar("_Part", onnx.NodeProto, onnx.ValueInfoProto)
 
 

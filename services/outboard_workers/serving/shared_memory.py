@@ -25,8 +25,8 @@ from outboard.wire.tensors import Bytes
 from outboard_workers.core.common import shared_memory
 from outboard_workers.serving.batch_message import Place
 
-MAX_REGIONS = 4096
-_MAX_NAME_LENGTH = 256
+MAX_REGIONS = 4096  # Limit: Shared-memory regions (LIMIT_EXCEEDED)
+_MAX_NAME_LENGTH = 256  # Limit: Characters in a region's name (INVALID_ARGUMENT)
 _BLOCK_BYTES = 512
 # What Outboard, the C library, PyTorch, OpenMP and the GPU's libraries make for themselves.
 _RESERVED = (UPLOAD_KEY_PREFIX, "sem.", "torch_", "__KMP_", "cuda.shm.", "nccl-")

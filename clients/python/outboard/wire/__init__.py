@@ -27,4 +27,4 @@ METADATA_TRAILER_PREFIX: Final = "outboard-error-"
 
 #: Tensor and file bytes that one call sends by value, each way. Under gRPC's default of 4 MiB.
 INLINE_BYTES: Final = 3 << 20
-MAX_MESSAGE_BYTES: Final = 128 << 20
+MAX_MESSAGE_BYTES: Final = 128 << 20  # Limit: One message (LIMIT_EXCEEDED)

@@ -15,8 +15,8 @@ Array: TypeAlias = NDArray[Any]
 Bytes: TypeAlias = bytes | memoryview
 DataTypeCode: TypeAlias = DataType.ValueType
 
-MAX_RANK: Final = 32
-MAX_ELEMENTS: Final = (1 << 58) - 1
+MAX_RANK: Final = 32  # Limit: Dimensions of a tensor (INVALID_ARGUMENT)
+MAX_ELEMENTS: Final = (1 << 58) - 1  # Limit: Elements of a tensor (INVALID_ARGUMENT)
 _LENGTH_BYTES: Final = 4
 _CODES: Final = {
     name.removeprefix("DATA_TYPE_").lower(): code for name, code in DataType.items() if code

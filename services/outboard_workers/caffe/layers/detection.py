@@ -20,7 +20,7 @@ from outboard_workers.caffe.layers.base import (
 )
 from outboard_workers.caffe.layers.onnx_builder import Graph, Size, Value, as_float, concat, smaller
 
-MAX_PRIOR_SETTINGS = 256
+MAX_PRIOR_SETTINGS = 256  # Limit: Sizes, ratios and variances of a PriorBox (INVALID_MODEL)
 _SAME_RATIO = 1e-6
 
 

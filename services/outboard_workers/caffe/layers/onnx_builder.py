@@ -19,7 +19,7 @@ from outboard.wire.tensors import Array
 OPSET = 17
 _IR_VERSION = 8
 #: Numbers that no file holds, which settings alone can ask for: priors, labels and the like.
-MAX_GENERATED = 1 << 24
+MAX_GENERATED = 1 << 24  # Limit: Numbers in priors and other constants (LIMIT_EXCEEDED)
 
 #: None is a size that is known only when the graph runs.
 Dims: TypeAlias = tuple[int | None, ...]

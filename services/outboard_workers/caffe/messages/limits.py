@@ -9,10 +9,10 @@ from outboard.errors import LimitExceededError
 from outboard.wire.sizes import format_size
 from outboard_workers.caffe.messages import wire_format
 
-MAX_TEXT_BYTES = 64 << 20
+MAX_TEXT_BYTES = 64 << 20  # Limit: A prototxt or JSON file (LIMIT_EXCEEDED)
 #: In a binary file, all the numbers of a blob are one field.
-MAX_FIELDS = 1_000_000
-MAX_LAYERS = 20_000
+MAX_FIELDS = 1_000_000  # Limit: Fields in a file (LIMIT_EXCEEDED)
+MAX_LAYERS = 20_000  # Limit: Layers in a net (LIMIT_EXCEEDED)
 
 _HARMLESS_BYTES = 256 << 10
 _ADVICE = "weights belong in a binary file"

@@ -21,7 +21,7 @@ _TOKEN = re.compile(
 )
 _NAME = re.compile(r"[A-Za-z_]\w*|\d{1,9}", re.ASCII)
 _CLOSERS = {"{": "}", "<": ">"}
-MAX_DEPTH = 64
+MAX_DEPTH = 64  # Limit: Nesting in a prototxt (INVALID_MODEL)
 
 
 class PrototxtSyntaxError(Exception):

@@ -15,7 +15,7 @@ from outboard_workers.caffe.model.nodes import Layer, Version
 from outboard_workers.caffe.model.phases import is_selected
 from outboard_workers.caffe.model.shape_inference import Shaper
 
-MAX_CONNECTIONS = 100_000
+MAX_CONNECTIONS = 100_000  # Limit: Bottoms and tops in a net (LIMIT_EXCEEDED)
 
 
 class Wiring:

@@ -16,7 +16,7 @@ from outboard_workers.caffe.messages.reflection import Suggest
 from outboard_workers.caffe.model.nodes import Layer, Param
 from outboard_workers.core.common.inputs import listing
 
-MAX_ELEMENTS = 2**31 - 1
+MAX_ELEMENTS = 2**31 - 1  # Limit: Elements of a blob (INVALID_MODEL)
 
 
 class Shaper:

@@ -9,7 +9,7 @@ from outboard_workers.caffe.messages.problems import Severity
 from outboard_workers.caffe.model.nodes import Layer, Param
 
 #: No file holds these numbers, so a few lines could otherwise ask for any amount of memory.
-MAX_FILLED = 1 << 27
+MAX_FILLED = 1 << 27  # Limit: Numbers from fillers, for layers that the weights lack (UNSUPPORTED)
 
 
 def load_weights(

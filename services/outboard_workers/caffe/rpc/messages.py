@@ -35,9 +35,9 @@ _FORMATS: dict[int, Format] = {
     pb.FORMAT_BINARY: "binary",
     pb.FORMAT_JSON: "json",
 }
-_MAX_VALUE_BYTES = 64 << 10
-_MAX_TEXT_BYTES = 256 << 10
-_MAX_UNKNOWN_FIELDS = 1000
+_MAX_VALUE_BYTES = 64 << 10  # Limit: A field whose value `ReadMessage` returns
+_MAX_TEXT_BYTES = 256 << 10  # Limit: A message whose text `ReadMessage` returns
+_MAX_UNKNOWN_FIELDS = 1000  # Limit: Unknown fields that `ReadMessage` lists
 
 
 @dataclass

@@ -36,7 +36,7 @@ from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import operation
 
-_MAX_THREADS = 256
+_MAX_THREADS = 256  # Limit: Threads of a net (INVALID_ARGUMENT)
 
 
 @operation

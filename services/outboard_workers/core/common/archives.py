@@ -8,8 +8,8 @@ from outboard.errors import LimitExceededError
 from outboard.wire.sizes import format_size
 
 #: Times its own size, beyond the first ``FREE_BYTES``. Weights hardly shrink.
-MAX_EXPANSION = 100
-FREE_BYTES = 64 << 20
+MAX_EXPANSION = 100  # Limit: Times its size that an archive unpacks to (LIMIT_EXCEEDED)
+FREE_BYTES = 64 << 20  # Limit: What an archive may unpack to beyond that
 
 
 def check_expansion(archive: Path, unpacked_bytes: int) -> None:

@@ -18,9 +18,9 @@ JSON_ERRORS = (
     SystemError,
     json_format.ParseError,
 )
-MAX_SETTINGS_BYTES = 1 << 20
+MAX_SETTINGS_BYTES = 1 << 20  # Limit: A rules or settings file (INVALID_ARGUMENT)
 #: ``tomllib`` needs memory for the square of a dotted key's length.
-MAX_DOTS_IN_A_LINE = 100
+MAX_DOTS_IN_A_LINE = 100  # Limit: Dots in a line of TOML (INVALID_ARGUMENT)
 
 
 def decode_text(content: bytes) -> str:

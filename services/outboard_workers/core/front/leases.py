@@ -28,7 +28,7 @@ from outboard_workers.core.front.reply_cache import Replies
 from outboard_workers.core.settings import MIN_TTL_SECONDS, Settings
 
 #: Each holds a thread, so a stuck lease must not be able to gather them all.
-MAX_CALLS_PER_LEASE = 32
+MAX_CALLS_PER_LEASE = 32  # Limit: Calls running or waiting in a lease (WORKER_BUSY)
 _REMEMBERED_ENDS = 10_000
 _MIN_HEARTBEAT_SECONDS = 0.5
 

@@ -12,7 +12,7 @@ from outboard_workers.core.front import status
 from outboard_workers.core.front.router import ConcurrencyLimit, Router
 
 #: Each holds a thread for as long as it is open.
-MAX_STREAMS = 32
+MAX_STREAMS = 32  # Limit: Reflection streams (WORKER_BUSY)
 # The two versions are the same on the wire.
 _SERVICES = ("grpc.reflection.v1.ServerReflection", reflection.SERVICE_NAME)
 

@@ -16,7 +16,7 @@ from outboard_workers.core.front.router import ConcurrencyLimit, Responder
 from outboard_workers.core.front.telemetry import header
 
 #: Part of the limit, so that a stuck pool leaves the rest to leases.
-MAX_POOLED_CALLS = 128
+MAX_POOLED_CALLS = 128  # Limit: Calls running or waiting with no lease (WORKER_BUSY)
 
 
 class Relay:

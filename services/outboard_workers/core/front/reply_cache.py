@@ -11,9 +11,9 @@ from outboard.errors import InvalidArgumentError, OutboardError, SequenceExpired
 from outboard.wire.methods import Method
 from outboard_workers.core.front.process import CallerLeftError, Waiters, pauses
 
-REMEMBERED_CALLS = 4096
-REMEMBERED_BYTES = 32 << 20
-REMEMBERED_BYTES_IN_ALL = 256 << 20
+REMEMBERED_CALLS = 4096  # Limit: Replies kept for retries, per lease (SEQUENCE_EXPIRED)
+REMEMBERED_BYTES = 32 << 20  # Limit: Replies over 1 KiB kept, per lease (SEQUENCE_EXPIRED)
+REMEMBERED_BYTES_IN_ALL = 256 << 20  # Limit: Large replies kept, per worker (SEQUENCE_EXPIRED)
 # Smaller replies last as long as their sequence numbers, whatever large ones come after.
 _LARGE_BYTES = 1 << 10
 

@@ -27,7 +27,7 @@ from outboard_workers.core.front.telemetry import Observers, header
 log = logging.getLogger(__name__)
 
 #: Calls of one kind that may be running or waiting. Each holds a thread.
-MAX_CONCURRENT_CALLS = 480
+MAX_CONCURRENT_CALLS = 480  # Limit: Calls of one kind running or waiting (WORKER_BUSY)
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.EDQUOT)
 
 Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"

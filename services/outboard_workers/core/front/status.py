@@ -10,8 +10,8 @@ from outboard.errors import OutboardError
 
 DOMAIN = "outboard"
 # Clients drop trailers past 8 KiB, and the message travels twice, once percent-encoded.
-_MAX_MESSAGE_BYTES = 1400
-_MAX_VALUE_BYTES = 200
+_MAX_MESSAGE_BYTES = 1400  # Limit: An error's message, past which it is truncated
+_MAX_VALUE_BYTES = 200  # Limit: A value of an error's metadata, past which it is truncated
 
 
 def abort(context: grpc.ServicerContext, error: OutboardError) -> NoReturn:

@@ -14,9 +14,9 @@ from outboard_workers.pytorch.base.private_api import FakeTensorMode
 from outboard_workers.pytorch.dispatch.location import LOCATION
 from outboard_workers.pytorch.dispatch.modes import Flops, Memory, NanFinder, Observer, Trace
 
-MAX_DEPTH = 32
+MAX_DEPTH = 32  # Limit: Dispatch modes on a stack (LIMIT_EXCEEDED)
 DEFAULT_TRACED_OPS = 10_000
-MAX_TRACED_OPS = 100_000
+MAX_TRACED_OPS = 100_000  # Limit: Operators in a trace (LIMIT_EXCEEDED)
 _OBSERVERS: dict[int, type[Flops | NanFinder | Memory]] = {
     pb.MODE_KIND_FLOPS: Flops,
     pb.MODE_KIND_NAN: NanFinder,

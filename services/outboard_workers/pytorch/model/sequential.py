@@ -15,7 +15,7 @@ from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.pytorch.base.arrays import spec_of
 from outboard_workers.pytorch.model.modules import Layers
 
-MAX_LAYERS = 1000
+MAX_LAYERS = 1000  # Limit: Layers in a built model (LIMIT_EXCEEDED)
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": nn.ReLU,
     "leaky_relu": nn.LeakyReLU,

@@ -16,7 +16,7 @@ from typing import TypeAlias
 Fingerprint: TypeAlias = tuple[tuple[str, int, int, int], ...]
 
 #: Links are followed, as Kubernetes mounts files through them, and so may form a loop.
-MAX_DEPTH = 8
+MAX_DEPTH = 8  # Limit: Depth of folders that are read in a model
 
 
 @dataclass(frozen=True)

@@ -25,9 +25,9 @@ from outboard_workers.serving.front.model import Model
 
 log = logging.getLogger(__name__)
 
-MAX_MODELS = 256
-_MAX_NAME_LENGTH = 128
-_MAX_PATH_BYTES = 255
+MAX_MODELS = 256  # Limit: Published models (LIMIT_EXCEEDED)
+_MAX_NAME_LENGTH = 128  # Limit: Characters in a model's name (INVALID_ARGUMENT)
+_MAX_PATH_BYTES = 255  # Limit: The path of a file sent with a load request (INVALID_ARGUMENT)
 _LOADS_AT_ONCE = 4
 
 

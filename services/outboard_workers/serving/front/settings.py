@@ -21,13 +21,13 @@ _DEFAULTS = ModelSettings(
     instances=1, max_wait_ms=2, max_queue=128, versions=2, load_timeout_seconds=600
 )
 MAXIMA = {
-    "instances": 64,
-    "max_batch_size": 65536,
-    "max_wait_ms": 60_000,
-    "max_queue": 480,
-    "versions": 64,
-    "threads": 256,
-    "load_timeout_seconds": 86_400,
+    "instances": 64,  # Limit: The setting `instances` (INVALID_ARGUMENT)
+    "max_batch_size": 65536,  # Limit: The setting `max_batch_size` (INVALID_ARGUMENT)
+    "max_wait_ms": 60_000,  # Limit: The setting `max_wait_ms` (INVALID_ARGUMENT)
+    "max_queue": 480,  # Limit: The setting `max_queue` (INVALID_ARGUMENT)
+    "versions": 64,  # Limit: The setting `versions` (INVALID_ARGUMENT)
+    "threads": 256,  # Limit: The setting `threads` (INVALID_ARGUMENT)
+    "load_timeout_seconds": 86_400,  # Limit: The setting `load_timeout_seconds` (INVALID_ARGUMENT)
 }
 
 

@@ -19,7 +19,7 @@ from outboard_workers.serving import batch_message, shared_memory
 from outboard_workers.serving.batch_message import Manifest, Part, Place, Placed, after
 
 # Room in a response for all but its elements.
-_MAX_OUTPUT_BYTES = wire.MAX_MESSAGE_BYTES - (1 << 20)
+_MAX_OUTPUT_BYTES = wire.MAX_MESSAGE_BYTES - (1 << 20)  # Limit: Outputs in a reply (LIMIT_EXCEEDED)
 _ROUTINES = 64
 
 

@@ -14,8 +14,8 @@ from outboard_workers.core.runtime import nvidia
 from outboard_workers.tensorflow.base import private_api
 
 HOST = "/device:CPU:0"
-MAX_LOGICAL_DEVICES = 64
-MAX_THREADS = 1024
+MAX_LOGICAL_DEVICES = 64  # Limit: Logical devices of one device (INVALID_ARGUMENT)
+MAX_THREADS = 1024  # Limit: Threads in a pool (INVALID_ARGUMENT)
 
 _MIB = 1 << 20
 _CPU_LIMIT = "TF_CPU_BFC_MEM_LIMIT_IN_MB"  # Read when the first tensor is allocated.

@@ -14,13 +14,13 @@ from outboard.errors import InvalidModelError, LimitExceededError
 from outboard_workers.core.common.archives import check_expansion
 from outboard_workers.core.runtime.operations import failing_as
 
-MAX_MEMBERS = 10_000
+MAX_MEMBERS = 10_000  # Limit: Entries in a model's archive (LIMIT_EXCEEDED)
 
 #: Raises if there is no room for this many bytes in all.
 MakeRoom: TypeAlias = Callable[[int], None]
 
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
-_MAX_TAR_HEADER_BYTES = 1 << 20
+_MAX_TAR_HEADER_BYTES = 1 << 20  # Limit: A tar entry's header (INVALID_MODEL)
 
 
 @dataclass(frozen=True)

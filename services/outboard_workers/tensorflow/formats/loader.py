@@ -20,7 +20,7 @@ from outboard_workers.tensorflow.formats import archive, frozen_graph, keras
 GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
 
 _MODEL_SUFFIXES = (".keras", ".pb", ".pbtxt", ".graphdef", ".zip", ".tar", ".gz", ".tgz", ".h5")
-_MAX_NESTING = 2
+_MAX_NESTING = 2  # Limit: Archives inside each other (INVALID_MODEL)
 _OTHER_FORMATS = {
     (0, b"\x89HDF"): "an HDF5 file; load it in Keras, and save it as .keras",
     (4, b"TFL3"): "a TFLite model; give it to the tflite worker",

@@ -24,7 +24,7 @@ Strings: TypeAlias = frozenset[bytes] | None
 
 _MAX_STRINGS = 1024
 _MAX_PATH_BYTES = 4096
-_MAX_CALLS = 10_000
+_MAX_CALLS = 10_000  # Limit: Ways that a graph passes paths to functions (INVALID_MODEL)
 _PASS_ON = frozenset({"Identity", "PlaceholderWithDefault", "Reshape", "Squeeze", "ExpandDims"})
 #: For ops whose functions get the op's own inputs, the first of those inputs.
 _FIRST_ARGUMENT = {

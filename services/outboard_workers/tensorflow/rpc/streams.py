@@ -12,7 +12,7 @@ from outboard_workers.tensorflow.base import devices, waiting
 from outboard_workers.tensorflow.streams import streams
 from outboard_workers.tensorflow.streams.streams import Event, Stream, completions
 
-MAX_LABEL_LENGTH = 256
+MAX_LABEL_LENGTH = 256  # Limit: Characters in an event's label (INVALID_ARGUMENT)
 _EVENTS_IN_A_RESPONSE = 256
 
 

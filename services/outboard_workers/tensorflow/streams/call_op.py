@@ -20,7 +20,7 @@ from outboard_workers.tensorflow.base.errors import op_failure
 from outboard_workers.tensorflow.base.tensors import Operand, operand
 from outboard_workers.tensorflow.graphdef import unsafe_ops
 
-MAX_RESULTS = 10_000
+MAX_RESULTS = 10_000  # Limit: Results of one op (INVALID_ARGUMENT)
 _UNCHECKED = ("LSTMBlockCell", "LSTMBlockCellGrad")
 _OPAQUE_TYPES = (tf.resource.as_datatype_enum, tf.variant.as_datatype_enum)
 

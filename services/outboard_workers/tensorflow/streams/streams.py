@@ -18,9 +18,9 @@ from outboard_workers.tensorflow.base import devices, waiting
 from outboard_workers.tensorflow.base.arrays import EagerTensor, size_of
 from outboard_workers.tensorflow.base.tensors import DeviceTensor, Operand
 
-MAX_STREAMS = 64
+MAX_STREAMS = 64  # Limit: Streams in a lease (LIMIT_EXCEEDED)
 DEFAULT_CAPACITY = 1024
-MAX_CAPACITY = 65_536
+MAX_CAPACITY = 65_536  # Limit: A stream's capacity (INVALID_ARGUMENT)
 REMEMBERED_EVENTS = 65_536
 
 Compute: TypeAlias = Callable[[Sequence[EagerTensor]], Sequence[EagerTensor]]

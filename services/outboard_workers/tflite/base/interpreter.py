@@ -17,7 +17,7 @@ else:
 
 NAME = "tflite-runtime" if IS_LEGACY else "ai-edge-litert"
 VERSION: str = __version__
-MAX_THREADS = 256
+MAX_THREADS = 256  # Limit: Threads of a model (INVALID_ARGUMENT)
 
 
 def make_interpreter(path: Path, options: InterpreterOptions, delegate: Any = None) -> Any:

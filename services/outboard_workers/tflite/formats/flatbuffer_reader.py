@@ -8,8 +8,8 @@ from outboard.errors import InvalidModelError
 
 #: Many offsets may point to one table or vector, so a small file can stand for a vast model. An
 #: honest one is read about once.
-MAX_EXPANSION = 8
-_SPARE_BYTES = 1 << 20
+MAX_EXPANSION = 8  # Limit: Times its size that a flatbuffer's parts add up to (INVALID_MODEL)
+_SPARE_BYTES = 1 << 20  # Limit: What those parts may add up to beyond that
 _TABLE_BYTES = 32
 _UINT = struct.Struct("<I").unpack_from
 _INT = struct.Struct("<i").unpack_from

@@ -14,7 +14,7 @@ from outboard_workers.tflite.partition.subsets import Limits, Mode, Subset, part
 
 _MODES = {pb.PartitionMode.Value(f"PARTITION_MODE_{mode.name}"): mode for mode in Mode}
 # Each costs a partitioning, and a bare graph may call every node something else.
-_MAX_SAVINGS = 250
+_MAX_SAVINGS = 250  # Limit: Ops whose savings an explanation lists, most common first
 
 
 class Planning:

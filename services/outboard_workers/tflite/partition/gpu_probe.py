@@ -12,7 +12,7 @@ from pathlib import Path
 
 from outboard.errors import DeviceNotFoundError, ExecutionError
 
-_COMPILE_SECONDS = 300
+_COMPILE_SECONDS = 300  # Limit: Seconds for the GPU accelerator to compile (EXECUTION_FAILED)
 _REPORT = re.compile(
     r"not supported by GPU delegate:\n(?P<lines>.*?)\n"
     r"(?P<gpu>\d+|No) operations will run on the GPU"

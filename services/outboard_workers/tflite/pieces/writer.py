@@ -16,7 +16,7 @@ from outboard_workers.tflite.pieces.cuts import Cut
 
 _NAMES_A_SUBGRAPH = re.compile(r"[sS]ubgraph(Index|Indices)?$")
 _BUFFER_ALIGNMENT = 16
-MAX_PIECE_BYTES = (1 << 31) - (16 << 20)
+MAX_PIECE_BYTES = (1 << 31) - (16 << 20)  # Limit: Weights in one piece (LIMIT_EXCEEDED)
 # The other entries describe the whole model's inputs, nodes or memory plan.
 _KEPT_METADATA = ("min_runtime_version",)
 # The schema's classes check nothing, and the runtime's loader leaves some numbers unchecked too.

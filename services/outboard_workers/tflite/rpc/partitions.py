@@ -23,7 +23,7 @@ if not interpreter.IS_LEGACY:
     from outboard_workers.tflite.pieces.writer import Writer
 
 
-MAX_PIECES = 2000
+MAX_PIECES = 2000  # Limit: Pieces of a model (LIMIT_EXCEEDED)
 _DEFAULT_RUNS = 10
 
 

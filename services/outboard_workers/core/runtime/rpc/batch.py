@@ -9,7 +9,7 @@ from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.operations import as_outboard_error, invoke, operation
 from outboard_workers.core.spec import FRONT_REQUESTS, WorkerSpec
 
-MAX_STEPS = 100_000
+MAX_STEPS = 100_000  # Limit: Steps in a batch (LIMIT_EXCEEDED)
 
 
 @operation
