@@ -36,11 +36,11 @@ soak: install
 	OUTBOARD_SOAK=1 OUTBOARD_SEED=$(SEED) $(PYTEST) --numprocesses 0 --capture no --timeout 1800 \
 		tests/faults tests/hostile tests/tensorflow/onnx/test_caffe_nets.py
 
-# Records what a release offers, unless that breaks what the last one did.
+# Records what the manual promises at a release, unless a break lacks its upgrade step.
 baseline: install
 	$(PYTEST) tests/promises/test_surface.py
 	$(BIN)/buf build --exclude-source-info --output $(RELEASED)/protos.binpb.gz
-	$(BIN)/python -m tests.promises.surface >$(RELEASED)/surface.txt
+	$(BIN)/python -m tests.promises.promised >$(RELEASED)/surface.txt
 
 # What some tests need beside Python packages, and skip without. It needs micromamba.
 test-tools: $(patsubst %,.tools/%/.installed,conda tflite-runtime caffe inference-clients generator)

@@ -1,6 +1,6 @@
-"""What Outboard offers by name, one line for each thing, and what would break a user of it.
+"""What Outboard offers by name: one line for each name, argument, flag, variable and chart value.
 
-``python -m tests.promises.surface`` prints it.
+A line has backticks around the words that a program writes in order to use it.
 """
 
 import importlib
@@ -10,6 +10,7 @@ import re
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from types import ModuleType
+from unittest import mock
 
 import click
 from google.protobuf.message import Message
@@ -19,29 +20,23 @@ from outboard._client.operation import operation
 from outboard_workers.__main__ import serve
 from tests.support import ROOT
 
-#: Lines with this mark are demands on the user. One that is new is a break, as a lost offer is.
-DEMAND = " is required"
+#: A new line that ends so is a break, just as a lost line of any other kind is.
+REQUIRED = " is required"
 #: A constructor that takes one of these is not for users.
 OURS_TO_MAKE = {"driver", "asynchronous"}
+PROTOCOLS = {"__enter__", "__aenter__", "__iter__", "__aiter__", "__len__", "__array__"}
 
 
 def offered():
-    parts = (_python(), _commands(), _variables(), _chart_values())
+    parts = (_python(), _java(), _node(), _go(), _commands(), _variables(), _chart_values())
     return sorted({line for part in parts for line in part})
-
-
-def breaks(released, current):
-    lost = [f"gone: {x}" for x in sorted({*released} - {*current}) if not x.endswith(DEMAND)]
-    owners = {line.partition(":")[0] for line in released}
-    demands = [x for x in sorted({*current} - {*released}) if x.endswith(DEMAND)]
-    return lost + [f"new: {x}" for x in demands if x.partition(":")[0] in owners]
 
 
 def _python(name="outboard"):
     module = importlib.import_module(name)
     own = (n for n, v in vars(module).items() if getattr(v, "__module__", "") == name)
     for member in getattr(module, "__all__", None) or filter(_is_public, own):
-        value, path = getattr(module, member), f"{name}.{member}"
+        value, path = getattr(module, member), f"{name}.`{member}`"
         yield path
         if isinstance(value, ModuleType):
             if not value.__name__.endswith("_pb2"):  # buf holds the messages.
@@ -49,7 +44,7 @@ def _python(name="outboard"):
         elif inspect.isclass(value):
             yield from _class(path, value)
         elif callable(value):
-            yield from _parameters(path, value)
+            yield from parameters(path, value)
 
 
 def _class(path, kind):
@@ -57,33 +52,26 @@ def _class(path, kind):
         return
     ours = [base for base in kind.__mro__ if base.__module__.startswith("outboard")]
     if issubclass(kind, Exception):
-        yield f"{path}: reason {kind.reason}, code {kind.code.name}"
-        yield from (f"{path}: is a {base.__name__}" for base in ours[1:])
+        yield f"{path}: reason `{kind.reason}`, code {kind.code.name}"
+        yield from (f"{path}: is a `{base.__name__}`" for base in ours[1:])
         if ours[1:]:
             return
     if not (issubclass(kind, Enum) or OURS_TO_MAKE & inspect.signature(kind).parameters.keys()):
         # A result is a dataclass too, and may gain fields.
-        made = _parameters(path, kind)
-        yield from (line for line in made if not (is_dataclass(kind) and line.endswith(DEMAND)))
+        made = parameters(path, kind)
+        yield from (line for line in made if not (is_dataclass(kind) and line.endswith(REQUIRED)))
     names = {each.name for each in fields(kind)} if is_dataclass(kind) else set()
     for base in ours:
         names.update(
             vars(base), re.findall(r"\bself\.(\w+)(?=(?:: [^=\n]+)? =|,.* = )", _source(base))
         )
+    path = path.replace("`", "")  # A program can use an object without naming its class.
     for name in filter(_is_public, names):
-        yield f"{path}.{name}"
+        yield f"{path}.`{name}`"
         value = inspect.getattr_static(kind, name, None)
         if isinstance(value, operation) or inspect.isfunction(value):
-            yield from _parameters(f"{path}.{name}", getattr(value, "steps", value))
-    for name in {
-        "__enter__",
-        "__aenter__",
-        "__iter__",
-        "__aiter__",
-        "__len__",
-        "__array__",
-    } & names:
-        yield f"{path}.{name}"
+            yield from parameters(f"{path}.`{name}`", getattr(value, "steps", value))
+    yield from (f"{path}.{name}" for name in names & PROTOCOLS)
 
 
 def _source(kind):
@@ -97,46 +85,104 @@ def _is_public(name):
     return not name.startswith("_")
 
 
-def _parameters(path, function):
+def parameters(path, function):
     given = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
     for position, each in enumerate(given):
         if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
             yield f"{path}: takes {'*' if each.kind == each.VAR_POSITIONAL else '**'}"
             continue
+        name = label = f"`{each.name}`"
         if each.kind != each.KEYWORD_ONLY:
-            yield f"{path}: argument {position + 1} is {each.name}"
+            label = f"argument {position + 1}"
+            yield from (f"{path}: takes {label}", f"{path}: {label} is {name}")
         if each.default is each.empty:
-            yield f"{path}: {each.name}{DEMAND}"
+            yield f"{path}: {label}{REQUIRED}"
         if each.kind != each.POSITIONAL_ONLY:
-            yield f"{path}: takes {each.name}"
+            yield f"{path}: takes {name}"
         if isinstance(each.default, bool | int | float | str):
-            yield f"{path}: {each.name} defaults to {each.default!r}"
+            yield f"{path}: {name} defaults to {each.default!r}"
 
 
-def _commands(path="outboard", command=outboard.cli.outboard):
-    yield f"$ {path}"
-    command = serve if path == "outboard serve" else command
+# The other libraries are read as text, so that these tests need none of their compilers.
+# Their formatters keep one declaration to a line, at a known indentation.
+
+
+def _declared(language, text, top_level, member):
+    """The names that match ``top_level``, and under each, those that match ``member``."""
+    owner = None
+    for line in text.splitlines():
+        if found := re.match(top_level, line):
+            yield f"{language} `{(owner := found[1])}`"
+        elif line.startswith("}"):
+            owner = None
+        elif owner and (found := re.match(member, line)):
+            yield f"{language} {owner}.`{found[found.lastindex]}`"
+
+
+def _java():
+    top_level = r"public [a-z ]*(?:class|record|enum|interface) (\w+)"
+    member = r"  public [^(=]*?(\w+)\(|  ([A-Z_]+)[,;(]"
+    for path in (ROOT / "clients/java/src/main").rglob("*.java"):
+        yield from _declared("java", path.read_text(), top_level, member)
+
+
+def _node():
+    source = ROOT / "clients/node/src"
+    exported = set(
+        re.findall(r"(\w+)(?=,| \})", (source / "index.ts").read_text().partition("*/")[2])
+    )
+    yield from (f"node `{name}`" for name in exported)
+    top_level = rf"export (?:abstract )?(?:class|interface) ({'|'.join(exported)})\b"
+    member = r"  (?:(?:async|get|readonly|static|override) )*(\w+)\??[(:<]"
+    for path in source.glob("*.ts"):
+        members = _declared("node", path.read_text(), top_level, member)
+        yield from (line for line in members if "." in line)
+
+
+def _go():
+    for path in (ROOT / "clients/go").glob("*.go"):
+        text = path.read_text()
+        yield from _declared("go", text, r"type ([A-Z]\w*) struct", r"\t([A-Z]\w*) ")
+        for owner, name in re.findall(
+            r"^func \(\w+ \*?([A-Z]\w*)\) ([A-Z]\w*)", text, re.MULTILINE
+        ):
+            yield f"go {owner}.`{name}`"
+        declared = r"^(?:(?:func|type|var|const) |\t(?=\w+ +(?:\w+ +)?= ))([A-Z]\w*)"
+        yield from (f"go `{name}`" for name in re.findall(declared, text, re.MULTILINE))
+
+
+def _commands(path="$ `outboard`", command=outboard.cli.outboard):
+    yield path
     arguments = [each for each in command.params if isinstance(each, click.Argument)]
     for each in command.params:
         if getattr(each, "hidden", False):
             continue
-        names = [f"argument {arguments.index(each) + 1}"] if each in arguments else each.opts
-        for name in names:
-            yield f"$ {path}: takes {name}"
-        yield from (f"$ {path}: {names[-1]} takes {c}" for c in getattr(each.type, "choices", ()))
+        names = [f"`{flag}`" for flag in each.opts]
+        if each in arguments:
+            names = [f"argument {arguments.index(each) + 1}"]
+        yield from (f"{path}: takes {name}" for name in names)
+        for choice in getattr(each.type, "choices", ()):
+            yield f"{path}: {names[-1]} takes `{choice}`"
         if each.required:
-            yield f"$ {path}: {names[-1]}{DEMAND}"
+            yield f"{path}: {names[-1]}{REQUIRED}"
         if each.envvar:
-            yield f"variable {each.envvar}"
+            yield f"{path}: {names[-1]} is also {each.envvar}"
     for name, inner in getattr(command, "commands", {}).items():
-        yield from _commands(f"{path} {name}", inner)
+        inner_path = f"{path.replace('`', '')} `{name}`"
+        yield from _commands(inner_path, serve if name == "serve" else inner)
 
 
 def _variables():
     sources = [*(ROOT / "clients/python").rglob("*.py"), *ROOT.glob("docker-compose*.yml")]
     for path in sources:
-        found = re.findall(r"""(?:getenv\("|\$\{)(OUTBOARD_\w+)""", path.read_text())
-        yield from (f"variable {name}" for name in found)
+        found = re.findall(r"""(?:"|\$\{)(OUTBOARD_[A-Z_]*[A-Z])\b""", path.read_text())
+        yield from (f"variable `{name}`" for name in found)
+    # The client builds some names as it runs. Connecting reads them, and makes no call.
+    environment = {"OUTBOARD_PYTORCH": "127.0.0.1:1"}
+    with mock.patch("os.environ", mock.MagicMock(wraps=environment)) as watched:
+        outboard.connect().close()
+    read = {call.args[0] for call in watched.get.call_args_list}
+    yield from (f"variable `{name}`" for name in read if name.startswith("OUTBOARD_"))
 
 
 def _chart_values():
@@ -146,12 +192,8 @@ def _chart_values():
         if reference := node.get("$ref"):
             node = schema["definitions"][reference.rpartition("/")[2]]
         for name, inner in node.get("properties", {}).items():
-            yield f"chart {path}{name}"
+            yield f"chart {path}`{name}`"
             if path != "workers.":  # Each takes what "defaults" does.
                 yield from walk(f"{path}{name}.", inner)
 
     return walk("", schema)
-
-
-if __name__ == "__main__":
-    print(*offered(), sep="\n")
