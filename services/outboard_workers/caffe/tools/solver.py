@@ -20,7 +20,7 @@ from outboard_workers.caffe.messages.problems import refuse_errors
 from outboard_workers.caffe.messages.reflection import mend_strings
 from outboard_workers.caffe.messages.upgrade import upgrade_solver
 from outboard_workers.caffe.model.loader import Source, take_blobs
-from outboard_workers.caffe.onnx.loaded_net import build
+from outboard_workers.caffe.model.net import build
 from outboard_workers.core.common.inputs import listing
 
 _WHAT = "the solver"
