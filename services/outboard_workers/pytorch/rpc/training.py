@@ -13,9 +13,11 @@ from outboard_workers.pytorch.base.tensors import TorchTensor, gradient_for
 from outboard_workers.pytorch.dispatch.mode_stack import STACK
 from outboard_workers.pytorch.model.model import Model
 from outboard_workers.pytorch.training import checkpoint, optimizer_options
-from outboard_workers.pytorch.training import step as training
+from outboard_workers.pytorch.training.datasets import Batch, DataSet
+from outboard_workers.pytorch.training.fit import evaluate, fit
 from outboard_workers.pytorch.training.losses import Objective
 from outboard_workers.pytorch.training.optimizer import Optimizer
+from outboard_workers.pytorch.training.step import dry_step, train_step
 
 REMEMBERED_BATCHES = 64
 REMEMBERED_STREAMS = 64
@@ -85,21 +87,21 @@ def set_lr(request: pb.SetLearningRateRequest, context: Context) -> pb.SetLearni
 
 
 @operation
-def train_step(request: pb.TrainStepRequest, context: Context) -> pb.TrainStepResponse:
+def train_batch(request: pb.TrainStepRequest, context: Context) -> pb.TrainStepResponse:
     optimizer = context.handles.get(request.optimizer, Optimizer)
     model = optimizer.model
     target = (
         model.take(request.target, context, "the target") if request.HasField("target") else None
     )
-    batch = training.Batch(model.bind(request.inputs, context), target)
-    step = training.dry_step if STACK.fake else training.train_step
+    batch = Batch(model.bind(request.inputs, context), target)
+    step = dry_step if STACK.fake else train_step
     return step(optimizer, batch, Objective(request.loss, context, model.device))
 
 
 @operation
 def train_stream(request: pb.TrainStreamRequest, context: Context) -> pb.TrainStreamResponse:
     if not request.stream_id:
-        return pb.TrainStreamResponse(step=train_step(request.step, context))
+        return pb.TrainStreamResponse(step=train_batch(request.step, context))
     streams = context.handles.get(request.step.optimizer, Optimizer).streams
     # Taken out and put back, so that the first is the one that has been idle longest.
     replies = streams[request.stream_id] = streams.pop(request.stream_id, {})
@@ -110,28 +112,28 @@ def train_stream(request: pb.TrainStreamRequest, context: Context) -> pb.TrainSt
             raise SequenceExpiredError(
                 f"batch {request.index} was not applied, because the stream's next is {expected}"
             )
-        replies[request.index] = train_step(request.step, context)
+        replies[request.index] = train_batch(request.step, context)
         replies.pop(request.index - REMEMBERED_BATCHES, None)
     return pb.TrainStreamResponse(step=replies[request.index])
 
 
 @progress_operation
-def fit(request: pb.FitRequest, context: Context) -> Iterator[pb.FitResponse]:
+def fit_model(request: pb.FitRequest, context: Context) -> Iterator[pb.FitResponse]:
     STACK.refuse_dry_run()
-    return training.fit(context.handles.get(request.optimizer, Optimizer), request, context)
+    return fit(context.handles.get(request.optimizer, Optimizer), request, context)
 
 
 @operation
-def evaluate(request: pb.EvaluateRequest, context: Context) -> pb.EvaluateResponse:
+def evaluate_model(request: pb.EvaluateRequest, context: Context) -> pb.EvaluateResponse:
     STACK.refuse_dry_run()
     model = context.handles.get(request.model, Model)
-    data = training.DataSet(model, request.data, request.batch_size, context)
+    data = DataSet(model, request.data, request.batch_size, context)
     objective = Objective(request.loss, context, model.device)
-    return pb.EvaluateResponse(metrics=training.evaluate(model, data, objective, context))
+    return pb.EvaluateResponse(metrics=evaluate(model, data, objective, context))
 
 
 @operation
-def step(request: pb.StepRequest, context: Context) -> pb.StepResponse:
+def update(request: pb.StepRequest, context: Context) -> pb.StepResponse:
     STACK.refuse_dry_run()
     optimizer = context.handles.get(request.optimizer, Optimizer)
     earlier = {parameter: parameter.grad for parameter in optimizer.parameters.values()}

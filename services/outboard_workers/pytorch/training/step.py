@@ -1,34 +1,19 @@
-"""One training step, which is applied whole or not at all, and passes over a data set."""
+"""One training step, which is applied whole or not at all."""
 
 import copy
 import math
-import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import torch
 
 from outboard.errors import ExecutionError, InvalidArgumentError, NotFiniteError
 from outboard.pytorch.v1 import training_pb2 as pb
-from outboard_workers.core.common.inputs import check_shape, match_inputs
-from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.pytorch.base.tensors import operand
 from outboard_workers.pytorch.dispatch.mode_stack import STACK
 from outboard_workers.pytorch.model.model import Model
+from outboard_workers.pytorch.training.datasets import Batch
 from outboard_workers.pytorch.training.losses import Objective
 from outboard_workers.pytorch.training.optimizer import Optimizer
-
-_PROGRESS_SECONDS = 0.2
-
-
-@dataclass(frozen=True, slots=True)
-class Batch:
-    inputs: Sequence[torch.Tensor]
-    target: torch.Tensor | None
-
-    def __len__(self) -> int:
-        return len(self.inputs[0])
 
 
 def train_step(optimizer: Optimizer, batch: Batch, objective: Objective) -> pb.TrainStepResponse:
@@ -129,115 +114,3 @@ def _search(optimizer: Optimizer, differentiate: Callable[[], torch.Tensor]) -> 
         optimizer.native.state.update(state)
         raise
     return losses[0]
-
-
-class DataSet:
-    def __init__(
-        self, model: Model, message: pb.DataSet, batch_size: int, context: Context
-    ) -> None:
-        self._model = model
-        self._inputs = [
-            operand(tensor, context, f"input {spec.name!r}", spec.dtype).detach()
-            for spec, tensor in zip(
-                model.inputs, match_inputs(model.inputs, message.inputs), strict=True
-            )
-        ]
-        has_target = message.HasField("target")
-        self._target = (
-            operand(message.target, context, "the target").detach() if has_target else None
-        )
-        columns = [*self._inputs, *([] if self._target is None else [self._target])]
-        lengths = [len(column) if column.ndim else 0 for column in columns]
-        if not self._inputs or len(set(lengths)) > 1 or not lengths[0]:
-            raise InvalidArgumentError(
-                f"a data set's tensors need one number of examples, above 0, and have {lengths}"
-            )
-        self.examples = lengths[0]
-        self.batch_size = min(batch_size or self.examples, self.examples)
-
-    def batches(self, count: int, shuffle: bool = False) -> Iterator[Batch]:
-        """The first ``count`` examples, of a new order if ``shuffle``."""
-        for size in {self.batch_size, count % self.batch_size} - {0}:
-            for spec, column in zip(self._model.inputs, self._inputs, strict=True):
-                check_shape(spec, (size, *column.shape[1:]))
-        order = torch.randperm(self.examples) if shuffle else None
-
-        def rows(column: torch.Tensor, start: int) -> torch.Tensor:
-            span = slice(start, min(start + self.batch_size, count))
-            # A copy either way, because the model may write to its input.
-            picked = (
-                column[span].clone()
-                if order is None
-                else column.index_select(0, order[span].to(column.device))
-            )
-            return picked.to(self._model.device)
-
-        for start in range(0, count, self.batch_size):
-            target = None if self._target is None else rows(self._target, start)
-            yield Batch([rows(column, start) for column in self._inputs], target)
-
-
-class _Average:
-    def __init__(self, objective: Objective) -> None:
-        self._sums = objective.sums
-        self._total = 0.0
-        self._examples = 0
-
-    def add(self, loss: float, examples: int) -> None:
-        self._total += loss if self._sums else loss * examples
-        self._examples += examples
-
-    @property
-    def loss(self) -> float:
-        return self._total if self._sums else self._total / self._examples
-
-
-def evaluate(model: Model, data: DataSet, objective: Objective, context: Context) -> pb.Metrics:
-    average, correct, counted = _Average(objective), 0, 0
-    with (
-        failing_as(ExecutionError, "the evaluation failed"),
-        model.transaction(learning=False, commit=False),
-        model.autocast(),
-        torch.no_grad(),
-    ):
-        for batch in data.batches(data.examples):
-            context.check_cancelled()
-            outputs = model(batch.inputs, learning=False)
-            average.add(objective.of_outputs(outputs, batch.target).item(), len(batch))
-            hits, tries = objective.hits(outputs, batch.target)
-            correct, counted = correct + hits, counted + tries
-    accuracy = correct / counted if counted else None
-    return pb.Metrics(loss=average.loss, accuracy=accuracy, examples=data.examples)
-
-
-def fit(optimizer: Optimizer, request: pb.FitRequest, context: Context) -> Iterator[pb.FitResponse]:
-    model = optimizer.model
-    objective = Objective(request.loss, context, model.device)
-    data, validation = DataSet(model, request.data, request.batch_size, context), None
-    if request.HasField("validation"):
-        validation = DataSet(model, request.validation, request.batch_size, context)
-        next(validation.batches(validation.examples))  # A mistake in it should not cost an epoch.
-    count = data.examples - (data.examples % data.batch_size if request.drop_last else 0)
-    batches = math.ceil(count / data.batch_size)
-    report_at = time.monotonic() + _PROGRESS_SECONDS
-    for epoch in range(request.epochs):
-        average = _Average(objective)
-        for done, batch in enumerate(data.batches(count, request.shuffle), 1):
-            context.check_cancelled()
-            rate = optimizer.group(0)["lr"]
-            average.add(train_step(optimizer, batch, objective).loss, len(batch))
-            if done < batches and time.monotonic() < report_at:
-                continue
-            progress = pb.FitResponse(
-                epoch=epoch, batches_done=done, batches=batches, loss=average.loss, lr=rate
-            )
-            if done == batches:
-                optimizer.epochs += 1
-                if validation:
-                    progress.validation.CopyFrom(evaluate(model, validation, objective, context))
-                if optimizer.schedule and optimizer.schedule.per_epoch:
-                    optimizer.schedule.step(
-                        progress.validation.loss if validation else average.loss
-                    )
-            yield progress
-            report_at = time.monotonic() + _PROGRESS_SECONDS
