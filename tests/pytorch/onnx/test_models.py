@@ -171,6 +171,10 @@ def test_dispatch_modes_see_nodes_by_name_and_dry_runs_compute_shapes(ob):
 def test_outputs_and_logits_cut_the_graph(ob):
     whole = ob.pytorch.load(classifier())
     assert whole.probabilities == ("y",)
+    optimizer = ob.pytorch.optimizer(whole, SGD())
+    for train in (optimizer.fit, optimizer.train_step):
+        with fails("INVALID_ARGUMENT", "ends in a Softmax"):
+            train(X, Y, loss="cross_entropy")
     logits = ob.pytorch.load(classifier(), logits=True)
     assert (logits.probabilities, logits.outputs[0].shape) == ((), (-1, 7))
     assert_close(whole.run(X).values(), [torch.tensor(logits.run(X)["scores"]).softmax(1)])

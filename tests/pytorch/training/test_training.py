@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import outboard
-from outboard.pytorch import LBFGS, SGD, Adam, Loss, layers, schedulers
+from outboard.pytorch import LBFGS, SGD, Adam, Loss, NamedArrays, layers, schedulers
 from tests.faults.relay import Relay
 from tests.pytorch.conftest import assert_same_weights, exported, images, seed_both, step_in_process
 from tests.support import cli, fails, lacking
@@ -176,6 +176,25 @@ def test_epochs_equal_the_loop_in_process(ob, bundle, twin):
         remote.fit(x, y, on_progress=lambda _: remote.get_lr(), **CE)
 
 
+def test_the_worker_assigns_named_arrays_and_chooses_the_loss(ob, bundle, twin):
+    model, remote, direct = pair(ob, bundle, twin)
+    x, y = images()
+    remote.fit(NamedArrays({"labels": y.int(), "pictures": x.double()}), loss="auto", shuffle=False)
+    step_in_process(twin, direct, x, y)
+    assert_same_weights(model, twin)
+    scores = NamedArrays({"input": x, "y": y, "scores": torch.randn(8, 3)}, target="scores")
+    choices = model.evaluate(scores, loss="auto").choices
+    assert (choices.loss, choices.inputs, choices.target) == ("mse", ["input"], "scores")
+
+
+@pytest.mark.parametrize(("hidden", "batches"), [([], 3), ([layers.BatchNorm()], 2)])
+def test_a_last_batch_of_one_is_skipped_only_if_the_model_cannot_take_it(ob, hidden, batches):
+    model = ob.pytorch.build(3, [*hidden, layers.Linear(out_features=3)])
+    x = torch.randn(9, 3)
+    (epoch,) = ob.pytorch.optimizer(model, SGD()).fit(x, x, loss="mse", batch_size=4)
+    assert epoch.batches == batches
+
+
 def test_cancelling_epochs_stops_them_and_keeps_the_lease(workers, bundle):
     async def main():
         async with outboard.aio.connect(pytorch=workers.addresses["pytorch"]) as ob:
@@ -317,7 +336,7 @@ def test_export_and_train_from_the_command_line(cli_workers, tmp_path):
     assert [each["epoch"] for each in resumed["epochs"]] == [4, 5, 6]
     assert resumed["evaluation"] == whole["evaluation"]
     assert "1.running_var" in safetensors.torch.load_file(tmp_path / "out")
-    assert "no 'z'" in train("--target", "z", status=1).stderr
+    assert "no array 'z'" in train("--target", "z", status=1).stderr
 
 
 @pytest.mark.large

@@ -14,8 +14,13 @@ from outboard.v1.tensor_pb2 import DATA_TYPE_BFLOAT16, DATA_TYPE_STRING, TensorS
 from outboard.wire import tensors
 from outboard.wire.tensors import Array, Bytes, DataTypeCode
 
+
+class Convertible(np.ndarray[Any, Any]):
+    """A view of an array that the worker may convert to the type that it needs."""
+
+
 #: Python's own values have no dtype, so the worker gives them the one that it needs.
-UNTYPED = (list, tuple, range, bool, int, float, complex)
+UNTYPED = (list, tuple, range, bool, int, float, complex, Convertible)
 
 
 @dataclass(frozen=True)

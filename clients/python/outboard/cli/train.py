@@ -9,18 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import click
-import numpy as np
 
 from outboard import pytorch
+from outboard._client.arrays import Convertible
 from outboard.cli import data, display
 from outboard.cli.connecting import client_for
 from outboard.cli.paths import EXISTING_FILE, NEW_FILE
 from outboard.errors import InvalidArgumentError, UnsupportedError
 from outboard.pytorch._options import OPTIMIZERS
 from outboard.pytorch.v1.training_pb2 import FitResponse, Metrics, Recipe
-from outboard.wire.tensors import Array, dtype_named, numpy_dtype
 
-_TARGET_NAMES = ("y", "target", "targets", "labels", "label", "arr_1")
 _OWN_LOSS = "own"
 
 
@@ -38,6 +36,7 @@ def _setting(text: str) -> tuple[str, Any]:
 @click.option("--target", help="The array of targets. Default: y, target or labels.")
 @click.option(
     "--loss",
+    default="auto",
     help=f"Default: cross_entropy for integer targets, mse for others, and '{_OWN_LOSS}' for none.",
 )
 @click.option(
@@ -109,48 +108,41 @@ def train(model_file: Path, data_file: Path, **given: Any) -> None:
         )
         if model.verification and model.verification.not_verified and not given["no_verify"]:
             display.warn(f"the model was not verified: {model.verification.not_verified}")
-        upload = partial(_upload, worker, model, given["target"])
-        inputs, target = examples = upload(data_file)
-        validation = upload(given["validation"]) if given["validation"] else None
-        loss = _loss_for(given["loss"], target)
-        if (
-            loss == "cross_entropy"
-            and model.outputs
-            and model.outputs[0].name in model.probabilities
-        ):
-            raise InvalidArgumentError(
-                "the model ends in a Softmax, and cross_entropy would apply another; pass --logits"
-            )
+        examples = _upload(worker, data_file, given["target"])
+        validation = given["validation"] and _upload(worker, given["validation"], given["target"])
+        loss = None if given["loss"] == _OWN_LOSS else given["loss"]
         if any(map(_is_onnx, saved)) and "eval" not in model.modes:
             raise UnsupportedError("the model has only train mode, so it cannot be saved as ONNX")
         optimizer = worker.optimizer(model, options, recipe=recipe, only=given["only"])
         if checkpoint and checkpoint.exists():
             optimizer.load_checkpoint(checkpoint)
-        count = next(iter(inputs.values())).shape[0]
         history: list[dict[str, Any]] = []
         for epoch in range(optimizer.state().epochs + 1, given["epochs"] + 1):
             (result,) = optimizer.fit(
-                inputs,
-                target,
+                examples,
                 loss=loss,
                 batch_size=batch_size,
-                drop_last=count > batch_size and count % batch_size == 1,  # For BatchNorm's sake.
-                validation=validation,
+                validation=(validation, None) if validation else None,
                 on_progress=partial(_show_progress, show, epoch, given["epochs"]),
             )
             measured = _metrics(result.validation) if validation else None
             history.append({"epoch": epoch, "loss": result.loss, "validation": measured})
             if checkpoint:
                 optimizer.save_checkpoint(checkpoint)
+        show(description="Evaluating", total=None)
+        evaluated = validation or examples
+        metrics = model.evaluate(evaluated, loss=loss, batch_size=batch_size)
         for path in sorted(saved, key=_is_onnx):  # The weights first, since an export can fail.
             if _is_onnx(path):
                 show(description="Exporting", total=None)
-                sample = {name: _first_rows(rows, batch_size) for name, rows in inputs.items()}
+                sample = {
+                    spec.name: _first_rows(evaluated.arrays[name], batch_size)
+                    for spec, name in zip(model.inputs, metrics.choices.inputs, strict=True)
+                }
                 model.to_onnx(path, samples=[sample], verify=not given["no_verify"])
             else:
                 model.save_weights(path)
-        show(description="Evaluating", total=None)
-        final = _metrics(model.evaluate(*validation or examples, loss=loss, batch_size=batch_size))
+    final = _metrics(metrics)
     if given["as_json"]:
         display.print_json({"epochs": history, "evaluation": final})
         return
@@ -186,45 +178,13 @@ def _is_onnx(path: Path) -> bool:
 
 def _first_rows(rows: Any, count: int) -> Any:
     shape = (min(count, rows.shape[0]), *rows.shape[1:])
-    return rows.view(0, math.prod(shape), shape)
+    return rows.view(0, math.prod(shape), shape).numpy().view(Convertible)
 
 
-def _upload(
-    worker: pytorch.PyTorch, model: pytorch.Model, target_name: str | None, path: Path
-) -> tuple[dict[str, Any], Any]:
+def _upload(worker: pytorch.PyTorch, path: Path, target: str | None) -> pytorch.NamedArrays:
     arrays = data.read_data(str(path))
-    if not isinstance(arrays, dict):
-        arrays = {"x": arrays}
-    arrays = {name: np.asarray(array) for name, array in arrays.items()}
-    names = [spec.name for spec in model.inputs]
-    found = (
-        [target_name]
-        if target_name
-        else [n for n in _TARGET_NAMES if n in arrays and n not in names]
-    )
-    if found and found[0] not in arrays:
-        raise InvalidArgumentError(f"{path} holds {list(arrays)}, and no {found[0]!r}")
-    target = worker.tensor(arrays.pop(found[0])) if found else None
-    if len(arrays) == len(names) == 1:
-        arrays = dict(zip(names, arrays.values(), strict=True))
-    if not set(names) <= arrays.keys() or not all(arrays[name].ndim for name in names):
-        raise InvalidArgumentError(
-            f"{path} holds {list(arrays)}, and needs rows of {names} and a target; see --target"
-        )
-    return {s.name: worker.tensor(_as_type(arrays[s.name], s.dtype)) for s in model.inputs}, target
-
-
-def _as_type(array: Array, dtype: str) -> Array:
-    """NumPy's habit is float64, and a model's is not."""
-    wanted = np.dtype(np.float32) if dtype == "unknown" else numpy_dtype(dtype_named(dtype))
-    widens = array.dtype.kind == wanted.kind == "i" and np.can_cast(array.dtype, wanted)
-    return array.astype(wanted) if widens or array.dtype.kind == wanted.kind == "f" else array
-
-
-def _loss_for(chosen: str | None, target: Any) -> str | None:
-    if chosen or target is None:
-        return None if chosen == _OWN_LOSS else chosen
-    return "cross_entropy" if "int" in target.dtype else "mse"
+    named = arrays if isinstance(arrays, dict) else {"x": arrays}
+    return pytorch.NamedArrays({name: worker.tensor(each) for name, each in named.items()}, target)
 
 
 def _show_progress(show: Callable[..., None], epoch: int, epochs: int, now: FitResponse) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from outboard._client.files import FilePath
 from outboard.errors import WorkerNotInstalledError
 from outboard.pytorch import schedulers
-from outboard.pytorch._messages import Group, Loss
+from outboard.pytorch._messages import Group, Loss, NamedArrays
 from outboard.pytorch._model import Model
 from outboard.pytorch._modes import Mode, StashGuard
 from outboard.pytorch._optimizer import Optimizer
@@ -47,6 +47,7 @@ __all__ = [
     "Model",
     "Muon",
     "NAdam",
+    "NamedArrays",
     "Optimizer",
     "OptimizerOptions",
     "PyTorch",

@@ -1,6 +1,6 @@
 """Friendly arguments, put into the messages that carry them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeVar
 
@@ -43,6 +43,15 @@ class Group:
     options: OptimizerOptions
 
 
+@dataclass(frozen=True)
+class NamedArrays:
+    """In place of ``inputs`` and ``target``: arrays, as in a .npz, for the worker to assign."""
+
+    arrays: Mapping[str, Any]
+    #: The name of the target, if it is not a usual one such as "y" or "labels".
+    target: str | None = None
+
+
 def loss_message(loss: str | Loss | None, operands: Operands) -> autograd_pb2.Loss:
     if not isinstance(loss, Loss):
         return autograd_pb2.Loss(name=loss or "")
@@ -53,7 +62,13 @@ def loss_message(loss: str | Loss | None, operands: Operands) -> autograd_pb2.Lo
 
 
 def data_set(inputs: Any, target: Any, operands: Operands) -> training_pb2.DataSet:
-    return training_pb2.DataSet(inputs=operands.inputs(inputs), target=operands.optional(target))
+    data = training_pb2.DataSet(target=operands.optional(target))
+    if isinstance(inputs, NamedArrays):
+        data.arrays.extend(operands.inputs(inputs.arrays))
+        data.target_name = inputs.target or ""
+    else:
+        data.inputs.extend(operands.inputs(inputs))
+    return data
 
 
 def one_of(wrapper: type[MessageT], choice: Message) -> MessageT:

@@ -176,9 +176,7 @@ class Optimizer(Resource[M]):
             yield pb.LoadCheckpointRequest(optimizer=self._handle, file=operands.file(file))
 
     def _group(self, number: int) -> Steps[pb.GroupState]:
-        reply: pb.GetOptimizerStateResponse = yield pb.GetOptimizerStateRequest(
-            optimizer=self._handle
-        )
+        reply = yield from Optimizer.state.steps(self)
         if number not in range(len(reply.groups)):
             raise InvalidArgumentError(f"there is no group {number} among {len(reply.groups)}")
         return reply.groups[number]

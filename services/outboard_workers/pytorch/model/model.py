@@ -40,7 +40,8 @@ class Model(LeaseObject):
         self.eval_graph = graphs.get(False)
         self._main = graphs.get(False) or graphs[True]
         self.module = self._main.module
-        self.inputs = self._main.inputs
+        self.inputs, self.outputs = self._main.inputs, self._main.outputs
+        self.probabilities = self._main.probabilities
         self.parameters: dict[str, torch.Tensor] = dict(self.module.named_parameters())
         self._buffers = dict(self.module.named_buffers())
         self._statistics = {name: self._buffers[name] for name in self._main.statistics()}

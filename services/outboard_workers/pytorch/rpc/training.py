@@ -14,7 +14,7 @@ from outboard_workers.pytorch.dispatch.mode_stack import STACK
 from outboard_workers.pytorch.model.model import Model
 from outboard_workers.pytorch.training import checkpoint, optimizer_options
 from outboard_workers.pytorch.training.datasets import Batch, DataSet
-from outboard_workers.pytorch.training.fit import evaluate, fit
+from outboard_workers.pytorch.training.fit import evaluate, fit, objective_for
 from outboard_workers.pytorch.training.losses import Objective
 from outboard_workers.pytorch.training.optimizer import Optimizer
 from outboard_workers.pytorch.training.step import dry_step, train_step
@@ -95,7 +95,9 @@ def train_batch(request: pb.TrainStepRequest, context: Context) -> pb.TrainStepR
     )
     batch = Batch(model.bind(request.inputs, context), target)
     step = dry_step if STACK.fake else train_step
-    return step(optimizer, batch, Objective(request.loss, context, model.device))
+    objective = Objective(request.loss, context, model.device)
+    objective.refuse_second_softmax(model)
+    return step(optimizer, batch, objective)
 
 
 @operation
@@ -128,7 +130,7 @@ def evaluate_model(request: pb.EvaluateRequest, context: Context) -> pb.Evaluate
     STACK.refuse_dry_run()
     model = context.handles.get(request.model, Model)
     data = DataSet(model, request.data, request.batch_size, context)
-    objective = Objective(request.loss, context, model.device)
+    objective = objective_for(model, data, request.loss, context)
     return pb.EvaluateResponse(metrics=evaluate(model, data, objective, context))
 
 

@@ -8,6 +8,7 @@ import torch
 
 from outboard.errors import ExecutionError
 from outboard.pytorch.v1 import training_pb2 as pb
+from outboard.pytorch.v1.autograd_pb2 import Loss
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.pytorch.model.model import Model
@@ -34,6 +35,15 @@ class _Average:
         return self._total if self._sums else self._total / self._examples
 
 
+def objective_for(model: Model, data: DataSet, loss: Loss, context: Context) -> Objective:
+    if loss.name == "auto" and data.target is None:
+        loss.name = ""
+    elif loss.name == "auto" and data.target is not None:
+        loss.name = "cross_entropy" if "int" in str(data.target.dtype) else "mse"
+    data.choices.loss = loss.name
+    return Objective(loss, context, model.device)
+
+
 def evaluate(model: Model, data: DataSet, objective: Objective, context: Context) -> pb.Metrics:
     average, correct, counted = _Average(objective), 0, 0
     with (
@@ -49,17 +59,33 @@ def evaluate(model: Model, data: DataSet, objective: Objective, context: Context
             hits, tries = objective.hits(outputs, batch.target)
             correct, counted = correct + hits, counted + tries
     accuracy = correct / counted if counted else None
-    return pb.Metrics(loss=average.loss, accuracy=accuracy, examples=data.examples)
+    return pb.Metrics(
+        loss=average.loss, accuracy=accuracy, examples=data.examples, choices=data.choices
+    )
+
+
+def _takes_one_example(model: Model, data: DataSet) -> bool:
+    """BatchNorm does not, unless each channel has several values."""
+    try:
+        with model.transaction(learning=True, commit=False), model.autocast(), torch.no_grad():
+            model(next(data.batches(1)).inputs, learning=True)
+            model.check_statistics(learning=True)
+    except Exception:
+        return False
+    return True
 
 
 def fit(optimizer: Optimizer, request: pb.FitRequest, context: Context) -> Iterator[pb.FitResponse]:
     model = optimizer.model
-    objective = Objective(request.loss, context, model.device)
     data, validation = DataSet(model, request.data, request.batch_size, context), None
+    objective = objective_for(model, data, request.loss, context)
+    objective.refuse_second_softmax(model)
     if request.HasField("validation"):
         validation = DataSet(model, request.validation, request.batch_size, context)
         next(validation.batches(validation.examples))  # A mistake in it should not cost an epoch.
-    count = data.examples - (data.examples % data.batch_size if request.drop_last else 0)
+    rest = data.examples % data.batch_size
+    dropped = request.drop_last or (rest == 1 and not _takes_one_example(model, data))
+    count = data.examples - rest * dropped
     batches = math.ceil(count / data.batch_size)
     report_at = time.monotonic() + _PROGRESS_SECONDS
     for epoch in range(request.epochs):

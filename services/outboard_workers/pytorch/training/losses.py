@@ -15,6 +15,7 @@ from outboard_workers.core.common.inputs import choose, listing
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.pytorch.base.tensors import operand
 from outboard_workers.pytorch.dispatch.mode_stack import STACK
+from outboard_workers.pytorch.model.model import Model
 
 _FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     function.__name__.removesuffix("_loss"): function
@@ -43,14 +44,14 @@ class Objective:
     """A Loss message, checked once and applied to any number of batches."""
 
     def __init__(self, loss: Loss, context: Context, device: torch.device) -> None:
-        self._name = loss.name.removesuffix("_loss")
+        self.name = loss.name.removesuffix("_loss")
         self._output = loss.output
-        self._function = choose(_FUNCTIONS, self._name, "loss") if loss.name else None
+        self._function = choose(_FUNCTIONS, self.name, "loss") if loss.name else None
         self._options: dict[str, Any] = {}
         for field, value in loss.ListFields():
             if field.name in ("name", "output"):
                 continue
-            if field.name not in _options_of(self._name):
+            if field.name not in _options_of(self.name):
                 whose = loss.name or "the model's own loss"
                 raise InvalidArgumentError(f"{whose} has no option {field.name!r}")
             is_tensor = isinstance(value, Tensor)
@@ -59,12 +60,21 @@ class Objective:
             )
         self.sums = loss.reduction == "sum"
 
+    def refuse_second_softmax(self, model: Model) -> None:
+        if self.name != "cross_entropy" or not model.probabilities:
+            return
+        if (self._output or model.outputs[0].name) in model.probabilities:
+            raise InvalidArgumentError(
+                "the model ends in a Softmax, and cross_entropy would apply another; load it with "
+                "the option logits, or pass --logits"
+            )
+
     def of_outputs(
         self, outputs: Mapping[str, torch.Tensor], target: torch.Tensor | None
     ) -> torch.Tensor:
         """The one number that a training call minimizes."""
         if self._function and target is None:
-            raise InvalidArgumentError(f"the {self._name} loss needs a target")
+            raise InvalidArgumentError(f"the {self.name} loss needs a target")
         if not self._function and target is not None:
             raise InvalidArgumentError("there is a target but no loss; name one, such as 'mse'")
         picked = self._pick(outputs)
@@ -87,7 +97,7 @@ class Objective:
         elif target.shape == prediction.shape:
             target = target.to(real)
         else:  # PyTorch would broadcast some of these, and train on the wrong thing.
-            classes = ", or be integer class indices" if self._name in _TAKE_CLASSES else ""
+            classes = ", or be integer class indices" if self.name in _TAKE_CLASSES else ""
             raise InvalidArgumentError(
                 f"the target has shape {list(target.shape)}, and must have the output's "
                 f"{list(prediction.shape)}{classes}"
@@ -107,7 +117,7 @@ class Objective:
         return int(correct.sum()), int(counted.sum())
 
     def _takes_classes(self, target: torch.Tensor) -> bool:
-        return self._name in _TAKE_CLASSES and not target.is_floating_point()
+        return self.name in _TAKE_CLASSES and not target.is_floating_point()
 
     def _pick(self, outputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
         default = "loss" if not self._function and "loss" in outputs else next(iter(outputs), "")

@@ -32,7 +32,8 @@ type Loss struct {
 	// "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div",
 	// "poisson_nll", "soft_margin", "multi_margin", "multilabel_soft_margin" or
 	// "hinge_embedding", with or without "_loss". In a training call, empty means
-	// that the model computes its own.
+	// that the model computes its own. Fit and Evaluate also take "auto", which
+	// chooses from the targets.
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	// The model's output that the loss reads, or that is the loss. Empty: the
 	// first, or for the model's own loss, "loss" if there is one.

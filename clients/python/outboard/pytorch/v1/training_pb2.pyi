@@ -164,6 +164,12 @@ class DataSet(google.protobuf.message.Message):
 
     INPUTS_FIELD_NUMBER: builtins.int
     TARGET_FIELD_NUMBER: builtins.int
+    ARRAYS_FIELD_NUMBER: builtins.int
+    TARGET_NAME_FIELD_NUMBER: builtins.int
+    target_name: builtins.str
+    """The array of targets. Empty: "y", "target", "targets", "labels", "label" or
+    "arr_1", if there is one.
+    """
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.Tensor]:
         """One for each input of the model. Send them by handle to use them more than
@@ -174,16 +180,52 @@ class DataSet(google.protobuf.message.Message):
     def target(self) -> outboard.v1.tensor_pb2.Tensor:
         """Absent if the model computes its own loss."""
 
+    @property
+    def arrays(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.Tensor]:
+        """In place of those two: named arrays, as in a .npz file, which are converted
+        to the model's types. Inputs go by name, or by any name if there is one.
+        """
+
     def __init__(
         self,
         *,
         inputs: collections.abc.Iterable[outboard.v1.tensor_pb2.Tensor] | None = ...,
         target: outboard.v1.tensor_pb2.Tensor | None = ...,
+        arrays: collections.abc.Iterable[outboard.v1.tensor_pb2.Tensor] | None = ...,
+        target_name: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["target", b"target"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "target", b"target"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arrays", b"arrays", "inputs", b"inputs", "target", b"target", "target_name", b"target_name"]) -> None: ...
 
 global___DataSet = DataSet
+
+@typing.final
+class Choices(google.protobuf.message.Message):
+    """Choices tells what the worker made of a data set."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LOSS_FIELD_NUMBER: builtins.int
+    INPUTS_FIELD_NUMBER: builtins.int
+    TARGET_FIELD_NUMBER: builtins.int
+    loss: builtins.str
+    """The name of the loss. Empty: the model's own."""
+    target: builtins.str
+    """The name of the target."""
+    @property
+    def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The name of the tensor that feeds each input of the model."""
+
+    def __init__(
+        self,
+        *,
+        loss: builtins.str = ...,
+        inputs: collections.abc.Iterable[builtins.str] | None = ...,
+        target: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "loss", b"loss", "target", b"target"]) -> None: ...
+
+global___Choices = Choices
 
 @typing.final
 class Metrics(google.protobuf.message.Message):
@@ -194,6 +236,7 @@ class Metrics(google.protobuf.message.Message):
     LOSS_FIELD_NUMBER: builtins.int
     ACCURACY_FIELD_NUMBER: builtins.int
     EXAMPLES_FIELD_NUMBER: builtins.int
+    CHOICES_FIELD_NUMBER: builtins.int
     loss: builtins.float
     """The mean of the batches' losses, weighted by their sizes; their sum under
     the "sum" reduction.
@@ -204,15 +247,20 @@ class Metrics(google.protobuf.message.Message):
     """
     examples: builtins.int
     """The size of the data set."""
+    @property
+    def choices(self) -> global___Choices:
+        """How the data set was read."""
+
     def __init__(
         self,
         *,
         loss: builtins.float = ...,
         accuracy: builtins.float | None = ...,
         examples: builtins.int = ...,
+        choices: global___Choices | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_accuracy", b"_accuracy", "accuracy", b"accuracy"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_accuracy", b"_accuracy", "accuracy", b"accuracy", "examples", b"examples", "loss", b"loss"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_accuracy", b"_accuracy", "accuracy", b"accuracy", "choices", b"choices"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_accuracy", b"_accuracy", "accuracy", b"accuracy", "choices", b"choices", "examples", b"examples", "loss", b"loss"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_accuracy", b"_accuracy"]) -> typing.Literal["accuracy"] | None: ...
 
 global___Metrics = Metrics
@@ -585,7 +633,9 @@ class FitRequest(google.protobuf.message.Message):
     shuffle: builtins.bool
     """Draw a new order for each epoch, with torch.randperm."""
     drop_last: builtins.bool
-    """Skip a last batch that is smaller than the others."""
+    """Skip a last batch that is smaller than the others. Without this, one of a
+    single example is skipped if the model, such as a BatchNorm, cannot take it.
+    """
     @property
     def optimizer(self) -> outboard.v1.handle_pb2.Handle:
         """An optimizer of a model."""
