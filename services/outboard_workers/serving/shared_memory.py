@@ -23,7 +23,7 @@ from outboard.inference.v1 import inference_pb2 as pb
 from outboard.wire import UPLOAD_KEY_PREFIX
 from outboard.wire.tensors import Bytes
 from outboard_workers.core.common import shared_memory
-from outboard_workers.serving.batch_message import Place
+from outboard_workers.serving.workspace import Place
 
 MAX_REGIONS = 4096  # Limit: Shared-memory regions (LIMIT_EXCEEDED)
 _MAX_NAME_LENGTH = 256  # Limit: Characters in a region's name (INVALID_ARGUMENT)

@@ -20,8 +20,8 @@ from outboard.wire.datatypes import datatype_code, datatype_name
 from outboard.wire.tensors import Bytes, DataTypeCode
 from outboard.wire.wire_format import field_prefix, spans
 from outboard_workers.core.common.casting import convert
-from outboard_workers.serving.batch_message import Placed
 from outboard_workers.serving.shared_memory import Slice
+from outboard_workers.serving.workspace import Placed
 
 _ID = pb.ModelInferRequest.ID_FIELD_NUMBER
 _RAW_INPUT = pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER

@@ -11,11 +11,11 @@ import grpc
 
 from outboard.errors import OutboardError
 from outboard_workers.core.front.router import explain
-from outboard_workers.serving.batch_message import Place
 from outboard_workers.serving.front.codec import Request
 from outboard_workers.serving.front.instance import Instance, Job, VersionSpec
 from outboard_workers.serving.front.scheduler import RetiredError, Scheduler
 from outboard_workers.serving.front.statistics import Statistics
+from outboard_workers.serving.workspace import Place
 
 log = logging.getLogger(__name__)
 

@@ -20,16 +20,16 @@ from outboard.v1.lease_pb2 import Quota
 from outboard.v1.publish_pb2 import ModelSettings, PublishResponse
 from outboard.wire.tensors import Bytes, DataTypeCode
 from outboard_workers.core.front.process import CallerLeftError, Host, RuntimeProcess, Waiters
-from outboard_workers.serving import batch_message
-from outboard_workers.serving.batch_message import Part, Place, Placed
+from outboard_workers.serving import workspace
 from outboard_workers.serving.front import codec
 from outboard_workers.serving.front.validation import Binding, Signature
+from outboard_workers.serving.workspace import Part, Place, Placed
 
 _UNTYPED = DataTypeCode(0)
 
 
 def errand(name: str) -> bytes:
-    return f"outboard_workers.serving.runtime.entry_points:{name}".encode()
+    return f"outboard_workers.serving.runtime.rpc:{name}".encode()
 
 
 _INFER = errand("infer")
@@ -76,7 +76,7 @@ class Instance:
             spec.host,
             spec.quota,
             leased=False,
-            workspace_bytes=batch_message.WORKSPACE_BYTES,
+            workspace_bytes=workspace.WORKSPACE_BYTES,
         )
         assert self.process.workspace
         self._workspace = memoryview(self.process.workspace)
@@ -104,11 +104,11 @@ class Instance:
         self.used_at = time.monotonic()
         started = time.perf_counter_ns()
         self._free = 0
-        batch = batch_message.pack(tuple(map(self._lay_out, jobs)))
+        batch = workspace.pack(tuple(map(self._lay_out, jobs)))
         sent = time.perf_counter_ns()
         answers = self.process.errand(_INFER, batch, Waiters([job.caller for job in jobs]))
         answered = time.perf_counter_ns()
-        outcomes = list(map(self._outcome, jobs, batch_message.unpack(answers)))
+        outcomes = list(map(self._outcome, jobs, workspace.unpack(answers)))
         return outcomes, Timing(sent - started, answered - sent, time.perf_counter_ns() - answered)
 
     def rest(self) -> None:
@@ -130,7 +130,7 @@ class Instance:
     def _copy_in(self, elements: Bytes) -> Place:
         place = Place(self._free, len(elements))
         self._workspace[place.offset : place.offset + place.size] = elements
-        self._free = batch_message.after(place)
+        self._free = workspace.after(place)
         return place
 
     def _outcome(self, job: Job, answer: Part) -> bytes | OutboardError:

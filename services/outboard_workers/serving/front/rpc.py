@@ -21,13 +21,13 @@ from outboard_workers.core.front.process import RuntimeProcess, Waiters
 from outboard_workers.core.front.router import ConcurrencyLimit, explain
 from outboard_workers.core.front.server import Front
 from outboard_workers.core.front.telemetry import header
-from outboard_workers.serving.batch_message import Place
 from outboard_workers.serving.front import codec, metadata
 from outboard_workers.serving.front.instance import errand
 from outboard_workers.serving.front.model import READY
 from outboard_workers.serving.front.repository import Repository
 from outboard_workers.serving.front.scheduler import RetiredError
 from outboard_workers.serving.shared_memory import Regions
+from outboard_workers.serving.workspace import Place
 
 _EXTENSIONS = ("model_configuration", "model_repository", "statistics")
 

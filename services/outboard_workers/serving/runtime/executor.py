@@ -15,8 +15,8 @@ from outboard.wire.tensors import Array
 from outboard_workers.core.common.inputs import choose
 from outboard_workers.core.runtime.operations import as_outboard_error, failing_as
 from outboard_workers.core.runtime.servable import Servable
-from outboard_workers.serving import batch_message, shared_memory
-from outboard_workers.serving.batch_message import Manifest, Part, Place, Placed, after
+from outboard_workers.serving import shared_memory, workspace
+from outboard_workers.serving.workspace import Manifest, Part, Place, Placed, after
 
 # Room in a response for all but its elements.
 _MAX_OUTPUT_BYTES = wire.MAX_MESSAGE_BYTES - (1 << 20)  # Limit: Outputs in a reply (LIMIT_EXCEEDED)
@@ -59,16 +59,16 @@ class Executor:
             try:
                 results = self._infer(known.inputs)
             except Exception as error:
-                return batch_message.pack((_failure(error),))
+                return workspace.pack((_failure(error),))
             if known.deliver(results):
                 return known.answer
-        batch = batch_message.unpack(packed)
+        batch = workspace.unpack(packed)
         places = (each.place for part in batch for each in part.inputs)
         self._free = max((after(at) for at in places if at and not at.key), default=0)
         answers = [self._answer(batch[0], results)] if known else self._run_or_halve(batch)
         if len(batch) == 1:
             self._learn(packed, batch[0], answers[0])
-        return batch_message.pack(tuple(answers))
+        return workspace.pack(tuple(answers))
 
     def _learn(self, packed: bytes, request: Part, answer: Part) -> None:
         placed = (*request.inputs, *answer.outputs)
@@ -82,7 +82,7 @@ class Executor:
             inputs=list(map(self._read, request.inputs)),
             outputs=[(self._names.index(each.name), self._read(each)) for each in answer.outputs],
             result_count=len(self._names),
-            answer=batch_message.pack((answer,)),
+            answer=workspace.pack((answer,)),
         )
 
     def _run_or_halve(self, batch: Manifest) -> list[Part]:
