@@ -54,7 +54,7 @@ lint: install
 	$(BIN)/buf format --diff --exit-code
 
 generate: install $(GENERATOR)/.installed
-	scripts/generate.sh $(GENERATOR) clients/python
+	scripts/generate.sh $(GENERATOR) clients/python services
 	$(BIN)/python -m scripts.reference docs/reference
 
 check-generated: install $(GENERATOR)/.installed

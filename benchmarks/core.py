@@ -6,8 +6,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import grpc
@@ -18,37 +20,53 @@ import outboard
 from benchmarks.harness import Row, duration, peer, proportional_bytes, race, stub, tcp_worker
 from benchmarks.peers import UPLOAD_BYTES
 from outboard import wire
-from outboard.v1 import lease_pb2, tensor_pb2
+from outboard.v1 import lease_pb2, tensor_pb2, worker_pb2
 
 _BATCH = 100
 _GIB = 1 << 30
+_ECHO = tensor_pb2.ReadTensorRequest(
+    tensor=tensor_pb2.Tensor(dtype=tensor_pb2.DATA_TYPE_FLOAT32, shape=[16], data=bytes(64))
+)
 
 
 def calls() -> Iterator[Row]:
-    floats = tensor_pb2.Tensor(dtype=tensor_pb2.DATA_TYPE_FLOAT32, shape=[16], data=bytes(64))
-    request = tensor_pb2.ReadTensorRequest(tensor=floats)
     with (
-        tcp_worker("tflite") as worker,
+        _echo_on_a_lease() as (ours, our_front),
+        _echo_on_a_lease("--plain-grpc") as (plain, plain_front),
         peer("grpc") as port,
-        grpc.insecure_channel(worker.address) as ours,
-        grpc.insecure_channel(f"127.0.0.1:{port}") as bare,
+        grpc.insecure_channel(f"127.0.0.1:{port}") as channel,
     ):
-        token = ("authorization", f"Bearer {worker.token}")
-        grant = stub(ours, lease_pb2.OpenLeaseRequest)(
-            lease_pb2.OpenLeaseRequest(), metadata=[token]
+        rounds, each, fronts = 40, 100, (our_front, plain_front)
+        bare = partial(stub(channel, type(_ECHO)), _ECHO)
+        before = [sum(front.cpu_times()[:2]) for front in fronts]
+        time_ours, time_plain, time_bare = race(ours, plain, bare, rounds=rounds, calls=each)
+        cpu_ours, cpu_plain = (
+            (sum(front.cpu_times()[:2]) - start) / ((rounds + 1) * each)
+            for front, start in zip(fronts, before, strict=True)
         )
-        lease, sequence = (wire.LEASE_HEADER, grant.lease_id), itertools.count(1)
-        echo, bare_echo = (stub(channel, type(request)) for channel in (ours, bare))
-        time_ours, time_bare = race(
-            lambda: echo(
-                request, metadata=[token, lease, (wire.SEQUENCE_HEADER, str(next(sequence)))]
-            ),
-            lambda: bare_echo(request),
-            rounds=40,
-            calls=100,
+    for work, first, second in (
+        ("Echo of 16 floats on a lease, over bare grpcio", time_ours, time_bare),
+        ("The same, over --plain-grpc", time_ours, time_plain),
+        ("The front's CPU time for it, over --plain-grpc", cpu_ours, cpu_plain),
+    ):
+        yield Row(work, f"{duration(first)} against {duration(second)}", first / second)
+
+
+@contextmanager
+def _echo_on_a_lease(*flags: str) -> Iterator[tuple[Callable[[], object], psutil.Process]]:
+    """The call, and the front that serves it."""
+    with tcp_worker("tflite", *flags) as worker, grpc.insecure_channel(worker.address) as channel:
+        headers = [("authorization", f"Bearer {worker.token}")]
+        status, grant = (
+            stub(channel, kind)(kind(), metadata=headers)
+            for kind in (worker_pb2.GetStatusRequest, lease_pb2.OpenLeaseRequest)
         )
-    detail = f"{duration(time_ours)} against {duration(time_bare)}"
-    yield Row("Echo of 16 floats on a lease, over bare grpcio", detail, time_ours / time_bare)
+        headers.append((wire.LEASE_HEADER, grant.lease_id))
+        echo, sequence = stub(channel, type(_ECHO)), itertools.count(1)
+        yield (
+            lambda: echo(_ECHO, metadata=[*headers, (wire.SEQUENCE_HEADER, str(next(sequence)))]),
+            psutil.Process(status.front_pid),
+        )
 
 
 def uploads() -> Iterator[Row]:

@@ -15,10 +15,10 @@ from grpc_reflection.v1alpha import reflection_pb2_grpc
 
 from outboard.inference.v1 import inference_pb2
 from outboard.v1 import lease_pb2, transfer_pb2, worker_pb2
+from outboard_workers.core.front.calls import MAX_CONCURRENT_CALLS
 from outboard_workers.core.front.leases import MAX_CALLS_PER_LEASE
 from outboard_workers.core.front.reflection import MAX_STREAMS
 from outboard_workers.core.front.relay import MAX_POOLED_CALLS
-from outboard_workers.core.front.router import MAX_CONCURRENT_CALLS
 from tests.faults import checks, traffic
 from tests.faults.blows import stopped
 from tests.faults.checks import PATIENCE_SECONDS, Prober

@@ -63,8 +63,8 @@ def test_inference_requests_read_as_protobuf_reads_them():
             with pytest.raises((DecodeError, InvalidArgumentError)):
                 codec.read_request(message)
             return
-        got = codec.read_request(message)
-        assert pb.ModelInferResponse.FromString(got.id_field).id == want.id
+        got, id_field = codec.read_request(message)
+        assert pb.ModelInferResponse.FromString(id_field).id == want.id
         assert got.header.model == want.model_name
         described = [(each.name, each.shape) for each in got.header.inputs]
         assert described == [(each.name, tuple(each.shape)) for each in want.inputs]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from importlib.util import find_spec
 
 from google.protobuf.descriptor import FileDescriptor
+from google.protobuf.message import Message
 
 from outboard.errors import WorkerNotInstalledError
 from outboard.v1 import (
@@ -18,6 +19,7 @@ from outboard.v1 import (
     worker_pb2,
 )
 from outboard.wire.methods import Method, methods_in
+from outboard_workers.core.common import internal_pb2
 
 _CORE_PROTOS = (batch_pb2, device_pb2, handle_pb2, lease_pb2, tensor_pb2, transfer_pb2, worker_pb2)
 _CORE_REQUIRES = (
@@ -38,6 +40,12 @@ FRONT_REQUESTS = frozenset(
         worker_pb2.GetStatusRequest,
     }
 )
+#: The front's own calls. They are numbered down from -1, where no client's method can lead.
+INTERNAL_CALLS = {~at: call for at, call in enumerate(methods_in(internal_pb2.DESCRIPTOR))}
+
+
+def internal_number(request: type[Message]) -> int:
+    return next(number for number, call in INTERNAL_CALLS.items() if call.request is request)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The front's own way of serving unary calls, against grpcio's."""
 
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,7 +18,16 @@ REQUEST = tensor_pb2.ReadTensorRequest(tensor={"numbers": [1]}).SerializeToStrin
 
 
 def test_the_pinned_grpcio_is_the_one_that_it_was_written_for():
-    assert fast_unary.IS_TESTED, "check express.py against this grpcio, and move its version"
+    assert fast_unary.is_usable(), "check fast_unary.py against this grpcio, and move its version"
+
+
+def test_another_grpcio_turns_it_off_and_the_log_says_so(serve):
+    start = "import grpc, runpy, sys; grpc.__version__ = '1.860.0'; del sys.argv[1]; "
+    command = [sys.executable, "-c", start + "runpy.run_module('outboard_workers', {}, '__main__')"]
+    worker = serve("tflite", command=command)
+    assert "slower public API, as this is grpcio 1.860.0" in worker.log
+    with Raw(worker.address) as raw:
+        assert raw.call(worker_pb2.GetStatusRequest()).ready
 
 
 def test_a_caller_cannot_tell_the_two_apart(serve):

@@ -5,8 +5,6 @@ mapped, so one buffer serves both directions and its pages are reused from call 
 
 A unary call is CALL, then REPLY or ERROR. In a stream, whoever wants a message sends NEXT and gets
 ITEM or END; the front may send ABORT instead. REPLY or ERROR ends a stream too.
-
-An ERRAND is a unary call that the front makes for itself, to a function that it names.
 """
 
 import enum
@@ -39,7 +37,6 @@ _ERROR_CHARACTERS = 6000
 class Kind(enum.IntEnum):
     START = enum.auto()
     CALL = enum.auto()
-    ERRAND = enum.auto()
     NEXT = enum.auto()
     ITEM = enum.auto()
     END = enum.auto()

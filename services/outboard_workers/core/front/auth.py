@@ -1,15 +1,10 @@
-"""Where the worker listens, and whom it lets in."""
+"""Whom the worker lets in."""
 
 import enum
-import errno
 import hmac
-import socket
 from pathlib import Path
 
-import grpc
-
-from outboard import wire
-from outboard.errors import InvalidArgumentError, WorkerUnavailableError
+from outboard.errors import InvalidArgumentError
 from outboard_workers.core.settings import Settings
 
 
@@ -24,14 +19,10 @@ class Role(enum.IntEnum):
 class Access:
     """Checks the settings when it is made, so that a mistake is reported before anything starts."""
 
-    def __init__(self, worker: str, settings: Settings) -> None:
-        self._listen = settings.listen or f"127.0.0.1:{wire.WORKERS[worker]}"
-        is_socket = self._listen.startswith("unix:")
-        if not is_socket:
-            split_address(self._listen, "--listen", "HOST:PORT or unix:PATH")
+    def __init__(self, settings: Settings) -> None:
         self._owner = b"" if settings.no_token else _bearer(settings.token, settings.token_file)
         self._inference = _bearer(settings.inference_token, settings.inference_token_file)
-        if not (self._owner or settings.no_token or is_socket):
+        if not (self._owner or settings.no_token or settings.listen.startswith("unix:")):
             raise InvalidArgumentError(
                 "whoever reaches this port can run code as you, so it needs a token: set "
                 "OUTBOARD_TOKEN or --token-file, use 'outboard up', or pass --no-token"
@@ -40,7 +31,6 @@ class Access:
             raise InvalidArgumentError(
                 "an inference token restricts nothing unless the worker has another, full token"
             )
-        self._credentials = _credentials(settings)
 
     def role(self, authorization: str) -> Role:
         given = authorization.strip().encode()  # perf_analyzer keeps the space after a colon.
@@ -49,49 +39,6 @@ class Access:
         if self._inference and hmac.compare_digest(given, self._inference):
             return Role.INFERENCE
         return Role.STRANGER
-
-    def bind(self, server: grpc.Server) -> str:
-        return bind(server, self._listen, "--listen", self._credentials)
-
-
-def split_address(address: str, flag: str, form: str = "HOST:PORT") -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    if not (host and port.isdecimal() and int(port) < 1 << 16):
-        raise InvalidArgumentError(f"{flag} takes {form}, not {address!r}")
-    return host, int(port)
-
-
-def bind(
-    server: grpc.Server, address: str, flag: str, tls: grpc.ServerCredentials | None = None
-) -> str:
-    """Returns the address, with the port that the system chose in place of 0."""
-    is_socket = address.startswith("unix:")
-    if not is_socket:
-        _check_free(*split_address(address, flag))
-    try:
-        port = server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
-    except RuntimeError:
-        cause = "check its folder" if is_socket else "check the address"
-        if tls:
-            cause = "check that the TLS key is the certificate's"
-        raise WorkerUnavailableError(f"cannot listen on {address}; {cause}") from None
-    return address if is_socket else f"{address.rpartition(':')[0]}:{port}"
-
-
-def _check_free(host: str, port: int) -> None:
-    """gRPC tells only its log why it could not bind."""
-    try:
-        family, kind, _, _, place = socket.getaddrinfo(
-            host.strip("[]"), port, type=socket.SOCK_STREAM
-        )[0]
-        with socket.socket(family, kind) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind(place)
-    except OSError as error:
-        if error.errno != errno.EAFNOSUPPORT:  # gRPC serves [::] over IPv4 where there is no IPv6.
-            raise WorkerUnavailableError(
-                f"cannot listen on {host}:{port}: {error.strerror}"
-            ) from None
 
 
 def _bearer(token: str, file: Path | None) -> bytes:
@@ -102,23 +49,3 @@ def _bearer(token: str, file: Path | None) -> bytes:
     if not (token.isascii() and token.isprintable()):
         raise InvalidArgumentError("a token must be one line of ASCII text")
     return f"Bearer {token}".encode() if token else b""
-
-
-def _credentials(settings: Settings) -> grpc.ServerCredentials | None:
-    cert, key, client_ca = settings.tls_cert, settings.tls_key, settings.tls_client_ca
-    if not (cert or key or client_ca):
-        return None
-    if not (cert and key):
-        raise InvalidArgumentError("TLS needs both --tls-cert and --tls-key")
-    return grpc.ssl_server_credentials(
-        [(_pem(key), _pem(cert))],
-        root_certificates=_pem(client_ca) if client_ca else None,
-        require_client_auth=bool(client_ca),
-    )
-
-
-def _pem(path: Path) -> bytes:
-    content = path.read_bytes()
-    if b"-----BEGIN " not in content:
-        raise InvalidArgumentError(f"{path} is not a PEM file")
-    return content

@@ -19,10 +19,21 @@ from grpc._cython import cygrpc  # type: ignore[attr-defined]
 
 log = logging.getLogger(__name__)
 
-IS_TESTED = grpc.__version__.startswith("1.86.")
+_TESTED_RELEASE = "1.86"
 _SPARE_THREADS = 4
 _NO_FLAGS = 0
 _MESSAGE, _CLOSE, _ANSWER = "message", "close", "answer"
+
+
+def is_usable() -> bool:
+    if not (usable := grpc.__version__.startswith(f"{_TESTED_RELEASE}.")):
+        log.warning(
+            "calls take grpcio's slower public API, as this is grpcio %s and the fast path is for "
+            "%s; install that, or pass --plain-grpc",
+            grpc.__version__,
+            _TESTED_RELEASE,
+        )
+    return usable
 
 
 class _Details(NamedTuple):
@@ -123,7 +134,7 @@ class _Call:
             self._active = False
 
 
-class Express:
+class UnaryServer:
     """Make it before the server starts, start it after, and close it after the server stops."""
 
     def __init__(self, server: Any, router: Any, paths: Iterable[str], most_threads: int) -> None:

@@ -9,7 +9,7 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
 from outboard.errors import WorkerUnavailableError
-from outboard_workers.core.front.auth import split_address
+from outboard_workers.core.front.listener import split_address
 from outboard_workers.core.front.telemetry import Call
 
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 600)

@@ -5,13 +5,8 @@ from contextlib import suppress
 
 from outboard.errors import LeaseLostError
 from outboard.v1.lease_pb2 import Quota
-from outboard_workers.core.front.process import (
-    CallerLeftError,
-    Host,
-    RuntimeProcess,
-    Waiters,
-    pauses,
-)
+from outboard_workers.core.front.calls import CallerLeftError, Waiters, pauses
+from outboard_workers.core.front.process import Host, RuntimeProcess
 
 
 class Pool:

@@ -18,11 +18,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-import grpc
 import psutil
+from google.protobuf.message import Message
 
 from outboard.errors import (
-    CancelledError,
     LeaseClosedError,
     LeaseLostError,
     MemoryLimitExceededError,
@@ -35,14 +34,13 @@ from outboard.v1.lease_pb2 import Quota
 from outboard.wire.sizes import format_size
 from outboard_workers.core.common import link, scratch
 from outboard_workers.core.common.link import Kind
+from outboard_workers.core.front.calls import POLL_SECONDS, CallerLeftError, Waiters, pauses
 from outboard_workers.core.front.spawner import Spawner
+from outboard_workers.core.spec import internal_number
 
 log = logging.getLogger(__name__)
 
-# How often a call looks whether anyone still wants its answer.
-_POLL_SECONDS = 0.05
-_LONGEST_POLL_SECONDS = 2.0
-_POLL_TIMEVAL = struct.pack("ll", 0, int(_POLL_SECONDS * 1e6))
+_POLL_TIMEVAL = struct.pack("ll", 0, int(POLL_SECONDS * 1e6))
 # How long a sequenced call is left alone after its caller has gone, in case a retry comes.
 _RETRY_SECONDS = 2.0
 _START_SECONDS = 30.0
@@ -50,37 +48,6 @@ _EXIT_SECONDS = 5.0
 # Reading ahead after a header would hold back the error that the header may cause.
 _CHUNK_AT_LEAST_BYTES = 16 << 10
 _ADVICE = "; its handles are gone, so open a new lease"
-
-
-def pauses() -> Iterator[float]:
-    """How long a call in a queue sleeps between looks at its caller.
-
-    They grow, or hundreds of waiting calls would leave the front no time to refuse the next.
-    """
-    pause = _POLL_SECONDS
-    while True:
-        yield pause
-        pause = min(2 * pause, _LONGEST_POLL_SECONDS)
-
-
-class CallerLeftError(CancelledError):
-    """The call was dropped before it changed anything."""
-
-
-@dataclass(slots=True)
-class Waiters:
-    """Those who want a call's answer: its caller, and any retries of it."""
-
-    callers: list[grpc.ServicerContext]
-    #: The number that the caller gave the call, and so may retry it with.
-    sequence: int | None = None
-    #: Until this time, the front itself wants the answer.
-    waits_until: float = 0.0
-    #: How long the call may run on for nobody, if not as long as the worker's setting.
-    grace: float | None = None
-
-    def present(self) -> bool:
-        return any(c.is_active() for c in self.callers) or time.monotonic() < self.waits_until
 
 
 @dataclass
@@ -127,14 +94,14 @@ class RuntimeProcess:
     def workspace(self) -> mmap.mmap | None:
         return self._link.workspace
 
-    def errand(self, function: bytes, argument: bytes, waiters: Waiters) -> bytes:
-        """Call ``b"module:name"`` in the process. See ``runtime.serve.Errand``."""
-        return self.call(len(function), function + argument, waiters, Kind.ERRAND)
+    def call_internal(self, request: Message, waiters: Waiters) -> bytes:
+        """Make an InternalCall, and return its serialized response."""
+        return self.call(internal_number(type(request)), request.SerializeToString(), waiters)
 
-    def call(self, method: int, request: bytes, waiters: Waiters, how: Kind = Kind.CALL) -> bytes:
+    def call(self, method: int, request: bytes, waiters: Waiters) -> bytes:
         self._take_turn(waiters)
         try:
-            self._send(how, request, method)
+            self._send(Kind.CALL, request, method)
             kind, payload, _ = self._receive(waiters)
             if kind == Kind.ERROR:
                 raise link.unpack_error(payload)
@@ -168,11 +135,9 @@ class RuntimeProcess:
                 our_move = False
                 if request and len(request) > _CHUNK_AT_LEAST_BYTES:
                     ahead.append(next(requests, None))
-        except (grpc.RpcError, GeneratorExit) as departure:
+        except (CallerLeftError, GeneratorExit):
             self._abort_stream(our_move)
-            if isinstance(departure, GeneratorExit):
-                raise
-            raise CallerLeftError("the stream broke off") from None
+            raise
         finally:
             self._leave_turn()
 

@@ -1,6 +1,7 @@
 """gRPC server reflection, which lets grpcurl work with no proto files."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import grpc
@@ -9,7 +10,8 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from outboard.errors import WorkerBusyError
 from outboard_workers.core.front import status
-from outboard_workers.core.front.router import ConcurrencyLimit, Router
+from outboard_workers.core.front.calls import ConcurrencyLimit
+from outboard_workers.core.front.router import Router
 
 #: Each holds a thread for as long as it is open.
 MAX_STREAMS = 32  # Limit: Reflection streams (WORKER_BUSY)
@@ -18,7 +20,7 @@ _SERVICES = ("grpc.reflection.v1.ServerReflection", reflection.SERVICE_NAME)
 
 
 def add_reflection(
-    router: Router, services: Iterable[str], more: descriptor_pool.DescriptorPool
+    router: Router, services: Iterable[str], more: Iterable[descriptor_pool.DescriptorPool]
 ) -> None:
     """``more`` holds what cannot be in the default pool."""
     servicer = reflection.ReflectionServicer([*services, reflection.SERVICE_NAME], _Pools(more))
@@ -41,16 +43,16 @@ def add_reflection(
 
 
 class _Pools:
-    """Looks in the default pool, and then in another."""
+    """Looks in the default pool, and then in others."""
 
-    def __init__(self, other: descriptor_pool.DescriptorPool) -> None:
-        self._other = other
+    def __init__(self, others: Iterable[descriptor_pool.DescriptorPool]) -> None:
+        self._pools = [descriptor_pool.Default(), *others]
 
     def __getattr__(self, lookup: str) -> Any:
         def find(*key: Any) -> Any:
-            try:
-                return getattr(descriptor_pool.Default(), lookup)(*key)
-            except KeyError:
-                return getattr(self._other, lookup)(*key)
+            for pool in self._pools:
+                with suppress(KeyError):
+                    return getattr(pool, lookup)(*key)
+            raise KeyError(key)
 
         return find

@@ -4,16 +4,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import grpc
-
 from outboard import wire
 from outboard.errors import InvalidArgumentError, LeaseRequiredError
 from outboard.wire.methods import Method
+from outboard_workers.core.front.calls import Caller, ConcurrencyLimit, Responder, Waiters, header
 from outboard_workers.core.front.leases import Leases
 from outboard_workers.core.front.pool import Pool
-from outboard_workers.core.front.process import RuntimeProcess, Waiters
-from outboard_workers.core.front.router import ConcurrencyLimit, Responder
-from outboard_workers.core.front.telemetry import header
+from outboard_workers.core.front.process import RuntimeProcess
 
 #: Part of the limit, so that a stuck pool leaves the rest to leases.
 MAX_POOLED_CALLS = 128  # Limit: Calls running or waiting with no lease (WORKER_BUSY)
@@ -30,26 +27,21 @@ class Relay:
         return partial(self._stream if method.server_streaming else self._call, index, method)
 
     def on_lease(
-        self,
-        method: Method,
-        context: grpc.ServicerContext,
-        run: Callable[[RuntimeProcess, Waiters], bytes],
+        self, method: Method, caller: Caller, run: Callable[[RuntimeProcess, Waiters], bytes]
     ) -> bytes:
         """The result of ``run`` on the caller's lease, or of the call that this one repeats."""
-        headers = context.invocation_metadata()
+        headers = caller.invocation_metadata()
         lease = self._leases.find(lease_id(method, headers))
         with self.limit, lease:
             if sequence := header(headers, wire.SEQUENCE_HEADER):
                 number = _sequence_number(sequence)
-                return lease.replies.once(number, method, context, partial(run, lease.process))
-            return run(lease.process, Waiters([context]))
+                return lease.replies.once(number, method, caller, partial(run, lease.process))
+            return run(lease.process, Waiters([caller]))
 
-    def _call(
-        self, index: int, method: Method, request: Any, context: grpc.ServicerContext
-    ) -> bytes:
-        if method.lease_optional and not lease_id(method, context.invocation_metadata()):
+    def _call(self, index: int, method: Method, request: Any, caller: Caller) -> bytes:
+        if method.lease_optional and not lease_id(method, caller.invocation_metadata()):
             with self._pooled, self.limit:
-                return self._pool.call(index, request, Waiters([context]))
+                return self._pool.call(index, request, Waiters([caller]))
 
         def run(process: RuntimeProcess, waiters: Waiters) -> bytes:
             if method.client_streaming:
@@ -57,13 +49,11 @@ class Relay:
                 return reply
             return process.call(index, request, waiters)
 
-        return self.on_lease(method, context, run)
+        return self.on_lease(method, caller, run)
 
-    def _stream(
-        self, index: int, method: Method, request: Any, context: grpc.ServicerContext
-    ) -> Iterator[bytes]:
-        lease = self._leases.find(lease_id(method, context.invocation_metadata()))
-        waiters = Waiters([context])
+    def _stream(self, index: int, method: Method, request: Any, caller: Caller) -> Iterator[bytes]:
+        lease = self._leases.find(lease_id(method, caller.invocation_metadata()))
+        waiters = Waiters([caller])
         with self.limit, lease:
             if method.one_to_one:  # The lease is free for other calls between messages.
                 for each in request:

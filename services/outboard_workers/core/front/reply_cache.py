@@ -5,11 +5,9 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-import grpc
-
 from outboard.errors import InvalidArgumentError, OutboardError, SequenceExpiredError
 from outboard.wire.methods import Method
-from outboard_workers.core.front.process import CallerLeftError, Waiters, pauses
+from outboard_workers.core.front.calls import Caller, CallerLeftError, Waiters, pauses
 
 REMEMBERED_CALLS = 4096  # Limit: Replies kept for retries, per lease (SEQUENCE_EXPIRED)
 REMEMBERED_BYTES = 32 << 20  # Limit: Replies over 1 KiB kept, per lease (SEQUENCE_EXPIRED)
@@ -38,11 +36,7 @@ class Replies:
         self._forgotten = -1
 
     def once(
-        self,
-        sequence: int,
-        method: Method,
-        caller: grpc.ServicerContext,
-        run: Callable[[Waiters], bytes],
+        self, sequence: int, method: Method, caller: Caller, run: Callable[[Waiters], bytes]
     ) -> bytes:
         """The result of ``run``, or of the earlier call with this number, running or finished."""
         with self._changed:

@@ -1,59 +1,23 @@
-"""The table of methods: who may call each, how many may run, and what a failure becomes."""
+"""The table of methods: who may call each, and the status that a failure becomes."""
 
-import errno
-import logging
-import re
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeAlias
 
 import grpc
-from google.protobuf.message import DecodeError
 
 from outboard.errors import (
-    InvalidArgumentError,
     OutboardError,
-    OutOfSpaceError,
     PermissionDeniedError,
     UnauthenticatedError,
     UnsupportedError,
-    WorkerBusyError,
 )
 from outboard.wire.methods import Method
 from outboard_workers.core.front import status
 from outboard_workers.core.front.auth import Access, Role
-from outboard_workers.core.front.telemetry import Observers, header
-
-log = logging.getLogger(__name__)
-
-#: Calls of one kind that may be running or waiting. Each holds a thread.
-MAX_CONCURRENT_CALLS = 480  # Limit: Calls of one kind running or waiting (WORKER_BUSY)
-_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.EDQUOT)
+from outboard_workers.core.front.calls import CallerLeftError, Responder, explain, header
+from outboard_workers.core.front.telemetry import Observers
 
 Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
-#: From a serialized request to a serialized response. Either is an iterator if it streams.
-Responder: TypeAlias = Callable[[Any, grpc.ServicerContext], Any]
-
-
-class ConcurrencyLimit:
-    """Counts the calls of one kind that can wait, so that they cannot take every thread."""
-
-    def __init__(self, maximum: int = MAX_CONCURRENT_CALLS) -> None:
-        self._maximum = maximum
-        self.running = 0
-        self.admitted = 0
-        self._lock = threading.Lock()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if self.running >= self._maximum:
-                raise WorkerBusyError("too many calls are waiting; try again soon")
-            self.running += 1
-            self.admitted += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self.running -= 1
 
 
 class Router(grpc.GenericRpcHandler):
@@ -76,9 +40,11 @@ class Router(grpc.GenericRpcHandler):
         )
 
     def add(self, method: Method, respond: Responder, role: Role = Role.OWNER) -> None:
+        uploads = method.client_streaming
+
         def respond_once(request: Any, context: grpc.ServicerContext) -> bytes:
             try:
-                reply: bytes = respond(request, context)
+                reply: bytes = respond(_upload(request) if uploads else request, context)
                 return reply
             except Exception as error:
                 _fail(context, error)
@@ -92,7 +58,9 @@ class Router(grpc.GenericRpcHandler):
                 _fail(context, error)
 
         if method.server_streaming:
-            behaviour: Responder = self._observers.around_stream(method.path, respond_in_stream)
+            behaviour: Callable[..., Any] = self._observers.around_stream(
+                method.path, respond_in_stream
+            )
         else:
             behaviour = self._observers.around(method.path, respond_once)
         self.services.add(method.service)
@@ -101,6 +69,8 @@ class Router(grpc.GenericRpcHandler):
         )
 
     def add_handler(self, path: str, handler: Handler, role: Role = Role.OWNER) -> None:
+        if path in self._routes:
+            raise LookupError(f"{path} is served twice")
         self._routes[path] = (handler, role)
 
     def unary_paths(self) -> list[str]:
@@ -121,22 +91,11 @@ class Router(grpc.GenericRpcHandler):
         )
 
 
-def named_after(method: Method, service: object) -> Callable[..., Any]:
-    """The service's function for a method: ``open_lease`` for OpenLease."""
-    name = re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower()
-    function: Callable[..., Any] = getattr(service, name)
-    return function
-
-
-def explain(error: Exception) -> OutboardError:
-    if isinstance(error, OutboardError):
-        return error
-    if isinstance(error, DecodeError):
-        return InvalidArgumentError(f"the request does not parse: {error}")
-    if isinstance(error, OSError) and error.errno in _EXHAUSTED:
-        return OutOfSpaceError(f"the worker's host has run short: {error.strerror}")
-    log.error("a call failed in the front", exc_info=error)
-    return OutboardError(f"the worker failed with {error!r}; its log has the traceback")
+def _upload(requests: Iterator[bytes]) -> Iterator[bytes]:
+    try:
+        yield from requests
+    except grpc.RpcError:
+        raise CallerLeftError("the stream broke off") from None
 
 
 def _fail(context: grpc.ServicerContext, error: Exception) -> NoReturn:

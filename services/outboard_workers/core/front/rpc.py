@@ -5,17 +5,16 @@ import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 
-import grpc
 import psutil
 from google.protobuf.message import Message
 
 from outboard import __version__
 from outboard.v1 import lease_pb2, worker_pb2
 from outboard.wire.methods import Method
+from outboard_workers.core.front.calls import Caller, Responder, named_after
 from outboard_workers.core.front.leases import Leases
 from outboard_workers.core.front.metrics import Reading
 from outboard_workers.core.front.relay import lease_id
-from outboard_workers.core.front.router import Responder, named_after
 from outboard_workers.core.spec import FRONT_REQUESTS
 
 
@@ -31,9 +30,9 @@ class Control:
             return None
         operation = named_after(method, self)
 
-        def respond(payload: bytes, context: grpc.ServicerContext) -> bytes:
-            lease = lease_id(method, context.invocation_metadata())
-            reply: Message = operation(method.request.FromString(payload), lease, context)
+        def respond(payload: bytes, caller: Caller) -> bytes:
+            lease = lease_id(method, caller.invocation_metadata())
+            reply: Message = operation(method.request.FromString(payload), lease, caller)
             return reply.SerializeToString()
 
         return respond
@@ -47,7 +46,7 @@ class Control:
         yield Reading("draining", "1 after SIGTERM.", int(leases.seconds_left is not None))
 
     def open_lease(
-        self, request: lease_pb2.OpenLeaseRequest, _: str, caller: grpc.ServicerContext
+        self, request: lease_pb2.OpenLeaseRequest, _: str, caller: Caller
     ) -> lease_pb2.OpenLeaseResponse:
         grant = self._leases.open(request)
         if not caller.is_active():  # Or it would take a place for all of its time to live.

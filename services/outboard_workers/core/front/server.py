@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from typing import Protocol, Self
 
 import grpc
@@ -21,13 +21,15 @@ from outboard import wire
 from outboard.errors import LeaseClosedError
 from outboard_workers.core.common import allocator, scratch
 from outboard_workers.core.front import fast_unary, reflection
-from outboard_workers.core.front.auth import Access, bind
+from outboard_workers.core.front.auth import Access
+from outboard_workers.core.front.calls import MAX_CONCURRENT_CALLS, ConcurrencyLimit
 from outboard_workers.core.front.leases import Leases, default_quota
+from outboard_workers.core.front.listener import Listener, bind
 from outboard_workers.core.front.metrics import Metrics, Reading
 from outboard_workers.core.front.pool import Pool
 from outboard_workers.core.front.process import Host
 from outboard_workers.core.front.relay import Relay
-from outboard_workers.core.front.router import MAX_CONCURRENT_CALLS, ConcurrencyLimit, Router
+from outboard_workers.core.front.router import Router
 from outboard_workers.core.front.rpc import Control
 from outboard_workers.core.front.spawner import Spawner
 from outboard_workers.core.front.telemetry import Observer, Observers
@@ -81,13 +83,14 @@ class Front:
     """Serves for the length of a ``with`` block, which is entered when the worker is ready."""
 
     def __init__(
-        self, spec: WorkerSpec, settings: Settings, extend: Callable[["Front"], Extension]
+        self, spec: WorkerSpec, settings: Settings, *extensions: Callable[["Front"], Extension]
     ) -> None:
         self.address = ""
         self.spec = spec
         self.settings = settings
-        self.access = Access(spec.name, settings)
-        self._extend = extend
+        self._listener = Listener(spec.name, settings)
+        self.access = Access(settings)
+        self._extension_factories = extensions
         self._health = health.HealthServicer()
         self._health_lock = threading.Lock()
         self._serving = False
@@ -148,10 +151,12 @@ class Front:
         for index, method in enumerate(spec.methods):
             respond = self._control.responder(method) or self.relay.responder(index, method)
             self.router.add(method, respond)
-        self._extension = self._extend(self)
-        self._cleanup.callback(self._extension.close)
+        self._extensions = [
+            self._cleanup.enter_context(closing(make(self))) for make in self._extension_factories
+        ]
+        self._limits = [self.relay.limit, *(each.limit for each in self._extensions)]
         services = [*sorted(self.router.services), health.SERVICE_NAME]
-        reflection.add_reflection(self.router, services, self._extension.descriptors)
+        reflection.add_reflection(self.router, services, [e.descriptors for e in self._extensions])
 
     def _start(self) -> None:
         self._report_health()
@@ -160,9 +165,9 @@ class Front:
         server = grpc.server(ThreadPoolExecutor(_THREADS, "call"), options=options)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)  # First: no token.
         server.add_generic_rpc_handlers([self.router])
-        self.address = self.access.bind(server)
-        if fast_unary.IS_TESTED and not self.settings.plain_grpc:
-            unary = fast_unary.Express(server, self.router, self.router.unary_paths(), _THREADS)
+        self.address = self._listener.bind(server)
+        if not self.settings.plain_grpc and fast_unary.is_usable():
+            unary = fast_unary.UnaryServer(server, self.router, self.router.unary_paths(), _THREADS)
             self._cleanup.callback(unary.close)
             server.start()
             unary.start()
@@ -179,7 +184,8 @@ class Front:
         self._cleanup.callback(self._pool.close_all, shut_down)
         threading.Thread(target=self._sweep, name="sweeper", daemon=True).start()
         self.host.spawner.start()
-        self._extension.start()
+        for extension in self._extensions:
+            extension.start()
         self._serving = True
         self._report_health()
 
@@ -205,13 +211,13 @@ class Front:
             yield self._metrics.observe
 
     def _readings(self) -> Iterator[Reading]:
-        running = self.relay.limit.running + self._extension.limit.running
+        running = sum(limit.running for limit in self._limits)
         yield Reading("calls_in_flight", "Calls running in runtimes or waiting for them.", running)
         yield from self._control.readings()
-        yield from self._extension.readings()
+        for extension in self._extensions:
+            yield from extension.readings()
 
     def _sweep(self) -> None:
-        limits = (self.relay.limit, self._extension.limit)
         admitted = idle_sweeps = 0
         while not self._stopping.wait(_SWEEP_SECONDS):
             for part in (self._leases, self._pool):
@@ -219,9 +225,9 @@ class Front:
                     part.sweep()
                 except Exception:  # If this thread ended, no lease would ever expire again.
                     log.exception("a sweep failed")
-            before, admitted = admitted, sum(limit.admitted for limit in limits)
+            before, admitted = admitted, sum(limit.admitted for limit in self._limits)
             idle_sweeps = idle_sweeps + 1 if before == admitted else 0
-            if before != admitted or any(limit.running for limit in limits):
+            if before != admitted or any(limit.running for limit in self._limits):
                 self._last_call_at = time.monotonic()
             if idle_sweeps == _TRIM_AFTER_IDLE_SWEEPS:
                 gc.collect()  # Failed calls leave their messages in cycles, through tracebacks.

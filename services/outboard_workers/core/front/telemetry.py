@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import grpc
 
 from outboard import wire
+from outboard_workers.core.front.calls import header
 
 log = logging.getLogger(__name__)
 
@@ -38,13 +39,6 @@ class Call:
 
 
 Observer: TypeAlias = Callable[[Call], None]
-
-
-def header(headers: Any, name: str) -> str:
-    for key, value in headers:
-        if key == name:
-            return str(value)
-    return ""
 
 
 class Observers:

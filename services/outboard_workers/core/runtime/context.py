@@ -47,6 +47,8 @@ class Context:
         self.runtime = runtime
         self.limits = limits
         self.handles = HandleTable(limits)
+        #: Memory shared with the front, in an instance of a published model.
+        self.workspace = front.workspace
         self._front = front
         self._inline_bytes_left = 0
         self._inline_files: list[StoredFile] = []

@@ -2,11 +2,9 @@
 
 import json
 import os
-import pkgutil
 import tempfile
-from collections.abc import Callable, Iterator
-from functools import cache
-from typing import NoReturn, TypeAlias
+from collections.abc import Iterator
+from typing import NoReturn
 
 import numpy.random
 
@@ -17,9 +15,6 @@ from outboard_workers.core.common.link import Kind, Link
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.operations import OperationTable, as_outboard_error, invoke
 
-#: What the front can have a process do that is no client's method.
-Errand: TypeAlias = Callable[[bytes, Context, Link], bytes]
-
 
 def serve(table: OperationTable, front: Link) -> NoReturn:
     start = link.Start(**json.loads(bytes(front.receive()[1])))
@@ -29,27 +24,8 @@ def serve(table: OperationTable, front: Link) -> NoReturn:
     context = Context(table.spec, table.runtime, start, front)
     front.send(Kind.REPLY, number=os.getpid())
     while True:
-        kind, request, number = front.receive()
-        if kind == Kind.ERRAND:
-            _run_errand(bytes(request[:number]), bytes(request[number:]), context, front)
-        else:
-            _answer(table.methods[number], request, context, front)
-
-
-@cache
-def _errand_named(name: bytes) -> Errand:
-    errand: Errand = pkgutil.resolve_name(name.decode())
-    return errand
-
-
-def _run_errand(name: bytes, argument: bytes, context: Context, front: Link) -> None:
-    context.begin_call()
-    try:
-        kind, answer = Kind.REPLY, _errand_named(name)(argument, context, front)
-    except Exception as error:
-        kind, answer = Kind.ERROR, link.pack_error(as_outboard_error(error))
-    context.end_call()
-    front.send(kind, answer)
+        _, request, number = front.receive()
+        _answer(table.methods[number], request, context, front)
 
 
 def _answer(method: Method, request: memoryview, context: Context, front: Link) -> None:

@@ -7,6 +7,7 @@ import os
 import typing
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from google.protobuf.message import DecodeError, Message
@@ -15,13 +16,14 @@ from outboard.errors import InvalidArgumentError, OutboardError, OutOfSpaceError
 from outboard.wire.methods import Method
 from outboard.wire.tensors import Bytes
 from outboard_workers.core.runtime.context import Context, Runtime
-from outboard_workers.core.spec import FRONT_REQUESTS, WorkerSpec
+from outboard_workers.core.spec import FRONT_REQUESTS, INTERNAL_CALLS, WorkerSpec
 
 log = logging.getLogger(__name__)
 
 #: Takes and yields serialized messages, so that bulk bytes need not pass through protobuf.
 Stream: TypeAlias = Callable[[Iterator[Bytes], Context], Iterator[bytes]]
 UnaryT = TypeVar("UnaryT", bound=Callable[[Any, Context], Message])
+FunctionT = TypeVar("FunctionT", bound=Callable[[Any, Context], Any])
 
 _CORE_MODULES = ("batch", "devices", "memory", "shared_memory", "tensors", "transfer")
 _DISK_FULL = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
@@ -30,16 +32,17 @@ _functions: dict[type[Message], Callable[[Any, Context], Any]] = {}
 
 def operation(function: UnaryT) -> UnaryT:
     """Serve the method whose request type annotates the function's ``request`` parameter."""
-    _functions[typing.get_type_hints(function)["request"]] = function
-    return function
+    return _register(typing.get_type_hints(function)["request"], function)
 
 
 def stream_operation(request: type[Message]) -> Callable[[Stream], Stream]:
-    def register(function: Stream) -> Stream:
-        _functions[request] = function
-        return function
+    return partial(_register, request)
 
-    return register
+
+def _register(request: type[Message], function: FunctionT) -> FunctionT:
+    if (first := _functions.setdefault(request, function)) is not function:
+        raise LookupError(f"{request.__name__} is already served, in {first.__module__}")
+    return function
 
 
 def progress_operation(function: Callable[[Any, Context], Iterator[Message]]) -> Stream:
@@ -75,12 +78,13 @@ class OperationTable:
     def __init__(self, spec: WorkerSpec) -> None:
         for name in _CORE_MODULES:
             importlib.import_module(f"outboard_workers.core.runtime.rpc.{name}")
+        importlib.import_module("outboard_workers.serving.runtime.rpc")
         module = importlib.import_module(f"outboard_workers.{spec.name}.service")
         self.runtime: Runtime = module.RUNTIME
         self.spec = spec
-        self.methods = spec.methods
+        self.methods = dict(enumerate(spec.methods)) | INTERNAL_CALLS
         served = {*_functions, *FRONT_REQUESTS}
-        if missing := [method.path for method in self.methods if method.request not in served]:
+        if missing := [each.path for each in self.methods.values() if each.request not in served]:
             raise LookupError(f"no operation serves {', '.join(missing)}")
 
 

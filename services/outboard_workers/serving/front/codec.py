@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
-from typing import NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -17,11 +16,11 @@ from outboard.errors import InvalidArgumentError, UnsupportedError
 from outboard.inference.v1 import inference_pb2 as pb
 from outboard.wire import tensors
 from outboard.wire.datatypes import datatype_code, datatype_name
-from outboard.wire.tensors import Bytes, DataTypeCode
+from outboard.wire.tensors import Bytes
 from outboard.wire.wire_format import field_prefix, spans
 from outboard_workers.core.common.casting import convert
+from outboard_workers.serving.front.messages import Header, Input, Output, Request, Response
 from outboard_workers.serving.shared_memory import Slice
-from outboard_workers.serving.workspace import Placed
 
 _ID = pb.ModelInferRequest.ID_FIELD_NUMBER
 _RAW_INPUT = pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
@@ -44,32 +43,8 @@ _TYPED = {
 }
 
 
-class Input(NamedTuple):
-    name: str
-    dtype: DataTypeCode
-    shape: tuple[int, ...]
-    #: None if the elements are in the request.
-    shared: Slice | None
-
-
-class Header(NamedTuple):
-    model: str
-    version: str
-    inputs: tuple[Input, ...]
-    outputs: tuple[tuple[str, Slice | None], ...]
-    #: All the shared memory that they name.
-    slices: tuple[Slice, ...]
-
-
-class Request(NamedTuple):
-    header: Header
-    #: The whole field, which a response repeats as it is.
-    id_field: bytes
-    #: The elements of each input. None for one in shared memory.
-    elements: Sequence[Bytes | None]
-
-
-def read_request(message: bytes) -> Request:
+def read_request(message: bytes) -> tuple[Request, bytes]:
+    """And the whole field of its id, which a response repeats as it is."""
     rest, id_field, raw = _cut(message)
     small = len(rest) <= _REMEMBERED_HEADER_BYTES
     header, elements = (_parse_remembering if small else _parse)(rest, bool(raw))
@@ -80,15 +55,14 @@ def read_request(message: bytes) -> Request:
             )
         given = iter(raw)
         elements = [None if each.shared else next(given) for each in header.inputs]
-    return Request(header, id_field, elements)
+    return Request(header, elements), id_field
 
 
-def write_response(
-    model: str, version: int, id_field: bytes, outputs: tuple[Placed, ...], workspace: memoryview
-) -> bytes:
+def write_response(id_field: bytes, response: Response) -> bytes:
+    model, version, outputs, memory = response
     pieces: list[Bytes] = [id_field]
     for prefix, start, end in _response_layout(model, version, outputs):
-        pieces += (prefix, workspace[start:end])
+        pieces += (prefix, memory[start:end])
     return b"".join(pieces)
 
 
@@ -194,14 +168,12 @@ def _encode_typed(given: pb.InferTensor, described: Input) -> Bytes:
 
 @lru_cache(256)
 def _response_layout(
-    model: str, version: int, outputs: tuple[Placed, ...]
+    model: str, version: int, outputs: tuple[Output, ...]
 ) -> list[tuple[bytes, int, int]]:
     """Bytes to write, each followed by a range of the workspace."""
     header = pb.ModelInferResponse(model_name=model, model_version=str(version))
     layout = []
-    for name, dtype, shape, place in outputs:
-        assert place
+    for name, dtype, shape, start, end in outputs:
         header.outputs.add(name=name, datatype=datatype_name(dtype), shape=shape)
-        size = 0 if place.key else place.size
-        layout.append((field_prefix(_RAW_OUTPUT, size), place.offset, place.offset + size))
+        layout.append((field_prefix(_RAW_OUTPUT, end - start), start, end))
     return [(header.SerializeToString(), 0, 0), *layout]

@@ -7,15 +7,11 @@ import time
 from collections.abc import Hashable
 from contextlib import suppress
 
-import grpc
-
 from outboard.errors import OutboardError
-from outboard_workers.core.front.router import explain
-from outboard_workers.serving.front.codec import Request
-from outboard_workers.serving.front.instance import Instance, Job, VersionSpec
+from outboard_workers.core.front.calls import explain
+from outboard_workers.serving.front.instance import Instance, VersionSpec
 from outboard_workers.serving.front.scheduler import RetiredError, Scheduler
 from outboard_workers.serving.front.statistics import Statistics
-from outboard_workers.serving.workspace import Place
 
 log = logging.getLogger(__name__)
 
@@ -57,18 +53,6 @@ class Deployment:
 
     def physical_bytes(self) -> int:
         return sum(each.process.physical_bytes() for each in list(self._instances.values()))
-
-    def infer(
-        self, request: Request, places: dict[object, Place], caller: grpc.ServicerContext
-    ) -> bytes:
-        started = time.perf_counter_ns()
-        try:
-            return self.scheduler.submit(Job(request, self.signature.bind(request), places, caller))
-        except RetiredError:
-            raise
-        except OutboardError:
-            self.statistics.count_failure(time.perf_counter_ns() - started)
-            raise
 
     def retire(self) -> None:
         """Finish the requests already taken, for as long as the worker lets a call run on."""

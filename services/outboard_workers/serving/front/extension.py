@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Iterator
 
-import grpc
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.message import Message
@@ -13,12 +12,14 @@ from outboard.inference.v1 import inference_pb2 as pb
 from outboard.v1 import publish_pb2
 from outboard.wire.methods import Method, methods_in
 from outboard_workers.core.front.auth import Role
+from outboard_workers.core.front.calls import Caller, Responder, named_after
 from outboard_workers.core.front.leases import default_quota
 from outboard_workers.core.front.metrics import Reading
-from outboard_workers.core.front.router import ConcurrencyLimit, Responder, named_after
 from outboard_workers.core.front.server import Front
+from outboard_workers.serving.front.inference import Inference
 from outboard_workers.serving.front.repository import Repository
 from outboard_workers.serving.front.rpc import Service
+from outboard_workers.serving.shared_memory import Regions
 
 #: The protocol's own name for the package.
 _PACKAGE = "inference"
@@ -27,13 +28,14 @@ _SERIALIZED = (pb.ModelInferRequest, publish_pb2.PublishRequest)
 
 class Serving:
     def __init__(self, front: Front) -> None:
-        self.limit = ConcurrencyLimit()
         self.descriptors = _under_protocol_name()
         self._settings = settings = front.settings
         self._repository = Repository(
             settings.models, front.spec.model_suffixes, front.host, default_quota(settings)
         )
-        service = Service(front, self._repository, self.limit)
+        inference = Inference(self._repository, Regions(settings.shared_memory), front.access)
+        self.limit = inference.limit
+        service = Service(front, inference)
         for method in methods_in(publish_pb2.DESCRIPTOR):
             front.router.add(method, _responder(service, method))
         for method in methods_in(pb.DESCRIPTOR):
@@ -68,7 +70,7 @@ class Serving:
 def _responder(service: Service, method: Method) -> Responder:
     respond = named_after(method, service)
 
-    def parse_and_respond(request: bytes, _: grpc.ServicerContext) -> bytes:
+    def parse_and_respond(request: bytes, _: Caller) -> bytes:
         response: Message = respond(method.request.FromString(request))
         return response.SerializeToString()
 

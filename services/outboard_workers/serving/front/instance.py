@@ -1,14 +1,11 @@
 """One process that holds a published model, as the front sees it."""
 
-import json
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
-
-import grpc
-from google.protobuf import json_format
+from typing import Any, NamedTuple, TypeAlias
 
 from outboard.errors import (
     InvalidModelError,
@@ -17,33 +14,32 @@ from outboard.errors import (
     RuntimeUnresponsiveError,
 )
 from outboard.v1.lease_pb2 import Quota
-from outboard.v1.publish_pb2 import ModelSettings, PublishResponse
-from outboard.wire.tensors import Bytes, DataTypeCode
-from outboard_workers.core.front.process import CallerLeftError, Host, RuntimeProcess, Waiters
-from outboard_workers.serving import workspace
-from outboard_workers.serving.front import codec
+from outboard.v1.publish_pb2 import ModelSettings
+from outboard.wire.tensors import Bytes
+from outboard_workers.core.common import internal_pb2 as pb
+from outboard_workers.core.front.calls import Caller, CallerLeftError, Waiters, explain
+from outboard_workers.core.front.process import Host, RuntimeProcess
+from outboard_workers.core.spec import internal_number
+from outboard_workers.serving.front.messages import Input, Output, Request, Response
 from outboard_workers.serving.front.validation import Binding, Signature
-from outboard_workers.serving.workspace import Part, Place, Placed
+from outboard_workers.serving.workspace import WORKSPACE_BYTES, Place, after
 
-_UNTYPED = DataTypeCode(0)
-
-
-def errand(name: str) -> bytes:
-    return f"outboard_workers.serving.runtime.rpc:{name}".encode()
-
-
-_INFER = errand("infer")
+_INFER = internal_number(pb.Batch)
+_ANYWHERE = Place(0, 0)
+#: Where a request's inputs are, and where its outputs should go.
+_Layout: TypeAlias = tuple[tuple[tuple[Input, Place], ...], tuple[tuple[str, Place], ...]]
 
 
 @dataclass(slots=True)
 class Job:
     """A request that fits its model."""
 
-    request: codec.Request
+    request: Request
     binding: Binding
     #: Where each slice of shared memory that it names really is.
     places: dict[object, Place]
-    caller: grpc.ServicerContext
+    caller: Caller
+    read: Callable[[Response], Any]
 
 
 class Timing(NamedTuple):
@@ -73,10 +69,7 @@ class Instance:
     def __init__(self, spec: VersionSpec) -> None:
         self._spec = spec
         self.process = RuntimeProcess(
-            spec.host,
-            spec.quota,
-            leased=False,
-            workspace_bytes=workspace.WORKSPACE_BYTES,
+            spec.host, spec.quota, leased=False, workspace_bytes=WORKSPACE_BYTES
         )
         assert self.process.workspace
         self._workspace = memoryview(self.process.workspace)
@@ -86,60 +79,85 @@ class Instance:
 
     def load(self) -> Signature:
         settings = self._spec.settings
-        argument = json.dumps([str(self._spec.folder), json_format.MessageToDict(settings)])
+        request = pb.OpenModelRequest(folder=str(self._spec.folder), settings=settings)
         waiters = Waiters([], waits_until=time.monotonic() + settings.load_timeout_seconds, grace=0)
         try:
-            reply = self.process.errand(errand("load"), argument.encode(), waiters)
+            reply = self.process.call_internal(request, waiters)
         except (RuntimeUnresponsiveError, CallerLeftError):
             raise InvalidModelError(
                 f"it did not load and warm up in {settings.load_timeout_seconds:g} s; raise "
                 "load_timeout_seconds"
             ) from None
-        described = PublishResponse.FromString(reply)
+        described = pb.OpenModelResponse.FromString(reply)
         self.used_at = time.monotonic()
         return Signature(described.inputs, described.outputs)
 
-    def run(self, jobs: Sequence[Job]) -> tuple[list[bytes | OutboardError], Timing]:
-        """The response to each job, or its failure."""
+    def run(self, jobs: Sequence[Job]) -> tuple[list[Any], Timing]:
+        """What each job read from its response, or its OutboardError."""
         self.used_at = time.monotonic()
         started = time.perf_counter_ns()
         self._free = 0
-        batch = workspace.pack(tuple(map(self._lay_out, jobs)))
+        batch = _pack(tuple(map(self._lay_out, jobs)))
         sent = time.perf_counter_ns()
-        answers = self.process.errand(_INFER, batch, Waiters([job.caller for job in jobs]))
+        answers = self.process.call(_INFER, batch, Waiters([job.caller for job in jobs]))
         answered = time.perf_counter_ns()
-        outcomes = list(map(self._outcome, jobs, workspace.unpack(answers)))
+        outcomes = list(map(self._outcome, jobs, _unpack(answers)))
         return outcomes, Timing(sent - started, answered - sent, time.perf_counter_ns() - answered)
 
     def rest(self) -> None:
         self.used_at = None
-        self.process.errand(errand("rest"), b"", Waiters([], waits_until=time.monotonic() + 1))
+        waiters = Waiters([], waits_until=time.monotonic() + 1)
+        self.process.call_internal(pb.TrimMemoryRequest(), waiters)
 
     def stop(self) -> None:
         self.process.end(LeaseClosedError("the model was unloaded"))
 
-    def _lay_out(self, job: Job) -> Part:
+    def _lay_out(self, job: Job) -> _Layout:
         header, inputs = job.request.header, []
         for at in job.binding.order:
             given, elements = header.inputs[at], job.request.elements[at]
             place = job.places[given.shared] if elements is None else self._copy_in(elements)
-            inputs.append(Placed(given.name, given.dtype, given.shape, place))
-        outputs = [Placed(name, _UNTYPED, (), job.places.get(at)) for name, at in header.outputs]
-        return Part(tuple(inputs), tuple(outputs))
+            inputs.append((given, place))
+        outputs = [(name, job.places.get(at, _ANYWHERE)) for name, at in header.outputs]
+        return tuple(inputs), tuple(outputs)
 
     def _copy_in(self, elements: Bytes) -> Place:
-        place = Place(self._free, len(elements))
-        self._workspace[place.offset : place.offset + place.size] = elements
-        self._free = workspace.after(place)
-        return place
+        offset, size = self._free, len(elements)
+        self._workspace[offset : offset + size] = elements
+        self._free = after(offset, size)
+        return Place(offset, size)
 
-    def _outcome(self, job: Job, answer: Part) -> bytes | OutboardError:
-        if answer.error:
-            return OutboardError.from_reason(answer.error[0], answer.error[1])
-        model = self._spec
+    def _outcome(self, job: Job, answer: tuple[Output, ...] | OutboardError) -> Any:
+        if isinstance(answer, OutboardError):
+            return answer
         try:
-            return codec.write_response(
-                model.name, model.version, job.request.id_field, answer.outputs, self._workspace
-            )
-        except OutboardError as error:  # An output of a type that the protocol lacks.
-            return error
+            return job.read(Response(self._spec.name, self._spec.version, answer, self._workspace))
+        except Exception as error:  # Such as an output of a type that its protocol lacks.
+            return explain(error)
+
+
+# A model sees the same few batches again and again, so both directions remember them.
+@lru_cache(64)
+def _pack(layouts: tuple[_Layout, ...]) -> bytes:
+    batch = pb.Batch()
+    for inputs, outputs in layouts:
+        part = batch.parts.add()
+        for given, at in inputs:
+            part.inputs.add(name=given.name, dtype=given.dtype, shape=given.shape, **at._asdict())
+        for name, at in outputs:
+            part.outputs.add(name=name, **at._asdict())
+    return batch.SerializeToString()
+
+
+@lru_cache(64)
+def _unpack(answers: bytes) -> list[tuple[Output, ...] | OutboardError]:
+    def output(placed: pb.Placed) -> Output:
+        start, end = (0, 0) if placed.key else (placed.offset, placed.offset + placed.size)
+        return Output(placed.name, placed.dtype, tuple(placed.shape), start, end)
+
+    return [
+        OutboardError.from_reason(part.error_reason, part.error_message)
+        if part.error_reason
+        else tuple(map(output, part.outputs))
+        for part in pb.Batch.FromString(answers).parts
+    ]

@@ -17,8 +17,8 @@ from outboard.errors import (
 from outboard.inference.v1.inference_pb2 import ModelIndex
 from outboard.v1.lease_pb2 import Quota
 from outboard.v1.publish_pb2 import ModelSettings
+from outboard_workers.core.front.calls import explain
 from outboard_workers.core.front.process import Host
-from outboard_workers.core.front.router import explain
 from outboard_workers.serving.front import settings as model_settings
 from outboard_workers.serving.front.deployment import Deployment
 from outboard_workers.serving.front.discovery import Files, Source

@@ -5,7 +5,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from outboard.errors import (
     InvalidArgumentError,
@@ -18,16 +18,16 @@ from outboard.v1.lease_pb2 import Quota
 from outboard.v1.publish_pb2 import ModelSettings
 from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.front.process import Host
-from outboard_workers.serving.front import discovery
+from outboard_workers.serving.front import discovery, polling
 from outboard_workers.serving.front.deployment import Deployment
 from outboard_workers.serving.front.discovery import Source
 from outboard_workers.serving.front.model import Model
+from outboard_workers.serving.front.unpacking import unpack
 
 log = logging.getLogger(__name__)
 
 MAX_MODELS = 256  # Limit: Published models (LIMIT_EXCEEDED)
 _MAX_NAME_LENGTH = 128  # Limit: Characters in a model's name (INVALID_ARGUMENT)
-_MAX_PATH_BYTES = 255  # Limit: The path of a file sent with a load request (INVALID_ARGUMENT)
 _LOADS_AT_ONCE = 4
 
 
@@ -81,7 +81,7 @@ class Repository:
     def load(self, name: str, triton_config: str, files: Mapping[str, bytes]) -> None:
         if files:
             with tempfile.TemporaryDirectory(dir=self._host.scratch) as folder:
-                source = self._unpack(files, Path(folder))
+                source = unpack(files, Path(folder), self._suffixes)
                 model = self._named(name)
                 try:
                     model.load(source, triton_config)
@@ -126,36 +126,9 @@ class Repository:
     def _scan(self) -> dict[str, Source]:
         return discovery.scan(self._folder, self._suffixes) if self._folder else {}
 
-    def _unpack(self, files: Mapping[str, bytes], folder: Path) -> Source:
-        for name, content in files.items():
-            parts = PurePosixPath(name).parts
-            try:
-                if len(parts) < 2 or not discovery.is_version(parts[0]) or ".." in parts:
-                    raise ValueError("it is not a path such as 1/model.pt2")
-                if len(parts) > discovery.MAX_DEPTH or len(name.encode()) > _MAX_PATH_BYTES:
-                    limits = f"{discovery.MAX_DEPTH} parts and {_MAX_PATH_BYTES} bytes"
-                    raise ValueError(f"a path has at most {limits}")
-                (path := folder.joinpath("model", *parts)).parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(content)
-            except (ValueError, FileExistsError, NotADirectoryError, IsADirectoryError) as error:
-                raise InvalidArgumentError(f"the file {name!r} cannot be stored: {error}") from None
-        if not (source := discovery.scan(folder, self._suffixes).get("model")):
-            raise InvalidArgumentError(f"no file's name ends in {listing(self._suffixes)}")
-        return source
-
     def _poll(self, seconds: float) -> None:
-        before = dict(self._seen)
-        while not self._closed.wait(seconds):
-            try:
-                now = self._scan()
-            except OSError as error:
-                log.warning("cannot read %s: %s", self._folder, error.strerror)
-                continue
-            for name in now.keys() | self._seen.keys():
-                # What differs from the last look too may still be being copied.
-                if self._seen.get(name) != now.get(name) == before.get(name):
-                    self._follow(name, now.get(name))
-            before = now
+        for name, source in polling.changes(self._scan, self._seen, seconds, self._closed):
+            self._follow(name, source)
 
     def _follow(self, name: str, source: Source | None) -> threading.Thread:
         """Load or drop a model on a thread of its own, so that a slow one holds up no other."""

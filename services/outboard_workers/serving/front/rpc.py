@@ -1,69 +1,46 @@
 """GRPCInferenceService and PublishService."""
 
-import json
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
-import grpc
-
 from outboard import __version__
-from outboard.errors import (
-    InvalidArgumentError,
-    ModelNotFoundError,
-    ModelNotReadyError,
-    PermissionDeniedError,
-)
+from outboard.errors import InvalidArgumentError, ModelNotFoundError, ModelNotReadyError
 from outboard.inference.v1 import inference_pb2 as pb
 from outboard.v1.publish_pb2 import PublishRequest, PublishResponse
 from outboard.wire.methods import method_for
-from outboard_workers.core.front.auth import Role
-from outboard_workers.core.front.process import RuntimeProcess, Waiters
-from outboard_workers.core.front.router import ConcurrencyLimit, explain
+from outboard_workers.core.common.internal_pb2 import SaveModelRequest
+from outboard_workers.core.front.calls import Caller, ConcurrencyLimit, Waiters, explain
+from outboard_workers.core.front.process import RuntimeProcess
 from outboard_workers.core.front.server import Front
-from outboard_workers.core.front.telemetry import header
 from outboard_workers.serving.front import codec, metadata
-from outboard_workers.serving.front.instance import errand
+from outboard_workers.serving.front.inference import Inference
 from outboard_workers.serving.front.model import READY
-from outboard_workers.serving.front.repository import Repository
-from outboard_workers.serving.front.scheduler import RetiredError
-from outboard_workers.serving.shared_memory import Regions
-from outboard_workers.serving.workspace import Place
 
 _EXTENSIONS = ("model_configuration", "model_repository", "statistics")
 
 
 class Service:
-    """Each method is named after its RPC. One that takes a context works on serialized messages."""
+    """Each method is named after its RPC. One that takes a caller works on serialized messages."""
 
-    def __init__(self, front: Front, repository: Repository, limit: ConcurrencyLimit) -> None:
+    def __init__(self, front: Front, inference: Inference) -> None:
         self._front = front
-        self._repository = repository
-        self._limit = limit
-        self._streams = (
-            ConcurrencyLimit()
-        )  # An open stream holds a thread, but is not work in flight.
-        self._regions = Regions(front.settings.shared_memory)
+        self._infer = inference.infer
+        self._repository = inference.repository
+        self._regions = inference.regions
+        self._limit = inference.limit
+        # An open stream holds a thread, but is not work in flight.
+        self._streams = ConcurrencyLimit()
 
-    def model_infer(self, message: bytes, context: grpc.ServicerContext) -> bytes:
-        with self._limit:
-            request = codec.read_request(message)
-            asked = request.header
-            places = self._locate(asked, context)
-            while True:
-                try:
-                    deployment = self._repository.model(asked.model).find(asked.version)
-                    return deployment.infer(request, places, context)
-                except RetiredError:
-                    if deployment in self._repository.model(asked.model).serving.values():
-                        raise  # Nothing took its place: the worker is stopping.
+    def model_infer(self, message: bytes, caller: Caller) -> bytes:
+        request, id_field = codec.read_request(message)
+        return self._infer(request, caller, partial(codec.write_response, id_field))
 
-    def model_stream_infer(
-        self, messages: Iterator[bytes], context: grpc.ServicerContext
-    ) -> Iterator[bytes]:
+    def model_stream_infer(self, messages: Iterator[bytes], caller: Caller) -> Iterator[bytes]:
         with self._streams:
             for message in messages:
                 try:
-                    response = codec.stream_response(self.model_infer(message, context))
+                    response = codec.stream_response(self.model_infer(message, caller))
                 except Exception as error:
                     failure = explain(error)
                     response = codec.stream_failure(
@@ -71,13 +48,13 @@ class Service:
                     )
                 yield response
 
-    def publish(self, message: bytes, context: grpc.ServicerContext) -> bytes:
+    def publish(self, message: bytes, caller: Caller) -> bytes:
         request = PublishRequest.FromString(message)
 
         def run(lease: RuntimeProcess, waiters: Waiters) -> bytes:
             def save(folder: Path) -> None:
-                argument = json.dumps([request.model.id, str(folder)])
-                lease.errand(errand("save"), argument.encode(), waiters)
+                saving = SaveModelRequest(model=request.model, folder=str(folder))
+                lease.call_internal(saving, waiters)
 
             settings = request.settings if request.HasField("settings") else None
             deployment = self._repository.publish(request.name, save, settings)
@@ -87,7 +64,7 @@ class Service:
                 outputs=deployment.signature.outputs,
             ).SerializeToString()
 
-        return self._front.relay.on_lease(method_for(PublishRequest), context, run)
+        return self._front.relay.on_lease(method_for(PublishRequest), caller, run)
 
     def server_live(self, _: pb.ServerLiveRequest) -> pb.ServerLiveResponse:
         return pb.ServerLiveResponse(live=True)
@@ -177,11 +154,3 @@ class Service:
         self, _: pb.CudaSharedMemoryUnregisterRequest
     ) -> pb.CudaSharedMemoryUnregisterResponse:
         return pb.CudaSharedMemoryUnregisterResponse()
-
-    def _locate(self, asked: codec.Header, context: grpc.ServicerContext) -> dict[object, Place]:
-        if not asked.slices:
-            return {}
-        token = header(context.invocation_metadata(), "authorization")
-        if self._front.access.role(token) is not Role.OWNER:
-            raise PermissionDeniedError("the inference token cannot use shared memory")
-        return {each: self._regions.locate(each) for each in asked.slices}

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 from outboard import wire
 from outboard.errors import (
@@ -19,8 +20,7 @@ from outboard.errors import (
     RuntimeCrashedError,
 )
 from outboard.v1.publish_pb2 import ModelSettings
-from outboard_workers.core.front.process import CallerLeftError, pauses
-from outboard_workers.core.front.router import explain
+from outboard_workers.core.front.calls import CallerLeftError, explain, pauses
 from outboard_workers.serving.front.instance import Instance, Job
 from outboard_workers.serving.front.statistics import Statistics
 
@@ -40,7 +40,7 @@ class _Ticket:
     #: Released when the ticket has an outcome, or a batch to run.
     called: threading.Lock = field(default_factory=threading.Lock)
     work: "tuple[Instance, list[_Ticket]] | None" = None
-    outcome: bytes | OutboardError = b""
+    outcome: Any = None
     #: Set when its batch has crashed: until when it waits for an instance, to run alone.
     suspect_until: float = 0.0
 
@@ -84,7 +84,7 @@ class Scheduler:
         with self._lock:
             self._retired = True
 
-    def submit(self, job: Job) -> bytes:
+    def submit(self, job: Job) -> Any:
         ticket = _Ticket(job, time.perf_counter_ns())
         ticket.called.acquire()
         with self._lock:
@@ -189,7 +189,7 @@ class Scheduler:
             served = [
                 (ticket.job.binding.rows if self._max_rows else 1, started - ticket.arrived)
                 for ticket, outcome in zip(batch, outcomes, strict=True)
-                if isinstance(outcome, bytes)
+                if not isinstance(outcome, OutboardError)
             ]
             self._statistics.count_batch(served, timing)
         except Exception as error:

@@ -9,7 +9,7 @@ from outboard.v1.tensor_pb2 import DATA_TYPE_STRING, Tensor, TensorSpec
 from outboard.wire import tensors
 from outboard.wire.datatypes import datatype_name
 from outboard_workers.core.common.inputs import check_shape, choose, match_inputs
-from outboard_workers.serving.front.codec import Header, Input, Request
+from outboard_workers.serving.front.messages import Header, Input, Request
 
 
 class Binding(NamedTuple):

@@ -13,10 +13,11 @@ from outboard.wire import tensors
 from outboard.wire.sizes import format_size
 from outboard.wire.tensors import Array
 from outboard_workers.core.common.inputs import choose
+from outboard_workers.core.common.internal_pb2 import Batch, Part, Placed
 from outboard_workers.core.runtime.operations import as_outboard_error, failing_as
 from outboard_workers.core.runtime.servable import Servable
-from outboard_workers.serving import shared_memory, workspace
-from outboard_workers.serving.workspace import Manifest, Part, Place, Placed, after
+from outboard_workers.serving import shared_memory
+from outboard_workers.serving.workspace import Place, after
 
 # Room in a response for all but its elements.
 _MAX_OUTPUT_BYTES = wire.MAX_MESSAGE_BYTES - (1 << 20)  # Limit: Outputs in a reply (LIMIT_EXCEEDED)
@@ -30,7 +31,7 @@ class _Routine(NamedTuple):
     inputs: list[Array]
     outputs: list[tuple[int, Array]]
     result_count: int
-    answer: bytes
+    answer: Batch
 
     def deliver(self, results: Sequence[Array]) -> bool:
         """False if the results are not of the types and shapes that they were last time."""
@@ -53,39 +54,37 @@ class Executor:
         self._free = 0
         self._routines: dict[bytes, _Routine] = {}
 
-    def run(self, packed: bytes) -> bytes:
-        """From a manifest to that of its answer."""
-        if known := self._routines.get(packed):
+    def run(self, batch: Batch) -> Batch:
+        parts = batch.parts
+        key = batch.SerializeToString() if len(parts) == 1 else b""
+        if known := self._routines.get(key):
             try:
                 results = self._infer(known.inputs)
             except Exception as error:
-                return workspace.pack((_failure(error),))
+                return Batch(parts=[_failure(error)])
             if known.deliver(results):
                 return known.answer
-        batch = workspace.unpack(packed)
-        places = (each.place for part in batch for each in part.inputs)
-        self._free = max((after(at) for at in places if at and not at.key), default=0)
-        answers = [self._answer(batch[0], results)] if known else self._run_or_halve(batch)
-        if len(batch) == 1:
-            self._learn(packed, batch[0], answers[0])
-        return workspace.pack(tuple(answers))
+        inputs = (each for part in parts for each in part.inputs if not each.key)
+        self._free = max((after(each.offset, each.size) for each in inputs), default=0)
+        answers = [self._answer(parts[0], results)] if known else self._run_or_halve(parts)
+        if key:
+            self._learn(key, parts[0], answers[0])
+        return Batch(parts=answers)
 
-    def _learn(self, packed: bytes, request: Part, answer: Part) -> None:
+    def _learn(self, key: bytes, request: Part, answer: Part) -> None:
         placed = (*request.inputs, *answer.outputs)
-        if answer.error or any(
-            e.dtype == DATA_TYPE_STRING or (e.place and e.place.key) for e in placed
-        ):
+        if answer.error_reason or any(e.dtype == DATA_TYPE_STRING or e.key for e in placed):
             return
         if len(self._routines) >= _ROUTINES:
             self._routines.clear()
-        self._routines[packed] = _Routine(
+        self._routines[key] = _Routine(
             inputs=list(map(self._read, request.inputs)),
             outputs=[(self._names.index(each.name), self._read(each)) for each in answer.outputs],
             result_count=len(self._names),
-            answer=workspace.pack((answer,)),
+            answer=Batch(parts=[answer]),
         )
 
-    def _run_or_halve(self, batch: Manifest) -> list[Part]:
+    def _run_or_halve(self, batch: Sequence[Part]) -> list[Part]:
         try:
             results = self._run_together(batch)
         except Exception as error:
@@ -95,7 +94,7 @@ class Executor:
             return self._run_or_halve(batch[:middle]) + self._run_or_halve(batch[middle:])
         return list(map(self._answer, batch, results))
 
-    def _run_together(self, batch: Manifest) -> list[Sequence[Array]]:
+    def _run_together(self, batch: Sequence[Part]) -> list[Sequence[Array]]:
         inputs = [list(map(self._read, part.inputs)) for part in batch]
         if len(batch) == 1:
             return [self._infer(inputs[0])]
@@ -116,32 +115,27 @@ class Executor:
         return results
 
     def _read(self, tensor: Placed) -> Array:
-        at = tensor.place
-        assert at
+        at = _place(tensor)
         data = (
             shared_memory.read(at) if at.key else self._workspace[at.offset : at.offset + at.size]
         )
-        array = tensors.decode(tensor.dtype, tensor.shape, data)
+        array = tensors.decode(tensor.dtype, tuple(tensor.shape), data)
         return array if array.flags.aligned else array.copy()
 
     def _answer(self, request: Part, results: Sequence[Array]) -> Part:
         named = dict(zip(self._names, results, strict=True))
-        wanted = {each.name: each.place for each in request.outputs} or dict.fromkeys(named)
+        wanted = request.outputs or [Placed(name=name) for name in named]
         limit = min(self._free + _MAX_OUTPUT_BYTES, len(self._workspace))
         try:
             return Part(
-                (),
-                tuple(
-                    self._write(name, choose(named, name, "output"), at, limit)
-                    for name, at in wanted.items()
-                ),
+                outputs=[self._write(e, choose(named, e.name, "output"), limit) for e in wanted]
             )
         except Exception as error:
             return _failure(error)
 
-    def _write(self, name: str, array: Array, at: Place | None, limit: int) -> Placed:
-        data = tensors.encode(array)
-        if at:
+    def _write(self, wanted: Placed, array: Array, limit: int) -> Placed:
+        name, at, data = wanted.name, _place(wanted), tensors.encode(array)
+        if at.key:
             if len(data) > at.size:
                 raise InvalidArgumentError(
                     f"output {name!r} has {len(data)} bytes, and its shared memory only {at.size}"
@@ -155,10 +149,15 @@ class Executor:
                     f"{format_size(_MAX_OUTPUT_BYTES)}; send less, or use shared memory"
                 )
             self._workspace[at.offset : at.offset + at.size] = data
-            self._free = after(at)
-        return Placed(name, tensors.dtype_code(array.dtype), array.shape, at)
+            self._free = after(at.offset, at.size)
+        dtype = tensors.dtype_code(array.dtype)
+        return Placed(name=name, dtype=dtype, shape=array.shape, **at._asdict())
+
+
+def _place(tensor: Placed) -> Place:
+    return Place(tensor.offset, tensor.size, tensor.key, tensor.inode)
 
 
 def _failure(error: Exception) -> Part:
     explained = as_outboard_error(error)
-    return Part((), (), (explained.reason, explained.message))
+    return Part(error_reason=explained.reason, error_message=explained.message)

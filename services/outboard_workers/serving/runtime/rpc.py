@@ -1,22 +1,17 @@
-"""What the front has runtime processes do for published models."""
+"""InternalCall: what the front has runtime processes do for published models."""
 
 import importlib
-import json
 import mmap
 import sys
 from pathlib import Path
 from typing import Any
 
-from google.protobuf import json_format
-
 from outboard.errors import InvalidModelError, UnsupportedError
-from outboard.v1.handle_pb2 import Handle
-from outboard.v1.publish_pb2 import ModelSettings
 from outboard_workers.core.common import allocator
-from outboard_workers.core.common.link import Link
+from outboard_workers.core.common import internal_pb2 as pb
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.handles import LeaseObject
-from outboard_workers.core.runtime.operations import failing_as
+from outboard_workers.core.runtime.operations import failing_as, operation
 from outboard_workers.serving import shared_memory
 from outboard_workers.serving.runtime.executor import Executor
 from outboard_workers.serving.runtime.warm_up import warm
@@ -25,40 +20,39 @@ from outboard_workers.serving.runtime.warm_up import warm
 _executor: Executor
 
 
-def save(argument: bytes, context: Context, _: Link) -> bytes:
-    """In a lease: write the model that a handle names into the front's folder."""
-    handle, folder = json.loads(argument)
-    held = context.handles.get(Handle(id=handle), LeaseObject)
+@operation
+def save_model(request: pb.SaveModelRequest, context: Context) -> pb.Done:
+    held = context.handles.get(request.model, LeaseObject)
     with failing_as(InvalidModelError, "the model cannot be saved for publishing"):
-        _worker(context).save_model(held, Path(folder))
-    return b""
+        _worker(context).save_model(held, Path(request.folder))
+    return pb.Done()
 
 
-def load(argument: bytes, context: Context, front: Link) -> bytes:
-    """Returns the model's signature."""
+@operation
+def open_model(request: pb.OpenModelRequest, context: Context) -> pb.OpenModelResponse:
     global _executor
-    folder, values = json.loads(argument)
-    settings = json_format.ParseDict(values, ModelSettings())
+    folder, settings = Path(request.folder), request.settings
     with failing_as(InvalidModelError, "the model cannot be opened"):
-        model = _worker(context).open_model(Path(folder), settings.device, settings.threads)
+        model = _worker(context).open_model(folder, settings.device, settings.threads)
     signature = warm(model, settings)
-    assert front.workspace
-    _executor = Executor(model, memoryview(front.workspace))
-    return signature.SerializeToString()
+    assert context.workspace
+    _executor = Executor(model, memoryview(context.workspace))
+    return pb.OpenModelResponse(inputs=signature.inputs, outputs=signature.outputs)
 
 
-def infer(argument: bytes, _: Context, __: Link) -> bytes:
-    return _executor.run(argument)
+@operation
+def infer(request: pb.Batch, _: Context) -> pb.Batch:
+    return _executor.run(request)
 
 
-def rest(_: bytes, __: Context, front: Link) -> bytes:
-    """Give back the memory that requests have used."""
-    assert front.workspace
+@operation
+def trim_memory(request: pb.TrimMemoryRequest, context: Context) -> pb.Done:
+    assert context.workspace
     if sys.platform == "linux":
-        front.workspace.madvise(mmap.MADV_REMOVE)
+        context.workspace.madvise(mmap.MADV_REMOVE)
     shared_memory.forget_mappings()
     allocator.trim()
-    return b""
+    return pb.Done()
 
 
 def _worker(context: Context) -> Any:

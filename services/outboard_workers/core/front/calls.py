@@ -1,0 +1,121 @@
+"""What every call has, however it came in: a caller, a limit, and a failure to explain."""
+
+import errno
+import logging
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+from google.protobuf.message import DecodeError
+
+from outboard.errors import (
+    CancelledError,
+    InvalidArgumentError,
+    OutboardError,
+    OutOfSpaceError,
+    WorkerBusyError,
+)
+from outboard.wire.methods import Method
+
+log = logging.getLogger(__name__)
+
+#: Calls of one kind that may be running or waiting. Each holds a thread.
+MAX_CONCURRENT_CALLS = 480  # Limit: Calls of one kind running or waiting (WORKER_BUSY)
+#: How often a call looks whether anyone still wants its answer.
+POLL_SECONDS = 0.05
+_LONGEST_POLL_SECONDS = 2.0
+_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.EDQUOT)
+
+
+class Caller(Protocol):
+    """Whoever made a call. gRPC's context is one as it stands, so no call pays for an adapter."""
+
+    def is_active(self) -> bool:
+        """Whether it still waits for the answer. Any thread may ask."""
+
+    def invocation_metadata(self) -> Any:
+        """Its headers, as pairs of a lower-case name and a value."""
+
+
+#: From a serialized request to a serialized response. Either is an iterator if it streams.
+Responder: TypeAlias = Callable[[Any, Caller], Any]
+
+
+def header(headers: Any, name: str) -> str:
+    for key, value in headers:
+        if key == name:
+            return str(value)
+    return ""
+
+
+def pauses() -> Iterator[float]:
+    """How long a call in a queue sleeps between looks at its caller.
+
+    They grow, or hundreds of waiting calls would leave the front no time to refuse the next.
+    """
+    pause = POLL_SECONDS
+    while True:
+        yield pause
+        pause = min(2 * pause, _LONGEST_POLL_SECONDS)
+
+
+class CallerLeftError(CancelledError):
+    """The call was dropped before it changed anything."""
+
+
+@dataclass(slots=True)
+class Waiters:
+    """Those who want a call's answer: its caller, and any retries of it."""
+
+    callers: list[Caller]
+    #: The number that the caller gave the call, and so may retry it with.
+    sequence: int | None = None
+    #: Until this time, the front itself wants the answer.
+    waits_until: float = 0.0
+    #: How long the call may run on for nobody, if not as long as the worker's setting.
+    grace: float | None = None
+
+    def present(self) -> bool:
+        return any(c.is_active() for c in self.callers) or time.monotonic() < self.waits_until
+
+
+class ConcurrencyLimit:
+    """Counts the calls of one kind that can wait, so that they cannot take every thread."""
+
+    def __init__(self, maximum: int = MAX_CONCURRENT_CALLS) -> None:
+        self._maximum = maximum
+        self.running = 0
+        self.admitted = 0
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self.running >= self._maximum:
+                raise WorkerBusyError("too many calls are waiting; try again soon")
+            self.running += 1
+            self.admitted += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self.running -= 1
+
+
+def named_after(method: Method, service: object) -> Callable[..., Any]:
+    """The service's function for a method: ``open_lease`` for OpenLease."""
+    name = re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower()
+    function: Callable[..., Any] = getattr(service, name)
+    return function
+
+
+def explain(error: Exception) -> OutboardError:
+    if isinstance(error, OutboardError):
+        return error
+    if isinstance(error, DecodeError):
+        return InvalidArgumentError(f"the request does not parse: {error}")
+    if isinstance(error, OSError) and error.errno in _EXHAUSTED:
+        return OutOfSpaceError(f"the worker's host has run short: {error.strerror}")
+    log.error("a call failed in the front", exc_info=error)
+    return OutboardError(f"the worker failed with {error!r}; its log has the traceback")

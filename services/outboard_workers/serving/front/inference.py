@@ -1,0 +1,54 @@
+"""The one way in to published models, from a request and a caller to outputs."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from outboard.errors import OutboardError, PermissionDeniedError
+from outboard_workers.core.front.auth import Access, Role
+from outboard_workers.core.front.calls import Caller, ConcurrencyLimit, header
+from outboard_workers.serving.front.instance import Job
+from outboard_workers.serving.front.messages import Header, Request, Response
+from outboard_workers.serving.front.repository import Repository
+from outboard_workers.serving.front.scheduler import RetiredError
+from outboard_workers.serving.shared_memory import Regions
+from outboard_workers.serving.workspace import Place
+
+T = TypeVar("T")
+
+
+class Inference:
+    def __init__(self, repository: Repository, regions: Regions, access: Access) -> None:
+        self.limit = ConcurrencyLimit()
+        self.repository = repository
+        self.regions = regions
+        self._access = access
+
+    def infer(self, request: Request, caller: Caller, read: Callable[[Response], T]) -> T:
+        """What ``read`` makes of the response.
+
+        It is given the outputs where the model left them, so that a protocol's own copy is the only
+        one. It may run on another request's thread, and the instance waits until it returns.
+        """
+        asked = request.header
+        with self.limit:
+            places = self._locate(asked, caller) if asked.slices else {}
+            while True:
+                deployment = self.repository.model(asked.model).find(asked.version)
+                started = time.perf_counter_ns()
+                try:
+                    job = Job(request, deployment.signature.bind(request), places, caller, read)
+                    result: T = deployment.scheduler.submit(job)
+                    return result
+                except RetiredError:
+                    if deployment in self.repository.model(asked.model).serving.values():
+                        raise  # Nothing took its place: the worker is stopping.
+                except OutboardError:
+                    deployment.statistics.count_failure(time.perf_counter_ns() - started)
+                    raise
+
+    def _locate(self, asked: Header, caller: Caller) -> dict[object, Place]:
+        token = header(caller.invocation_metadata(), "authorization")
+        if self._access.role(token) is not Role.OWNER:
+            raise PermissionDeniedError("the inference token cannot use shared memory")
+        return {each: self.regions.locate(each) for each in asked.slices}

@@ -1,0 +1,47 @@
+"""A request to a published model and its response, whichever protocol carries them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from outboard.wire.tensors import Bytes, DataTypeCode
+from outboard_workers.serving.shared_memory import Slice
+
+
+class Input(NamedTuple):
+    name: str
+    dtype: DataTypeCode
+    shape: tuple[int, ...]
+    #: None if the elements are in the request.
+    shared: Slice | None
+
+
+class Header(NamedTuple):
+    model: str
+    version: str
+    inputs: tuple[Input, ...]
+    outputs: tuple[tuple[str, Slice | None], ...]
+    #: All the shared memory that they name.
+    slices: tuple[Slice, ...]
+
+
+class Request(NamedTuple):
+    header: Header
+    #: The elements of each input. None for one in shared memory.
+    elements: Sequence[Bytes | None]
+
+
+class Output(NamedTuple):
+    name: str
+    dtype: DataTypeCode
+    shape: tuple[int, ...]
+    #: Its elements' range of the response's memory. Empty if they went to shared memory.
+    start: int
+    end: int
+
+
+class Response(NamedTuple):
+    model: str
+    version: int
+    outputs: tuple[Output, ...]
+    #: The instance's workspace, which its next batch overwrites.
+    memory: memoryview
