@@ -16,7 +16,7 @@ from outboard_workers.pytorch import SPEC
 from outboard_workers.pytorch.base import private_api
 from outboard_workers.pytorch.base.arrays import to_numpy, to_torch
 from outboard_workers.pytorch.base.devices import CPU, find_device
-from outboard_workers.pytorch.model import loader
+from outboard_workers.pytorch.model import formats
 from outboard_workers.pytorch.model.model import Model
 from outboard_workers.pytorch.model.modules import Graph
 
@@ -54,7 +54,7 @@ def open_model(folder: Path, device: str, threads: int) -> Servable:
         prepared = prepare(file, OnnxOptions(), make_room=lambda _: None, folder=folder)
         graphs: dict[bool, Graph] = {False: Imported(prepared.graph, place)}
     else:
-        graphs = loader.load(file, place, under_autocast=False, make_room=lambda _: None)
+        graphs = formats.load(file, place, under_autocast=False, make_room=lambda _: None)
     if False not in graphs:
         raise InvalidModelError(_TRAIN_ONLY)
     private_api.remember_guards(graphs[False].module)

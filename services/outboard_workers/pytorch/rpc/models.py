@@ -16,7 +16,7 @@ from outboard_workers.pytorch.base.arrays import code_of, to_numpy
 from outboard_workers.pytorch.base.devices import find_device
 from outboard_workers.pytorch.base.tensors import keep, operand
 from outboard_workers.pytorch.dispatch.mode_stack import STACK
-from outboard_workers.pytorch.model import loader, sequential, weights
+from outboard_workers.pytorch.model import formats, sequential, weights
 from outboard_workers.pytorch.model.model import Model
 from outboard_workers.pytorch.training import checkpoint
 
@@ -26,7 +26,7 @@ def load_model(request: pb.LoadModelRequest, context: Context) -> pb.LoadModelRe
     device, autocast = find_device(request.options.device), bool(request.options.autocast)
     if holds_onnx(path := context.file(request.file)):
         return _load_onnx(path, device, request, context)
-    graphs = loader.load(path, device, autocast, context.handles.make_room)
+    graphs = formats.load(path, device, autocast, context.handles.make_room)
     if request.onnx.ByteSize() or request.verify.ByteSize():
         raise InvalidArgumentError(
             "outputs, logits, classes and verification are for ONNX files, and this is not one"
