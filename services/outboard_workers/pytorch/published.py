@@ -4,22 +4,23 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+from google.protobuf import json_format
 
 from outboard.errors import InvalidArgumentError, InvalidModelError
-from outboard.pytorch.v1.pytorch_pb2 import OnnxOptions
+from outboard.pytorch.v1.pytorch_pb2 import LoadModelRequest, ModelOptions
 from outboard.v1.tensor_pb2 import TensorSpec
-from outboard.wire.onnx_files import holds_onnx
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.core.runtime.servable import Servable, only_file
-from outboard_workers.pytorch import SPEC
+from outboard_workers.pytorch import SPEC, loader
 from outboard_workers.pytorch.base import private_api
 from outboard_workers.pytorch.base.arrays import to_numpy, to_torch
-from outboard_workers.pytorch.base.devices import CPU, find_device
-from outboard_workers.pytorch.model import formats
+from outboard_workers.pytorch.base.devices import CPU
 from outboard_workers.pytorch.model.model import Model
 from outboard_workers.pytorch.model.modules import Graph
 
+#: Beside an ONNX file, VerifyOptions as JSON, such as {"tolerance": 0.01}.
+_VERIFY_OPTIONS = "verify.json"
 _TRAIN_ONLY = (
     "the model has train mode built in, so its answers would be random or depend on other "
     "requests; export it in eval mode, or write both modes with 'outboard export'"
@@ -46,20 +47,15 @@ class Published:
 def open_model(folder: Path, device: str, threads: int) -> Servable:
     if threads:
         torch.set_num_threads(threads)
-    place = find_device(device)
-    file = only_file(folder, SPEC.model_suffixes)
-    if holds_onnx(file):
-        from outboard_workers.pytorch.onnx.importer import Imported, prepare
-
-        prepared = prepare(file, OnnxOptions(), make_room=lambda _: None, folder=folder)
-        graphs: dict[bool, Graph] = {False: Imported(prepared.graph, place)}
-    else:
-        graphs = formats.load(file, place, under_autocast=False, make_room=lambda _: None)
-    if False not in graphs:
+    request = LoadModelRequest(options=ModelOptions(device=device))
+    if (options := folder / _VERIFY_OPTIONS).exists():
+        json_format.Parse(options.read_bytes(), request.verify)
+    model, _ = loader.load(only_file(folder, SPEC.model_suffixes), request, None, folder)
+    if not model.eval_graph:
         raise InvalidModelError(_TRAIN_ONLY)
-    private_api.remember_guards(graphs[False].module)
+    private_api.remember_guards(model.eval_graph.module)
     torch.set_grad_enabled(False)  # The process does nothing else.
-    return Published(graphs[False], place)
+    return Published(model.eval_graph, model.device)
 
 
 def save_model(held: LeaseObject, folder: Path) -> None:
@@ -68,3 +64,5 @@ def save_model(held: LeaseObject, folder: Path) -> None:
     if not held.eval_graph:
         raise InvalidModelError(_TRAIN_ONLY)
     held.eval_graph.save(folder)
+    if any(folder.glob("*.onnx")):  # The lease verified it, with its caller's samples or tolerance.
+        (folder / _VERIFY_OPTIONS).write_text('{"skip": true}')

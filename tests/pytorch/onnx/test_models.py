@@ -262,20 +262,37 @@ def test_all_ops_with_no_translation_are_named_at_once(ob):
     ) == ["a"]
 
 
-def test_a_divergence_names_its_first_layer(ob):
-    # The two runtimes round a long sum apart, and the sine of it shows that.
-    file = written(
+def diverging():
+    """The two runtimes round a long sum apart, and the sine of it shows that."""
+    return written(
         "r = Relu(x) total = ReduceSum(r, last) big = Mul(total, gain) "
         "wave = Sin(big) y = Neg(wave)",
         {"x": (16, 5000)},
         last=[-1],
         gain=1e4,
     )
+
+
+def test_a_divergence_names_its_first_layer(ob):
+    file = diverging()
     with fails("CONVERSION_DIVERGED", "first layer to diverge is 'wave'"):
         ob.pytorch.load(file)
     assert ob.pytorch.load(file, tolerance=3).verification.difference > 1e-4
     assert ob.pytorch.load(file, samples=np.zeros((16, 5000), "f")).verification.samples == 1
     assert ob.pytorch.load(file, verify=False).verification.not_verified
+
+
+def test_a_published_file_is_verified(serve, tmp_path):
+    (tmp_path / "accepted").mkdir()
+    for name in ("wrong.onnx", "accepted/model.onnx"):
+        (tmp_path / name).write_bytes(diverging())
+    (tmp_path / "accepted/verify.json").write_text('{"tolerance": 3}')
+    with serve("pytorch", "--models", tmp_path).connect() as ob:
+        # What a lease's caller has accepted is not refused later.
+        ob.pytorch.load(diverging(), verify=False).publish("leased")
+        index = {each.name: each for each in ob.pytorch.published_models()}
+    assert {name for name, each in index.items() if each.state == "READY"} == {"accepted", "leased"}
+    assert "first layer to diverge is 'wave'" in index["wrong"].reason
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ class Verifier:
         self,
         options: VerifyOptions,
         inputs: Sequence[TensorSpec],
-        context: Context,
+        context: Context | None,
         *,
         tolerance: float = TOLERANCE,
         bind: Callable[[Sequence[Tensor]], Values] | None = None,
@@ -44,10 +44,13 @@ class Verifier:
         if not self.tolerance >= 0:
             raise InvalidArgumentError(f"the tolerance must be 0 or more, not {self.tolerance}")
         self._inputs, self._context, self._skip = inputs, context, options.skip
+        self._check_cancelled = context.check_cancelled if context else lambda: None
         #: The caller's.
         self.samples = [(bind or self._bind)(sample.inputs) for sample in options.samples]
 
     def _bind(self, given: Sequence[Tensor]) -> Values:
+        if not self._context:
+            raise InvalidArgumentError("samples can be given only on a lease")
         arrays = self._context.bind_inputs(self._inputs, given)
         return {spec.name: array for spec, array in zip(self._inputs, arrays, strict=True)}
 
@@ -63,7 +66,7 @@ class Verifier:
             return Verification(not_verified=f"on made-up inputs, {error.message}; give samples")
         results = []
         for sample, _ in truths:
-            self._context.check_cancelled()
+            self._check_cancelled()
             results.append(_run(converted, sample, "the converted model failed"))
         outputs = [
             compare(name, [truth[name] for _, truth in truths], [each[name] for each in results])
@@ -85,7 +88,7 @@ class Verifier:
 
     def _truths(self, source: Run) -> Iterator[tuple[Values, Values]]:
         for sample in self.samples:
-            self._context.check_cancelled()
+            self._check_cancelled()
             yield sample, _run(source, sample, "the source model failed")
         if not self.samples:
             yield self._made_up_truth(source)
@@ -93,7 +96,7 @@ class Verifier:
     def _made_up_truth(self, source: Run) -> tuple[Values, Values]:
         failure = ExecutionError("none could be made small enough")
         for sample in plausible_inputs(self._inputs):
-            self._context.check_cancelled()
+            self._check_cancelled()
             try:
                 truth = _run(source, sample, "the source model failed")
             except ExecutionError as error:

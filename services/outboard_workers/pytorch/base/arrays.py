@@ -58,12 +58,10 @@ def to_torch(array: Array) -> torch.Tensor:
 
 
 def to_numpy(tensor: torch.Tensor) -> Array:
+    # It fails if the tensor is sparse, on a GPU, has a history, or is of a rare type.
     try:
         return tensor.numpy()
-    except (
-        TypeError,
-        RuntimeError,
-    ):  # It is sparse, on a GPU, has a history, or is of a rare type.
+    except (TypeError, RuntimeError):
         pass
     if tensor.layout != torch.strided:
         tensor = tensor.to_dense()

@@ -1,19 +1,10 @@
 """Which module, and which phase of a step, the running operator belongs to."""
 
-from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
+from outboard_workers.pytorch.base.structures import tensors_in
 
 _LABELLED = "outboard.module"
-
-
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, Mapping | tuple | list):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item)
 
 
 class Location:

@@ -6,7 +6,6 @@ import re
 import time
 import weakref
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -20,7 +19,8 @@ from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.tensors import dtype_name
 from outboard_workers.pytorch.base.arrays import code_of
 from outboard_workers.pytorch.base.private_api import TorchDispatchMode, without_modes
-from outboard_workers.pytorch.dispatch.location import LOCATION, tensors_in
+from outboard_workers.pytorch.base.structures import tensors_in
+from outboard_workers.pytorch.dispatch.location import LOCATION
 
 # A foreach operator can take thousands.
 _RECORDED_TENSORS = 16
@@ -33,6 +33,7 @@ _LIGHT = re.compile(r"upsample|norm|check")
 class Observer(TorchDispatchMode, ABC):
     def __init__(self) -> None:
         TorchDispatchMode.__init__(self)
+        self.report = ModeReport()
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -46,20 +47,16 @@ class Observer(TorchDispatchMode, ABC):
     def observe(self, op: Any, args: Sequence[Any], kwargs: Any, run: Callable[[], Any]) -> Any:
         """Return the result of ``run``, which calls the operator."""
 
-    @abstractmethod
-    def report(self) -> ModeReport: ...
-
 
 class Trace(Observer):
     def __init__(self, max_ops: int) -> None:
         super().__init__()
         self._max_ops = max_ops
-        self._report = ModeReport()
         self._origin = time.perf_counter_ns()
 
     def observe(self, op: Any, args: Sequence[Any], kwargs: Any, run: Callable[[], Any]) -> Any:
-        if len(self._report.ops) >= self._max_ops:
-            self._report.dropped_ops += 1
+        if len(self.report.ops) >= self._max_ops:
+            self.report.dropped_ops += 1
             return run()
         start = time.perf_counter_ns()
         result = run()
@@ -68,11 +65,8 @@ class Trace(Observer):
         duration = time.perf_counter_ns() - start
         record = _record(op, (args, kwargs), result)
         record.start_ns, record.duration_ns = start - self._origin, duration
-        self._report.ops.append(record)
+        self.report.ops.append(record)
         return result
-
-    def report(self) -> ModeReport:
-        return self._report
 
     def as_json(self) -> bytes:
         """In the Trace Event format, whose times are microseconds."""
@@ -91,49 +85,35 @@ class Trace(Observer):
                     "outputs": [f"{dtype_name(s.dtype)}{list(s.shape)}" for s in op.outputs],
                 },
             }
-            for op in self._report.ops
+            for op in self.report.ops
         ]
         return json.dumps({"traceEvents": events}).encode()
 
 
 class Flops(Observer):
-    def __init__(self) -> None:
-        super().__init__()
-        self._counts: Counter[str] = Counter()
-        self._uncounted: set[str] = set()
-
     def observe(self, op: Any, args: Sequence[Any], kwargs: Any, run: Callable[[], Any]) -> Any:
         result, name = run(), str(op.overloadpacket)
         if formula := flop_counter.flop_registry.get(op.overloadpacket):
-            self._counts[name] += formula(*args, **kwargs, out_val=result)
+            self._count(name, formula(*args, **kwargs, out_val=result))
         # PyTorch's own counter has attention formulas for its GPU kernels alone.
         elif name.endswith("flash_attention_for_cpu"):
-            self._counts[name] += flop_counter.sdpa_flop_count(*(a.shape for a in args[:3]))
+            self._count(name, flop_counter.sdpa_flop_count(*(a.shape for a in args[:3])))
         elif name.endswith("flash_attention_for_cpu_backward"):
-            self._counts[name] += flop_counter.sdpa_backward_flop_count(
-                *(a.shape for a in args[:4])
-            )
+            self._count(name, flop_counter.sdpa_backward_flop_count(*(a.shape for a in args[:4])))
         elif _HEAVY.search(name) and not _LIGHT.search(name):
-            self._uncounted.add(name)
+            self.report.uncounted_ops[:] = sorted({name, *self.report.uncounted_ops})
         return result
 
-    def report(self) -> ModeReport:
-        return ModeReport(
-            flops=self._counts.total(),
-            flops_by_op=self._counts,
-            uncounted_ops=sorted(self._uncounted),
-        )
+    def _count(self, name: str, flops: int) -> None:
+        self.report.flops += flops
+        self.report.flops_by_op[name] += flops
 
 
 class NanFinder(Observer):
-    def __init__(self) -> None:
-        super().__init__()
-        self._report = ModeReport()
-
     def observe(self, op: Any, args: Sequence[Any], kwargs: Any, run: Callable[[], Any]) -> Any:
         # A view computes nothing, and an empty tensor holds whatever was in its memory.
         skipped = op.is_view or "empty" in op.__name__
-        if skipped or self._report.HasField("first_non_finite"):
+        if skipped or self.report.HasField("first_non_finite"):
             return run()
         # Looked at first, because the operator may overwrite them.
         nan_given, infinity_given = _non_finite((args, kwargs))
@@ -143,18 +123,15 @@ class NanFinder(Observer):
         # A foreach operator returns nothing, and changes its first argument.
         nan_made, infinity_made = _non_finite(args[:1] if result is None else result)
         if nan_made or (infinity_made and not infinity_given):
-            self._report.first_non_finite.CopyFrom(_record(op, (args, kwargs), result))
-            self._report.from_input = nan_made and nan_given
+            self.report.first_non_finite.CopyFrom(_record(op, (args, kwargs), result))
+            self.report.from_input = nan_made and nan_given
         return result
-
-    def report(self) -> ModeReport:
-        return self._report
 
 
 class Memory(Observer):
     def __init__(self) -> None:
         super().__init__()
-        self._live = self._peak = 0
+        self._live = 0
 
     def observe(self, op: Any, args: Sequence[Any], kwargs: Any, run: Callable[[], Any]) -> Any:
         result = run()
@@ -163,11 +140,8 @@ class Memory(Observer):
             if key not in given:
                 self._live += storage.nbytes()
                 weakref.finalize(storage, self._freed, storage.nbytes())
-        self._peak = max(self._peak, self._live)
+        self.report.peak_bytes = max(self.report.peak_bytes, self._live)
         return result
-
-    def report(self) -> ModeReport:
-        return ModeReport(peak_bytes=self._peak)
 
     def _freed(self, nbytes: int) -> None:
         self._live -= nbytes
@@ -193,7 +167,7 @@ def _non_finite(value: Any) -> tuple[bool, bool]:
 def _record(op: Any, inputs: Any, outputs: Any) -> OpRecord:
     record = OpRecord(name=str(op), module=LOCATION.module, phase=LOCATION.phase)
     for specs, value in ((record.inputs, inputs), (record.outputs, outputs)):
-        for tensor in list(tensors_in(value))[:_RECORDED_TENSORS]:
+        for tensor in tensors_in(value)[:_RECORDED_TENSORS]:
             specs.append(TensorSpec(shape=tensor.shape))
             with suppress(UnsupportedError):
                 specs[-1].dtype = code_of(tensor.dtype)

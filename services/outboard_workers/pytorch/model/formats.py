@@ -1,4 +1,4 @@
-"""Turns an uploaded file into graphs for train and eval mode."""
+"""Reads PyTorch's own files, and bundles, as graphs for train and eval mode."""
 
 import json
 import logging

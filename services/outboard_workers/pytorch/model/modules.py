@@ -3,7 +3,7 @@
 import io
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.tensors import Array
 from outboard_workers.pytorch.base import private_api
 from outboard_workers.pytorch.base.arrays import spec_of, to_numpy, to_torch, torch_dtype
+from outboard_workers.pytorch.base.structures import leaves
 from outboard_workers.pytorch.dispatch.location import LOCATION
 
 _SCALAR_TYPES = {
@@ -206,8 +207,8 @@ class Layers(Traceable):
         (spec,) = self.inputs
         device = next(iter(named_state(self.module).values()), torch.empty(0)).device
         example = torch.zeros((2, *spec.shape[1:]), dtype=torch_dtype(spec.dtype), device=device)
-        free_batch = ({0: torch.export.Dim.DYNAMIC},)
-        return torch.export.export(self.module.eval(), (example,), dynamic_shapes=free_batch)
+        dynamic_batch = ({0: torch.export.Dim.DYNAMIC},)
+        return torch.export.export(self.module.eval(), (example,), dynamic_shapes=dynamic_batch)
 
 
 def module_of(node: torch.fx.Node) -> str:
@@ -223,20 +224,10 @@ def named_state(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 def name_outputs(result: Any) -> dict[str, Any]:
     """The leaves of a module's result, in order, less those that are None."""
     named = {}
-    for path, leaf in _leaves(result, ()):
+    for path, leaf in leaves(result):
         keyed = path and isinstance(path[0], str)
         named["_".join(map(str, path if keyed else ("output", *path)))] = leaf
     return named
-
-
-def _leaves(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    if isinstance(value, Mapping | tuple | list):
-        keys = getattr(value, "_fields", range(len(value)))
-        items = value.items() if isinstance(value, Mapping) else zip(keys, value, strict=True)
-        for key, item in items:
-            yield from _leaves(item, (*path, key))
-    elif value is not None:
-        yield path, value
 
 
 def _as_tensor(value: Any) -> torch.Tensor:

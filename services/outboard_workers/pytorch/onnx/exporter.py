@@ -1,4 +1,4 @@
-"""Writes a model's eval mode as an ONNX file, and holds that to the model."""
+"""Writes a model's eval mode as an ONNX file, and checks that against the model."""
 
 import logging
 import warnings
@@ -37,16 +37,15 @@ _REFUSAL = "PyTorch cannot export this model to ONNX"
 def export(graph: Graph, device: torch.device, verifier: Verifier, path: Path) -> Verification:
     if sum(tensor.nbytes for tensor in named_state(graph.module).values()) > MAX_FILE_BYTES:
         raise LimitExceededError("the weights pass the 2 GiB that an ONNX file can hold")
-    layers: Layers
+    layers: Layers = lambda _: ()  # noqa: E731 - TorchScript does not show its inner values.
     if isinstance(graph, Imported):
         path.write_bytes(graph.as_onnx().model().SerializeToString())
-        layers = partial(_from_pytorch, graph)
+        layers = graph.layers
     elif isinstance(graph, Traceable):
         layers = _export_program(graph, device, path)
     else:
         assert isinstance(graph, Scripted)
         _export_script(graph, device, verifier.samples, path)
-        layers = _no_layers
 
     session = cache(lambda: open_session(path.read_bytes()))
 
@@ -56,15 +55,6 @@ def export(graph: Graph, device: torch.device, verifier: Verifier, path: Path) -
         return dict(zip(names, session().run(None, feeds), strict=True))
 
     return verifier.check(partial(graph.infer, device=device), run_file, layers)
-
-
-def _from_pytorch(graph: Imported, sample: Values) -> Iterator[tuple[str, Array, Array]]:
-    return ((name, ours, theirs) for name, theirs, ours in graph.layers(sample))
-
-
-def _no_layers(sample: Values) -> tuple[()]:
-    """TorchScript does not show its inner values."""
-    return ()
 
 
 def _export_program(graph: Traceable, device: torch.device, path: Path) -> Layers:

@@ -1,7 +1,7 @@
 """An ONNX graph as a model with train and eval modes."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,18 +23,14 @@ from outboard_workers.pytorch.onnx import classifier_head, parameters, rewrites
 from outboard_workers.pytorch.onnx.interpreter import Program, require_translations
 
 
-@dataclass(frozen=True)
-class Prepared:
-    """A file's graph, changed as the caller asked, and known to have a translation."""
-
-    graph: OnnxGraph
-    #: The arrays of a new last layer.
-    new: Sequence[str]
-
-
-def prepare(
-    path: Path, options: OnnxOptions, make_room: Callable[[int], None], folder: Path | None = None
-) -> Prepared:
+def load(
+    path: Path,
+    options: OnnxOptions,
+    device: torch.device,
+    make_room: Callable[[int], None],
+    folder: Path | None,
+) -> tuple["Imported", list[str]]:
+    """A file's graph, changed as the caller asked, and the arrays of its new last layer."""
     if options.HasField("classes") and not options.classes:
         raise InvalidArgumentError("a last layer needs at least one class")
     graph, new = reading.read(path, options.outputs, folder=folder), list[str]()
@@ -47,7 +43,8 @@ def prepare(
             graph = classifier_head.with_logits(graph)
         if options.classes:
             graph, new = classifier_head.with_classes(graph, options.classes, make_room)
-        return Prepared(rewrites.with_free_batch(graph), new)
+        graph = rewrites.with_dynamic_batch(graph)
+    return Imported(graph, device), new
 
 
 class Imported(Graph):

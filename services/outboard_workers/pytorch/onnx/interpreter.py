@@ -53,11 +53,11 @@ class Program:
         known = set(self._constants)
         for step in self._steps:
             if step.node.op in ("Shape", "Size") or known.issuperset(step.reads):
-                step.is_bookkeeping = True
+                step.is_static = True
                 known.update(step.node.outputs)
         needed = set(self._outputs)
         for step in reversed(self._steps):
-            step.spent = tuple({*step.reads, *step.node.outputs} - needed)
+            step.last_uses = tuple({*step.reads, *step.node.outputs} - needed)
             needed.update(step.reads)
 
     def run(
@@ -74,7 +74,7 @@ class Program:
             if located:
                 LOCATION.module = step.node.name
                 # A dry run has no numbers, and needs those of shapes.
-                with private_api.without_modes() if step.is_bookkeeping else nullcontext():
+                with private_api.without_modes() if step.is_static else nullcontext():
                     results = step(values, training)
                 LOCATION.label_history(results)
             else:
@@ -82,7 +82,7 @@ class Program:
             values.update(results)
             if watch:
                 watch(results)
-            for name in step.spent:
+            for name in step.last_uses:
                 values.pop(name, None)
         return [values[name] for name in self._outputs]
 
@@ -91,9 +91,9 @@ class _Step:
     def __init__(self, node: Node, opset: int, device: torch.device, constants: Values) -> None:
         self.node, self.reads = node, reads(node.proto)
         #: It depends on nothing but constants and shapes.
-        self.is_bookkeeping = False
+        self.is_static = False
         #: The values that no later step needs.
-        self.spent: tuple[str, ...] = ()
+        self.last_uses: tuple[str, ...] = ()
         op = OPS[node.op]
         offered = {**node.attributes, "device": device, "outputs": len(node.outputs)}
         self._function = partial(

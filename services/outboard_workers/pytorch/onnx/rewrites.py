@@ -80,7 +80,7 @@ class Draft:
 
     def forget_sizes(self) -> None:
         """Those that the file declares for its outputs. They are inferred again."""
-        self.outputs = [_with_free_axes(value, slice(None)) for value in self.outputs]
+        self.outputs = [_with_dynamic_axes(value, slice(None)) for value in self.outputs]
 
     def finish(self) -> Graph:
         return replace(
@@ -142,19 +142,19 @@ def with_stored_shapes(graph: Graph) -> Graph:
     return draft.finish()
 
 
-def with_free_batch(graph: Graph) -> Graph:
+def with_dynamic_batch(graph: Graph) -> Graph:
     """A graph that takes any batch size, if a trial shows that it then treats each item alike."""
     specs = graph.input_specs
     sizes = {spec.shape[0] if len(spec.shape) > 1 else -1 for spec in specs}
     if len(sizes) != 1 or (batch := sizes.pop()) < 1:
         return graph
     draft, batched = Draft(graph), {spec.name for spec in specs}
-    draft.inputs = [_with_free_axes(value, slice(1), "batch") for value in graph.inputs]
+    draft.inputs = [_with_dynamic_axes(value, slice(1), "batch") for value in graph.inputs]
     draft.forget_sizes()
     for at, node in enumerate(graph.nodes):
         if not batched.isdisjoint(node.inputs):
             batched.update(node.outputs)
-            _free_first_size(draft, at, graph.opset)
+            _make_first_size_dynamic(draft, at, graph.opset)
     shapes = [(batch + 1, *filled(spec, others=_TRIAL_SIZE)[1:]) for spec in specs]
     if sum(np.prod(shape, dtype=float) for shape in shapes) > _MAX_TRIAL_ELEMENTS:
         return graph
@@ -169,7 +169,7 @@ def with_free_batch(graph: Graph) -> Graph:
     return graph
 
 
-def _free_first_size(draft: Draft, at: int, opset: int) -> None:
+def _make_first_size_dynamic(draft: Draft, at: int, opset: int) -> None:
     """If the node has a stored shape."""
     node = draft.nodes[at]
     position = SHAPE_INPUTS.get(node.op, len(node.inputs))
@@ -185,12 +185,12 @@ def _free_first_size(draft: Draft, at: int, opset: int) -> None:
         draft.rewrite(at, axes=list(range(1, len(shape))))
 
 
-def _with_free_axes(
+def _with_dynamic_axes(
     value: onnx.ValueInfoProto, axes: slice, label: str = ""
 ) -> onnx.ValueInfoProto:
-    freed = onnx.ValueInfoProto.FromString(value.SerializeToString())
-    for dim in freed.type.tensor_type.shape.dim[axes]:
+    dynamic = onnx.ValueInfoProto.FromString(value.SerializeToString())
+    for dim in dynamic.type.tensor_type.shape.dim[axes]:
         dim.Clear()
         if label:
             dim.dim_param = label
-    return freed
+    return dynamic

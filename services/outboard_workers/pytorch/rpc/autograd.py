@@ -23,6 +23,8 @@ from outboard_workers.pytorch.dispatch.mode_stack import STACK
 from outboard_workers.pytorch.model.model import Model
 from outboard_workers.pytorch.training.losses import Objective
 
+_PLAIN_FIELDS = {bool: "boolean", int: "integer", float: "real"}
+
 
 @operation
 def place(request: pb.PlaceTensorRequest, context: Context) -> pb.PlaceTensorResponse:
@@ -146,12 +148,8 @@ class _Values:
             return pb.Value(tensor=self._context.resident(self._hold(result)))
         if isinstance(result, list | tuple):
             return pb.Value(list=pb.ValueList(values=map(self.write, result)))
-        if isinstance(result, bool):
-            return pb.Value(boolean=result)
-        if isinstance(result, int):
-            return pb.Value(integer=result)
-        if isinstance(result, float):
-            return pb.Value(real=result)
+        if field := _PLAIN_FIELDS.get(type(result)):
+            return pb.Value(**{field: result})
         if isinstance(result, complex):
             return pb.Value(complex=pb.Complex(real=result.real, imag=result.imag))
         return pb.Value() if result is None else pb.Value(text=str(result).removeprefix("torch."))

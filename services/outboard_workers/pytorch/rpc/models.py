@@ -1,53 +1,29 @@
 """PyTorchService."""
 
-from pathlib import Path
-
 import torch
 
 from outboard.errors import ExecutionError, InvalidArgumentError, UnsupportedError
 from outboard.pytorch.v1 import pytorch_pb2 as pb
 from outboard.v1.tensor_pb2 import Tensor
-from outboard.wire.onnx_files import holds_onnx
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import failing_as, operation
 from outboard_workers.core.runtime.verification import Verifier
+from outboard_workers.pytorch import loader
 from outboard_workers.pytorch.base.arrays import code_of, to_numpy
 from outboard_workers.pytorch.base.devices import find_device
 from outboard_workers.pytorch.base.tensors import keep, operand
 from outboard_workers.pytorch.dispatch.mode_stack import STACK
-from outboard_workers.pytorch.model import formats, sequential, weights
+from outboard_workers.pytorch.model import sequential, weights
 from outboard_workers.pytorch.model.model import Model
 from outboard_workers.pytorch.training import checkpoint
 
 
 @operation
 def load_model(request: pb.LoadModelRequest, context: Context) -> pb.LoadModelResponse:
-    device, autocast = find_device(request.options.device), bool(request.options.autocast)
-    if holds_onnx(path := context.file(request.file)):
-        return _load_onnx(path, device, request, context)
-    graphs = formats.load(path, device, autocast, context.handles.make_room)
-    if request.onnx.ByteSize() or request.verify.ByteSize():
-        raise InvalidArgumentError(
-            "outputs, logits, classes and verification are for ONNX files, and this is not one"
-        )
-    return pb.LoadModelResponse(info=_register(Model(graphs, device, request.options), context))
-
-
-def _load_onnx(
-    path: Path, device: torch.device, request: pb.LoadModelRequest, context: Context
-) -> pb.LoadModelResponse:
-    from outboard_workers.pytorch.onnx import importer
-
-    prepared = importer.prepare(path, request.onnx, context.handles.make_room)
-    verifier = Verifier(request.verify, prepared.graph.input_specs, context)
-    graph = importer.Imported(prepared.graph, device)
-    model = Model({True: graph, False: graph}, device, request.options)
-    return pb.LoadModelResponse(
-        verification=graph.verify(verifier),
-        new_parameters=[name for name in prepared.new if name in model.parameters],
-        info=_register(model, context),
-    )
+    model, response = loader.load(context.file(request.file), request, context)
+    response.info.CopyFrom(_register(model, context))
+    return response
 
 
 @operation

@@ -43,9 +43,7 @@ def stash(request: pb.StashModesRequest, context: Context) -> pb.StashModesRespo
 
 @operation
 def get_report(request: pb.GetModeReportRequest, context: Context) -> pb.GetModeReportResponse:
-    return pb.GetModeReportResponse(
-        report=context.handles.get(request.mode, Mode).observer.report()
-    )
+    return pb.GetModeReportResponse(report=context.handles.get(request.mode, Mode).observer.report)
 
 
 @operation

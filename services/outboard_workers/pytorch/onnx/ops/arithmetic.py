@@ -14,38 +14,20 @@ from outboard.wire.tensors import dtype_code
 from outboard_workers.pytorch.base.arrays import torch_dtype
 from outboard_workers.pytorch.onnx.ops.registry import Ints, op
 
+#: PyTorch has these under the same names, in lower case.
+_SAME_NAMES = (
+    *("Abs", "Ceil", "Floor", "IsNaN", "Neg", "Reciprocal", "Relu", "Round", "Sign", "Sqrt"),
+    *("Acos", "Asin", "Atan", "Cos", "Cosh", "Sin", "Sinh", "Tan", "Tanh"),
+    *("Erf", "Exp", "Expm1", "Log", "Log1p", "Sigmoid"),
+)
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
-    "Abs": torch.abs,
-    "Acos": torch.acos,
-    "Asin": torch.asin,
-    "Atan": torch.atan,
-    "Ceil": torch.ceil,
-    "Cos": torch.cos,
-    "Cosh": torch.cosh,
-    "Erf": torch.erf,
-    "Exp": torch.exp,
-    "Expm1": torch.expm1,
-    "Floor": torch.floor,
+    **{name: getattr(torch, name.lower()) for name in _SAME_NAMES},
     "HardSwish": functional.hardswish,
     "Identity": lambda x: x,
-    "IsNaN": torch.isnan,
-    "Log": torch.log,
-    "Log1p": torch.log1p,
     "Mish": functional.mish,
-    "Neg": torch.neg,
     "Not": torch.logical_not,
-    "Reciprocal": torch.reciprocal,
-    "Relu": torch.relu,
-    "Round": torch.round,
-    "Sigmoid": torch.sigmoid,
-    "Sign": torch.sign,
-    "Sin": torch.sin,
-    "Sinh": torch.sinh,
     "Softplus": functional.softplus,
     "Softsign": functional.softsign,
-    "Sqrt": torch.sqrt,
-    "Tan": torch.tan,
-    "Tanh": torch.tanh,
 }
 _COMBINING: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Add": torch.add,

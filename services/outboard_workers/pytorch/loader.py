@@ -1,0 +1,36 @@
+"""Opens a model file of any format, for a lease or for publishing."""
+
+from pathlib import Path
+
+from outboard.errors import InvalidArgumentError
+from outboard.pytorch.v1.pytorch_pb2 import LoadModelRequest, LoadModelResponse
+from outboard.wire.onnx_files import holds_onnx
+from outboard_workers.core.runtime.context import Context
+from outboard_workers.core.runtime.verification import Verifier
+from outboard_workers.pytorch.base.devices import find_device
+from outboard_workers.pytorch.model import formats
+from outboard_workers.pytorch.model.model import Model
+
+
+def load(
+    path: Path, request: LoadModelRequest, context: Context | None, folder: Path | None = None
+) -> tuple[Model, LoadModelResponse]:
+    """Without a lease there is no quota. ``folder`` may hold an ONNX file's external data."""
+    device, options = find_device(request.options.device), request.options
+    make_room = context.handles.make_room if context else lambda _: None
+    if not holds_onnx(path):
+        graphs = formats.load(path, device, bool(options.autocast), make_room)
+        if request.onnx.ByteSize() or request.verify.ByteSize():
+            raise InvalidArgumentError(
+                "outputs, logits, classes and verification are for ONNX files, and this is not one"
+            )
+        return Model(graphs, device, options), LoadModelResponse()
+
+    from outboard_workers.pytorch.onnx import importer
+
+    graph, new = importer.load(path, request.onnx, device, make_room, folder)
+    model = Model({True: graph, False: graph}, device, options)
+    return model, LoadModelResponse(
+        verification=graph.verify(Verifier(request.verify, graph.inputs, context)),
+        new_parameters=[name for name in new if name in model.parameters],
+    )
