@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from outboard.caffe.v1.schema_pb2 import BlobProto, BlobShape
+from outboard.wire import wire_format
 from outboard.wire.tensors import MAX_RANK, Array, Bytes
-from outboard_workers.caffe.messages import wire_format
 from outboard_workers.caffe.messages.unknown import numbered
 
 _LEGACY_DIMS = ("num", "channels", "height", "width")
@@ -47,11 +47,11 @@ class Blob:
 def decode(encoded: memoryview) -> Blob:
     payloads: dict[int, memoryview] = {}
     rest = []
-    for field in wire_format.scan(encoded):
-        if field.number not in (_DATA, _DOUBLE_DATA, _RAW_DATA, *_DIFFS):
-            rest.append(field.whole)
-        elif field.wire_type == wire_format.DELIMITED and field.number not in payloads:
-            payloads[field.number] = field.payload
+    for number, wire_type, start, inner, end in wire_format.spans(encoded):
+        if number not in (_DATA, _DOUBLE_DATA, _RAW_DATA, *_DIFFS):
+            rest.append(encoded[start:end])
+        elif wire_type == wire_format.DELIMITED and number not in payloads:
+            payloads[number] = encoded[inner:end]
         else:
             return decode(_packed(encoded))
     header = BlobProto.FromString(b"".join(rest))

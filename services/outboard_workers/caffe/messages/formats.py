@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, Literal, TypeAlias
 
 from google.protobuf import json_format
@@ -11,7 +12,8 @@ from google.protobuf.message import DecodeError, Message
 
 from outboard.caffe.v1.schema_pb2 import BlobProto, NetParameter, SolverParameter, SolverState
 from outboard.errors import InvalidModelError
-from outboard_workers.caffe.messages import limits, prototxt, syntax, wire_format
+from outboard.wire import wire_format
+from outboard_workers.caffe.messages import limits, prototxt, syntax
 from outboard_workers.caffe.messages.problems import Problem, Severity
 from outboard_workers.caffe.messages.reflection import is_repeated, walk
 from outboard_workers.caffe.messages.unknown import unknown_fields
@@ -102,10 +104,8 @@ def write(message: Message, form: Format) -> bytes:
 
 def identify_binary(content: bytes) -> type[Message]:
     """The kind of file whose fields have the numbers and wire types of the first ones here."""
-    seen = set()
     try:
-        for _, found in zip(range(100), wire_format.scan(memoryview(content)), strict=False):
-            seen.add((found.number, found.wire_type))
+        seen = {span[:2] for span in islice(wire_format.spans(content), 100)}
     except DecodeError:
         return NetParameter
 

@@ -6,8 +6,8 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from outboard.errors import LimitExceededError
+from outboard.wire import wire_format
 from outboard.wire.sizes import format_size
-from outboard_workers.caffe.messages import wire_format
 
 MAX_TEXT_BYTES = 64 << 20  # Limit: A prototxt or JSON file (LIMIT_EXCEEDED)
 #: In a binary file, all the numbers of a blob are one field.
@@ -43,9 +43,9 @@ def check_binary(content: bytes, descriptor: Any) -> None:
     while waiting:
         (encoded, descriptor), layers = waiting.pop(), 0
         with suppress(DecodeError):
-            for part in wire_format.scan(encoded):
+            for number, wire_type, _, payload, end in wire_format.spans(encoded):
                 check_fields(fields := fields + 1)
-                known = descriptor.fields_by_number.get(part.number)
-                if known and known.message_type and part.wire_type == wire_format.DELIMITED:
+                known = descriptor.fields_by_number.get(number)
+                if known and known.message_type and wire_type == wire_format.DELIMITED:
                     check_layers(layers := layers + (known.name in ("layer", "layers")))
-                    waiting.append((part.payload, known.message_type))
+                    waiting.append((encoded[payload:end], known.message_type))

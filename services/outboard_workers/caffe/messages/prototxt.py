@@ -10,7 +10,8 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.text_encoding import CEscape
 
-from outboard_workers.caffe.messages import syntax, wire_format
+from outboard.wire import wire_format
+from outboard_workers.caffe.messages import syntax
 from outboard_workers.caffe.messages.problems import Problem, Severity
 from outboard_workers.caffe.messages.reflection import is_repeated
 from outboard_workers.caffe.messages.syntax import Entry, Quoted
@@ -196,7 +197,7 @@ def _keep(entry: Entry, message: Message) -> None:
         wire_type = wire_format.FIXED32 if len(value) == 10 else wire_format.FIXED64
         encoded = wire_format.tag(number, wire_type) + bytes.fromhex(value[2:])[::-1]
     else:
-        encoded = wire_format.tag(number, wire_format.VARINT) + wire_format.varint(int(value))
+        encoded = wire_format.tag(number, wire_format.VARINT) + wire_format.varints(int(value))
     try:
         message.MergeFromString(encoded)
     except DecodeError:

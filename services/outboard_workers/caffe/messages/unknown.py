@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 from google.protobuf.text_encoding import CEscape
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from outboard_workers.caffe.messages import wire_format
+from outboard.wire import wire_format
 
 _CARRIER = wire_format.MAX_FIELD_NUMBER
 _CARRIED = re.compile(rb"([A-Za-z_]\w*|\d+)(: | \{).*")

@@ -8,8 +8,9 @@ from google.protobuf.message import DecodeError
 
 from outboard.caffe.v1.schema_pb2 import NetParameter
 from outboard.errors import InvalidModelError
+from outboard.wire import wire_format
 from outboard.wire.tensors import Bytes
-from outboard_workers.caffe.messages import blobs, formats, limits, wire_format
+from outboard_workers.caffe.messages import blobs, formats, limits
 from outboard_workers.caffe.messages.blobs import Blob
 from outboard_workers.caffe.messages.problems import Problem, Severity, refuse_errors
 from outboard_workers.caffe.messages.reflection import mend_strings, walk
@@ -111,18 +112,18 @@ def _require_net(kind: type, what: str) -> None:
 def _without_blobs(encoded: memoryview, descriptor: Any, found: list[list[Blob]]) -> list[Bytes]:
     """A net or a layer, less its blobs. Those go to ``found``, in a list for each layer."""
     pieces: list[Bytes] = []
-    for part in wire_format.scan(encoded):
-        known = descriptor.fields_by_number.get(part.number)
-        name = known.name if known and part.wire_type == wire_format.DELIMITED else ""
+    for number, wire_type, start, payload, end in wire_format.spans(encoded):
+        known = descriptor.fields_by_number.get(number)
+        name = known.name if known and wire_type == wire_format.DELIMITED else ""
         if name == "blobs":
-            found[-1].append(blobs.decode(part.payload))
+            found[-1].append(blobs.decode(encoded[payload:end]))
         elif name in _LAYER_FIELDS:
             if descriptor is NetParameter.DESCRIPTOR:
                 found.append([])
-            inner = _without_blobs(part.payload, known.message_type, found)
-            pieces += wire_format.delimited(part.number, inner)
+            inner = _without_blobs(encoded[payload:end], known.message_type, found)
+            pieces += wire_format.delimited(number, inner)
         else:
-            pieces.append(part.whole)
+            pieces.append(encoded[start:end])
     return pieces
 
 

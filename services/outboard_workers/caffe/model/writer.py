@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from outboard.caffe.v1.schema_pb2 import LayerParameter, NetParameter
+from outboard.wire import wire_format
 from outboard.wire.tensors import Bytes
-from outboard_workers.caffe.messages import blobs, wire_format
+from outboard_workers.caffe.messages import blobs
 from outboard_workers.caffe.messages.blobs import Blob
 from outboard_workers.caffe.model.net import Net
 from outboard_workers.caffe.model.nodes import Layer

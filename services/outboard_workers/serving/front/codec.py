@@ -17,7 +17,7 @@ from outboard.inference.v1 import inference_pb2 as pb
 from outboard.wire import tensors
 from outboard.wire.datatypes import datatype_code, datatype_name
 from outboard.wire.tensors import Bytes
-from outboard.wire.wire_format import field_prefix, spans
+from outboard.wire.wire_format import DELIMITED, field_prefix, spans
 from outboard_workers.core.common.casting import convert
 from outboard_workers.serving.front.messages import Header, Input, Output, Request, Response
 from outboard_workers.serving.shared_memory import Slice
@@ -84,19 +84,19 @@ def _cut(message: bytes) -> tuple[bytes, bytes, Sequence[Bytes]]:
     rest, id_field, raw, view = [], b"", [], memoryview(message)
     try:
         end = 0
-        for number, start, payload, end in islice(spans(message), _MAX_FIELDS):
-            if number == _RAW_INPUT:
+        for number, wire_type, start, payload, end in islice(spans(message), _MAX_FIELDS):
+            if number == _RAW_INPUT and wire_type == DELIMITED:
                 raw.append(view[payload:end])
-            elif number == _ID:
+            elif number == _ID and wire_type == DELIMITED:
                 message[payload:end].decode()  # Or the response would not parse.
                 id_field = message[start:end]
             else:
                 rest.append(view[start:end])
         if end == len(message):
             return b"".join(rest), id_field, raw
-    except ValueError:
+    except (DecodeError, UnicodeDecodeError):
         pass
-    # It has a field from a later version of the protocol, or is damaged: protobuf will know.
+    # It has a great many fields, or is damaged: protobuf will know.
     parsed = pb.ModelInferRequest.FromString(message)
     copies = list(parsed.raw_input_contents)
     parsed.ClearField("raw_input_contents")

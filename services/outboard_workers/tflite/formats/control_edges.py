@@ -6,6 +6,10 @@ followed by that many pairs of zigzag-coded node positions.
 
 from collections.abc import Iterator
 
+from google.protobuf.message import DecodeError
+
+from outboard.wire.wire_format import read_varint
+
 METADATA_NAME = "model_control_dependencies"
 _VERSION = 1
 
@@ -20,19 +24,16 @@ def parse(entry: bytes, subgraphs: int) -> list[list[tuple[int, int]]] | None:
             [(_signed(next(numbers)), _signed(next(numbers))) for _ in range(next(numbers))]
             for _ in range(subgraphs)
         ]
-    except StopIteration:
+        return edges if next(numbers, None) is None else None
+    except (StopIteration, DecodeError):
         return None
-    return edges if next(numbers, None) is None and entry[-1] < 0x80 else None
 
 
 def _varints(data: bytes) -> Iterator[int]:
-    number = shift = 0
-    for byte in data:
-        number |= (byte & 0x7F) << min(shift, 64)
-        shift += 7
-        if byte < 0x80:
-            yield number
-            number = shift = 0
+    end = 0
+    while end < len(data):
+        number, end = read_varint(data, end)
+        yield number
 
 
 def _signed(zigzag: int) -> int:
