@@ -1,7 +1,8 @@
-"""Makes up inputs for a model whose caller gave none."""
+"""Chooses sizes for a model's dynamic axes, and random inputs, where its caller gave none."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -10,30 +11,43 @@ from outboard.v1.tensor_pb2 import DATA_TYPE_STRING, TensorSpec
 from outboard.wire import tensors
 from outboard.wire.tensors import Array
 
-#: For a free first axis, and for the other free axes. Most image models take the first.
+#: One for each input.
+Shapes: TypeAlias = tuple[tuple[int, ...], ...]
+
+#: For a dynamic first axis, and for the other dynamic axes. Most image models take the first.
 _SIZES = ((2, 224), (2, 32), (1, 224), (1, 512), (2, 2), (1, 1))
 _MAX_ELEMENTS = 1 << 26
 _MAX_GUESSED_ELEMENTS = 1 << 22
 
 
-def plausible_inputs(specs: Sequence[TensorSpec]) -> Iterator[dict[str, Array]]:
-    """Samples to try in turn, until the model takes one."""
-    choices = dict.fromkeys(tuple(filled(s, *sizes) for s in specs) for sizes in _SIZES)
-    for position, shapes in enumerate(choices, 1):
-        most = _MAX_ELEMENTS if position == len(choices) else _MAX_GUESSED_ELEMENTS
-        if sum(map(math.prod, shapes)) <= most:
-            yield made_up(specs, shapes)
-            yield made_up(specs, shapes, low=0.1)  # For logarithms and roots.
+def candidate_shapes(specs: Sequence[TensorSpec], batch: int = 0) -> list[Shapes]:
+    """To try in turn, until the model takes one. ``batch`` settles a dynamic first axis."""
+    *larger, smallest = dict.fromkeys(
+        tuple(concrete_shape(spec, batch or first, others) for spec in specs)
+        for first, others in _SIZES
+    )
+    return [*(each for each in larger if total_elements(each) <= _MAX_GUESSED_ELEMENTS), smallest]
 
 
-def filled(spec: TensorSpec, first: int = 1, others: int = 1) -> tuple[int, ...]:
-    """The spec's shape, with these sizes for its free axes."""
+def candidate_inputs(specs: Sequence[TensorSpec], batch: int = 0) -> Iterator[dict[str, Array]]:
+    for shapes in candidate_shapes(specs, batch):
+        if total_elements(shapes) <= _MAX_ELEMENTS:
+            yield random_inputs(specs, shapes)
+            yield random_inputs(specs, shapes, low=0.1)  # For logarithms and roots.
+
+
+def concrete_shape(spec: TensorSpec, first: int = 1, others: int = 1) -> tuple[int, ...]:
+    """The spec's shape, with these sizes for its dynamic axes."""
     return tuple(
         size if size >= 0 else others if axis else first for axis, size in enumerate(spec.shape)
     )
 
 
-def made_up(
+def total_elements(shapes: Iterable[Sequence[int]]) -> int:
+    return sum(map(math.prod, shapes))
+
+
+def random_inputs(
     specs: Sequence[TensorSpec], shapes: Sequence[Sequence[int]], low: float = -1.0
 ) -> dict[str, Array]:
     """Always the same: floats from ``low`` to 1, and integers that are 0 or 1, to fit any table."""

@@ -17,7 +17,7 @@ from outboard.v1.verification_pb2 import OutputDifference, Verification, VerifyO
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.core.runtime.sample_inputs import plausible_inputs
+from outboard_workers.core.runtime.sample_inputs import candidate_inputs
 
 Values: TypeAlias = Mapping[str, Array]
 Run: TypeAlias = Callable[[Values], Values]
@@ -91,11 +91,11 @@ class Verifier:
             self._check_cancelled()
             yield sample, _run(source, sample, "the source model failed")
         if not self.samples:
-            yield self._made_up_truth(source)
+            yield self._random_truth(source)
 
-    def _made_up_truth(self, source: Run) -> tuple[Values, Values]:
+    def _random_truth(self, source: Run) -> tuple[Values, Values]:
         failure = ExecutionError("none could be made small enough")
-        for sample in plausible_inputs(self._inputs):
+        for sample in candidate_inputs(self._inputs):
             self._check_cancelled()
             try:
                 truth = _run(source, sample, "the source model failed")

@@ -11,7 +11,7 @@ import onnx
 
 from outboard.errors import OutboardError
 from outboard.wire.tensors import Array
-from outboard_workers.core.runtime.sample_inputs import filled, made_up
+from outboard_workers.core.runtime.sample_inputs import candidate_inputs
 from outboard_workers.core.runtime.verification import TOLERANCE, compare
 from outboard_workers.interchange.graph import Graph, Node, reads
 from outboard_workers.interchange.reference import Reference
@@ -24,9 +24,6 @@ _SHAPE_BUILDING = (
     *("Sub", "Unsqueeze"),
 )
 _RESIZE_TAKES_AXES = 18
-#: For the free axes of the sample on which a free batch size is tried.
-_TRIAL_SIZE = 224
-_MAX_TRIAL_ELEMENTS = 1 << 26
 
 
 class Draft:
@@ -155,17 +152,18 @@ def with_dynamic_batch(graph: Graph) -> Graph:
         if not batched.isdisjoint(node.inputs):
             batched.update(node.outputs)
             _make_first_size_dynamic(draft, at, graph.opset)
-    shapes = [(batch + 1, *filled(spec, others=_TRIAL_SIZE)[1:]) for spec in specs]
-    if sum(np.prod(shape, dtype=float) for shape in shapes) > _MAX_TRIAL_ELEMENTS:
-        return graph
     with suppress(OutboardError):
-        freed, more = draft.finish(), made_up(specs, shapes)
-        wanted = Reference(graph).run({name: rows[1:] for name, rows in more.items()})
-        if all(
-            got.ndim and compare(name, [wanted[name]], [got[1:]]).difference <= TOLERANCE
-            for name, got in Reference(freed).run(more).items()
-        ):
-            return freed
+        freed, original = draft.finish(), Reference(graph)
+        for more in candidate_inputs(freed.input_specs, batch + 1):
+            try:
+                wanted = original.run({name: rows[1:] for name, rows in more.items()})
+            except OutboardError:
+                continue
+            alike = all(
+                got.ndim and compare(name, [wanted[name]], [got[1:]]).difference <= TOLERANCE
+                for name, got in Reference(freed).run(more).items()
+            )
+            return freed if alike else graph
     return graph
 
 

@@ -14,14 +14,11 @@ from outboard.wire.datatypes import datatype_name
 from outboard.wire.tensors import Array
 from outboard_workers.core.common.inputs import check_shape, choose
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.core.runtime.sample_inputs import filled
+from outboard_workers.core.runtime.sample_inputs import candidate_shapes, total_elements
 from outboard_workers.core.runtime.servable import Servable
 
 log = logging.getLogger(__name__)
 
-#: What is tried for a free first axis, and for the other free axes.
-_GUESSES = ((1, 1), (2, 2), (1, 32), (1, 224))
-_MAX_GUESSED_ELEMENTS = 1 << 24
 # Some runtimes record a first run, and optimize during the second.
 _RUNS = 3
 
@@ -45,8 +42,8 @@ def warm(model: Servable, settings: ModelSettings) -> PublishResponse:
             and not (spec.unknown_rank and spec in signature.outputs)
         ):
             raise InvalidModelError(
-                f"requests cannot be batched, because the first axis of {spec.name!r} is not free; "
-                "save the model with a free batch size, or leave out max_batch_size"
+                f"requests cannot be batched, because the first axis of {spec.name!r} is fixed; "
+                "save the model with a dynamic batch axis, or leave out max_batch_size"
             )
     return signature
 
@@ -74,20 +71,12 @@ def _first_results(
     model: Servable, inputs: Sequence[TensorSpec], settings: ModelSettings
 ) -> Sequence[Array]:
     """Empty if no input could be guessed. Only shapes that the operator gave must work."""
-    chosen = {
-        name: tuple(s.warm_up_shape) for name, s in settings.inputs.items() if s.warm_up_shape
-    }
+    chosen = {name: s.warm_up_shape for name, s in settings.inputs.items() if s.warm_up_shape}
     if not all(spec.dtype and (spec.name in chosen or not spec.unknown_rank) for spec in inputs):
         log.warning("a model is not warmed, as its file has no types or shapes; give its inputs")
         return []
-    for first, others in _GUESSES:
-        shapes = [chosen.get(spec.name) or filled(spec, first, others) for spec in inputs]
-        if (
-            not chosen
-            and (first, others) != _GUESSES[0]
-            and sum(map(tensors.element_count, shapes)) > _MAX_GUESSED_ELEMENTS
-        ):
-            break
+    specs = [TensorSpec(shape=chosen.get(spec.name, spec.shape)) for spec in inputs]
+    for shapes in sorted(candidate_shapes(specs), key=total_elements):  # The cheapest will do.
         try:
             with failing_as(ExecutionError, "the model failed"):
                 for _ in range(_RUNS):

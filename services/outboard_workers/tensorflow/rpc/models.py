@@ -16,7 +16,7 @@ from outboard_workers.core.common.inputs import check_shape, choose, match_input
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import failing_as, operation
-from outboard_workers.core.runtime.sample_inputs import filled, made_up
+from outboard_workers.core.runtime.sample_inputs import concrete_shape, random_inputs
 from outboard_workers.core.runtime.verification import TOLERANCE, Verifier
 from outboard_workers.tensorflow.base.arrays import EagerTensor, to_numpy, to_shape, with_shapes
 from outboard_workers.tensorflow.base.tensors import operand
@@ -188,4 +188,4 @@ def _sample(
 def _invent(specs: Sequence[TensorSpec]) -> dict[str, Array]:
     """One of unknown rank is a scalar."""
     ranked = [TensorSpec(name=spec.name, dtype=spec.dtype, shape=spec.shape) for spec in specs]
-    return made_up(ranked, [filled(spec) for spec in specs], low=0)
+    return random_inputs(ranked, [concrete_shape(spec) for spec in specs], low=0)

@@ -12,15 +12,13 @@ import numpy as np
 import tensorflow as tf
 
 from outboard.v1.tensor_pb2 import TensorSpec
-from outboard_workers.core.runtime.sample_inputs import filled
+from outboard_workers.core.runtime.sample_inputs import candidate_shapes, concrete_shape
 from outboard_workers.core.runtime.verification import Values
 from outboard_workers.tensorflow.base import private_api
 
 _SCHEMA = private_api.tflite_schema
 _OPS = _SCHEMA.BuiltinOperator
 _UNCASTABLE = (_SCHEMA.TensorType.STRING,)
-#: For the free sizes after the first, if there is no sample. Most image models take the first.
-_USUAL_SIZES = (224, 32)
 
 
 def interpreter(content: bytes, delegate: bool = True, keep: bool = False) -> Any:
@@ -93,10 +91,10 @@ def _likely_shapes(
 ) -> Iterator[dict[str, Sequence[int]]]:
     for sample in samples[:1]:
         shapes = {spec.name: sample[spec.name].shape for spec in inputs}
-        yield {s.name: (*filled(s)[:1], *shapes[s.name][1:]) for s in inputs}
+        yield {s.name: (*concrete_shape(s)[:1], *shapes[s.name][1:]) for s in inputs}
         yield dict(shapes)
-    for size in _USUAL_SIZES:
-        yield {spec.name: filled(spec, 1, size) for spec in inputs}
+    for guess in candidate_shapes(inputs, batch=1):
+        yield {spec.name: shape for spec, shape in zip(inputs, guess, strict=True)}
 
 
 def _settle_sizes(
