@@ -7,6 +7,7 @@ import pytest
 
 from outboard.cli import data
 from outboard.pytorch import layers
+from outboard.wire.tokens import read_token
 from outboard_workers.serving.front import settings
 from tests.caffe.nets import inputs, layer
 from tests.hostile.packing import packed
@@ -66,6 +67,36 @@ def test_settings(saved):
 
 def test_inputs(saved):
     assert data.read_data(str(saved('{"é": [\n1, 2.5\n]}\n'))) == {"é": [1, 2.5]}
+
+
+def test_tokens(saved):
+    assert read_token(saved("secret\n")) == "secret"
+
+
+@pytest.mark.parametrize(
+    ("content", "place"),
+    [
+        (b'# caf\xe9\ndevice = "caf\xe9"', "line 2: the byte 0xe9"),
+        (b'device = "#caf\xe9"', "device"),
+    ],
+)
+def test_a_bad_byte_in_a_setting_is_refused_with_its_place(tmp_path, content, place):
+    (tmp_path / "file").write_bytes(content)
+    with fails("INVALID_ARGUMENT", place):
+        settings.read(tmp_path / "file")
+
+
+def test_a_bad_byte_in_other_values_is_refused_with_its_place(ob, tmp_path):
+    (path := tmp_path / "file").write_bytes(b'\n["caf\xe9"]')
+    for read in (read_token, lambda path: data.read_data(str(path))):
+        with fails("INVALID_ARGUMENT", "line 2: the byte 0xe9"):
+            read(path)
+    path.write_bytes(b'[[ops]] # caf\xe9\nop = "CUSTOM:caf\xe9"')
+    with fails("INVALID_ARGUMENT", "line 2: the byte 0xe9"):
+        ob.tflite.load(packed(chain_of_nodes(1))).partition(rules=path)
+    for name, place in ((b"caf\xe9", "line 2: the byte 0xe9"), (b"#caf\xe9", "2:")):
+        with fails("INVALID_MODEL", f"wrong at {place}"):
+            ob.tensorflow.load(b'node { # caf\xe9\nname: "%s" op: "NoOp" }' % name)
 
 
 def test_numbers_in_quotes_are_not_guessed(ob):

@@ -35,8 +35,9 @@ def files(tmp_path_factory):
         ("# a comment\n" + PROTOTXT).replace("\n", "\r").encode(),
         ("# caf\xe9\n" + PROTOTXT).encode("latin-1"),
         PROTOTXT.replace("  ", "\xa0\t").encode(),
+        PROTOTXT.encode() + b"\x1a",
     ],
-    ids=["bom", "utf-16", "crlf", "cr", "latin-1", "no-break space"],
+    ids=["bom", "utf-16", "crlf", "cr", "latin-1", "no-break space", "ctrl-z"],
 )
 def test_a_prototxt_as_people_save_it(caffe, content):
     assert not caffe.diff(content, PROTOTXT.encode())
@@ -53,6 +54,10 @@ def test_a_prototxt_as_people_save_it(caffe, content):
         (schema.BlobProto(num=1, channels=1, data=[1]).SerializeToString(), "a mean file"),
         (schema.SolverState(iter=1, history=[{}]).SerializeToString(), "a solver state"),
         (PROTOTXT.encode("utf-16-le"), "UTF-16"),
+        (b'# caf\xe9\nname: "caf\xe9"', "line 2: the byte 0xe9"),
+        (b'\nname: "#caf\xe9"', "line 2: the byte 0xe9"),
+        (b'{\n"name": "#caf\xe9"}', "line 2: the byte 0xe9"),
+        ("\nname".encode("utf-16")[:-1], "line 2: its UTF-16 is damaged"),
         (PROTOTXT.encode()[:-3], "line 26: the file ends before the '}'"),
         (b'// a net\nname: "a"', "line 1: .* comments start with '#'"),
         (b'name: "a\ninput: "x"', "line 1: a string is not closed"),
@@ -106,11 +111,11 @@ def test_each_old_input_needs_four_sizes(caffe):
 
 
 def test_names_that_are_not_utf8_still_match_their_weights(caffe):
-    text = 'input: "\xe9" input_shape { dim: [1, 1] }' + layer("Scale", "", "\xe9>y", "\xe8")
+    text = 'input: "x" input_shape { dim: [1, 1] }' + layer("Scale", "", "x>y", r"\350")
     stored = schema.NetParameter(
         layers=[{"name": "?", "top": ["?"], "blobs": [{"shape": {"dim": [1]}, "data": [3]}]}]
     )
-    net = caffe.load(text.encode("latin-1"), stored.SerializeToString().replace(b"?", b"\xe8"))
+    net = caffe.load(text.encode(), stored.SerializeToString().replace(b"?", b"\xe8"))
     assert net.run([[2]])["y"] == 6
 
 

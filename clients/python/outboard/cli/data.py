@@ -1,6 +1,7 @@
 """Reads a model's inputs from the command line, and writes its outputs."""
 
 import json
+import os
 import re
 import sys
 import zipfile
@@ -14,6 +15,7 @@ import numpy as np
 from outboard._client.files import reading, replacing
 from outboard.errors import InvalidArgumentError
 from outboard.wire.tensors import Array, is_numpy_type
+from outboard.wire.text import decode_text
 
 _JSON_OPENINGS = tuple('[{"-0123456789')
 _NUMPY_MARKS = (b"\x93NUMPY", b"PK")
@@ -48,7 +50,7 @@ def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Any
 def read_data(source: str) -> Any:
     """An array or a dict of arrays, from a .npy, .npz or JSON file, or from JSON itself."""
     if source.startswith(_JSON_OPENINGS) and not (_is_file(source) or source[-1].isalpha()):
-        return _from_json(source, "the argument")
+        return _from_json(os.fsencode(source), "the argument")
     with reading(source), Path(source).open("rb") as file:
         if not file.peek(8).startswith(_NUMPY_MARKS):
             return _from_json(file.read(), source)
@@ -93,9 +95,9 @@ def _checked(array: Array | bytes) -> Array:
     return array
 
 
-def _from_json(text: str | bytes, what: str) -> Any:
+def _from_json(content: bytes, what: str) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=_without_repeats)
+        return json.loads(decode_text(content), object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
         raise InvalidArgumentError(f"{what} is not .npy, .npz or JSON: {error}") from None
 

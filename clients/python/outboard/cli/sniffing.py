@@ -8,6 +8,7 @@ from outboard._client.files import reading
 from outboard.errors import InvalidModelError
 from outboard.pytorch import bundle
 from outboard.wire.onnx_files import holds_onnx
+from outboard.wire.text import peek_text
 from outboard.wire.wrong_files import HEAD_BYTES, refuse_impostor
 
 _TORCH_MEMBERS = {"archive_format", "serialized_exported_program.json", "data.pkl", bundle.MANIFEST}
@@ -17,8 +18,8 @@ _TENSORFLOW_MEMBERS = {*_SAVED_MODEL_MEMBERS, "model.weights.h5", "model.weights
 _TAR = re.compile(rb"\x1f\x8b|BZh|\xfd7zXZ|.{257}ustar", re.S)
 # A GraphDef's first node: its length, its name, and the start of its op.
 _GRAPH_START = re.compile(rb"\n[\x80-\xff]{0,4}[\0-\x7f]\n[\x80-\xff]?[\0-\x7f][\w./>-]+\x12")
-_GRAPH_TEXT = re.compile(rb"^[^\w#\n]*node\s*:?\s*[{<]", re.M)
-_CAFFE_TEXT = re.compile(rb"\b(layers?\"?\s*:?\s*[{<\[]|input(_dim|_shape)?\s*[:{])")
+_GRAPH_TEXT = re.compile(r"^[^\S\n]*node\s*:?\s*[{<]", re.M)
+_CAFFE_TEXT = re.compile(r"\b(layers?\"?\s*:?\s*[{<\[]|input(_dim|_shape)?\s*[:{])")
 # The tags that a serialized NetParameter can start with: name, layers, input and layer.
 _CAFFE_TAGS = (b"\x0a", b"\x12", b"\x1a", b"\xa2\x06")
 _SAVED_MODEL_START = b"\x08\x01\x12"  # Schema version 1, then the first graph.
@@ -41,9 +42,9 @@ def identify(path: Path) -> tuple[str, Path]:
         return "pytorch", path  # The TensorFlow worker takes it too.
     if head.startswith(b"PK"):
         return _archive_worker(path), path
-    text = head.replace(b"\0", b"")  # It may be UTF-16.
+    text = peek_text(head)
     is_graph = bool(_GRAPH_START.match(head) or _GRAPH_TEXT.search(text))
-    is_saved_model = head.startswith(_SAVED_MODEL_START) or b"meta_graphs" in text[:HEAD_BYTES]
+    is_saved_model = head.startswith(_SAVED_MODEL_START) or "meta_graphs" in text[:HEAD_BYTES]
     if is_saved_model and path.name in _SAVED_MODEL_MEMBERS:
         return "tensorflow", path.parent
     if is_graph or _TAR.match(head) or head.startswith(_HDF5_START):

@@ -13,11 +13,12 @@ from google.protobuf.message import DecodeError, Message
 from outboard.caffe.v1.schema_pb2 import BlobProto, NetParameter, SolverParameter, SolverState
 from outboard.errors import InvalidModelError
 from outboard.wire import wire_format
+from outboard.wire.text import TextError, decode_text, peek_text
 from outboard_workers.caffe.messages import limits, prototxt, syntax
 from outboard_workers.caffe.messages.problems import Problem, Severity
 from outboard_workers.caffe.messages.reflection import is_repeated, walk
 from outboard_workers.caffe.messages.unknown import unknown_fields
-from outboard_workers.core.common.text import JSON_ERRORS, UTF16_MARKS, decode_text
+from outboard_workers.core.common.settings_files import JSON_ERRORS
 
 Format: TypeAlias = Literal["text", "binary", "json"]
 
@@ -44,8 +45,7 @@ _OTHER_FILES = {
     b"PK\x03\x04": "a zip archive or a folder; name the file in it",
 }
 # A binary message has tags and lengths below 0x20 from its first bytes on.
-_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]")
-_UNMARKED_UTF16 = re.compile(rb"\0?([\t-~]\0){16}")
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
 _UNKNOWN_KEY = "@unknown"
 
 
@@ -62,13 +62,11 @@ def detect(content: bytes, what: str, kind: type[Message] | None = None) -> Form
     for magic, description in _OTHER_FILES.items():
         if content.startswith(magic):
             raise InvalidModelError(f"{what} is {description}")
-    if _UNMARKED_UTF16.match(content):
-        raise InvalidModelError(f"{what} is UTF-16 with no byte-order mark; save it as UTF-8")
-    if _CONTROL_BYTE.search(content, 0, 4096) and not content.startswith(UTF16_MARKS):
+    if _CONTROL.search(head := peek_text(content[:4096])):
         return "binary"
     if kind and len(content) < 64 and _is_exactly(content, kind):
         return "binary"  # A few fields may have no control byte among them.
-    return "json" if _decode(content[:4096]).lstrip().startswith("{") else "text"
+    return "json" if head.lstrip().startswith("{") else "text"
 
 
 def read(content: bytes, kind: type[Message] | None, form: Format, what: str) -> Parsed:
@@ -79,15 +77,13 @@ def read(content: bytes, kind: type[Message] | None, form: Format, what: str) ->
     if form == "binary":
         return _read_binary(content, kind or identify_binary(content), what)
     limits.check_text_size(content, what)
-    if form == "json":
-        return _read_json(_decode(content), kind, what)
     try:
-        entries = syntax.parse(_decode(content))
-    except syntax.PrototxtSyntaxError as error:
+        if form == "json":
+            return _read_json(decode_text(content), kind, what)
+        entries = syntax.parse(decode_text(content, comments=True))
+    except TextError as error:
         place = {"line": str(error.line)}
-        raise InvalidModelError(
-            f"{what} does not parse at line {error.line}: {error}", place
-        ) from None
+        raise InvalidModelError(f"{what} does not parse at {error}", place) from None
     message = (kind or _best_fit([entry.name for entry in entries]))()
     lines = [entry.line for entry in entries if entry.name in ("layer", "layers")]
     limits.check_layers(len(lines))
@@ -146,10 +142,6 @@ def _is_exactly(content: bytes, kind: type[Message]) -> bool:
         return not unknown_fields(kind.FromString(content))
     except DecodeError:
         return False
-
-
-def _decode(content: bytes) -> str:
-    return decode_text(content).rstrip("\x1a")  # DOS ends a file with Ctrl-Z.
 
 
 def _best_fit(names: list[str]) -> type[Message]:

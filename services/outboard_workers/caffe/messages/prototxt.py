@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.text_encoding import CEscape
 
 from outboard.wire import wire_format
+from outboard.wire.text import TextError
 from outboard_workers.caffe.messages import syntax
 from outboard_workers.caffe.messages.problems import Problem, Severity
 from outboard_workers.caffe.messages.reflection import is_repeated
@@ -51,8 +52,8 @@ def merge(entries: Sequence[Entry], message: Message, layer: str = "") -> list[P
 def merge_text(text: str, message: Message) -> list[Problem]:
     try:
         return merge(syntax.parse(text), message)
-    except syntax.PrototxtSyntaxError as error:
-        return [Problem(Severity.ERROR, str(error), error.line)]
+    except TextError as error:
+        return [Problem(Severity.ERROR, error.problem, error.line)]
 
 
 def write(message: Message) -> str:

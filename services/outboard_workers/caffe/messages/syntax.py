@@ -8,10 +8,11 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
+from outboard.wire.text import TextError, refuse_bad_bytes
 from outboard_workers.caffe.messages import limits
 
 _TOKEN = re.compile(
-    r"""(?P<skipped> [^\S\n]+ | \#[^\n]* )
+    r"""(?P<skipped> [^\S\n]+ | \#[^\n]* | \x1a+\Z )  # DOS ends a file with Ctrl-Z.
       | (?P<newline> \n )
       | (?P<string> "[A-Za-z]:\\[^"\n]*" | "(?:[^"\\\n]|\\.)*+" | '(?:[^'\\\n]|\\.)*+'
           | "[^"\n]*\\" )  # The first and last are Windows paths, which may end in a backslash.
@@ -22,12 +23,6 @@ _TOKEN = re.compile(
 _NAME = re.compile(r"[A-Za-z_]\w*|\d{1,9}", re.ASCII)
 _CLOSERS = {"{": "}", "<": ">"}
 MAX_DEPTH = 64  # Limit: Nesting in a prototxt (INVALID_MODEL)
-
-
-class PrototxtSyntaxError(Exception):
-    def __init__(self, message: str, line: int) -> None:
-        super().__init__(message)
-        self.line = line
 
 
 class Quoted(tuple[str, ...]):
@@ -64,12 +59,12 @@ class _Parser:
     def entries(self, closer: str, depth: int) -> list[Entry]:
         opened, entries = self._line, []
         if depth > MAX_DEPTH:
-            raise PrototxtSyntaxError(f"messages nest more than {MAX_DEPTH} deep", opened)
+            raise TextError(f"messages nest more than {MAX_DEPTH} deep", opened)
         if closer:
             self._advance()
         while self._token != closer:
             if not self._token:
-                raise PrototxtSyntaxError(
+                raise TextError(
                     f"the file ends before the {closer!r} that closes this block", opened
                 )
             entries += self._field(depth)
@@ -103,6 +98,7 @@ class _Parser:
             return "".join(self._advance().split())
         literals = []
         while self._kind == "string":
+            refuse_bad_bytes(self._token, self._line)
             literals.append(self._advance())
         if not literals:
             raise self._unexpected("a value")
@@ -116,12 +112,12 @@ class _Parser:
         self._kind, self._token, self._line = next(self._tokens, ("", "", self._line))
         return token
 
-    def _unexpected(self, wanted: str) -> PrototxtSyntaxError:
+    def _unexpected(self, wanted: str) -> TextError:
         if self._token in ("'", '"'):
-            return PrototxtSyntaxError("a string is not closed on its line", self._line)
+            return TextError("a string is not closed on its line", self._line)
         found = repr(self._token[:40]) if self._token else "the end of the file"
         hint = "; comments start with '#'" if self._token == "/" else ""
-        return PrototxtSyntaxError(f"expected {wanted}, and found {found}{hint}", self._line)
+        return TextError(f"expected {wanted}, and found {found}{hint}", self._line)
 
     @staticmethod
     def _tokenize(text: str) -> Iterator[tuple[str, str, int]]:

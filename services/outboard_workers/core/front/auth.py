@@ -5,6 +5,7 @@ import hmac
 from pathlib import Path
 
 from outboard.errors import InvalidArgumentError
+from outboard.wire.tokens import read_token
 from outboard_workers.core.settings import Settings
 
 
@@ -43,9 +44,7 @@ class Access:
 
 def _bearer(token: str, file: Path | None) -> bytes:
     """The header's value for a token, or nothing."""
-    token = (file.read_text("utf-8-sig", "replace") if file else token).strip()
-    if file and not token:
-        raise InvalidArgumentError(f"the token file {file} is empty")
+    token = read_token(file) if file else token.strip()
     if not (token.isascii() and token.isprintable()):
         raise InvalidArgumentError("a token must be one line of ASCII text")
     return f"Bearer {token}".encode() if token else b""

@@ -10,12 +10,7 @@ from outboard.errors import InvalidArgumentError
 from outboard.inference.v1.inference_pb2 import ModelConfig
 from outboard.v1.publish_pb2 import ModelSettings
 from outboard_workers.core.common.inputs import listing
-from outboard_workers.core.common.text import (
-    JSON_ERRORS,
-    check_settings_size,
-    decode_text,
-    parse_toml,
-)
+from outboard_workers.core.common.settings_files import JSON_ERRORS, check_settings_size, parse_toml
 
 _DEFAULTS = ModelSettings(
     instances=1, max_wait_ms=2, max_queue=128, versions=2, load_timeout_seconds=600
@@ -47,7 +42,7 @@ def read(path: Path | None) -> ModelSettings:
         return complete(ModelSettings())
     try:
         check_settings_size(path.stat().st_size)
-        values = parse_toml(decode_text(path.read_bytes()))
+        values = parse_toml(path.read_bytes())
         if unknown := values.keys() - (known := ModelSettings.DESCRIPTOR.fields_by_name.keys()):
             raise InvalidArgumentError(
                 f"there is no setting {listing(sorted(unknown))}; the settings are {listing(known)}"

@@ -12,9 +12,9 @@ from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from outboard.errors import InvalidArgumentError, InvalidModelError
+from outboard.wire.text import TextError, decode_text, peek_text
 from outboard.wire.wrong_files import HEAD_BYTES, refuse_impostor
 from outboard_workers.core.common.inputs import listing
-from outboard_workers.core.common.text import UTF16_MARKS, decode_text
 from outboard_workers.tensorflow.formats import archive, frozen_graph, keras
 
 GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
@@ -148,15 +148,13 @@ def _parse(content: bytes, kind: Any, essential_field: str) -> Any:
     with suppress(DecodeError):
         if getattr(message := kind.FromString(content), essential_field):
             return message
-    if content.startswith(UTF16_MARKS) or b"\0" not in content[:HEAD_BYTES]:
-        text = decode_text(content)
-        try:
-            message = text_format.Parse(text, kind())
-        except (text_format.ParseError, RecursionError) as error:
-            if f"{essential_field} {{" in text and (
-                kind is SavedModel or "meta_graphs" not in text
-            ):
-                raise InvalidModelError(f"the graph's text is wrong at {error}") from None
-        else:
-            return message if getattr(message, essential_field) else None
-    return None
+    if "\0" in peek_text(content[:HEAD_BYTES]):
+        return None
+    try:
+        message = text_format.Parse(decode_text(content, comments=True), kind())
+    except (TextError, text_format.ParseError, RecursionError) as error:
+        text = peek_text(content)
+        if f"{essential_field} {{" in text and (kind is SavedModel or "meta_graphs" not in text):
+            raise InvalidModelError(f"the graph's text is wrong at {error}") from None
+        return None
+    return message if getattr(message, essential_field) else None

@@ -10,12 +10,8 @@ from google.protobuf import json_format
 
 from outboard.errors import InvalidArgumentError
 from outboard.tflite.v1.partition_pb2 import Rule, Rules
-from outboard_workers.core.common.text import (
-    JSON_ERRORS,
-    check_settings_size,
-    decode_text,
-    parse_toml,
-)
+from outboard.wire.text import decode_text, peek_text
+from outboard_workers.core.common.settings_files import JSON_ERRORS, check_settings_size, parse_toml
 from outboard_workers.tflite.formats import op_names
 from outboard_workers.tflite.formats.graph import OMITTED
 from outboard_workers.tflite.formats.model_file import Subgraph
@@ -24,8 +20,8 @@ from outboard_workers.tflite.formats.model_file import Subgraph
 def read(path: Path) -> Rules:
     try:
         check_settings_size(path.stat().st_size)
-        text = decode_text(path.read_bytes())
-        fields = json.loads(text) if text.lstrip().startswith("{") else parse_toml(text)
+        is_json = peek_text(content := path.read_bytes()).lstrip().startswith("{")
+        fields = json.loads(decode_text(content)) if is_json else parse_toml(content)
         return json_format.ParseDict(fields, Rules())
     except JSON_ERRORS as error:
         raise InvalidArgumentError(

@@ -14,6 +14,7 @@ from outboard.errors import InvalidArgumentError, InvalidModelError
 from outboard.tflite.v1.partition_pb2 import Manifest
 from outboard.tflite.v1.tflite_pb2 import InterpreterOptions
 from outboard.wire.tensors import Array
+from outboard.wire.text import decode_text
 from outboard_workers.core.common.archives import make_room_for
 from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import failing_as
@@ -133,7 +134,7 @@ def load_archive(
         zipfile.ZipFile(path) as archive,
     ):
         make_room_for(path, archive, make_room)
-        fields = json.loads(archive.read(MANIFEST))
+        fields = json.loads(decode_text(archive.read(MANIFEST)))
         if (fields.get("format"), fields.get("version")) != (FORMAT, VERSION):
             raise InvalidModelError(
                 f"this worker reads version {VERSION} of {FORMAT}, and the manifest is version "

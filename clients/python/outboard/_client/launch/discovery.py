@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from outboard._client.files import read_bytes
 from outboard._client.transport.connection import Endpoint, Tls
-from outboard.errors import InvalidArgumentError
+from outboard.wire.tokens import read_token
 
 
 def state_folder() -> Path:
@@ -54,9 +53,7 @@ def locate(
 
 def configured_token() -> str | None:
     if path := os.getenv("OUTBOARD_TOKEN_FILE"):
-        if not (token := read_bytes(path).decode("utf-8-sig", "replace").strip()):
-            raise InvalidArgumentError(f"the token file {path} is empty")
-        return token
+        return read_token(Path(path))
     return os.getenv("OUTBOARD_TOKEN")
 
 
