@@ -111,12 +111,12 @@ def test_each_old_input_needs_four_sizes(caffe):
 
 
 def test_names_that_are_not_utf8_still_match_their_weights(caffe):
-    text = 'input: "x" input_shape { dim: [1, 1] }' + layer("Scale", "", "x>y", r"\350")
-    stored = schema.NetParameter(
-        layers=[{"name": "?", "top": ["?"], "blobs": [{"shape": {"dim": [1]}, "data": [3]}]}]
-    )
-    net = caffe.load(text.encode(), stored.SerializeToString().replace(b"?", b"\xe8"))
-    assert net.run([[2]])["y"] == 6
+    text = 'input: "x" input_shape { dim: [1, 1] }'
+    text += layer("Scale", "", "x>h", r"\350") + layer("Scale", "", "h>y", r"\351")
+    blobs = {name: [{"shape": {"dim": [1]}, "data": [n]}] for name, n in (("?", 3), ("!", 5))}
+    stored = schema.NetParameter(layer=[{"name": k, "blobs": v} for k, v in blobs.items()])
+    weights = stored.SerializeToString().replace(b"?", b"\xe8").replace(b"!", b"\xe9")
+    assert caffe.load(text.encode(), weights).run([[2]])["y"] == 30
 
 
 def test_a_snapshot_has_all_its_layers_whatever_their_rules(caffe):

@@ -6,7 +6,6 @@ import webencodings
 
 # A byte that does not decode becomes a lone surrogate. NUL is how other encodings look in UTF-8.
 _BAD_BYTE = re.compile("[\0\udc80-\udcff]")
-_COMMENT = re.compile("#.*")
 
 
 class TextError(ValueError):
@@ -28,7 +27,7 @@ def decode_text(content: bytes, comments: bool = False) -> str:
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(error.encoding, "ignore").count("\n") + 1
         raise TextError(f"its UTF-16 is damaged: {error.reason}", line) from None
-    refuse_bad_bytes(_COMMENT.sub("", text) if comments else text)
+    refuse_bad_bytes(re.sub("#.*", "", text) if comments else text)
     return text
 
 

@@ -58,10 +58,6 @@ def varints(*values: int) -> bytes:
     return bytes(encoded)
 
 
-def tag(number: int, wire_type: int) -> bytes:
-    return varints(number << 3 | wire_type)
-
-
 def field_prefix(number: int, length: int) -> bytes:
     """What goes before a payload of ``length`` bytes."""
     return varints(number << 3 | DELIMITED, length)

@@ -196,9 +196,9 @@ def _keep(entry: Entry, message: Message) -> None:
         return carry(message, str(entry))
     elif value.startswith("0x"):
         wire_type = wire_format.FIXED32 if len(value) == 10 else wire_format.FIXED64
-        encoded = wire_format.tag(number, wire_type) + bytes.fromhex(value[2:])[::-1]
+        encoded = wire_format.varints(number << 3 | wire_type) + bytes.fromhex(value[2:])[::-1]
     else:
-        encoded = wire_format.tag(number, wire_format.VARINT) + wire_format.varints(int(value))
+        encoded = wire_format.varints(number << 3 | wire_format.VARINT, int(value))
     try:
         message.MergeFromString(encoded)
     except DecodeError:

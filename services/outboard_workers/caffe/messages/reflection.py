@@ -73,5 +73,5 @@ def mend_strings(message: Message) -> None:
 
 
 def as_text(value: str | bytes) -> str:
-    """A string field reads as bytes when it is not UTF-8."""
-    return value if isinstance(value, str) else value.decode(errors="replace")
+    """A string field reads as bytes when it is not UTF-8. Escaped, such names stay distinct."""
+    return value if isinstance(value, str) else value.decode(errors="backslashreplace")
