@@ -55,10 +55,12 @@ lint: install
 
 generate: install $(GENERATOR)/.installed
 	scripts/generate.sh $(GENERATOR) clients/python services
+	$(BIN)/python scripts/generate_errors.py
 	$(BIN)/python -m scripts.reference docs/reference
 
 check-generated: install $(GENERATOR)/.installed
 	scripts/check-generated.sh $(GENERATOR)
+	$(BIN)/python scripts/generate_errors.py --check
 
 check-packaging: install
 	scripts/check-packaging.sh

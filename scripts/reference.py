@@ -31,13 +31,14 @@ class Limit(NamedTuple):
 
 def limits() -> Iterator[Limit]:
     """Read from the source text, because importing a worker takes its whole framework."""
+    names = vars(wire) | {"wire": wire}
     workers = sorted((ROOT / "services/outboard_workers").iterdir())
     for folder in (ROOT / "clients/python", *sorted(workers, key=lambda f: f.name != "core")):
         name = folder.name if folder in workers else "core"
         for path in sorted(folder.rglob("*.py")):
             for constant, value, text, reason in _LIMIT.findall(path.read_text(encoding="utf-8")):
                 section = _TITLES.get(name, f"The `{name}` worker")
-                yield Limit(section, text, eval(value, {"wire": wire}), "BYTES" in constant, reason)
+                yield Limit(section, text, eval(value, names), "BYTES" in constant, reason)
 
 
 def _limits_page() -> Iterator[str]:

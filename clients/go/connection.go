@@ -18,16 +18,11 @@ import (
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
+
+	pb "outboard/pb/v1"
 )
 
 const (
-	leaseHeader           = "outboard-lease"
-	sequenceHeader        = "outboard-sequence"
-	requestIDHeader       = "x-request-id"
-	reasonTrailer         = "outboard-reason"
-	metadataTrailerPrefix = "outboard-error-"
-	maxMessageBytes       = 128 << 20
-
 	// For a name with several addresses: a lease keeps to one, and calls with no state go to all.
 	oneReplica   = `{"loadBalancingConfig": [{"pick_first": {"shuffleAddressList": true}}]}`
 	everyReplica = `{"loadBalancingConfig": [{"round_robin": {}}]}`
@@ -38,9 +33,11 @@ var (
 	loopback = regexp.MustCompile(`^(unix:|127\.|localhost:|\[::1])`)
 )
 
+func millis(count int32) time.Duration { return time.Duration(count) * time.Millisecond }
+
 // WithRequestID names the calls made with the context in the worker's log and in their errors.
 func WithRequestID(ctx context.Context, id string) context.Context {
-	return metadata.AppendToOutgoingContext(ctx, requestIDHeader, id)
+	return metadata.AppendToOutgoingContext(ctx, pb.Default_Protocol_RequestIdHeader, id)
 }
 
 type endpoint struct {
@@ -87,14 +84,19 @@ func dial(e endpoint, serviceConfig string) (*connection, error) {
 		security = grpc.WithTransportCredentials(credentials.NewTLS(e.TLS))
 	}
 	reconnect := backoff.DefaultConfig
-	reconnect.BaseDelay, reconnect.MaxDelay = 100*time.Millisecond, time.Second
+	reconnect.BaseDelay = millis(pb.Default_ClientPolicy_MinReconnectBackoffMs)
+	reconnect.MaxDelay = millis(pb.Default_ClientPolicy_MaxReconnectBackoffMs)
+	const maxMessageBytes = int(pb.Default_Protocol_MaxMessageBytes)
 	options := append([]grpc.DialOption{
 		security,
 		grpc.WithDisableServiceConfig(),
 		grpc.WithDefaultServiceConfig(serviceConfig),
 		grpc.WithConnectParams(
 			grpc.ConnectParams{Backoff: reconnect, MinConnectTimeout: 20 * time.Second}),
-		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 30 * time.Second}),
+		grpc.WithKeepaliveParams(keepalive.ClientParameters{
+			Time:    millis(pb.Default_ClientPolicy_KeepaliveTimeMs),
+			Timeout: millis(pb.Default_ClientPolicy_KeepaliveTimeoutMs),
+		}),
 		grpc.WithDefaultCallOptions(
 			grpc.MaxCallRecvMsgSize(maxMessageBytes), grpc.MaxCallSendMsgSize(maxMessageBytes)),
 	}, e.DialOptions...)
@@ -147,10 +149,11 @@ func (c *connection) authorized(ctx context.Context) context.Context {
 
 func (c *connection) retrying(ctx context.Context, attempt func() error) error {
 	var giveUpAt time.Time
-	for pause := 20 * time.Millisecond; ; {
+	maxPause := millis(pb.Default_ClientPolicy_MaxRetryPauseMs)
+	for pause := millis(pb.Default_ClientPolicy_MinRetryPauseMs); ; {
 		err := attempt()
 		var failure *Error
-		if !errors.As(err, &failure) || !failure.passing() {
+		if !errors.As(err, &failure) || !failure.transient() {
 			return err
 		}
 		if giveUpAt.IsZero() {
@@ -165,8 +168,8 @@ func (c *connection) retrying(ctx context.Context, attempt func() error) error {
 		case <-time.After(wait):
 		case <-ctx.Done(): // The next attempt says so.
 		}
-		if pause < 300*time.Millisecond {
-			pause *= 2
+		if pause *= 2; pause > maxPause {
+			pause = maxPause
 		}
 	}
 }

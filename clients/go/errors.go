@@ -8,7 +8,17 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
+
+	pb "outboard/pb/v1"
 )
+
+// Reason says why a call failed. A newer worker may send one that has no constant here. It is an
+// error itself, for use with errors.Is:
+//
+//	if errors.Is(err, outboard.QuotaExceeded) { ... }
+type Reason string
+
+func (r Reason) Error() string { return string(r) }
 
 // ErrLeaseLost matches, with errors.Is, every error after which the lease and its handles are gone.
 var ErrLeaseLost = errors.New("the lease is lost")
@@ -40,10 +50,10 @@ func (e *Error) Unwrap() error { return e.cause }
 // GRPCStatus lets status.Code read the canonical code.
 func (e *Error) GRPCStatus() *status.Status { return status.New(e.code, e.Error()) }
 
-// passing reports whether the same call may succeed in a moment.
-func (e *Error) passing() bool {
+// transient reports whether the same call may succeed in a moment.
+func (e *Error) transient() bool {
 	return e.Reason == WorkerUnavailable || e.Reason == WorkerBusy ||
-		e.Reason == ModelNotReady && e.Metadata["passing"] != ""
+		e.Metadata[pb.Default_Protocol_TransientKey] != ""
 }
 
 var errClosed = &Error{
@@ -55,35 +65,22 @@ func invalid(format string, args ...any) error {
 	return &Error{Reason: InvalidArgument, Message: message, code: codes.InvalidArgument}
 }
 
-// transportReasons name the failures that come from gRPC itself, and so carry no reason.
-var transportReasons = map[codes.Code]Reason{
-	codes.Canceled:          Cancelled,
-	codes.DeadlineExceeded:  DeadlineExceeded,
-	codes.ResourceExhausted: LimitExceeded,
-	codes.Unauthenticated:   Unauthenticated,
-	codes.Unavailable:       WorkerUnavailable,
-	codes.Unimplemented:     Unsupported,
-}
-
 func fromStatus(failure *status.Status, trailers metadata.MD, address string) *Error {
 	e := &Error{Message: failure.Message(), Metadata: map[string]string{}, code: failure.Code()}
 	for key, values := range trailers {
 		switch {
-		case key == reasonTrailer:
+		case key == pb.Default_Protocol_ReasonTrailer:
 			e.Reason = Reason(values[0])
-		case key == requestIDHeader:
+		case key == pb.Default_Protocol_RequestIdHeader:
 			e.RequestID = values[0]
-		case strings.HasPrefix(key, metadataTrailerPrefix):
-			e.Metadata[strings.TrimPrefix(key, metadataTrailerPrefix)] = values[0]
+		case strings.HasPrefix(key, pb.Default_Protocol_MetadataTrailerPrefix):
+			e.Metadata[strings.TrimPrefix(key, pb.Default_Protocol_MetadataTrailerPrefix)] = values[0]
 		}
 	}
 	if e.Reason != "" {
 		return e
 	}
-	if e.Reason = transportReasons[e.code]; e.Reason == "" {
-		e.Reason = Internal
-	}
-	if e.Reason == WorkerUnavailable {
+	if e.Reason = transportReason(e.code); e.Reason == WorkerUnavailable {
 		e.Message = "check that it runs, and whether it expects TLS (" + e.Message + ")"
 	}
 	e.Message = "the worker at " + address + ": " + e.Message

@@ -19,12 +19,7 @@ import (
 	pb "outboard/pb/v1"
 )
 
-const (
-	// With one replica of three free and a balancer that picks at random, this fails 1 time in 3,000.
-	replicasTried = 20
-	// How long a release or a close waits for the worker.
-	cleanupTime = 2 * time.Second
-)
+var cleanupTime = millis(pb.Default_ClientPolicy_CleanupTimeoutMs)
 
 // Lease is one runtime process, and all that was made in it. It never reopens: once it is lost,
 // every call returns the cause.
@@ -68,7 +63,7 @@ func openLease(ctx context.Context, worker *Worker, options LeaseOptions) (*Leas
 func askReplicas(
 	ctx context.Context, e endpoint, request *pb.OpenLeaseRequest,
 ) (*connection, *pb.OpenLeaseResponse, error) {
-	for tried := 1; ; tried++ {
+	for tried := int32(1); ; tried++ {
 		conn, err := dial(e, oneReplica)
 		if err != nil {
 			return nil, nil, err
@@ -78,7 +73,8 @@ func askReplicas(
 			return conn, grant, nil
 		}
 		conn.close()
-		if tried == replicasTried || !errors.Is(err, Draining) && !errors.Is(err, TooManyLeases) {
+		full := errors.Is(err, Draining) || errors.Is(err, TooManyLeases)
+		if !full || tried == pb.Default_ClientPolicy_OpenLeaseAttempts {
 			return nil, nil, err
 		}
 	}
@@ -150,12 +146,12 @@ func (l *Lease) send(
 }
 
 func (l *Lease) named(ctx context.Context) context.Context {
-	return metadata.AppendToOutgoingContext(ctx, leaseHeader, l.id)
+	return metadata.AppendToOutgoingContext(ctx, pb.Default_Protocol_LeaseHeader, l.id)
 }
 
 func (l *Lease) numbered(ctx context.Context) context.Context {
 	number := strconv.FormatUint(l.sequence.Add(1), 10)
-	return metadata.AppendToOutgoingContext(ctx, sequenceHeader, number)
+	return metadata.AppendToOutgoingContext(ctx, pb.Default_Protocol_SequenceHeader, number)
 }
 
 // note remembers an error that ends the lease.

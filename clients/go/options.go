@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
+
+	pb "outboard/pb/v1"
 )
 
 // Options says how to be let in by a worker.
@@ -74,7 +76,7 @@ func LoadTLS(ca, cert, key string) (*tls.Config, error) {
 func (o Options) completed() (Options, error) {
 	var err error
 	if o.RetryFor == 0 {
-		o.RetryFor = 5 * time.Second
+		o.RetryFor = millis(pb.Default_ClientPolicy_RetryForMs)
 	}
 	if o.Token == "" {
 		if o.Token, err = tokenFromEnvironment(); err != nil {

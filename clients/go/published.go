@@ -3,26 +3,19 @@ package outboard
 import (
 	"context"
 
+	"google.golang.org/protobuf/proto"
+
 	inferencev1 "outboard/pb/inference/v1"
 	pb "outboard/pb/v1"
 )
 
-// datatypes are the Open Inference Protocol's names for the types that it has.
-var datatypes = map[pb.DataType]string{
-	pb.DataType_DATA_TYPE_BOOL:     "BOOL",
-	pb.DataType_DATA_TYPE_INT8:     "INT8",
-	pb.DataType_DATA_TYPE_INT16:    "INT16",
-	pb.DataType_DATA_TYPE_INT32:    "INT32",
-	pb.DataType_DATA_TYPE_INT64:    "INT64",
-	pb.DataType_DATA_TYPE_UINT8:    "UINT8",
-	pb.DataType_DATA_TYPE_UINT16:   "UINT16",
-	pb.DataType_DATA_TYPE_UINT32:   "UINT32",
-	pb.DataType_DATA_TYPE_UINT64:   "UINT64",
-	pb.DataType_DATA_TYPE_FLOAT16:  "FP16",
-	pb.DataType_DATA_TYPE_BFLOAT16: "BF16",
-	pb.DataType_DATA_TYPE_FLOAT32:  "FP32",
-	pb.DataType_DATA_TYPE_FLOAT64:  "FP64",
-	pb.DataType_DATA_TYPE_STRING:   "BYTES",
+// datatypeOf returns the Open Inference Protocol's name for a type, or "" if it has none.
+func datatypeOf(dtype pb.DataType) string {
+	value := dtype.Descriptor().Values().ByNumber(dtype.Number())
+	if value == nil {
+		return ""
+	}
+	return proto.GetExtension(value.Options(), pb.E_InferenceDatatype).(string)
 }
 
 // Infer runs a published model on tensors by value, and returns its outputs in order. It needs no
@@ -35,8 +28,8 @@ func (w *Worker) Infer(
 		if input.GetHandle() != nil {
 			return nil, invalid("a published model takes tensors by value; fetch this one first")
 		}
-		datatype, ok := datatypes[input.GetDtype()]
-		if !ok {
+		datatype := datatypeOf(input.GetDtype())
+		if datatype == "" {
 			return nil, invalid("the inference protocol has no datatype for %v", input.GetDtype())
 		}
 		request.Inputs = append(request.Inputs,
@@ -50,8 +43,8 @@ func (w *Worker) Infer(
 	outputs := make([]*pb.Tensor, len(reply.Outputs))
 	for i, output := range reply.Outputs {
 		outputs[i] = &pb.Tensor{Name: output.Name, Shape: output.Shape, Data: reply.RawOutputContents[i]}
-		for dtype, name := range datatypes {
-			if name == output.Datatype {
+		for number := range pb.DataType_name {
+			if dtype := pb.DataType(number); datatypeOf(dtype) == output.Datatype {
 				outputs[i].Dtype = dtype
 			}
 		}

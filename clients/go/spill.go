@@ -11,8 +11,7 @@ import (
 	pb "outboard/pb/v1"
 )
 
-// inlineBytes is how much of its tensors and files one request sends by value.
-const inlineBytes = 3 << 20
+const inlineBytes = int(pb.Default_Protocol_InlineBytes)
 
 // spill returns a copy of a large request that names uploads in place of what does not fit.
 func (l *Lease) spill(ctx context.Context, request any) (_ any, uploads []uint64, err error) {

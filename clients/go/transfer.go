@@ -13,7 +13,7 @@ import (
 	pb "outboard/pb/v1"
 )
 
-const chunkBytes = 1 << 20
+const chunkBytes = uint64(pb.Default_Protocol_ChunkBytes)
 
 // Upload makes a resident tensor from one by value, of any size.
 func (l *Lease) Upload(ctx context.Context, tensor *pb.Tensor) (*Resource, error) {

@@ -16,10 +16,9 @@ import (
 	"sync"
 
 	"google.golang.org/grpc"
-)
 
-// A load balancer chooses a replica for a connection, not for a call.
-const connectionsPerWorker = 4
+	pb "outboard/pb/v1"
+)
 
 // Worker is the address of a worker, or of its replicas. Calls made through it have no lease, and
 // are spread over the replicas.
@@ -27,7 +26,7 @@ type Worker struct {
 	endpoint endpoint
 
 	mu          sync.Mutex
-	connections [connectionsPerWorker]*connection
+	connections [pb.Default_ClientPolicy_PoolSize]*connection
 	turn        int
 	leases      map[*Lease]struct{} // Nil once closed.
 }
@@ -108,7 +107,7 @@ func (w *Worker) next() (conn *connection, err error) {
 	if w.leases == nil {
 		return nil, errClosed
 	}
-	w.turn = (w.turn + 1) % connectionsPerWorker
+	w.turn = (w.turn + 1) % len(w.connections)
 	if w.connections[w.turn] == nil {
 		w.connections[w.turn], err = dial(w.endpoint, everyReplica)
 	}

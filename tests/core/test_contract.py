@@ -10,7 +10,7 @@ from outboard.errors import OutboardError
 from outboard.v1 import handle_pb2, tensor_pb2
 from outboard.wire import WORKERS
 from outboard_workers.core.spec import WorkerSpec
-from tests.support import ROOT, Raw, refused, tool
+from tests.support import Raw, refused, tool
 
 
 def grpcurl(address, *arguments, request=None, lease=None):
@@ -97,9 +97,3 @@ def test_an_empty_request_is_never_the_workers_fault(workers, worker):
             ):
                 error = raw.start(method.request()).exception()
                 assert not error or error.code().name == "INVALID_ARGUMENT", error.details()
-
-
-def test_the_manual_lists_every_reason():
-    page = (ROOT / "docs/reference/errors.md").read_text()
-    for reason, kind in OutboardError._by_reason.items():
-        assert f"| `{reason}` | `{kind.code.name}` |" in page

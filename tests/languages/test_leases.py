@@ -1,5 +1,4 @@
 import os
-import re
 import signal
 import time
 from contextlib import contextmanager
@@ -7,18 +6,12 @@ from contextlib import contextmanager
 import grpc
 import pytest
 
-from outboard import errors
 from outboard.v1 import batch_pb2, handle_pb2, worker_pb2
 from tests.languages.messages import CREATE, SMALL
-from tests.languages.puppet import CLIENTS, fails
+from tests.languages.puppet import fails
 from tests.support import eventually, is_gone
 
 INFO = worker_pb2.GetInfoRequest()
-REASON_TABLES = {
-    "java": "java/src/main/java/outboard/Reason.java",
-    "node": "node/src/errors.ts",
-    "go": "go/reasons.go",
-}
 
 
 @contextmanager
@@ -94,14 +87,6 @@ def test_an_error_has_its_details_and_the_request_id(puppet, served):
     with fails("HANDLE_UNKNOWN") as caught:
         puppet.open(worker.address).call(batch)
     assert caught.value.request_id not in ("", request_id)
-
-
-def test_every_reason_has_a_name(language):
-    table = (CLIENTS / REASON_TABLES[language]).read_text()
-    named = set(re.findall(r'^  (\w+),$|"([A-Z_]+)"', table, re.MULTILINE))
-    # Only Python starts workers.
-    wanted = {"INTERNAL", *errors.OutboardError._by_reason} - {"WORKER_NOT_INSTALLED"}
-    assert {bare or quoted for bare, quoted in named} == wanted
 
 
 def test_a_timeout_and_a_cancellation_free_the_caller_and_spare_the_lease(puppet, served):

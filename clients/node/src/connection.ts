@@ -9,8 +9,9 @@ import {
   toBinary,
 } from "@bufbuild/protobuf";
 import { Client, Metadata, status } from "@grpc/grpc-js";
-import { type Endpoint, isNearby } from "./endpoint.js";
-import { closed, fromStatus, invalid, isPassing, OutboardError } from "./errors.js";
+import { POLICY, PROTOCOL } from "./constants.js";
+import { type Endpoint, isLocal } from "./endpoint.js";
+import { closed, fromStatus, invalid, isTransient, OutboardError } from "./errors.js";
 import { Exchange } from "./exchange.js";
 
 export type Request<M extends DescMethod> = MessageInitShape<M["input"]>;
@@ -35,7 +36,7 @@ export interface Call {
 
 export function begin(endpoint: Endpoint, options: CallOptions = {}): Call {
   const { timeoutMs = endpoint.timeoutMs, signal, requestId } = options;
-  const headers: Call["headers"] = requestId ? { "x-request-id": requestId } : {};
+  const headers: Call["headers"] = requestId ? { [PROTOCOL.requestIdHeader]: requestId } : {};
   return { deadline: Date.now() + timeoutMs, signal, headers };
 }
 
@@ -46,8 +47,6 @@ export function withHeader(call: Call, name: string, value: string): Call {
 // For a name with several addresses: a lease keeps to one, and calls with no state go to all.
 export const ONE_REPLICA = { pick_first: { shuffleAddressList: true } };
 export const EVERY_REPLICA = { round_robin: {} };
-
-const MAX_MESSAGE_BYTES = 128 << 20;
 
 /** A channel to one worker: credentials, retries, and gRPC statuses turned into errors. */
 export class Connection {
@@ -63,16 +62,17 @@ export class Connection {
     const name = address === endpoint.address ? undefined : endpoint.serverName;
     this.#client = new Client(address, endpoint.credentials, {
       interceptors: endpoint.interceptors,
-      "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
-      "grpc.max_send_message_length": MAX_MESSAGE_BYTES,
+      "grpc.max_receive_message_length": PROTOCOL.maxMessageBytes,
+      "grpc.max_send_message_length": PROTOCOL.maxMessageBytes,
       // A connection of its own, so that a load balancer can spread clients over replicas.
       "grpc.use_local_subchannel_pool": 1,
-      "grpc.initial_reconnect_backoff_ms": 100,
-      "grpc.max_reconnect_backoff_ms": 1000,
-      "grpc.keepalive_time_ms": 30_000,
+      "grpc.initial_reconnect_backoff_ms": POLICY.minReconnectBackoffMs,
+      "grpc.max_reconnect_backoff_ms": POLICY.maxReconnectBackoffMs,
+      "grpc.keepalive_time_ms": POLICY.keepaliveTimeMs,
+      "grpc.keepalive_timeout_ms": POLICY.keepaliveTimeoutMs,
       "grpc.enable_retries": 0,
       // A worker on this machine is never behind the proxy that http_proxy names.
-      "grpc.enable_http_proxy": isNearby(address) ? 0 : 1,
+      "grpc.enable_http_proxy": isLocal(address) ? 0 : 1,
       "grpc.service_config_disable_resolution": 1,
       "grpc.service_config": JSON.stringify({ loadBalancingConfig: [balancing] }),
       ...(name && { "grpc.ssl_target_name_override": name }),
@@ -123,13 +123,14 @@ export class Connection {
 
   async retrying<T>(call: Call, attempt: () => Promise<T>): Promise<T> {
     let giveUpAt: number | undefined;
-    for (let pause = 20; ; pause = Math.min(2 * pause, 500)) {
+    let pause = POLICY.minRetryPauseMs;
+    for (; ; pause = Math.min(2 * pause, POLICY.maxRetryPauseMs)) {
       try {
         return await attempt();
       } catch (error) {
         giveUpAt ??= Math.min(Date.now() + this.#endpoint.retryForMs, call.deadline);
         const wait = (pause * (1 + Math.random())) / 2;
-        if (!isPassing(error) || Date.now() + wait > giveUpAt) throw error;
+        if (!isTransient(error) || Date.now() + wait > giveUpAt) throw error;
         // If the caller cancels, the next attempt says so.
         await sleep(wait, undefined, { signal: call.signal }).catch(() => {});
       }

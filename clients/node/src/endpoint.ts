@@ -1,6 +1,7 @@
 import { lookup } from "node:dns/promises";
 import { readFileSync } from "node:fs";
 import { type ChannelCredentials, credentials, type Interceptor } from "@grpc/grpc-js";
+import { POLICY } from "./constants.js";
 import { invalid } from "./errors.js";
 
 /** Paths of PEM files. `ca` defaults to the public roots; mutual TLS needs the other two. */
@@ -47,7 +48,7 @@ export class Endpoint {
     this.credentials = tls ? secure(tls) : credentials.createInsecure();
     this.serverName = tls && address.replace(/^dns:(\/\/[^/]*\/)?|:\d+$|[[\]]/g, "");
     this.timeoutMs = options.timeoutMs ?? Infinity;
-    this.retryForMs = options.retryForMs ?? 5000;
+    this.retryForMs = options.retryForMs ?? POLICY.retryForMs;
     this.interceptors = options.interceptors ?? [];
   }
 
@@ -58,7 +59,7 @@ export class Endpoint {
   /** Whether this is a forwarded port of a replica whose name means nothing outside its cluster. */
   async isTunnelTo(advertised: string): Promise<boolean> {
     const host = /^\[?([^/]+?)]?:\d+$/.exec(advertised)?.[1];
-    if (!host || !isNearby(this.address)) return false;
+    if (!host || !isLocal(this.address)) return false;
     return lookup(host).then(
       () => false,
       () => true,
@@ -66,7 +67,7 @@ export class Endpoint {
   }
 }
 
-export function isNearby(address: string): boolean {
+export function isLocal(address: string): boolean {
   return /^(unix:|127\.|localhost:|\[::1])/.test(address);
 }
 

@@ -1,47 +1,6 @@
 import { type StatusObject, status } from "@grpc/grpc-js";
-
-const LEASE_ENDINGS = [
-  "LEASE_CLOSED",
-  "LEASE_EXPIRED",
-  "LEASE_UNKNOWN",
-  "WRONG_REPLICA",
-  "RUNTIME_CRASHED",
-  "RUNTIME_UNRESPONSIVE",
-  "MEMORY_LIMIT_EXCEEDED",
-] as const;
-
-/** Why a call failed. docs/reference/errors.md says what each means. A newer worker may send another. */
-export type Reason =
-  | "INTERNAL"
-  | "INVALID_ARGUMENT"
-  | "INVALID_MODEL"
-  | "EXECUTION_FAILED"
-  | "NOT_FINITE"
-  | "CONVERSION_DIVERGED"
-  | "INVALID_CHECKPOINT"
-  | "UNSUPPORTED"
-  | "DEVICE_NOT_FOUND"
-  | "HANDLE_RELEASED"
-  | "HANDLE_UNKNOWN"
-  | "MODEL_NOT_FOUND"
-  | "MODEL_NOT_READY"
-  | "QUEUE_FULL"
-  | "ALREADY_EXISTS"
-  | "LEASE_REQUIRED"
-  | "QUOTA_EXCEEDED"
-  | "OUT_OF_SPACE"
-  | "LIMIT_EXCEEDED"
-  | "TOO_MANY_LEASES"
-  | "WORKER_BUSY"
-  | "CHECKSUM_MISMATCH"
-  | "SEQUENCE_EXPIRED"
-  | "UNAUTHENTICATED"
-  | "PERMISSION_DENIED"
-  | "DRAINING"
-  | "WORKER_UNAVAILABLE"
-  | "DEADLINE_EXCEEDED"
-  | "CANCELLED"
-  | (typeof LEASE_ENDINGS)[number];
+import { PROTOCOL } from "./constants.js";
+import { LEASE_ENDINGS, type Reason, TRANSPORT_REASONS } from "./reasons.js";
 
 interface Details {
   code?: status;
@@ -88,29 +47,15 @@ export function hasReason(error: unknown, ...reasons: Reason[]): error is Outboa
 }
 
 /** Whether the same call may succeed in a moment. */
-export function isPassing(error: unknown): boolean {
-  return (
-    hasReason(error, "WORKER_UNAVAILABLE", "WORKER_BUSY") ||
-    (hasReason(error, "MODEL_NOT_READY") && "passing" in error.metadata)
-  );
+export function isTransient(error: unknown): boolean {
+  if (error instanceof OutboardError && PROTOCOL.transientKey in error.metadata) return true;
+  return hasReason(error, "WORKER_UNAVAILABLE", "WORKER_BUSY");
 }
-
-const METADATA_PREFIX = "outboard-error-";
-
-/** For the failures that come from gRPC itself, and so carry no reason. */
-const TRANSPORT_REASONS: Partial<Record<status, Reason>> = {
-  [status.CANCELLED]: "CANCELLED",
-  [status.DEADLINE_EXCEEDED]: "DEADLINE_EXCEEDED",
-  [status.RESOURCE_EXHAUSTED]: "LIMIT_EXCEEDED",
-  [status.UNAUTHENTICATED]: "UNAUTHENTICATED",
-  [status.UNAVAILABLE]: "WORKER_UNAVAILABLE",
-  [status.UNIMPLEMENTED]: "UNSUPPORTED",
-};
 
 export function fromStatus(failure: StatusObject, address: string): OutboardError {
   const { code, details } = failure;
   const trailers = failure.metadata.getMap();
-  const reason = trailers["outboard-reason"]?.toString() as Reason | undefined;
+  const reason = trailers[PROTOCOL.reasonTrailer]?.toString() as Reason | undefined;
   if (!reason) {
     const advice = `check that it runs, and whether it expects TLS (${details})`;
     const message = `the worker at ${address}: ${code === status.UNAVAILABLE ? advice : details}`;
@@ -118,10 +63,10 @@ export function fromStatus(failure: StatusObject, address: string): OutboardErro
   }
   const metadata = Object.fromEntries(
     Object.entries(trailers)
-      .filter(([key]) => key.startsWith(METADATA_PREFIX))
-      .map(([key, value]) => [key.slice(METADATA_PREFIX.length), value.toString()]),
+      .filter(([key]) => key.startsWith(PROTOCOL.metadataTrailerPrefix))
+      .map(([key, value]) => [key.slice(PROTOCOL.metadataTrailerPrefix.length), value.toString()]),
   );
-  const Kind = LEASE_ENDINGS.some((each) => each === reason) ? LeaseLostError : OutboardError;
-  const requestId = trailers["x-request-id"]?.toString();
+  const Kind = LEASE_ENDINGS.includes(reason) ? LeaseLostError : OutboardError;
+  const requestId = trailers[PROTOCOL.requestIdHeader]?.toString();
   return new Kind(reason, details, { code, metadata, requestId });
 }

@@ -9,6 +9,7 @@ import {
   type Request,
   type Requests,
 } from "./connection.js";
+import { POLICY } from "./constants.js";
 import type { Endpoint } from "./endpoint.js";
 import { hasReason, invalid } from "./errors.js";
 import type { Handle } from "./gen/outboard/v1/handle_pb.js";
@@ -20,9 +21,6 @@ import { Resource } from "./resource.js";
 import { Session } from "./session.js";
 import { Spill } from "./spill.js";
 import { Transfer } from "./transfer.js";
-
-// With one replica of three free and a balancer that picks at random, this fails 1 time in 3,000.
-const REPLICAS_TRIED = 20;
 
 /** What to ask of a lease. What is not set is left to the worker. */
 export interface LeaseOptions {
@@ -168,7 +166,8 @@ export async function openSession(
       return session;
     } catch (error) {
       connection.close();
-      if (!hasReason(error, "DRAINING", "TOO_MANY_LEASES") || tried === REPLICAS_TRIED) throw error;
+      const full = hasReason(error, "DRAINING", "TOO_MANY_LEASES");
+      if (!full || tried === POLICY.openLeaseAttempts) throw error;
     }
   }
 }

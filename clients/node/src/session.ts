@@ -9,12 +9,11 @@ import {
   type Response,
   withHeader,
 } from "./connection.js";
+import { POLICY, PROTOCOL } from "./constants.js";
 import { closed, hasReason, LeaseLostError } from "./errors.js";
 import { HandleService } from "./gen/outboard/v1/handle_pb.js";
 import { LeaseService, type OpenLeaseResponse } from "./gen/outboard/v1/lease_pb.js";
 import { handleOf } from "./handles.js";
-
-const CLEANUP_MS = 2000;
 
 /** The protocol under a lease: sequence numbers, heartbeats, releases and the end. */
 export class Session {
@@ -38,7 +37,7 @@ export class Session {
 
   /** However many attempts are made with the result, the call is applied once. */
   numbered(call: Call): Call {
-    return withHeader(call, "outboard-sequence", String(++this.#sequence));
+    return withHeader(call, PROTOCOL.sequenceHeader, String(++this.#sequence));
   }
 
   async unary<M extends DescMethod>(method: M, request: Request<M>, call: Call) {
@@ -64,13 +63,13 @@ export class Session {
   async release(ids: bigint[]): Promise<void> {
     if (ids.length === 0 || this.#lost) return;
     for (const id of ids) this.#garbage.add(id);
-    await this.#collect(within(CLEANUP_MS)).catch(() => {});
+    await this.#collect(within(POLICY.cleanupTimeoutMs)).catch(() => {});
   }
 
   async close(): Promise<void> {
     if (!this.#lost) {
       this.#note(closed());
-      const call = this.#named(within(CLEANUP_MS));
+      const call = this.#named(within(POLICY.cleanupTimeoutMs));
       // A worker that cannot be told lets the lease expire.
       await this.connection.unary(LeaseService.method.closeLease, {}, call).catch(() => {});
     }
@@ -79,13 +78,13 @@ export class Session {
 
   async keepAlive(grant: OpenLeaseResponse, onDrain?: (msLeft: number) => void): Promise<void> {
     const interval = durationMs(grant.heartbeatInterval as Duration);
-    const patience = durationMs(grant.ttl as Duration) / 3;
+    const timeout = durationMs(grant.ttl as Duration) / 3;
     let notify = onDrain;
     while (!this.#lost) {
       try {
         // Not referenced, so that an open lease does not keep the process running.
         await sleep(interval, undefined, { ref: false, signal: this.#ended.signal });
-        const { draining } = await this.#send(LeaseService.method.heartbeat, {}, within(patience));
+        const { draining } = await this.#send(LeaseService.method.heartbeat, {}, within(timeout));
         if (draining && notify) {
           setImmediate(notify, durationMs(draining));
           notify = undefined;
@@ -107,7 +106,7 @@ export class Session {
   }
 
   #named(call: Call): Call {
-    return withHeader(call, "outboard-lease", this.#id);
+    return withHeader(call, PROTOCOL.leaseHeader, this.#id);
   }
 
   #note(error: unknown): unknown {

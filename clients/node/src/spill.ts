@@ -1,11 +1,10 @@
 import { create, type DescMessage, isMessage, type MessageInitShape } from "@bufbuild/protobuf";
+import { PROTOCOL } from "./constants.js";
 import type { Handle } from "./gen/outboard/v1/handle_pb.js";
 import { TensorSchema } from "./gen/outboard/v1/tensor_pb.js";
 import { FileSchema } from "./gen/outboard/v1/transfer_pb.js";
 import { idOf } from "./handles.js";
 import type { Transfer } from "./transfer.js";
-
-const INLINE_BYTES = 3 << 20;
 
 /** Uploads the tensors and files that do not fit in a request. */
 export class Spill {
@@ -20,7 +19,7 @@ export class Spill {
   /** A copy of the request that names uploads in place of what did not fit. */
   async apply<D extends DescMessage>(schema: D, request: MessageInitShape<D>) {
     const slim = copy(create(schema, request));
-    let left = INLINE_BYTES;
+    let left = PROTOCOL.inlineBytes;
     const fits = ({ length }: Uint8Array) => {
       if (length > left) return false;
       left -= length;

@@ -6,6 +6,7 @@ import { crc32 } from "node:zlib";
 import { create, type MessageInitShape } from "@bufbuild/protobuf";
 import { status } from "@grpc/grpc-js";
 import { type Call, only, type Request } from "./connection.js";
+import { PROTOCOL } from "./constants.js";
 import { invalid, OutboardError } from "./errors.js";
 import type { Handle } from "./gen/outboard/v1/handle_pb.js";
 import { type Tensor, TensorSchema } from "./gen/outboard/v1/tensor_pb.js";
@@ -18,7 +19,6 @@ import {
 import { idOf } from "./handles.js";
 import type { Session } from "./session.js";
 
-const CHUNK_BYTES = 1 << 20;
 const { upload, download } = TransferService.method;
 
 type Header = MessageInitShape<typeof TransferHeaderSchema>;
@@ -47,7 +47,7 @@ export class Transfer {
     if (!found.isFile()) {
       throw invalid(`${path} is not a regular file; send a folder as a zip archive`);
     }
-    const chunks = () => createReadStream(path, { highWaterMark: CHUNK_BYTES });
+    const chunks = () => createReadStream(path, { highWaterMark: PROTOCOL.chunkBytes });
     return this.#upload({ size: found.size }, chunks);
   }
 
@@ -121,8 +121,8 @@ export class Transfer {
 }
 
 function* split(data: Uint8Array): Generator<Uint8Array> {
-  for (let start = 0; start < data.length; start += CHUNK_BYTES) {
-    yield data.subarray(start, start + CHUNK_BYTES);
+  for (let start = 0; start < data.length; start += PROTOCOL.chunkBytes) {
+    yield data.subarray(start, start + PROTOCOL.chunkBytes);
   }
 }
 

@@ -1,15 +1,13 @@
 import type { DescService } from "@bufbuild/protobuf";
 import { type Client, createClient } from "./client.js";
 import { begin, type CallOptions, Connection, EVERY_REPLICA } from "./connection.js";
+import { POLICY } from "./constants.js";
 import { Endpoint, type Options } from "./endpoint.js";
 import { closed } from "./errors.js";
 import { GRPCInferenceService } from "./gen/outboard/inference/v1/inference_pb.js";
 import type { Tensor } from "./gen/outboard/v1/tensor_pb.js";
 import { describeInput, readOutputs } from "./inference.js";
 import { Lease, type LeaseOptions, openSession } from "./lease.js";
-
-// A load balancer chooses a replica for a connection, not for a call.
-const CONNECTIONS = 4;
 
 /** Checks its arguments, and makes no call. The address is HOST:PORT or unix:PATH. */
 export function connect(address: string, options: Options = {}): Worker {
@@ -82,7 +80,7 @@ export class Worker implements AsyncDisposable {
 
   #next(): Connection {
     if (this.#closed) throw closed();
-    const turn = this.#turns++ % CONNECTIONS;
+    const turn = this.#turns++ % POLICY.poolSize;
     this.#connections[turn] ??= new Connection(this.#endpoint, EVERY_REPLICA);
     return this.#connections[turn];
   }

@@ -7,7 +7,7 @@ from outboard.caffe.v1.schema_pb2 import LayerParameter, NetState
 from outboard.errors import DeviceNotFoundError, InvalidArgumentError, InvalidModelError
 from outboard.v1.tensor_pb2 import DATA_TYPE_FLOAT32, TensorSpec
 from outboard.wire.tensors import Array
-from outboard.wire.wrong_files import HEAD_BYTES, refuse_impostor
+from outboard.wire.wrong_files import HEAD_BYTES, refuse_wrong_file
 from outboard_workers.caffe.messages import formats
 from outboard_workers.caffe.messages.problems import refuse_errors
 from outboard_workers.caffe.model import writer
@@ -86,7 +86,7 @@ def _files(folder: Path) -> list[Path]:
 
 def _read(path: Path) -> bytes:
     content = path.read_bytes()
-    refuse_impostor(content[:HEAD_BYTES], path.name)
+    refuse_wrong_file(content[:HEAD_BYTES], path.name)
     return content
 
 

@@ -9,7 +9,7 @@ from outboard.errors import InvalidModelError
 from outboard.pytorch import bundle
 from outboard.wire.onnx_files import holds_onnx
 from outboard.wire.text import peek_text
-from outboard.wire.wrong_files import HEAD_BYTES, refuse_impostor
+from outboard.wire.wrong_files import HEAD_BYTES, refuse_wrong_file
 
 _TORCH_MEMBERS = {"archive_format", "serialized_exported_program.json", "data.pkl", bundle.MANIFEST}
 _SAVED_MODEL_MEMBERS = {"saved_model.pb", "saved_model.pbtxt"}
@@ -35,7 +35,7 @@ def identify(path: Path) -> tuple[str, Path]:
         raise InvalidModelError(f"{path} is a folder with no saved_model.pb; name a model file")
     with reading(path), path.open("rb") as file:
         head = file.read(_TEXT_BYTES)
-    refuse_impostor(head[:HEAD_BYTES], str(path))
+    refuse_wrong_file(head[:HEAD_BYTES], str(path))
     if head[4:8] == b"TFL3":
         return "tflite", path
     if holds_onnx(path):

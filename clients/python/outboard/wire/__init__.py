@@ -2,6 +2,8 @@
 
 from typing import Final
 
+from outboard.v1.constants_pb2 import Protocol
+
 #: Each worker and its usual port.
 WORKERS: Final = {
     "pytorch": 7701,
@@ -15,16 +17,16 @@ SHARED_MEMORY_FOLDER: Final = "/dev/shm"
 #: Begins the name of the object through which a client on the worker's host uploads.
 UPLOAD_KEY_PREFIX: Final = "outboard-upload-"
 
-LEASE_HEADER: Final = "outboard-lease"
-SEQUENCE_HEADER: Final = "outboard-sequence"
-#: A caller may send one. A failure returns it, or the worker's own, as a trailer.
-REQUEST_ID_HEADER: Final = "x-request-id"
 #: To the health service, "" is readiness and this is liveness.
 LIVENESS_SERVICE: Final = "liveness"
-REASON_TRAILER: Final = "outboard-reason"
-#: Followed by a key of the ErrorInfo's metadata.
-METADATA_TRAILER_PREFIX: Final = "outboard-error-"
 
-#: Tensor and file bytes that one call sends by value, each way. Under gRPC's default of 4 MiB.
-INLINE_BYTES: Final = 3 << 20
-MAX_MESSAGE_BYTES: Final = 128 << 20  # Limit: One message (LIMIT_EXCEEDED)
+PROTOCOL: Final = Protocol()
+LEASE_HEADER: Final = PROTOCOL.lease_header
+SEQUENCE_HEADER: Final = PROTOCOL.sequence_header
+REQUEST_ID_HEADER: Final = PROTOCOL.request_id_header
+REASON_TRAILER: Final = PROTOCOL.reason_trailer
+METADATA_TRAILER_PREFIX: Final = PROTOCOL.metadata_trailer_prefix
+#: The metadata of a failure that should end by itself.
+TRANSIENT: Final = {PROTOCOL.transient_key: "true"}
+INLINE_BYTES: Final = PROTOCOL.inline_bytes
+MAX_MESSAGE_BYTES: Final = PROTOCOL.max_message_bytes  # Limit: One message (LIMIT_EXCEEDED)

@@ -9,6 +9,7 @@ from typing import IO, Final
 
 from google.protobuf.message import DecodeError
 
+from outboard import wire
 from outboard.errors import ChecksumMismatchError, InvalidArgumentError
 from outboard.v1.transfer_pb2 import TransferHeader, UploadRequest
 from outboard.wire.tensors import Bytes
@@ -19,7 +20,7 @@ try:
 except ImportError:
     from zlib import crc32
 
-CHUNK_BYTES: Final = 1 << 20
+CHUNK_BYTES: Final = wire.PROTOCOL.chunk_bytes
 
 
 def split(data: memoryview) -> Iterator[memoryview]:

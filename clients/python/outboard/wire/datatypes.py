@@ -3,21 +3,16 @@
 from typing import Final
 
 from outboard.errors import InvalidArgumentError
-from outboard.wire.tensors import DataTypeCode, dtype_name, dtype_named
+from outboard.v1.options_pb2 import inference_datatype
+from outboard.v1.tensor_pb2 import DataType
+from outboard.wire.tensors import DataTypeCode, dtype_name
 
-_OURS: Final = {
-    "BOOL": "bool",
-    **{
-        f"{kind}{bits}": f"{kind.lower()}{bits}"
-        for kind in ("UINT", "INT")
-        for bits in (8, 16, 32, 64)
-    },
-    **{f"FP{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    "BF16": "bfloat16",
-    "BYTES": "string",
+_NAMES: Final = {
+    DataTypeCode(value.number): name
+    for value in DataType.DESCRIPTOR.values
+    if (name := value.GetOptions().Extensions[inference_datatype])
 }
-_CODES: Final = {theirs: dtype_named(ours) for theirs, ours in _OURS.items()}
-_NAMES: Final = {code: name for name, code in _CODES.items()}
+_CODES: Final = {name: code for code, name in _NAMES.items()}
 
 
 def datatype_code(name: str) -> DataTypeCode:

@@ -13,7 +13,7 @@ _OPENINGS = {
 }
 
 
-def refuse_impostor(head: bytes, what: str) -> None:
+def refuse_wrong_file(head: bytes, what: str) -> None:
     if not head:
         raise InvalidModelError(f"{what} is empty")
     opening = peek_text(head)

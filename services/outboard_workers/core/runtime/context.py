@@ -14,7 +14,7 @@ from outboard.v1.tensor_pb2 import DATA_TYPE_UNSPECIFIED, Tensor, TensorSpec
 from outboard.v1.transfer_pb2 import File
 from outboard.wire import tensors
 from outboard.wire.tensors import Array, DataTypeCode
-from outboard.wire.wrong_files import HEAD_BYTES, refuse_impostor
+from outboard.wire.wrong_files import HEAD_BYTES, refuse_wrong_file
 from outboard_workers.core.common.casting import convert, type_name
 from outboard_workers.core.common.inputs import check_shape, match_inputs
 from outboard_workers.core.common.link import Link, Start
@@ -138,7 +138,7 @@ class Context:
         else:
             raise InvalidArgumentError(f"{what} is missing from the request")
         with stored.path.open("rb") as content:
-            refuse_impostor(content.read(HEAD_BYTES), what)
+            refuse_wrong_file(content.read(HEAD_BYTES), what)
         return stored.path
 
     def resident(self, tensor: ResidentTensor, name: str = "") -> Tensor:

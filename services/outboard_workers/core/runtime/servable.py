@@ -12,7 +12,7 @@ from typing import Protocol
 from outboard.errors import InvalidModelError
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.tensors import Array
-from outboard.wire.wrong_files import HEAD_BYTES, refuse_impostor
+from outboard.wire.wrong_files import HEAD_BYTES, refuse_wrong_file
 
 
 class Servable(Protocol):
@@ -40,5 +40,5 @@ def only_file(folder: Path, suffixes: tuple[str, ...]) -> Path:
             f"a version must have one {' or '.join(suffixes)} file, and has {names}"
         )
     with found[0].open("rb") as file:
-        refuse_impostor(file.read(HEAD_BYTES), found[0].name)
+        refuse_wrong_file(file.read(HEAD_BYTES), found[0].name)
     return found[0]

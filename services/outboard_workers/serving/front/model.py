@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from outboard import wire
 from outboard.errors import (
     InvalidModelError,
     LeaseLostError,
@@ -70,7 +71,7 @@ class Model:
         states = [each for each in self.index() if not serving or each.version == version]
         if states and states[-1].reason:
             raise ModelNotReadyError(f"{self.name!r} is not ready: {states[-1].reason}")
-        raise ModelNotReadyError(f"{self.name!r} is loading", ModelNotReadyError.PASSING)
+        raise ModelNotReadyError(f"{self.name!r} is loading", wire.TRANSIENT)
 
     def requests(self) -> tuple[int, int]:
         """Successes and failures, over every version that the name has had."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from outboard import wire
 from outboard.errors import (
     InvalidArgumentError,
     LimitExceededError,
@@ -73,7 +74,7 @@ class Repository:
     def model(self, name: str) -> Model:
         if not (model := self._models.get(name)):
             if not self._started:
-                raise ModelNotReadyError("the worker is starting", ModelNotReadyError.PASSING)
+                raise ModelNotReadyError("the worker is starting", wire.TRANSIENT)
             others = listing(sorted(self._models)[:20])
             raise ModelNotFoundError(f"no model {name!r} is published; this worker has {others}")
         return model

@@ -158,7 +158,7 @@ class Scheduler:
         for ticket in [t for t in self._waiting if self._retired or t.suspect_until < now]:
             self._waiting.remove(ticket)
             ticket.outcome = ModelNotReadyError(
-                f"{self._title} crashed, and is restarting", ModelNotReadyError.PASSING
+                f"{self._title} crashed, and is restarting", wire.TRANSIENT
             )
             ticket.called.release()
 

@@ -13,7 +13,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from outboard.errors import InvalidArgumentError, InvalidModelError
 from outboard.wire.text import TextError, decode_text, peek_text
-from outboard.wire.wrong_files import HEAD_BYTES, refuse_impostor
+from outboard.wire.wrong_files import HEAD_BYTES, refuse_wrong_file
 from outboard_workers.core.common.inputs import listing
 from outboard_workers.tensorflow.formats import archive, frozen_graph, keras
 
@@ -136,7 +136,7 @@ def _model_in(folder: Path) -> Path:
 def _head(path: Path) -> bytes:
     with path.open("rb") as file:
         head = file.read(HEAD_BYTES)
-    refuse_impostor(head, "the model's file")
+    refuse_wrong_file(head, "the model's file")
     for (offset, mark), what in _OTHER_FORMATS.items():
         if head[offset:].startswith(mark):
             raise InvalidModelError(f"this is {what}")

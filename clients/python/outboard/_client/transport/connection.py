@@ -21,7 +21,7 @@ from google.protobuf.message import Message
 
 from outboard import errors, wire
 from outboard._client.files import FilePath, read_bytes
-from outboard._client.transport.deadlines import Cancellation, cancellation, time_left
+from outboard._client.transport.deadlines import POLICY, Cancellation, cancellation, time_left
 from outboard.wire.methods import Method, method_for
 
 T = TypeVar("T")
@@ -33,27 +33,16 @@ _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", wire.MAX_MESSAGE_BYTES),
     # A connection of its own, so that a load balancer can spread clients over replicas.
     ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-    # A connection that has gone silent is replaced in half of a lease's usual time to live.
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
-    ("grpc.http2.ping_timeout_ms", 20_000),  # Or another ping holds a keepalive back for a minute.
+    ("grpc.initial_reconnect_backoff_ms", POLICY.min_reconnect_backoff_ms),
+    ("grpc.max_reconnect_backoff_ms", POLICY.max_reconnect_backoff_ms),
+    ("grpc.keepalive_time_ms", POLICY.keepalive_time_ms),
+    ("grpc.keepalive_timeout_ms", POLICY.keepalive_timeout_ms),
+    # Or another ping holds a keepalive back for a minute.
+    ("grpc.http2.ping_timeout_ms", POLICY.keepalive_timeout_ms),
 )
 # For a name with several addresses: a lease keeps to one, and calls with no state go to all.
 _ONE_REPLICA = json.dumps({"loadBalancingConfig": [{"pick_first": {"shuffleAddressList": True}}]})
 _EVERY_REPLICA = json.dumps({"loadBalancingConfig": [{"round_robin": {}}]})
-_TRANSPORT_ERRORS = {
-    kind.code: kind
-    for kind in (
-        errors.CancelledError,
-        errors.DeadlineExceededError,
-        errors.LimitExceededError,
-        errors.UnauthenticatedError,
-        errors.UnsupportedError,
-        errors.WorkerUnavailableError,
-    )
-}
 
 
 @dataclass(frozen=True)
@@ -89,13 +78,13 @@ class Endpoint:
     authority: str = ""
 
     @property
-    def is_nearby(self) -> bool:
+    def is_local(self) -> bool:
         return self.address.startswith(("unix:", "127.", "localhost:", "[::1]"))
 
     def is_tunnel_to(self, address: str) -> bool:
         """Whether this is a forwarded port of the replica that advertises ``address``."""
         host, _, port = address.rpartition(":")
-        if not (self.is_nearby and port.isdecimal()):
+        if not (self.is_local and port.isdecimal()):
             return False
         try:
             return not socket.getaddrinfo(host.strip("[]"), None)
@@ -124,7 +113,7 @@ class Connection:
         options = [
             *_CHANNEL_OPTIONS,
             # A worker on this machine is never behind the proxy that http_proxy names.
-            ("grpc.enable_http_proxy", int(not endpoint.is_nearby)),
+            ("grpc.enable_http_proxy", int(not endpoint.is_local)),
             ("grpc.service_config", _EVERY_REPLICA if balanced else _ONE_REPLICA),
         ]
         if endpoint.authority:
@@ -263,7 +252,7 @@ class Connection:
     def _retrying(self, attempt: Callable[[], T], retry: bool = True) -> T:
         """With ``retry``, the call must be repeatable, or carry a sequence number."""
         give_up_at = None
-        pause = 0.02
+        pause = POLICY.min_retry_pause_ms / 1000
         while True:
             try:
                 return attempt()
@@ -277,17 +266,17 @@ class Connection:
             if self._closed:
                 raise errors.LeaseClosedError("the client is closed; connect again")
             give_up_at = give_up_at or time.monotonic() + self._retry_for
-            passing = (
+            transient = (
                 isinstance(error, errors.WorkerBusyError)
                 or (retry and isinstance(error, errors.WorkerUnavailableError))
-                or (isinstance(error, errors.ModelNotReadyError) and error.passing)
+                or wire.PROTOCOL.transient_key in error.metadata
             )
             wait = random.uniform(pause / 2, pause)
             left = time_left()
-            if not passing or time.monotonic() > give_up_at or (left is not None and left < wait):
+            if not transient or time.monotonic() > give_up_at or (left is not None and left < wait):
                 raise error
             (cancellation.get() or Cancellation()).sleep(wait)
-            pause = min(pause * 2, 0.5)
+            pause = min(pause * 2, POLICY.max_retry_pause_ms / 1000)
 
     def _translate(self, failure: Any) -> errors.OutboardError:
         trailers = dict(failure.trailing_metadata() or ())
@@ -298,7 +287,7 @@ class Connection:
                 if key.startswith(wire.METADATA_TRAILER_PREFIX)
             }
             return errors.OutboardError.from_reason(reason, failure.details(), metadata)
-        kind = _TRANSPORT_ERRORS.get(failure.code(), errors.OutboardError)
+        kind = errors.TRANSPORT_ERRORS.get(failure.code(), errors.OutboardError)
         if kind is errors.DeadlineExceededError:
             return kind(f"{self._description} did not answer before the deadline")
         if kind is errors.WorkerUnavailableError:

@@ -8,8 +8,10 @@ from contextvars import ContextVar
 from typing import Any, Protocol
 
 from outboard.errors import CancelledError
+from outboard.v1.constants_pb2 import ClientPolicy
 
-CLEANUP_SECONDS = 2.0
+POLICY = ClientPolicy()
+CLEANUP_SECONDS = POLICY.cleanup_timeout_ms / 1000
 
 _deadline: ContextVar[float | None] = ContextVar("outboard_deadline", default=None)
 

@@ -16,7 +16,7 @@ from google.protobuf.message import Message
 
 from outboard import wire
 from outboard._client.transport.connection import Connection, Endpoint, Headers
-from outboard._client.transport.deadlines import cleaning_up, deadline, time_left
+from outboard._client.transport.deadlines import POLICY, cleaning_up, deadline, time_left
 from outboard._client.transport.replicas import Replicas
 from outboard._client.transport.shared_memory import Staging
 from outboard.errors import (
@@ -36,8 +36,6 @@ from outboard.wire.methods import Method, method_for
 
 T = TypeVar("T")
 
-# With one replica of three free and a balancer that picks at random, this fails 1 time in 3,000.
-_REPLICAS_TRIED = 20
 _OUTCOME_UNKNOWN = (
     CancelledError,
     DeadlineExceededError,
@@ -69,7 +67,7 @@ class Options:
     max_physical_bytes: int | str | None = None
     max_handles: int | None = None
     timeout: float | None = None
-    retry_for: float = 5.0
+    retry_for: float = POLICY.retry_for_ms / 1000
     on_drain: Callable[[str, float], object] | None = None
 
     def open_request(self) -> lease_pb2.OpenLeaseRequest:
@@ -93,7 +91,7 @@ class Lease:
         self.options = options
         self.connection = Connection(worker, endpoint, options.retry_for)
         self.replicas = Replicas(worker, endpoint, options.retry_for)
-        self.staging = Staging(possible=endpoint.is_nearby)
+        self.staging = Staging(possible=endpoint.is_local)
         #: Ids of handles that nothing needs any more, waiting for a call to release them.
         self.garbage: deque[int] = deque()
         #: The numbers of calls whose outcome is unknown. They go with the next release.
@@ -151,7 +149,7 @@ class Lease:
 
     def collect_garbage(self) -> None:
         """Release ``garbage`` if the worker can be reached. What is left waits for next time."""
-        ids, calls = _emptied(self.garbage), _emptied(self._abandoned)
+        ids, calls = _take_all(self.garbage), _take_all(self._abandoned)
         if not (ids or calls):
             return
         handles = [handle_pb2.Handle(id=each) for each in ids]
@@ -214,7 +212,7 @@ class Lease:
                 grant: lease_pb2.OpenLeaseResponse = self.connection.call(request)
                 break
             except (WorkerDrainingError, TooManyLeasesError):
-                if tried == _REPLICAS_TRIED:
+                if tried == POLICY.open_lease_attempts:
                     raise
             self._redial(self._endpoint)
         return grant
@@ -233,10 +231,10 @@ class Lease:
             self._redial(first.replica(grant.address))
         self._headers = ((wire.LEASE_HEADER, grant.lease_id),)
         interval = grant.heartbeat_interval.ToTimedelta().total_seconds()
-        patience = grant.ttl.ToTimedelta().total_seconds() / 3
+        timeout = grant.ttl.ToTimedelta().total_seconds() / 3
         threading.Thread(
             target=self._keep_alive,
-            args=(weakref.ref(self), self._ended, interval, patience),
+            args=(weakref.ref(self), self._ended, interval, timeout),
             name=f"outboard-heartbeat-{self._worker}",
             daemon=True,
         ).start()
@@ -245,7 +243,7 @@ class Lease:
         self._lost = self._lost or type(cause)(cause.message)
         self._ended.set()
 
-    def _hear_of_drain(self, seconds: float) -> None:
+    def _notify_drain(self, seconds: float) -> None:
         if self._ends_at is None:
             self._ends_at = time.monotonic() + seconds
             if self.options.on_drain:
@@ -253,20 +251,20 @@ class Lease:
 
     @staticmethod
     def _keep_alive(
-        lease: "weakref.ref[Lease]", ended: threading.Event, interval: float, patience: float
+        lease: "weakref.ref[Lease]", ended: threading.Event, interval: float, timeout: float
     ) -> None:
         # The reference is weak so that a client that was dropped lets its leases expire.
         while not ended.wait(interval) and (alive := lease()):
-            with suppress(OutboardError), deadline(patience):
+            with suppress(OutboardError), deadline(timeout):
                 reply = alive.call(lease_pb2.HeartbeatRequest())
                 if reply.HasField("draining"):
-                    alive._hear_of_drain(reply.draining.ToTimedelta().total_seconds())
+                    alive._notify_drain(reply.draining.ToTimedelta().total_seconds())
                 with deadline(interval):  # A release waits for the lease's running call.
                     alive.collect_garbage()
             del alive
 
 
-def _emptied(waiting: deque[int]) -> list[int]:
+def _take_all(waiting: deque[int]) -> list[int]:
     """Safe while other threads add and take."""
     taken = []
     with suppress(IndexError):

@@ -8,10 +8,8 @@ from typing import Any
 from google.protobuf.message import Message
 
 from outboard._client.transport.connection import Connection, Endpoint
+from outboard._client.transport.deadlines import POLICY
 from outboard.errors import LeaseClosedError
-
-# A load balancer chooses a replica for a connection, not for a call.
-_CONNECTIONS = 4
 
 
 class Replicas:
@@ -26,7 +24,7 @@ class Replicas:
         with self._lock:
             if self._closed:
                 raise LeaseClosedError("the client is closed; connect again")
-            if (turn := next(self._turns) % _CONNECTIONS) == len(self._connections):
+            if (turn := next(self._turns) % POLICY.pool_size) == len(self._connections):
                 self._connections.append(self._dial())
         return self._connections[turn].call(request)
 

@@ -20,7 +20,7 @@ from outboard.wire.uploads import staging_path
 
 SLOT_BYTES = 4 << 20
 # The host has no room, or the worker is elsewhere, or will not.
-_OBSTACLES = (OSError, InvalidArgumentError, PermissionDeniedError, UnsupportedError)
+_ATTACH_ERRORS = (OSError, InvalidArgumentError, PermissionDeniedError, UnsupportedError)
 
 
 class Staging:
@@ -39,7 +39,7 @@ class Staging:
             return
         try:
             if self._untried:
-                with suppress(*_OBSTACLES):
+                with suppress(*_ATTACH_ERRORS):
                     self._memory = _attach(staging_path(lease_id), call)
                 self._untried = False
             yield self._memory

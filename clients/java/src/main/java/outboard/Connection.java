@@ -18,6 +18,8 @@ import java.util.Map;
 import java.util.concurrent.ThreadLocalRandom;
 import java.util.concurrent.TimeUnit;
 import java.util.function.Supplier;
+import outboard.v1.ClientPolicy;
+import outboard.v1.Protocol;
 
 /** A channel to one worker: credentials, retries, and gRPC statuses turned into exceptions. */
 final class Connection {
@@ -26,7 +28,8 @@ final class Connection {
       Map.of("pick_first", Map.of("shuffleAddressList", true));
   static final Map<String, ?> EVERY_REPLICA = Map.of("round_robin", Map.of());
 
-  private static final int MAX_MESSAGE_BYTES = 128 << 20;
+  static final Protocol PROTOCOL = Protocol.getDefaultInstance();
+  static final ClientPolicy POLICY = ClientPolicy.getDefaultInstance();
 
   private final Endpoint endpoint;
   private final String address;
@@ -42,8 +45,9 @@ final class Connection {
               .disableServiceConfigLookUp()
               .defaultServiceConfig(Map.of("loadBalancingConfig", List.of(balancing)))
               .disableRetry()
-              .maxInboundMessageSize(MAX_MESSAGE_BYTES)
-              .keepAliveTime(30, TimeUnit.SECONDS)
+              .maxInboundMessageSize(PROTOCOL.getMaxMessageBytes())
+              .keepAliveTime(POLICY.getKeepaliveTimeMs(), TimeUnit.MILLISECONDS)
+              .keepAliveTimeout(POLICY.getKeepaliveTimeoutMs(), TimeUnit.MILLISECONDS)
               .intercept(endpoint.interceptors)
               .build();
     } catch (RuntimeException e) { // gRPC has no one type for a bad address, key or certificate.
@@ -64,7 +68,7 @@ final class Connection {
     }
     String requestId = endpoint.requestIds.get();
     if (requestId != null) {
-      metadata.put(key("x-request-id"), requestId);
+      metadata.put(key(PROTOCOL.getRequestIdHeader()), requestId);
     }
     return ClientInterceptors.intercept(
         channel, MetadataUtils.newAttachHeadersInterceptor(metadata));
@@ -72,9 +76,8 @@ final class Connection {
 
   <Q, R> ClientCall<Q, R> start(
       MethodDescriptor<Q, R> method, Map<String, String> headers, Deadline deadline) {
-    var options =
-        CallOptions.DEFAULT.withDeadline(deadline).withMaxOutboundMessageSize(MAX_MESSAGE_BYTES);
-    return with(headers).newCall(method, options);
+    var options = CallOptions.DEFAULT.withMaxOutboundMessageSize(PROTOCOL.getMaxMessageBytes());
+    return with(headers).newCall(method, options.withDeadline(deadline));
   }
 
   /** The call is retried, so it must be repeatable or carry a sequence number. */
@@ -97,7 +100,8 @@ final class Connection {
 
   <T> T retrying(Deadline deadline, Supplier<T> attempt) {
     Deadline giveUp = null;
-    for (long pause = 20; ; pause = Math.min(2 * pause, 500)) {
+    long pause = POLICY.getMinRetryPauseMs();
+    for (; ; pause = Math.min(2 * pause, POLICY.getMaxRetryPauseMs())) {
       try {
         return once(attempt);
       } catch (OutboardException e) {
@@ -106,7 +110,7 @@ final class Connection {
           giveUp = deadline == null ? giveUp : giveUp.minimum(deadline);
         }
         long wait = ThreadLocalRandom.current().nextLong(pause / 2, pause);
-        if (!e.isPassing() || giveUp.timeRemaining(TimeUnit.MILLISECONDS) < wait) {
+        if (!e.isTransient() || giveUp.timeRemaining(TimeUnit.MILLISECONDS) < wait) {
           throw e;
         }
         channel.resetConnectBackoff(); // Its own grows to minutes.

@@ -2,10 +2,12 @@ package outboard;
 
 import java.util.ArrayList;
 import java.util.List;
+import java.util.stream.Stream;
 import outboard.inference.v1.InferTensor;
 import outboard.inference.v1.ModelInferRequest;
 import outboard.inference.v1.ModelInferResponse;
 import outboard.v1.DataType;
+import outboard.v1.OptionsProto;
 import outboard.v1.Tensor;
 
 /** Tensors as the Open Inference Protocol writes them. */
@@ -18,6 +20,10 @@ final class Inference {
       if (input.hasHandle()) {
         throw OutboardException.invalid(
             "a published model takes tensors by value; fetch this one first");
+      }
+      if (datatype(input.getDtype()).isEmpty()) {
+        throw OutboardException.invalid(
+            "the inference protocol has no datatype for " + input.getDtype());
       }
       request
           .addRawInputContents(input.getData())
@@ -43,17 +49,14 @@ final class Inference {
     return outputs;
   }
 
+  /** Empty for a type that the protocol lacks. */
   private static String datatype(DataType dtype) {
-    String name = dtype.name().substring("DATA_TYPE_".length());
-    if (!name.matches("BOOL|U?INT(8|16|32|64)|B?FLOAT(16|32|64)|STRING")) {
-      throw OutboardException.invalid("the inference protocol has no datatype for " + dtype);
-    }
-    return name.replace("BFLOAT", "BF").replace("FLOAT", "FP").replace("STRING", "BYTES");
+    return dtype == DataType.UNRECOGNIZED
+        ? ""
+        : dtype.getValueDescriptor().getOptions().getExtension(OptionsProto.inferenceDatatype);
   }
 
-  private static DataType dtype(String datatype) {
-    String name =
-        datatype.replace("FP", "FLOAT").replace("BF", "BFLOAT").replace("BYTES", "STRING");
-    return DataType.valueOf("DATA_TYPE_" + name);
+  private static DataType dtype(String name) {
+    return Stream.of(DataType.values()).filter(t -> datatype(t).equals(name)).findAny().get();
   }
 }

@@ -20,9 +20,6 @@ import outboard.v1.Tensor;
  * throws the cause.
  */
 public final class Lease implements AutoCloseable {
-  // With one replica of three free and a balancer that picks at random, this fails 1 time in 3,000.
-  private static final int REPLICAS_TRIED = 20;
-
   final Session session;
   private final Endpoint endpoint;
   private final Consumer<Lease> onClose;
@@ -50,7 +47,7 @@ public final class Lease implements AutoCloseable {
       } catch (OutboardException e) {
         first.close();
         boolean full = e.reason() == Reason.DRAINING || e.reason() == Reason.TOO_MANY_LEASES;
-        if (!full || tried == REPLICAS_TRIED) {
+        if (!full || tried == Connection.POLICY.getOpenLeaseAttempts()) {
           throw e;
         }
       }

@@ -11,7 +11,7 @@ public final class Options {
   String token;
   Tls tls;
   Duration timeout;
-  Duration retryFor = Duration.ofSeconds(5);
+  Duration retryFor = Duration.ofMillis(Connection.POLICY.getRetryForMs());
   Supplier<String> requestIds = () -> null;
   final List<ClientInterceptor> interceptors = new ArrayList<>();
 

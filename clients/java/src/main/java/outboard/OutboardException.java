@@ -1,8 +1,11 @@
 package outboard;
 
+import static outboard.Connection.PROTOCOL;
+
 import io.grpc.Metadata;
 import io.grpc.Status;
 import java.io.IOException;
+import java.util.Arrays;
 import java.util.HashMap;
 import java.util.Map;
 import java.util.Objects;
@@ -10,7 +13,7 @@ import java.util.Objects;
 /** The failure of a call. Branch on its {@link #reason}; the message is for people. */
 public class OutboardException extends RuntimeException {
   private static final long serialVersionUID = 1L;
-  private static final String METADATA_PREFIX = "outboard-error-";
+  private static final String METADATA_PREFIX = PROTOCOL.getMetadataTrailerPrefix();
 
   private final String reasonName;
   private final Status.Code code;
@@ -35,7 +38,10 @@ public class OutboardException extends RuntimeException {
 
   /** Why the call failed. */
   public Reason reason() {
-    return Reason.named(reasonName);
+    return Arrays.stream(Reason.values())
+        .filter(reason -> reason.name().equals(reasonName))
+        .findAny()
+        .orElse(Reason.UNRECOGNIZED);
   }
 
   /** The reason as the worker spelled it, even if this library does not know it. */
@@ -59,11 +65,10 @@ public class OutboardException extends RuntimeException {
   }
 
   /** Whether the same call may succeed in a moment. */
-  boolean isPassing() {
+  boolean isTransient() {
     return switch (reason()) {
       case WORKER_UNAVAILABLE, WORKER_BUSY -> true;
-      case MODEL_NOT_READY -> metadata.containsKey("passing");
-      default -> false;
+      default -> metadata.containsKey(PROTOCOL.getTransientKey());
     };
   }
 
@@ -83,7 +88,7 @@ public class OutboardException extends RuntimeException {
     Status status = Status.fromThrowable(failure);
     Metadata trailers =
         Objects.requireNonNullElseGet(Status.trailersFromThrowable(failure), Metadata::new);
-    String reason = trailers.get(Connection.key("outboard-reason"));
+    String reason = trailers.get(Connection.key(PROTOCOL.getReasonTrailer()));
     if (reason == null) {
       // Older gRPCs call a write to a connection that has just broken UNKNOWN.
       boolean broken = status.getCause() instanceof IOException;
@@ -95,7 +100,7 @@ public class OutboardException extends RuntimeException {
         metadata.put(key.substring(METADATA_PREFIX.length()), trailers.get(Connection.key(key)));
       }
     }
-    String requestId = trailers.get(Connection.key("x-request-id"));
+    String requestId = trailers.get(Connection.key(PROTOCOL.getRequestIdHeader()));
     return of(reason, status, metadata, Objects.requireNonNullElse(requestId, ""));
   }
 
@@ -104,16 +109,7 @@ public class OutboardException extends RuntimeException {
   }
 
   private static OutboardException fromTransport(Status status, String address) {
-    Reason reason =
-        switch (status.getCode()) {
-          case CANCELLED -> Reason.CANCELLED;
-          case DEADLINE_EXCEEDED -> Reason.DEADLINE_EXCEEDED;
-          case RESOURCE_EXHAUSTED -> Reason.LIMIT_EXCEEDED;
-          case UNAUTHENTICATED -> Reason.UNAUTHENTICATED;
-          case UNAVAILABLE -> Reason.WORKER_UNAVAILABLE;
-          case UNIMPLEMENTED -> Reason.UNSUPPORTED;
-          default -> Reason.INTERNAL;
-        };
+    Reason reason = Reason.fromTransport(status.getCode());
     String detail = status.getDescription();
     if (reason == Reason.WORKER_UNAVAILABLE) {
       detail = "check that it runs, and whether it expects TLS (" + detail + ")";
@@ -124,6 +120,6 @@ public class OutboardException extends RuntimeException {
   private static OutboardException of(
       String reason, Status status, Map<String, String> metadata, String requestId) {
     var failure = new OutboardException(reason, status, metadata, requestId);
-    return failure.reason().endsLease() ? new LeaseLostException(failure) : failure;
+    return failure.reason().endsLease ? new LeaseLostException(failure) : failure;
   }
 }

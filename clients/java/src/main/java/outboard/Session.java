@@ -1,5 +1,8 @@
 package outboard;
 
+import static outboard.Connection.POLICY;
+import static outboard.Connection.PROTOCOL;
+
 import com.google.protobuf.DescriptorProtos.MethodOptions.IdempotencyLevel;
 import io.grpc.Context;
 import io.grpc.Deadline;
@@ -28,7 +31,7 @@ import outboard.v1.ReleaseRequest;
 
 /** The protocol under a {@link Lease}: sequence numbers, heartbeats, releases and the end. */
 final class Session {
-  private static final Duration CLEANUP_TIME = Duration.ofSeconds(2);
+  private static final Duration CLEANUP_TIME = Duration.ofMillis(POLICY.getCleanupTimeoutMs());
 
   final Connection connection;
   final Map<String, String> named;
@@ -45,13 +48,13 @@ final class Session {
   Session(Connection connection, String id) {
     this.connection = connection;
     this.id = id;
-    this.named = Map.of("outboard-lease", id);
+    this.named = Map.of(PROTOCOL.getLeaseHeader(), id);
   }
 
   /** The headers for all attempts of one call, which apply it once. */
   Map<String, String> numbered() {
     String number = Long.toString(sequence.incrementAndGet());
-    return Map.of("outboard-lease", id, "outboard-sequence", number);
+    return Map.of(PROTOCOL.getLeaseHeader(), id, PROTOCOL.getSequenceHeader(), number);
   }
 
   <Q, R> R call(MethodDescriptor<Q, R> method, Q request, Deadline deadline) {
@@ -98,14 +101,14 @@ final class Session {
 
   void keepAlive(OpenLeaseResponse grant, Consumer<Duration> onDrain) {
     Duration interval = duration(grant.getHeartbeatInterval());
-    Duration patience = duration(grant.getTtl()).dividedBy(3);
+    Duration timeout = duration(grant.getTtl()).dividedBy(3);
     var method = LeaseServiceGrpc.getHeartbeatMethod();
     var request = HeartbeatRequest.getDefaultInstance();
     boolean told = onDrain == null;
     while (!endsWithin(interval)) {
       try {
         var reply =
-            whileAlive(() -> connection.call(method, request, named, Endpoint.after(patience)));
+            whileAlive(() -> connection.call(method, request, named, Endpoint.after(timeout)));
         if (reply.hasDraining() && !told) {
           told = true;
           var thread =

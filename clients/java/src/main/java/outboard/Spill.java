@@ -11,12 +11,10 @@ import outboard.v1.Tensor;
 
 /** Uploads the tensors and files that do not fit in a request, and releases them when closed. */
 final class Spill implements AutoCloseable {
-  private static final int INLINE_BYTES = 3 << 20;
-
   private final Session session;
   private final Transfer transfer;
   private final List<Long> uploads = new ArrayList<>();
-  private int left = INLINE_BYTES;
+  private int left = Connection.PROTOCOL.getInlineBytes();
 
   Spill(Session session, Deadline deadline) {
     this.session = session;

@@ -25,7 +25,7 @@ import outboard.v1.UploadRequest;
 
 /** Chunked uploads and downloads. After a lost connection, each starts again from the beginning. */
 final class Transfer {
-  private static final int CHUNK_BYTES = 1 << 20;
+  private static final int CHUNK_BYTES = Connection.PROTOCOL.getChunkBytes();
 
   private final Session session;
   private final Deadline deadline;

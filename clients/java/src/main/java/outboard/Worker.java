@@ -14,9 +14,6 @@ import outboard.v1.Tensor;
  * over the replicas.
  */
 public final class Worker implements AutoCloseable {
-  // A load balancer chooses a replica for a connection, not for a call.
-  private static final int CONNECTIONS = 4;
-
   private final Endpoint endpoint;
   private final List<Connection> connections = new ArrayList<>();
   private final Set<Lease> leases = new HashSet<>();
@@ -87,7 +84,7 @@ public final class Worker implements AutoCloseable {
     if (closed) {
       throw OutboardException.closed();
     }
-    int next = (turn + 1) % CONNECTIONS;
+    int next = (turn + 1) % Connection.POLICY.getPoolSize();
     if (next == connections.size()) {
       connections.add(new Connection(endpoint, endpoint.address, Connection.EVERY_REPLICA));
     }
