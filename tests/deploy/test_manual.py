@@ -19,9 +19,10 @@ def reader(monkeypatch):
         yield made
 
 
-def test_the_containers_page(engine, reader, tmp_path, monkeypatch):
-    compose, with_gpus, launching, by_hand = (b.text for b in blocks("containers.md", "sh"))
+def test_the_containers_pages(engine, reader, tmp_path, monkeypatch):
+    compose = "".join(block.text for block in blocks("deploy-compose.md", "sh"))
     assert reader.sh(compose).count("ready") == 4
+    with_gpus, launching, by_hand = (block.text for block in blocks("containers.md", "sh"))
 
     # This engine has no GPU, so the override is only read.
     assert "nvidia" in reader.sh(with_gpus.replace("up --wait", "config"))
@@ -45,16 +46,16 @@ def test_the_containers_page(engine, reader, tmp_path, monkeypatch):
         assert ob.tflite.status().max_leases == 16
 
 
-def test_the_kubernetes_page(cluster, reader):
-    with_helm, without = (block.text for block in blocks("kubernetes.md", "sh"))
+def test_the_kubernetes_pages(cluster, reader):
+    (with_helm,) = (block.text for block in blocks("deploy-kubernetes.md", "sh"))
+    (without,) = (block.text for block in blocks("kubernetes.md", "sh"))
     reader.callback(run, "kubectl", "delete", "namespace", "ml", "--wait=false")
     reader.sh(with_helm)
     reader.callback(run, "helm", "uninstall", "outboard", "--namespace", "ml")
     found = run("kubectl", "get", "-n", "ml", "statefulset/outboard-pytorch", "-o", "json")
     assert json.loads(found)["spec"]["replicas"] == 3
 
-    reader.names["token"] = "secret"
-    reader.python(blocks("kubernetes.md", "python")[0].text)
+    reader.python(blocks("deploy-kubernetes.md", "python")[0].text)
     service, namespace, port = reader.names["ob"].addresses["pytorch"].split(".")
     assert port.removeprefix("svc:") in run("kubectl", "get", "-n", namespace, "service", service)
 

@@ -14,6 +14,7 @@ from tests.languages.puppet import CLIENTS, built, java_classpath
 from tests.manual import pages
 from tests.support import ROOT, shared, tool
 
+GUIDE = "java-node-go.md"
 MODEL = "tflite/models/hello_world_float.tflite"
 
 
@@ -38,7 +39,7 @@ def run(tmp_path, variables):
 
 
 def run_java(blocks, run, folder):
-    (folder / "Hello.java").write_text(*blocks("java.md", "java"))
+    (folder / "Hello.java").write_text(*blocks(GUIDE, "java"))
     return run("java", "-XX:TieredStopAtLevel=1", "-cp", java_classpath(), "Hello.java")
 
 
@@ -48,17 +49,17 @@ def run_node(blocks, run, folder):
     shutil.copytree(CLIENTS / "node", folder / "clients/node", ignore=made)
     shutil.copytree(ROOT / "protos", folder / "protos")
     (folder / "package.json").write_text("{}")
-    (script,) = blocks("node.md", "sh")
+    (script,) = blocks(GUIDE, "sh")
     run("bash", "-ec", script.replace("path/to/", "./"), npm_config_audit="false")
     modules = built("node/node_modules")
-    (folder / "hello.mts").write_text(*blocks("node.md", "ts"))
+    (folder / "hello.mts").write_text(*blocks(GUIDE, "ts"))
     flags = ["--strict", "--module", "nodenext", "--target", "es2022", "--types", "node"]
     run(modules / ".bin" / "tsc", *flags, "hello.mts")
     return run("node", "hello.mjs")
 
 
 def run_go(blocks, run, folder):
-    (folder / "hello.go").write_text(*blocks("go.md", "go"))
+    (folder / "hello.go").write_text(*blocks(GUIDE, "go"))
     path = f"{built('go/.gopath')}:/usr/share/gocode"
     return run("go", "run", "hello.go", GO111MODULE="off", GOPATH=path)
 

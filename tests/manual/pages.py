@@ -6,7 +6,8 @@ from typing import NamedTuple
 from outboard.wire import WORKERS
 from tests.support import ROOT
 
-PAGES = {path.name: path for path in (*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*/*.md")))}
+PATHS = sorted(path for each in ("*.md", "docs/*.md", "docs/*/*.md") for path in ROOT.glob(each))
+PAGES = {path.name: path for path in PATHS}
 _FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 _FILE_NAME = re.compile(r"(?:#|//) ([\w./-]+\.\w+)\n")
 

@@ -22,10 +22,11 @@ class Reader(ExitStack):
     def __init__(self, page, ob):
         super().__init__()
         self.page = page
+        self.ob = ob
         self.names = {"outboard": outboard, "np": np, "ob": ob}
 
     def python(self, source):
-        source = readdressed(source, self.names["ob"].addresses)
+        source = readdressed(source, self.ob.addresses)
         if "import tritonclient" in source:  # It needs an older protobuf than the workers do.
             script = f"token = {cli('token').stdout.strip()!r}\n{source}"
             subprocess.run([installed("inference-clients/bin/python"), "-c", script], check=True)
@@ -59,7 +60,9 @@ class Reader(ExitStack):
         process = self.enter_context(subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True))
         self.callback(process.send_signal, signal.SIGINT)
         assert any(line.startswith("Ready") for line in process.stdout)
-        self.names["ob"] = self.enter_context(outboard.connect())
+        self.ob = self.enter_context(outboard.connect())
+        if "ob" in self.names:
+            self.names["ob"] = self.ob
         return ""
 
 

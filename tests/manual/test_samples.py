@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.manual.pages import PAGES, blocks, write_files
+from tests.manual.pages import PAGES, PATHS, blocks, write_files
 from tests.manual.props import SETTINGS
 from tests.manual.reader import Reader
 from tests.support import ROOT
@@ -15,8 +15,11 @@ ELSEWHERE = {
     "caffe-layers.md": "tests/manual/test_extending.py",
     "caffe-to-tflite.md": "tests/manual/test_tutorial.py",
     "containers.md": "tests/deploy/test_manual.py",
+    "deploy-compose.md": "tests/deploy/test_manual.py",
     "kubernetes.md": "tests/deploy/test_manual.py",
-    **dict.fromkeys(("java.md", "node.md", "go.md", "grpcurl.md"), "tests/languages/test_docs.py"),
+    "deploy-kubernetes.md": "tests/deploy/test_manual.py",
+    "java-node-go.md": "tests/languages/test_docs.py",
+    "grpcurl.md": "tests/languages/test_docs.py",
 }
 #: Blocks that show an output or a picture.
 SHOWN = ("text", "json")
@@ -33,6 +36,8 @@ def test_the_samples_run(page, ob, cli_workers, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_files(page, tmp_path)
     with Reader(page, ob) as reader:
+        if PAGES[page].parent.name != "reference":
+            reader.names.clear()  # It has to import and connect for itself.
         if page in SETTINGS:
             reader.names |= SETTINGS[page](ob)
         for block in samples(page):
@@ -62,5 +67,10 @@ def test_links_lead_somewhere(path):
 
 
 def test_the_readme_leads_to_every_page():
-    linked = re.findall(r"\]\((?:docs/\w+/)?([\w-]+\.md)", PAGES["README.md"].read_text())
-    assert not PAGES.keys() - {"README.md", *linked}
+    linked = re.findall(r"\]\(([\w/-]+\.md)", PAGES["README.md"].read_text())
+    assert not {*PATHS} - {ROOT / each for each in ("README.md", *linked)}
+
+
+def test_no_two_pages_have_one_name():
+    """The tests know a page by its name alone."""
+    assert len(PAGES) == len(PATHS)
