@@ -15,7 +15,7 @@ from outboard_workers.core.common.inputs import choose
 from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.tflite.base import interpreter as backend
+from outboard_workers.tflite.base import interpreter
 from outboard_workers.tflite.formats.model_file import Flatbuffer
 
 _IDENTIFIER = b"TFL3"
@@ -54,9 +54,9 @@ class Model(Runnable):
         os.link(path, self.path)
         self.options = InterpreterOptions.FromString(options.SerializeToString())
         self.file = Flatbuffer(self.path)
-        if backend.IS_LEGACY:
+        if interpreter.IS_LEGACY:
             self.file.verify()
-            backend.rehearse_loading(self.path)
+            interpreter.rehearse_loading(self.path)
         self._interfaces = self._find_interfaces()
         self.reset()
         #: What each real delegate said about each subgraph.
@@ -71,7 +71,7 @@ class Model(Runnable):
     def reset(self) -> None:
         """A new interpreter, because the runtime's own reset leaves resources as they are."""
         with failing_as(InvalidModelError, "the TFLite runtime refuses this model"):
-            self._interpreter = backend.make_interpreter(self.path, self.options)
+            self._interpreter = interpreter.make_interpreter(self.path, self.options)
         #: The input shapes that the main subgraph is allocated for.
         self._allocated_for: list[tuple[int, ...]] | None = None
         self._has_run = False
@@ -93,14 +93,14 @@ class Model(Runnable):
     def run(self, inputs: Sequence[Array], signature: str = "") -> list[Array]:
         if signature:
             return self._run_signature(inputs, signature)
-        main, interpreter = self.file.subgraphs[0], self._interpreter
+        main = self.file.subgraphs[0]
         with failing_as(ExecutionError, "the model failed"):
             self._allocate([array.shape for array in inputs])
             for number, array in zip(main.inputs, inputs, strict=True):
-                interpreter.set_tensor(number, array)
-            interpreter.invoke()
+                self._interpreter.set_tensor(number, array)
+            self._interpreter.invoke()
             self._has_run = True
-            return [_as_array(interpreter.get_tensor(number)) for number in main.outputs]
+            return [_as_array(self._interpreter.get_tensor(number)) for number in main.outputs]
 
     def read_tensor(self, number: int) -> Array:
         tensors = self.file.subgraphs[0].tensors

@@ -11,7 +11,7 @@ from outboard.tflite.v1.tflite_pb2 import InterpreterOptions
 from outboard_workers.core.common.inputs import choose
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.tflite.base import interpreter as backend
+from outboard_workers.tflite.base import interpreter
 from outboard_workers.tflite.formats.model_file import Subgraph
 from outboard_workers.tflite.model.model import Model
 from outboard_workers.tflite.partition import delegate_probe, gpu_probe, rules
@@ -75,7 +75,7 @@ def _ask(name: str, model: Model, subgraph: int) -> Verdict:
         return known
     library = choose({"xnnpack": "", "gpu": "", **_configured()}, name, "delegate")
     if name == "gpu" and not library:
-        backend.require_current("ask the GPU accelerator")
+        interpreter.require_current("ask the GPU accelerator")
         verdict = _from_log(gpu_probe.compile_model(model.path), model.file.subgraphs[subgraph])
     else:
         verdict = _measure(name, library, model, subgraph)
@@ -92,23 +92,23 @@ def _configured() -> dict[str, str]:
 
 def _measure(name: str, library: str, model: Model, subgraph: int) -> Verdict:
     path, _, query = library.partition("?")
-    notes = [f"asked of {backend.NAME} {backend.VERSION}, whose delegates give no reasons"]
+    notes = [f"asked of {interpreter.NAME} {interpreter.VERSION}, whose delegates give no reasons"]
     with failing_as(ExecutionError, f"the delegate {name!r} cannot be applied"):
-        delegate = backend.load_delegate(path, dict(parse_qsl(query))) if library else None
-        interpreter = backend.make_interpreter(model.path, InterpreterOptions(), delegate)
+        delegate = interpreter.load_delegate(path, dict(parse_qsl(query))) if library else None
+        applied = interpreter.make_interpreter(model.path, InterpreterOptions(), delegate)
     try:
-        interpreter.allocate_tensors()  # This is when the runtime applies XNNPACK.
+        applied.allocate_tensors()  # This is when the runtime applies XNNPACK.
     except (RuntimeError, ValueError) as error:
         notes.append(
             f"the model cannot run here, so this is the plan that stood when it failed: {error}"
         )
-    taken = delegate_probe.delegated_nodes(interpreter, subgraph)
+    taken = delegate_probe.delegated_nodes(applied, subgraph)
     return Verdict(frozenset(taken), pb.EVIDENCE_MEASURED, notes=notes)
 
 
 def _from_log(compiled: gpu_probe.Compilation, subgraph: Subgraph) -> Verdict:
     everything = frozenset(range(len(subgraph.ops)))
-    notes = [f"asked of {backend.NAME} {backend.VERSION}, on {compiled.adapter}"]
+    notes = [f"asked of {interpreter.NAME} {interpreter.VERSION}, on {compiled.adapter}"]
     if compiled.fully_accelerated and not compiled.reports:
         return Verdict(everything, pb.EVIDENCE_MEASURED, notes=notes)
     for report in compiled.reports:
