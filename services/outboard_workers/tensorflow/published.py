@@ -31,11 +31,11 @@ class _Published:
             raise InvalidModelError(f"the type of {listing(untyped)} cannot be sent")
         self._model = model
         self._function = model.function(entry)
-        self._shortcut = model.shortcut(entry)
+        self._session_runner = model.session_runner(entry)
 
     def infer(self, inputs: Sequence[Array]) -> Sequence[Array]:
-        if self._shortcut:
-            return self._shortcut(inputs)
+        if self._session_runner:
+            return self._session_runner(inputs)
         # Copied, or a variable could come to share the memory of a request.
         outputs = self._function([to_tensor(array.copy()) for array in inputs])
         return [to_numpy(output) for output in outputs]

@@ -16,6 +16,11 @@ from outboard_workers.tensorflow import published
 from tests.support import fails
 
 
+def assert_close(got, wanted):
+    """Which ops are fused, and so how they round, depends on the processor."""
+    assert_allclose(got, wanted, rtol=1e-5, atol=1e-5)
+
+
 def zipped(members):
     with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         for name, content in members.items():
@@ -34,22 +39,22 @@ def tarred(name, content=b"", **fields):
 
 def test_a_tf1_model_equals_its_session(worker, tf1, tmp_path):
     model, other = worker.load(tf1.saved, device="CPU:1"), worker.load(tf1.saved)
-    assert_array_equal(model.run(tf1.x)["y"], tf1.y)
+    assert_close(model.run(tf1.x)["y"], tf1.y)
     assert model.run(["two", "ten"], signature="lookup")["ids"].tolist() == [2, -1]
     assert_array_equal(model.read_variables("weights")["weights"], tf1.weights)
 
     model.run(tf1.x, signature="train")
-    assert_allclose(model.run(tf1.x)["y"], tf1.trained_y, rtol=1e-6)
-    assert_array_equal(other.run(tf1.x)["y"], tf1.y)
+    assert_close(model.run(tf1.x)["y"], tf1.trained_y)
+    assert_close(other.run(tf1.x)["y"], tf1.y)
     model.save(tmp_path / "trained")
-    assert_allclose(worker.load(tmp_path / "trained").run(tf1.x)["y"], tf1.trained_y, rtol=1e-6)
+    assert_close(worker.load(tmp_path / "trained").run(tf1.x)["y"], tf1.trained_y)
 
     other.assign_variables({"weights": np.zeros((3, 2), np.float32), "bias": [2, 4]})
     assert other.run(tf1.x)["y"].tolist() == [[6.75, 13.5]]
 
 
 def test_tags_pick_a_graph(ob, tf1):
-    assert_array_equal(ob.tensorflow.load(tf1.saved, tags="eval").run(tf1.x)["scores"], tf1.scores)
+    assert_close(ob.tensorflow.load(tf1.saved, tags="eval").run(tf1.x)["scores"], tf1.scores)
     with fails("INVALID_ARGUMENT", r"\['serve'\], \['eval'\]"):
         ob.tensorflow.load(tf1.saved, tags="train")
 
@@ -58,11 +63,11 @@ def test_a_frozen_graph_finds_its_own_ends_or_takes_those_named(ob, tf1):
     model = ob.tensorflow.load(tf1.frozen)
     assert (model.format, model.variables) == ("GraphDef", ())
     assert model.signatures["serving_default"].inputs == (outboard.Spec("x", "float32", (-1, 3)),)
-    assert_array_equal(model.run({"x:0": tf1.x})["y"], tf1.y)
+    assert_close(model.run({"x:0": tf1.x})["y"], tf1.y)
     both = ob.tensorflow.load(tf1.frozen, outputs=["y", "scores:0"]).run(tf1.x)
     assert list(both) == ["y", "scores"]
     tail = ob.tensorflow.load(tf1.frozen, inputs="scores")
-    assert_array_equal(tail.run(tf1.scores)["y"], tf1.y)
+    assert_close(tail.run(tf1.scores)["y"], tf1.y)
     with fails("INVALID_ARGUMENT", "no tensor 'z'"):
         ob.tensorflow.load(tf1.frozen, outputs="z")
     with fails("INVALID_MODEL", "not frozen"):
@@ -81,7 +86,7 @@ def test_a_graph_in_text_form_as_editors_save_it(ob, tf1, tmp_path, encode):
     graph = tf.compat.v1.GraphDef.FromString(tf1.frozen.read_bytes())
     (path := tmp_path / "graph.pbtxt").write_bytes(encode(str(graph)))
     assert identify(path) == ("tensorflow", path)
-    assert_array_equal(ob.tensorflow.load(path).run(tf1.x)["y"], tf1.y)
+    assert_close(ob.tensorflow.load(path).run(tf1.x)["y"], tf1.y)
 
 
 def test_a_text_model_with_a_vocabulary_file_equals_tensorflow(ob, save, tmp_path):
@@ -107,7 +112,7 @@ def test_a_text_model_with_a_vocabulary_file_equals_tensorflow(ob, save, tmp_pat
     assert len(model.variables) == 1  # Not those that only hold a file's path.
     model.save(tmp_path / "copy.zip")
     for got in (model.run(text), ob.tensorflow.load(tmp_path / "copy.zip").run(text)):
-        assert_array_equal(got["mean"], wanted["mean"])
+        assert_close(got["mean"], wanted["mean"])
         assert got["vocabulary"].item() == wanted["vocabulary"].numpy()
 
 
@@ -135,7 +140,7 @@ def test_a_keras_file_with_a_vocabulary_and_several_ends(ob, tmp_path):
     wanted = model([tf.constant([["b a c"]]), tf.constant([[1.0, 2.0]])])
     assert list(got) == list(wanted)
     for name, value in wanted.items():
-        assert_allclose(got[name], value, rtol=1e-6)
+        assert_close(got[name], value)
 
 
 def test_a_keras_model_that_was_built_by_a_call_takes_any_batch_size(ob, tmp_path):
@@ -162,7 +167,7 @@ def test_a_keras_application_equals_keras(ob, tmp_path):
     direct = tf.saved_model.load(str(tmp_path / "net"))
 
     saved = ob.tensorflow.load(tmp_path / "net")
-    assert_array_equal(saved.run(images)["output_0"], direct.serve(images))
+    assert_close(saved.run(images)["output_0"], direct.serve(images))
     got = ob.tensorflow.load(tmp_path / "net.keras").run(images)["predictions"]
     assert_allclose(got, wanted, atol=1e-3)
     saved.to_tflite(tmp_path / "net.tflite")
@@ -178,7 +183,7 @@ def test_an_archive_of_a_folder_with_what_a_mac_adds(ob, tf1, tmp_path, kind):
     (tmp_path / "in/._model.pb").write_text("another")
     archive = tmp_path / shutil.make_archive(tmp_path / "model", kind, tmp_path / "in")
     assert identify(archive)[0] == "tensorflow"
-    assert_array_equal(ob.tensorflow.load(archive).run(tf1.x)["y"], tf1.y)
+    assert_close(ob.tensorflow.load(archive).run(tf1.x)["y"], tf1.y)
 
 
 def test_a_version_folder_is_published_with_any_format(tf1, tmp_path):
@@ -186,7 +191,7 @@ def test_a_version_folder_is_published_with_any_format(tf1, tmp_path):
     (tmp_path / "labels.pbtxt").write_text("item { id: 1 }")
     assert identify(tmp_path / "frozen.pb")[0] == "tensorflow"
     for path in (tmp_path, tf1.frozen, tf1.saved):
-        assert_array_equal(published.open_model(path, "cpu", 0).infer([tf1.x])[0], tf1.y)
+        assert_close(published.open_model(path, "cpu", 0).infer([tf1.x])[0], tf1.y)
 
 
 def test_what_is_not_a_whole_model_is_named(ob, tf1, tmp_path):

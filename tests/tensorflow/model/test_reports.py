@@ -57,6 +57,23 @@ def test_the_report_has_each_ops_device_and_the_copies(worker, split):
     np.testing.assert_allclose(model.run(X)["y"], np.tanh(np.full((5, 2), 3)), rtol=1e-6)
 
 
+class Fusable(tf.Module):
+    @tf.function(input_signature=[tf.TensorSpec([None, 4, 4, 2])])
+    def call(self, x):
+        kernel, bias = tf.constant(np.ones((3, 3, 2, 2), "f")), tf.constant([1.0, 2.0])
+        x = tf.nn.conv2d(tf.pad(x, [[0, 0], [1, 1], [1, 1], [0, 0]]), kernel, 1, "VALID")
+        x = tf.reduce_sum(tf.nn.relu(tf.nn.bias_add(x, bias)), [1, 2])
+        return {"y": tf.nn.elu(tf.nn.bias_add(x @ kernel[0, 0], bias))}
+
+
+@pytest.mark.parametrize("onednn", ["0", "1"])
+def test_the_report_has_the_ops_that_were_written_on_any_processor(serve, save, onednn):
+    with serve("tensorflow", env={"TF_ENABLE_ONEDNN_OPTS": onednn}).connect() as ob:
+        report = ob.tensorflow.load(save(Fusable(), "call")).placement()
+    ops = [op.op for op in report.ops if op.op not in ("Const", "Identity", "StridedSlice")]
+    assert ops == ["Pad", "Conv2D", "BiasAdd", "Relu", "Sum", "MatMul", "BiasAdd", "Elu"]
+
+
 def test_a_loops_runs_are_counted_on_made_up_inputs(ob, tf1):
     report = ob.tensorflow.load(tf1.saved).placement()
     assert Counter(op.runs for op in report.ops if op.op == "Mul") == {3: 1}
@@ -70,7 +87,7 @@ def test_each_quantization_reports_the_error_that_tflite_shows(ob, convnet, tmp_
         result = model.to_tflite(path, quantize=quantize, samples=np.split(convnet.x, 4))
         lite = ob.tflite.load(path)
         difference = np.abs(next(iter(lite.run(convnet.x).values())) - convnet.y)
-        error = results[quantize] = result.errors["output_0"]
+        error = results[quantize] = result.verification.outputs["output_0"]
         assert result.size == path.stat().st_size
         assert error.max_absolute == pytest.approx(difference.max(), rel=0.5, abs=1e-5)
         assert error.mean_absolute == pytest.approx(difference.mean(), rel=0.2, abs=1e-5)
@@ -92,13 +109,13 @@ def test_conversion_takes_the_variables_as_they_are_now(worker, split, tf1, ob, 
     assert ob.tflite.load(tmp_path / "out.tflite").run(X, signature="linear")["y"].max() == 6
     for source in (tf1.saved, tf1.frozen):
         result = worker.load(source).to_tflite(tmp_path / "out.tflite", samples=[tf1.x])
-        assert result.errors["y"].relative < 1e-5
+        assert result.verification.outputs["y"].relative < 1e-5
 
 
 def test_a_vocabulary_goes_into_the_converted_model(ob, tf1, tmp_path):
     model = ob.tensorflow.load(tf1.saved)
     result = model.to_tflite(tmp_path / "out.tflite", signature="lookup", samples=[["two", "ten"]])
-    assert result.errors["ids"].max_absolute == 0
+    assert result.verification.outputs["ids"].max_absolute == 0
 
 
 def test_what_cannot_be_converted_or_measured_is_said(worker, split, tmp_path):
@@ -110,7 +127,7 @@ def test_what_cannot_be_converted_or_measured_is_said(worker, split, tmp_path):
     with fails("INVALID_ARGUMENT", "must have shape"):
         model.to_tflite(path, input_shapes={"x": (1, 4)})
     assert not path.exists()
-    assert "out of bounds" in model.to_tflite(path, signature="fifth").not_measured
+    assert "out of bounds" in model.to_tflite(path, signature="fifth").verification.not_verified
     with fails("EXECUTION_FAILED", "the tolerance cannot be checked"):
         model.to_tflite(path, signature="fifth", tolerance=0.1)
 
@@ -121,7 +138,9 @@ def test_a_recurrent_layer_converts_with_a_fixed_batch_size(ob, tmp_path):
     model, path = ob.tensorflow.load(tmp_path / "gru.keras"), tmp_path / "gru.tflite"
     with fails("UNSUPPORTED", "give input_shapes"):
         model.to_tflite(path)
-    (error,) = model.to_tflite(path, input_shapes={"steps": (2, 4, 3)}).errors.values()
+    (error,) = model.to_tflite(
+        path, input_shapes={"steps": (2, 4, 3)}
+    ).verification.outputs.values()
     assert error.relative < 1e-5
 
 
@@ -135,7 +154,7 @@ def test_the_commands(convnet, split, tmp_path):
 
     np.save(tmp_path / "images.npy", convnet.x)
     convert = ["tensorflow", "to-tflite", convnet.keras, tmp_path / "net.tflite"]
-    int8 = ["--quantize", "int8", "--samples", tmp_path / "images.npy", "--max-error"]
+    int8 = ["--quantize", "int8", "--samples", tmp_path / "images.npy", "--tolerance"]
     assert "past the tolerance 1e-06" in cli(*convert, *int8, 1e-6, status=1).stderr
     assert not (tmp_path / "net.tflite").exists()
     assert "Error on 16 samples" in cli(*convert, *int8, 0.1).stdout

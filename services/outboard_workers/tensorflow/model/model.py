@@ -27,7 +27,11 @@ from outboard_workers.tensorflow.graphdef import rewrites
 from outboard_workers.tensorflow.model import signature_export
 from outboard_workers.tensorflow.model.function_runner import Executor, Function
 from outboard_workers.tensorflow.model.prepared_graph import CHECKPOINT, EntryPoint, Program
-from outboard_workers.tensorflow.model.session_runner import Shortcut, only_reads, shortcut_for
+from outboard_workers.tensorflow.model.session_runner import (
+    SessionRunner,
+    only_reads,
+    session_runner_for,
+)
 from outboard_workers.tensorflow.model.variables import Variables
 
 #: Writes a SavedModel into an empty folder.
@@ -51,7 +55,7 @@ class Model(LeaseObject):
         self.device = devices.claim(options.device)
         self._options = options
         self._functions: dict[str, Function] = {}
-        self._shortcuts: dict[str, Shortcut | None] = {}
+        self._session_runners: dict[str, SessionRunner | None] = {}
         with ExitStack() as self._cleanup:
             # It lasts as long as the model, whose ops may read its assets at any time.
             scratch = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="model-"))
@@ -66,7 +70,7 @@ class Model(LeaseObject):
     def close(self) -> None:
         self._cleanup.close()
         self._functions.clear()
-        self._shortcuts.clear()
+        self._session_runners.clear()
 
     @property
     def entry_points(self) -> Mapping[str, EntryPoint]:
@@ -82,15 +86,17 @@ class Model(LeaseObject):
                 self._functions[entry.name] = self._compile(entry)
         return self._functions[entry.name]
 
-    def shortcut(self, entry: EntryPoint) -> Shortcut | None:
+    def session_runner(self, entry: EntryPoint) -> SessionRunner | None:
         """A faster way from arrays to arrays, for the few signatures that have one."""
-        if entry.name not in self._shortcuts:
+        if entry.name not in self._session_runners:
             self.function(entry)  # It finds what is wrong with the graph.
-            self._shortcuts[entry.name] = None
+            self._session_runners[entry.name] = None
             if self.device == devices.HOST and not self._options.xla:
                 with suppress(tf.errors.OpError):  # The usual way will say what is wrong.
-                    self._shortcuts[entry.name] = shortcut_for(self._program, entry, self.variables)
-        return self._shortcuts[entry.name]
+                    self._session_runners[entry.name] = session_runner_for(
+                        self._program, entry, self.variables
+                    )
+        return self._session_runners[entry.name]
 
     def save(self, folder: Path) -> None:
         """Fill an empty folder with the SavedModel, as it came but for its variables' values."""

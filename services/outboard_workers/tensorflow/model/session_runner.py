@@ -1,7 +1,8 @@
 """Runs a small signature in a session, on the caller's thread.
 
-An eager call spends ten times as long handing such a graph to a thread pool as running it. The
-session has its own copy of the variables, so this is only for signatures that change nothing.
+An eager call hands the graph to a thread pool, which makes a call of one of MTCNN's face detectors
+take a third more CPU time. The session has its own copy of the variables, so this is only for
+signatures that change nothing.
 """
 
 from collections.abc import Iterable, Sequence
@@ -27,7 +28,7 @@ _STATEFUL_READERS = frozenset(
 )
 
 
-class Shortcut:
+class SessionRunner:
     def __init__(self, program: Program, entry: EntryPoint, variables: Variables) -> None:
         self._variables, self._ops = variables, program.ops
         self._version: object = None
@@ -71,7 +72,9 @@ def only_reads(nodes: Iterable[NodeDef]) -> bool:
     return True
 
 
-def shortcut_for(program: Program, entry: EntryPoint, variables: Variables) -> Shortcut | None:
+def session_runner_for(
+    program: Program, entry: EntryPoint, variables: Variables
+) -> SessionRunner | None:
     nodes = program.nodes_of(entry.fetches, entry.feeds)
     names = [node.name for node in nodes if node.op in VARIABLE_OPS]
     suitable = (
@@ -82,7 +85,7 @@ def shortcut_for(program: Program, entry: EntryPoint, variables: Variables) -> S
         and all(name in variables.specs for name in names)
         and _size(nodes, variables, names) <= MAX_BYTES
     )
-    return Shortcut(program, entry, variables) if suitable else None
+    return SessionRunner(program, entry, variables) if suitable else None
 
 
 def _size(nodes: Iterable[NodeDef], variables: Variables, names: Sequence[str]) -> int:

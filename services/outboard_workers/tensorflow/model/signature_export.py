@@ -123,8 +123,12 @@ class Session:
 
 
 @contextmanager
-def opened(folder: Path, signature: str) -> Iterator[Session]:
+def opened(folder: Path, signature: str, optimize: bool = True) -> Iterator[Session]:
+    """Without ``optimize``, TensorFlow inlines functions, and folds and fuses nothing."""
     config = private_api.session_config()
+    if not optimize:
+        config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
+        config.graph_options.rewrite_options.optimizers.append("function")
     # Every pin names a device that exists, so this only moves ops that have no kernel there.
     config.allow_soft_placement = True
     config.isolate_session_state = True

@@ -22,7 +22,7 @@ from outboard_workers.tensorflow.base.arrays import EagerTensor, to_numpy, to_sh
 from outboard_workers.tensorflow.base.tensors import operand
 from outboard_workers.tensorflow.formats import archive
 from outboard_workers.tensorflow.formats.loader import Selection
-from outboard_workers.tensorflow.model import placement, signature_export
+from outboard_workers.tensorflow.model import placement
 from outboard_workers.tensorflow.model.model import Model, Options
 from outboard_workers.tensorflow.model.prepared_graph import EntryPoint
 from outboard_workers.tensorflow.streams.submit import Job, check_same_device, dispatch, stream_of
@@ -64,9 +64,9 @@ def run_model(request: pb.RunModelRequest, context: Context) -> pb.RunModelRespo
     model, stream = context.handles.get(request.model, Model), stream_of(request, context)
     check_same_device(stream, model.device, "the model")
     entry = model.entry_point(request.signature)
-    if not (stream or request.keep_outputs) and (shortcut := model.shortcut(entry)):
+    if not (stream or request.keep_outputs) and (runner := model.session_runner(entry)):
         arrays = _sample(entry, entry.specs, request.inputs, context).values()
-        outputs = zip((port.spec.name for port in entry.outputs), shortcut(arrays), strict=True)
+        outputs = zip((port.spec.name for port in entry.outputs), runner(arrays), strict=True)
         return pb.RunModelResponse(outputs=context.results(outputs))
 
     function, operands = model.function(entry), []
@@ -129,9 +129,8 @@ def report_placement(
     with (
         failing_as(ExecutionError, "the model cannot be traced"),
         model.copy(entry, model.device) as folder,
-        signature_export.opened(folder, entry.name) as session,
     ):
-        return placement.trace(session, inputs)
+        return placement.trace(folder, entry.name, inputs)
 
 
 @operation

@@ -158,7 +158,7 @@ func (x *Signature) GetOptionalInputs() []string {
 	return nil
 }
 
-// OpPlacement says where one op ran, after TensorFlow's graph optimizations.
+// OpPlacement says where one of the model's own ops ran.
 type OpPlacement struct {
 	state         protoimpl.MessageState
 	sizeCache     protoimpl.SizeCache

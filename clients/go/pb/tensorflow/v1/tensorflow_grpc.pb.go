@@ -32,7 +32,8 @@ type TensorFlowServiceClient interface {
 	// SaveModel returns a SavedModel with the variables as they are now.
 	SaveModel(ctx context.Context, in *SaveModelRequest, opts ...grpc.CallOption) (*SaveModelResponse, error)
 	// ReportPlacement traces one call of a signature. It runs a copy of the
-	// model, without XLA, so the model's own variables do not change.
+	// model, so the model's own variables do not change, and without XLA, folding
+	// or fusing, so the ops are those that were written.
 	ReportPlacement(ctx context.Context, in *ReportPlacementRequest, opts ...grpc.CallOption) (*ReportPlacementResponse, error)
 	// ConvertToTfLite converts one signature, with the variables as they are now,
 	// and holds the result's outputs to the model's.
@@ -129,7 +130,8 @@ type TensorFlowServiceServer interface {
 	// SaveModel returns a SavedModel with the variables as they are now.
 	SaveModel(context.Context, *SaveModelRequest) (*SaveModelResponse, error)
 	// ReportPlacement traces one call of a signature. It runs a copy of the
-	// model, without XLA, so the model's own variables do not change.
+	// model, so the model's own variables do not change, and without XLA, folding
+	// or fusing, so the ops are those that were written.
 	ReportPlacement(context.Context, *ReportPlacementRequest) (*ReportPlacementResponse, error)
 	// ConvertToTfLite converts one signature, with the variables as they are now,
 	// and holds the result's outputs to the model's.

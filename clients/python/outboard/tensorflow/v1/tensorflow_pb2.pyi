@@ -98,7 +98,7 @@ global___Signature = Signature
 
 @typing.final
 class OpPlacement(google.protobuf.message.Message):
-    """OpPlacement says where one op ran, after TensorFlow's graph optimizations."""
+    """OpPlacement says where one of the model's own ops ran."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
