@@ -106,6 +106,11 @@ def test_every_op_with_no_translation_is_named():
     assert not Path("out.tflite").exists()
 
 
+def test_trained_weights_under_the_wrong_flag_are_refused(ob):
+    ob.caffe.load("deploy.prototxt", "weights.caffemodel").to_onnx("net.onnx")
+    assert "--trained" in cli("convert", "net.onnx", "out.onnx", *CAFFE[1:], status=2).stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "cause"),
     [

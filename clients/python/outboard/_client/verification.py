@@ -24,6 +24,21 @@ class Verification:
     not_verified: str
 
 
+class StackedSamples:
+    """Many samples along a first axis, which the worker cuts into the shapes that a model takes.
+
+    Each argument is an array, or a dict of arrays by input name. With ``channels_first`` the
+    images are NCHW, though the model takes NHWC.
+    """
+
+    def __init__(self, *inputs: Any, channels_first: bool = False) -> None:
+        self._inputs, self._channels_first = inputs, channels_first
+
+    def _message(self, operands: Operands) -> pb.Sample:
+        tensors = [tensor for each in self._inputs for tensor in operands.inputs(each)]
+        return pb.Sample(inputs=tensors, stacked=True, channels_first=self._channels_first)
+
+
 def verification(report: pb.Verification) -> Verification:
     outputs = {output.name: output for output in report.outputs}
     return Verification(
@@ -34,9 +49,14 @@ def verification(report: pb.Verification) -> Verification:
 def verify_options(
     operands: Operands, samples: Iterable[Any], tolerance: float | None, verify: bool
 ) -> pb.VerifyOptions:
-    """Each sample is one call's inputs, as ``run`` takes them. A lone one needs no list."""
-    if isinstance(samples, Mapping) or hasattr(samples, "shape"):
+    """Each sample is one call's inputs, or ``StackedSamples``. A lone one needs no list."""
+    if isinstance(samples, Mapping | StackedSamples) or hasattr(samples, "shape"):
         samples = [samples]
     with checked_arguments():
-        given = [pb.Sample(inputs=operands.inputs(each)) for each in samples]
+        given = [
+            each._message(operands)
+            if isinstance(each, StackedSamples)
+            else pb.Sample(inputs=operands.inputs(each))
+            for each in samples
+        ]
         return pb.VerifyOptions(samples=given, tolerance=tolerance, skip=not verify)

@@ -59,8 +59,6 @@ def convert(source: Path, target: Path, no_verify: bool, as_json: bool, **given:
     """
     worker, source = identify(source)
     source_format = ONNX if holds_onnx(source) else _BY_WORKER[worker]
-    if source_format in (PYTORCH, ONNX) and not given["trained"]:
-        given["trained"], given["weights"] = given["weights"], None
     given["input_shapes"] = dict(given["input_shapes"])
     job = Job(source, source_format, target, _format_of(target), verify=not no_verify, **given)
     _check_route(job)
@@ -98,6 +96,8 @@ def _check_route(job: Job) -> None:
 
 def _check_flags(job: Job) -> None:
     source, target = job.source_format, job.target_format
+    if job.weights and source in (PYTORCH, ONNX):
+        raise click.UsageError("--weights names a .caffemodel; give trained weights with --trained")
     builds = target in (TENSORFLOW, TFLITE) and source != TENSORFLOW
     for flag, given, fits in (
         ("--weights", job.weights, source == CAFFE),

@@ -22,7 +22,16 @@ _NUMPY_MARKS = (b"\x93NUMPY", b"PK")
 
 
 def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Any]:
-    """Each argument is [NAME=]SOURCE. Those with no name take the model's inputs in order."""
+    """Arguments with no name take the model's inputs in order."""
+    inputs, unnamed = read_arguments(arguments)
+    free = [name for name in names if name not in inputs]
+    if len(unnamed) > len(free):
+        raise InvalidArgumentError(f"there are too many inputs; the model takes {list(names)}")
+    return inputs | dict(zip(free, unnamed, strict=False))
+
+
+def read_arguments(arguments: Sequence[str]) -> tuple[dict[str, Any], list[Any]]:
+    """The named values and the others. Each argument is [NAME=]SOURCE."""
     inputs: dict[str, Any] = {}
     unnamed = []
     for argument in arguments:
@@ -41,10 +50,7 @@ def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Any
             if key in inputs:
                 raise InvalidArgumentError(f"input {key!r} is given twice")
             inputs[key] = item
-    free = [name for name in names if name not in inputs]
-    if len(unnamed) > len(free):
-        raise InvalidArgumentError(f"there are too many inputs; the model takes {list(names)}")
-    return inputs | dict(zip(free, unnamed, strict=False))
+    return inputs, unnamed
 
 
 def read_data(source: str) -> Any:

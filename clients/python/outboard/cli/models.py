@@ -96,7 +96,7 @@ def run(
     with client_for(worker) as client:
         options = {"device": device, "weights": weights, "clear_devices": clear_devices}
         model = _load(client, worker, file, **{k: v for k, v in options.items() if v})
-        arrays = data.read_inputs(inputs, _input_names(model, signature))
+        arrays = data.read_inputs(inputs, input_names(model, signature))
         with display.working("Running"):
             if isinstance(model, pytorch.Model):
                 outputs = model.run(arrays)
@@ -127,7 +127,7 @@ def _load(client: Client, worker: str, file: Path, **options: object) -> Model:
     return model
 
 
-def _input_names(model: Model, key: str) -> list[str]:
+def input_names(model: Model, key: str) -> list[str]:
     if isinstance(model, Net):
         return list(model.inputs)
     if isinstance(model, tensorflow.Model):

@@ -5,12 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from outboard import Client, Spec, Verification, tensorflow
+from outboard import Client, Verification
 from outboard.cli import display, samples
 from outboard.cli.caffe import warn_of_problems
-from outboard.cli.samples import Shapes
 
 CAFFE, PYTORCH, ONNX, TENSORFLOW, TFLITE = "Caffe", "PyTorch", "ONNX", "SavedModel", "TFLite"
 #: The formats that each can be turned into.
@@ -89,9 +86,7 @@ class Route:
             net = net.with_weights(job.trained)
             for note in net.notes:
                 display.warn(note)
-        declared = {name: net.blob_shapes[name] for name in net.inputs}
-        shapes = {name: shape and (-1, *shape[1:]) for name, shape in declared.items()}
-        checks = self._checks(shapes)
+        checks = self._checks()
         if job.fold:
             with display.working("Folding"):
                 net = net.fold_batch_norm(**checks)
@@ -119,20 +114,21 @@ class Route:
             )
             if job.trained:
                 model.load_weights(job.trained)
-        checks = self._checks(_shapes(model.inputs))
         with display.working("Converting to ONNX"):
-            self.steps["PyTorch to ONNX"] = model.to_onnx(onnx, **checks)
+            self.steps["PyTorch to ONNX"] = model.to_onnx(onnx, **self._checks())
 
     def _through_tensorflow(self, path: Path) -> None:
-        job = self.job
+        job, load = self.job, self.client.tensorflow.load
+        checks = self._checks(channels_first=job.channels_last)
         if job.source_format == TENSORFLOW:
             with display.working(f"Loading {path.name}"):
-                model = self.client.tensorflow.load(path, outputs=job.outputs, clear_devices=True)
-            checks = self._checks(_shapes(samples.inputs_of(model, job.signature)))
+                model = load(path, outputs=job.outputs, clear_devices=True)
             options: dict[str, Any] = {"signature": job.signature, "input_shapes": job.input_shapes}
         else:
             with display.working("Building a SavedModel"):
-                model, checks = self._from_onnx(path)
+                model = load(
+                    path, channels_last=job.channels_last, **self._onnx_options(), **checks
+                )
             self._record("ONNX to SavedModel", model.verification)
             options = {}
         if job.target_format == TENSORFLOW:
@@ -143,31 +139,23 @@ class Route:
             result = model.to_tflite(job.target, quantize=job.quantize, **options, **checks)
         self.steps[f"SavedModel to {job.quantize or 'float'} TFLite"] = result.verification
 
-    def _from_onnx(self, path: Path) -> tuple[tensorflow.Model, dict[str, Any]]:
+    def _onnx_options(self) -> dict[str, Any]:
+        """The outputs and shapes to take of an ONNX file, unless the Caffe worker has."""
         job = self.job
-        options: dict[str, Any] = {
-            # The Caffe worker has already applied these two.
-            "outputs": () if job.source_format == CAFFE else job.outputs,
-            "input_shapes": {} if job.source_format == CAFFE else job.input_shapes,
+        shapes = {
+            name: [shape[axis] for axis in _NHWC]
+            if job.channels_last and len(shape) == 4
+            else shape
+            for name, shape in job.input_shapes.items()
         }
-        shapes: Shapes = {}
-        if job.samples:  # Cutting them up takes the inputs' shapes, which only a worker can read.
-            with self.client.tensorflow.load(path, verify=False, **options) as model:
-                shapes = _shapes(samples.inputs_of(model, ""))
-        checks = self._checks(shapes)
-        if job.channels_last:
-            checks["samples"] = [_channels_last(sample) for sample in checks["samples"]]
-            options["input_shapes"] = {
-                name: [shape[axis] for axis in _NHWC] if len(shape) == len(_NHWC) else shape
-                for name, shape in options["input_shapes"].items()
-            }
-        load = self.client.tensorflow.load
-        return load(path, channels_last=job.channels_last, **options, **checks), checks
+        return (
+            {} if job.source_format == CAFFE else {"outputs": job.outputs, "input_shapes": shapes}
+        )
 
-    def _checks(self, shapes: Shapes) -> dict[str, Any]:
+    def _checks(self, channels_first: bool = False) -> dict[str, Any]:
         job = self.job
         return {
-            "samples": samples.read(job.samples, {**shapes, **job.input_shapes}),
+            "samples": samples.read(job.samples, channels_first),
             # A tolerance for quantization would hide a fault in the steps before it.
             "tolerance": None if job.quantize else job.tolerance,
             "verify": job.verify,
@@ -176,15 +164,3 @@ class Route:
     def _record(self, step: str, report: Verification | None) -> None:
         assert report
         self.steps[step] = report
-
-
-def _shapes(specs: Sequence[Spec]) -> Shapes:
-    return {spec.name: spec.shape for spec in specs}
-
-
-def _channels_last(sample: Mapping[str, Any]) -> dict[str, Any]:
-    def moved(value: Any) -> Any:
-        array = np.transpose(value, _NHWC)
-        return array.tolist() if isinstance(value, list) else array  # Lists take any type.
-
-    return {name: moved(v) if np.ndim(v) == len(_NHWC) else v for name, v in sample.items()}

@@ -10,6 +10,7 @@ from outboard import Verification
 from outboard.cli import data, display
 from outboard.cli import samples as examples
 from outboard.cli.connecting import client_for
+from outboard.cli.models import input_names
 from outboard.cli.paths import NEW_FILE
 from outboard.cli.sniffing import identify
 from outboard.errors import InvalidModelError
@@ -61,8 +62,8 @@ def placement(
         loaded = client.tensorflow.load(
             _loadable(model), device=device, clear_devices=clear_devices
         )
-        names = [spec.name for spec in examples.inputs_of(loaded, signature)]
-        report = loaded.placement(data.read_inputs(inputs, names), signature=signature)
+        arrays = data.read_inputs(inputs, input_names(loaded, signature))
+        report = loaded.placement(arrays, signature=signature)
     if as_json:
         display.print_json(report)
     else:
@@ -98,18 +99,12 @@ def to_tflite(
     """Convert a model to TFLite, and show how far its outputs are from the original's."""
     with client_for("tensorflow") as client, display.working(f"Converting {model.name}"):
         loaded = client.tensorflow.load(_loadable(model), clear_devices=True)
-        fixed = dict(shapes)
-        specs = {
-            spec.name: fixed.get(spec.name, spec.shape)
-            for spec in examples.inputs_of(loaded, signature)
-        }
-        calls = examples.read(samples, specs)
         result = loaded.to_tflite(
             output,
             quantize=quantize,
-            samples=calls,
+            samples=examples.read(samples),
             signature=signature,
-            input_shapes=fixed,
+            input_shapes=dict(shapes),
             tolerance=tolerance,
         )
     if as_json:

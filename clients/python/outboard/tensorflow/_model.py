@@ -21,7 +21,6 @@ from outboard.errors import InvalidArgumentError
 from outboard.tensorflow._tensors import DeviceTensor
 from outboard.tensorflow.v1 import tensorflow_pb2 as pb
 from outboard.v1.tensor_pb2 import TensorSpec
-from outboard.v1.verification_pb2 import OutputDifference
 from outboard.wire.tensors import Array
 
 QUANTIZATIONS = {
@@ -61,16 +60,6 @@ class Conversion:
     #: The length of the .tflite file.
     size: int
     verification: Verification
-
-    @property
-    def errors(self) -> Mapping[str, OutputDifference]:
-        """Short for ``verification.outputs``."""
-        return self.verification.outputs
-
-    @property
-    def not_measured(self) -> str:
-        """Short for ``verification.not_verified``."""
-        return self.verification.not_verified
 
 
 class Model(Runnable[M]):

@@ -50,11 +50,23 @@ global___VerifyOptions = VerifyOptions
 
 @typing.final
 class Sample(google.protobuf.message.Message):
-    """Sample is the inputs of one call to a model."""
+    """Sample is the inputs of one call to a model, or of many."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     INPUTS_FIELD_NUMBER: builtins.int
+    STACKED_FIELD_NUMBER: builtins.int
+    CHANNELS_FIRST_FIELD_NUMBER: builtins.int
+    stacked: builtins.bool
+    """Each tensor holds many samples along its first axis, and the worker cuts it
+    into calls: of the input's batch size, or of one if that is dynamic. A
+    tensor with an axis more than its input holds a call in each row. Tensors
+    with no name go to the inputs that no other names, in order.
+    """
+    channels_first: builtins.bool
+    """With `stacked`, for a channels-last model: the images are NCHW, and the
+    worker makes each call's tensors of four axes NHWC.
+    """
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.Tensor]:
         """One tensor for each input, by name or by position."""
@@ -63,8 +75,10 @@ class Sample(google.protobuf.message.Message):
         self,
         *,
         inputs: collections.abc.Iterable[outboard.v1.tensor_pb2.Tensor] | None = ...,
+        stacked: builtins.bool = ...,
+        channels_first: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["inputs", b"inputs"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["channels_first", b"channels_first", "inputs", b"inputs", "stacked", b"stacked"]) -> None: ...
 
 global___Sample = Sample
 

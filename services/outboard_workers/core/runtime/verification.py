@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -18,6 +19,7 @@ from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.core.runtime.sample_inputs import candidate_inputs
+from outboard_workers.core.runtime.stacked_samples import calls_in
 
 Values: TypeAlias = Mapping[str, Array]
 Run: TypeAlias = Callable[[Values], Values]
@@ -43,16 +45,15 @@ class Verifier:
         self.tolerance = options.tolerance if options.HasField("tolerance") else tolerance
         if not self.tolerance >= 0:
             raise InvalidArgumentError(f"the tolerance must be 0 or more, not {self.tolerance}")
-        self._inputs, self._context, self._skip = inputs, context, options.skip
+        self._inputs, self._skip = inputs, options.skip
         self._check_cancelled = context.check_cancelled if context else lambda: None
         #: The caller's.
-        self.samples = [(bind or self._bind)(sample.inputs) for sample in options.samples]
-
-    def _bind(self, given: Sequence[Tensor]) -> Values:
-        if not self._context:
-            raise InvalidArgumentError("samples can be given only on a lease")
-        arrays = self._context.bind_inputs(self._inputs, given)
-        return {spec.name: array for spec, array in zip(self._inputs, arrays, strict=True)}
+        self.samples: list[Values] = []
+        for sample in options.samples:
+            if not context:
+                raise InvalidArgumentError("samples can be given only on a lease")
+            calls = calls_in(sample, inputs, context)
+            self.samples += map(bind or partial(_bind, inputs, context), calls)
 
     def check(self, source: Run, converted: Run, layers: Layers) -> Verification:
         """Compares the outputs that ``source`` gives. ``layers`` runs only if they diverge."""
@@ -155,6 +156,11 @@ def compare(name: str, wanted: Sequence[Array], got: Sequence[Array]) -> OutputD
             mean_absolute=gaps.sum() / max(gaps.size, 1),
             relative=_share(float(np.linalg.norm(gaps)), float(np.linalg.norm(magnitudes))),
         )
+
+
+def _bind(specs: Sequence[TensorSpec], context: Context, given: Sequence[Tensor]) -> Values:
+    arrays = context.bind_inputs(specs, given)
+    return {spec.name: array for spec, array in zip(specs, arrays, strict=True)}
 
 
 def _share(part: float, whole: float) -> float:
