@@ -3,7 +3,7 @@ import os
 import pytest
 
 import outboard
-from tests.support import Served
+from tests.support import Raw, Served
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Some tests import onnxruntime themselves.
 
@@ -51,3 +51,14 @@ def cli_workers(workers, monkeypatch):
     """Points the command line at the shared workers, which spares starting new ones."""
     for name, address in workers.addresses.items():
         monkeypatch.setenv(f"OUTBOARD_{name.upper()}", address)
+
+
+@pytest.fixture
+def raw(workers):
+    with Raw(workers.addresses["tflite"]).open() as client:
+        yield client
+
+
+@pytest.fixture(params=["pytorch", "tensorflow", "tflite", "caffe"])
+def any_worker(request, ob):
+    return getattr(ob, request.param)
