@@ -68,7 +68,7 @@ class Settings:
         type=click.Path(exists=True, file_okay=False, path_type=Path),
     )
     models_poll: float = _setting(
-        5.0, "How often to look for changes in that folder. 0: never.", **_SECONDS_OR_ZERO
+        5.0, "How often to poll the models folder. 0: never.", **_SECONDS_OR_ZERO
     )
     shared_memory: bool = _setting(
         False, "Let clients on this host pass tensors in shared memory.", is_flag=True

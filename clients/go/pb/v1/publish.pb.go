@@ -151,7 +151,7 @@ type InputSettings struct {
 
 	// Such as "float32", for a file that does not say, as TorchScript does not.
 	Dtype string `protobuf:"bytes,1,opt,name=dtype,proto3" json:"dtype,omitempty"`
-	// The shape that requests must have, where -1 is free. Empty: the file's.
+	// The shape that requests must have, where -1 is dynamic. Empty: the file's.
 	Shape []int64 `protobuf:"varint,2,rep,packed,name=shape,proto3" json:"shape,omitempty"`
 	// The shape of the zeros that warm the model. Empty: small sizes are tried.
 	WarmUpShape []int64 `protobuf:"varint,3,rep,packed,name=warm_up_shape,json=warmUpShape,proto3" json:"warm_up_shape,omitempty"`

@@ -28,7 +28,7 @@ type VerifyOptions struct {
 	sizeCache     protoimpl.SizeCache
 	unknownFields protoimpl.UnknownFields
 
-	// Empty: the worker makes one up.
+	// Empty: the worker generates a random one.
 	Samples []*Sample `protobuf:"bytes,1,rep,name=samples,proto3" json:"samples,omitempty"`
 	// The largest Verification.difference to accept. Absent: 1e-4, unless the
 	// method says otherwise.
@@ -169,14 +169,14 @@ type Verification struct {
 
 	// The largest of the outputs' differences.
 	Difference float64 `protobuf:"fixed64,1,opt,name=difference,proto3" json:"difference,omitempty"`
-	// What it was held to.
+	// The largest difference that was allowed.
 	Tolerance float64 `protobuf:"fixed64,2,opt,name=tolerance,proto3" json:"tolerance,omitempty"`
 	// One for each output, over all samples.
 	Outputs []*OutputDifference `protobuf:"bytes,3,rep,name=outputs,proto3" json:"outputs,omitempty"`
-	// How many of the caller's samples ran. 0: one was made up.
+	// How many of the caller's samples ran. 0: a random one ran.
 	Samples uint32 `protobuf:"varint,4,opt,name=samples,proto3" json:"samples,omitempty"`
 	// Why nothing was compared: it was skipped, or the source did not run on
-	// made-up values. Empty if the other fields hold.
+	// random inputs. Empty if the other fields hold.
 	NotVerified string `protobuf:"bytes,5,opt,name=not_verified,json=notVerified,proto3" json:"not_verified,omitempty"`
 }
 

@@ -17,14 +17,14 @@ _INTERRUPTED = 130
 def outboard() -> None:
     """PyTorch, TensorFlow, TFLite and Caffe, outside your process.
 
-    A command uses the workers of 'outboard up', or those named by OUTBOARD_PYTORCH=HOST:PORT and
-    its like. With none running, it starts its own.
+    A command uses the workers of 'outboard up', or those named by variables such as
+    OUTBOARD_PYTORCH=HOST:PORT. With none running, it starts its own.
     """
 
 
 @outboard.command()
 def demo() -> None:
-    """Give each of the four workers a real job."""
+    """Start the four workers, and show each one at work on an example."""
     from outboard_examples import tour
 
     tour.main()

@@ -55,7 +55,7 @@ def placement(
 ) -> None:
     """Show each op's device and time in one call, and the copies between devices.
 
-    Inputs are as for 'outboard run'. With none, the worker makes some up.
+    Inputs are as for 'outboard run'. With none, the worker generates some.
     """
     with client_for("tensorflow") as client, display.working(f"Tracing {model.name}"):
         client.tensorflow.configure(cpus=cpus)
@@ -82,7 +82,7 @@ def placement(
     type=data.named_shape,
     multiple=True,
     metavar="NAME=1,28,28",
-    help="Fix an input's free sizes.",
+    help="Fix an input's dynamic axes.",
 )
 @examples.tolerance_option
 @display.json_option

@@ -103,7 +103,7 @@ class InputSettings(google.protobuf.message.Message):
     """Such as "float32", for a file that does not say, as TorchScript does not."""
     @property
     def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """The shape that requests must have, where -1 is free. Empty: the file's."""
+        """The shape that requests must have, where -1 is dynamic. Empty: the file's."""
 
     @property
     def warm_up_shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:

@@ -33,7 +33,7 @@ class VerifyOptions(google.protobuf.message.Message):
     """Run neither side."""
     @property
     def samples(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Sample]:
-        """Empty: the worker makes one up."""
+        """Empty: the worker generates a random one."""
 
     def __init__(
         self,
@@ -96,12 +96,12 @@ class Verification(google.protobuf.message.Message):
     difference: builtins.float
     """The largest of the outputs' differences."""
     tolerance: builtins.float
-    """What it was held to."""
+    """The largest difference that was allowed."""
     samples: builtins.int
-    """How many of the caller's samples ran. 0: one was made up."""
+    """How many of the caller's samples ran. 0: a random one ran."""
     not_verified: builtins.str
     """Why nothing was compared: it was skipped, or the source did not run on
-    made-up values. Empty if the other fields hold.
+    random inputs. Empty if the other fields hold.
     """
     @property
     def outputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___OutputDifference]:

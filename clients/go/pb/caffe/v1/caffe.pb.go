@@ -1350,11 +1350,11 @@ type ExportOnnxRequest struct {
 	Net *v1.Handle `protobuf:"bytes,1,opt,name=net,proto3" json:"net,omitempty"`
 	// Any blobs. Empty: the net's outputs.
 	Outputs []string `protobuf:"bytes,2,rep,name=outputs,proto3" json:"outputs,omitempty"`
-	// Keep the net's batch size, even if it could be left free.
+	// Keep the net's batch size, even if that axis could be dynamic.
 	FixedBatch bool `protobuf:"varint,3,opt,name=fixed_batch,json=fixedBatch,proto3" json:"fixed_batch,omitempty"`
 	// The same, for height and width.
 	FixedSize bool `protobuf:"varint,4,opt,name=fixed_size,json=fixedSize,proto3" json:"fixed_size,omitempty"`
-	// The file is read back, and held to the net. Where DetectionOutput or ArgMax
+	// The file is checked against the net. Where DetectionOutput or ArgMax
 	// makes an output, its bottoms are compared.
 	Verify *v1.VerifyOptions `protobuf:"bytes,5,opt,name=verify,proto3" json:"verify,omitempty"`
 }

@@ -643,7 +643,7 @@ type TensorMetadata struct {
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	// Such as "FP32" or "BYTES". Empty if any will do.
 	Datatype string `protobuf:"bytes,2,opt,name=datatype,proto3" json:"datatype,omitempty"`
-	// A size of -1 is free. An unknown number of axes is given as [-1].
+	// -1 is a dynamic axis. An unknown number of axes is given as [-1].
 	Shape []int64 `protobuf:"varint,3,rep,packed,name=shape,proto3" json:"shape,omitempty"`
 }
 
@@ -1566,7 +1566,7 @@ type ModelInput struct {
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	// Its elements' type.
 	DataType DataType `protobuf:"varint,2,opt,name=data_type,json=dataType,proto3,enum=outboard.inference.v1.DataType" json:"data_type,omitempty"`
-	// A size of -1 is free.
+	// -1 is a dynamic axis.
 	Dims []int64 `protobuf:"varint,4,rep,packed,name=dims,proto3" json:"dims,omitempty"`
 }
 
@@ -1633,7 +1633,7 @@ type ModelOutput struct {
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	// Its elements' type.
 	DataType DataType `protobuf:"varint,2,opt,name=data_type,json=dataType,proto3,enum=outboard.inference.v1.DataType" json:"data_type,omitempty"`
-	// A size of -1 is free.
+	// -1 is a dynamic axis.
 	Dims []int64 `protobuf:"varint,3,rep,packed,name=dims,proto3" json:"dims,omitempty"`
 }
 

@@ -1165,7 +1165,7 @@ type ExportToOnnxResponse struct {
 	sizeCache     protoimpl.SizeCache
 	unknownFields protoimpl.UnknownFields
 
-	// With its weights. The batch size is free if the model's is.
+	// With its weights. The batch axis is dynamic if the model's is.
 	File *v1.File `protobuf:"bytes,1,opt,name=file,proto3" json:"file,omitempty"`
 	// How far the file, in onnxruntime, is from the model.
 	Verification *v1.Verification `protobuf:"bytes,2,opt,name=verification,proto3" json:"verification,omitempty"`

@@ -344,13 +344,13 @@ type LoadModelRequest struct {
 	// Ignore the devices that the graph pins its ops to. Without this, a pin to a
 	// device that does not exist fails with DEVICE_NOT_FOUND.
 	ClearDevices bool `protobuf:"varint,7,opt,name=clear_devices,json=clearDevices,proto3" json:"clear_devices,omitempty"`
-	// For ONNX: fixes the free sizes of the inputs that these name. Only `name`
+	// For ONNX: fixes the dynamic axes of the named inputs. Only `name`
 	// and `shape` are read.
 	InputShapes []*v1.TensorSpec `protobuf:"bytes,8,rep,name=input_shapes,json=inputShapes,proto3" json:"input_shapes,omitempty"`
 	// For ONNX: inputs and outputs of four axes are NHWC, and not NCHW. So are
 	// `input_shapes` and the samples.
 	ChannelsLast bool `protobuf:"varint,9,opt,name=channels_last,json=channelsLast,proto3" json:"channels_last,omitempty"`
-	// For ONNX: how the SavedModel is held to onnxruntime.
+	// For ONNX: how the SavedModel is checked against onnxruntime.
 	Verify *v1.VerifyOptions `protobuf:"bytes,10,opt,name=verify,proto3" json:"verify,omitempty"`
 }
 
@@ -994,7 +994,7 @@ type ReportPlacementRequest struct {
 
 	// A model from LoadModel.
 	Model *v1.Handle `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
-	// As in RunModelRequest. Empty: made-up values, with 1 for each free size.
+	// As in RunModelRequest. Empty: generated inputs.
 	Inputs []*v1.Tensor `protobuf:"bytes,2,rep,name=inputs,proto3" json:"inputs,omitempty"`
 	// Empty: the model's default_signature.
 	Signature string `protobuf:"bytes,3,opt,name=signature,proto3" json:"signature,omitempty"`
@@ -1124,7 +1124,7 @@ type ConvertToTfLiteRequest struct {
 	// INT8 needs samples, and calibrates on them too. With a quantization the
 	// default tolerance is infinite, so the difference is only reported.
 	Verify *v1.VerifyOptions `protobuf:"bytes,4,opt,name=verify,proto3" json:"verify,omitempty"`
-	// Fixes the free sizes of the inputs that these name. Only `name` and `shape`
+	// Fixes the dynamic axes of the named inputs. Only `name` and `shape`
 	// are read. A recurrent layer converts only with a fixed batch size.
 	InputShapes []*v1.TensorSpec `protobuf:"bytes,5,rep,name=input_shapes,json=inputShapes,proto3" json:"input_shapes,omitempty"`
 }

@@ -20,7 +20,7 @@ type TensorFlowServiceClient interface {
 	// LoadModel loads a model onto a device. Before any of it runs, one that
 	// could touch files outside its own folder, use the network or call Python
 	// fails with INVALID_MODEL, with the op under "op" in the error's metadata.
-	// ONNX is built into a SavedModel, which is held to onnxruntime. Ops that have
+	// ONNX is built into a SavedModel, checked against onnxruntime. Ops that have
 	// no translation fail with UNSUPPORTED, and are all under "ops".
 	LoadModel(ctx context.Context, in *LoadModelRequest, opts ...grpc.CallOption) (*LoadModelResponse, error)
 	// RunModel calls one signature. One that updates variables trains the model.
@@ -118,7 +118,7 @@ type TensorFlowServiceServer interface {
 	// LoadModel loads a model onto a device. Before any of it runs, one that
 	// could touch files outside its own folder, use the network or call Python
 	// fails with INVALID_MODEL, with the op under "op" in the error's metadata.
-	// ONNX is built into a SavedModel, which is held to onnxruntime. Ops that have
+	// ONNX is built into a SavedModel, checked against onnxruntime. Ops that have
 	// no translation fail with UNSUPPORTED, and are all under "ops".
 	LoadModel(context.Context, *LoadModelRequest) (*LoadModelResponse, error)
 	// RunModel calls one signature. One that updates variables trains the model.

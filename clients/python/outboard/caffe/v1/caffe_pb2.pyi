@@ -642,7 +642,7 @@ class ExportOnnxRequest(google.protobuf.message.Message):
     FIXED_SIZE_FIELD_NUMBER: builtins.int
     VERIFY_FIELD_NUMBER: builtins.int
     fixed_batch: builtins.bool
-    """Keep the net's batch size, even if it could be left free."""
+    """Keep the net's batch size, even if that axis could be dynamic."""
     fixed_size: builtins.bool
     """The same, for height and width."""
     @property
@@ -655,7 +655,7 @@ class ExportOnnxRequest(google.protobuf.message.Message):
 
     @property
     def verify(self) -> outboard.v1.verification_pb2.VerifyOptions:
-        """The file is read back, and held to the net. Where DetectionOutput or ArgMax
+        """The file is checked against the net. Where DetectionOutput or ArgMax
         makes an output, its bottoms are compared.
         """
 

@@ -262,7 +262,7 @@ class TensorMetadata(google.protobuf.message.Message):
     """Such as "FP32" or "BYTES". Empty if any will do."""
     @property
     def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """A size of -1 is free. An unknown number of axes is given as [-1]."""
+        """-1 is a dynamic axis. An unknown number of axes is given as [-1]."""
 
     def __init__(
         self,
@@ -738,7 +738,7 @@ class ModelInput(google.protobuf.message.Message):
     """Its elements' type."""
     @property
     def dims(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """A size of -1 is free."""
+        """-1 is a dynamic axis."""
 
     def __init__(
         self,
@@ -766,7 +766,7 @@ class ModelOutput(google.protobuf.message.Message):
     """Its elements' type."""
     @property
     def dims(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """A size of -1 is free."""
+        """-1 is a dynamic axis."""
 
     def __init__(
         self,

@@ -544,7 +544,7 @@ class ExportToOnnxResponse(google.protobuf.message.Message):
     VERIFICATION_FIELD_NUMBER: builtins.int
     @property
     def file(self) -> outboard.v1.transfer_pb2.File:
-        """With its weights. The batch size is free if the model's is."""
+        """With its weights. The batch axis is dynamic if the model's is."""
 
     @property
     def verification(self) -> outboard.v1.verification_pb2.Verification:

@@ -216,13 +216,13 @@ class LoadModelRequest(google.protobuf.message.Message):
 
     @property
     def input_shapes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.TensorSpec]:
-        """For ONNX: fixes the free sizes of the inputs that these name. Only `name`
+        """For ONNX: fixes the dynamic axes of the named inputs. Only `name`
         and `shape` are read.
         """
 
     @property
     def verify(self) -> outboard.v1.verification_pb2.VerifyOptions:
-        """For ONNX: how the SavedModel is held to onnxruntime."""
+        """For ONNX: how the SavedModel is checked against onnxruntime."""
 
     def __init__(
         self,
@@ -482,7 +482,7 @@ class ReportPlacementRequest(google.protobuf.message.Message):
 
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.Tensor]:
-        """As in RunModelRequest. Empty: made-up values, with 1 for each free size."""
+        """As in RunModelRequest. Empty: generated inputs."""
 
     def __init__(
         self,
@@ -545,7 +545,7 @@ class ConvertToTfLiteRequest(google.protobuf.message.Message):
 
     @property
     def input_shapes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.TensorSpec]:
-        """Fixes the free sizes of the inputs that these name. Only `name` and `shape`
+        """Fixes the dynamic axes of the named inputs. Only `name` and `shape`
         are read. A recurrent layer converts only with a fixed batch size.
         """
 
