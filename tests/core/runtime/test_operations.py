@@ -3,8 +3,8 @@
 import pytest
 
 from outboard.v1 import batch_pb2
-from outboard_workers.core.runtime.operations import operation, stream_operation
-from outboard_workers.core.runtime.rpc import batch
+from outboard_workers.core.runtime.operations import operation, serialized_operation
+from outboard_workers.core.runtime.rpc import batch  # noqa: F401 - it registers
 from outboard_workers.core.spec import INTERNAL_CALLS
 from tests.core.test_contract import grpcurl
 from tests.support import ROOT, refused
@@ -13,8 +13,8 @@ from tests.support import ROOT, refused
 def test_a_request_is_served_by_one_operation():
     def again(request: batch_pb2.RunBatchRequest, context): ...
 
-    for register in (operation, stream_operation(batch_pb2.RunBatchRequest)):
-        with pytest.raises(LookupError, match=f"RunBatchRequest .* in {batch.__name__}"):
+    for register in (operation, serialized_operation(batch_pb2.RunBatchRequest)):
+        with pytest.raises(LookupError, match="two operations serve"):
             register(again)
 
 

@@ -7,7 +7,6 @@ import os
 import typing
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from google.protobuf.message import DecodeError, Message
@@ -20,36 +19,31 @@ from outboard_workers.core.spec import FRONT_REQUESTS, INTERNAL_CALLS, WorkerSpe
 
 log = logging.getLogger(__name__)
 
-#: Takes and yields serialized messages, so that bulk bytes need not pass through protobuf.
-Stream: TypeAlias = Callable[[Iterator[Bytes], Context], Iterator[bytes]]
+#: From a serialized request to a serialized response, or for a stream, iterators of them.
+Serialized: TypeAlias = Callable[[Any, Context], Any]
 UnaryT = TypeVar("UnaryT", bound=Callable[[Any, Context], Message])
-FunctionT = TypeVar("FunctionT", bound=Callable[[Any, Context], Any])
 
 _CORE_MODULES = ("batch", "devices", "memory", "shared_memory", "tensors", "transfer")
 _DISK_FULL = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
-_functions: dict[type[Message], Callable[[Any, Context], Any]] = {}
+_functions: dict[type[Message], Serialized] = {}
 
 
 def operation(function: UnaryT) -> UnaryT:
     """Serve the method whose request type annotates the function's ``request`` parameter."""
-    return _register(typing.get_type_hints(function)["request"], function)
+    kind = typing.get_type_hints(function)["request"]
 
+    @serialized_operation(kind)
+    def serialized(request: Bytes, context: Context) -> bytes:
+        return function(parse(kind, request), context).SerializeToString()
 
-def stream_operation(request: type[Message]) -> Callable[[Stream], Stream]:
-    return partial(_register, request)
-
-
-def _register(request: type[Message], function: FunctionT) -> FunctionT:
-    if (first := _functions.setdefault(request, function)) is not function:
-        raise LookupError(f"{request.__name__} is already served, in {first.__module__}")
     return function
 
 
-def progress_operation(function: Callable[[Any, Context], Iterator[Message]]) -> Stream:
+def progress_operation(function: Callable[[Any, Context], Iterator[Message]]) -> Serialized:
     """Like ``operation``, for a generator of responses."""
     kind = typing.get_type_hints(function)["request"]
 
-    @stream_operation(kind)
+    @serialized_operation(kind)
     def serialized(requests: Iterator[Bytes], context: Context) -> Iterator[bytes]:
         for response in function(parse(kind, next(requests)), context):
             yield response.SerializeToString()
@@ -57,12 +51,19 @@ def progress_operation(function: Callable[[Any, Context], Iterator[Message]]) ->
     return serialized
 
 
+def serialized_operation(request: type[Message]) -> Callable[[Serialized], Serialized]:
+    """For an operation that cannot afford protobuf's copies of every message."""
+
+    def register(function: Serialized) -> Serialized:
+        if _functions.setdefault(request, function) is not function:
+            raise LookupError(f"two operations serve {request.DESCRIPTOR.full_name}")
+        return function
+
+    return register
+
+
 def invoke(method: Method, request: Any, context: Context) -> Any:
-    """Serialized request to serialized response, or for a stream, iterators of them."""
-    function = _functions[method.request]
-    if not method.one_to_one:
-        return function(request, context)
-    return function(parse(method.request, request), context).SerializeToString()
+    return _functions[method.request](request, context)
 
 
 def parse(kind: type[Message], payload: Bytes) -> Any:

@@ -31,7 +31,7 @@ class _Routine(NamedTuple):
     inputs: list[Array]
     outputs: list[tuple[int, Array]]
     result_count: int
-    answer: Batch
+    answer: bytes
 
     def deliver(self, results: Sequence[Array]) -> bool:
         """False if the results are not of the types and shapes that they were last time."""
@@ -54,22 +54,22 @@ class Executor:
         self._free = 0
         self._routines: dict[bytes, _Routine] = {}
 
-    def run(self, batch: Batch) -> Batch:
-        parts = batch.parts
-        key = batch.SerializeToString() if len(parts) == 1 else b""
-        if known := self._routines.get(key):
+    def run(self, batch: bytes) -> bytes:
+        """From a serialized Batch to that of its answers."""
+        if known := self._routines.get(batch):
             try:
                 results = self._infer(known.inputs)
             except Exception as error:
-                return Batch(parts=[_failure(error)])
+                return Batch(parts=[_failure(error)]).SerializeToString()
             if known.deliver(results):
                 return known.answer
+        parts = Batch.FromString(batch).parts
         inputs = (each for part in parts for each in part.inputs if not each.key)
         self._free = max((after(each.offset, each.size) for each in inputs), default=0)
         answers = [self._answer(parts[0], results)] if known else self._run_or_halve(parts)
-        if key:
-            self._learn(key, parts[0], answers[0])
-        return Batch(parts=answers)
+        if len(parts) == 1:
+            self._learn(batch, parts[0], answers[0])
+        return Batch(parts=answers).SerializeToString()
 
     def _learn(self, key: bytes, request: Part, answer: Part) -> None:
         placed = (*request.inputs, *answer.outputs)
@@ -81,7 +81,7 @@ class Executor:
             inputs=list(map(self._read, request.inputs)),
             outputs=[(self._names.index(each.name), self._read(each)) for each in answer.outputs],
             result_count=len(self._names),
-            answer=Batch(parts=[answer]),
+            answer=Batch(parts=[answer]).SerializeToString(),
         )
 
     def _run_or_halve(self, batch: Sequence[Part]) -> list[Part]:

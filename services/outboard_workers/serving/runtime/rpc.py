@@ -11,7 +11,7 @@ from outboard_workers.core.common import allocator
 from outboard_workers.core.common import internal_pb2 as pb
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.handles import LeaseObject
-from outboard_workers.core.runtime.operations import failing_as, operation
+from outboard_workers.core.runtime.operations import failing_as, operation, serialized_operation
 from outboard_workers.serving import shared_memory
 from outboard_workers.serving.runtime.executor import Executor
 from outboard_workers.serving.runtime.warm_up import warm
@@ -40,9 +40,9 @@ def open_model(request: pb.OpenModelRequest, context: Context) -> pb.OpenModelRe
     return pb.OpenModelResponse(inputs=signature.inputs, outputs=signature.outputs)
 
 
-@operation
-def infer(request: pb.Batch, _: Context) -> pb.Batch:
-    return _executor.run(request)
+@serialized_operation(pb.Batch)
+def infer(batch: memoryview, _: Context) -> bytes:
+    return _executor.run(bytes(batch))
 
 
 @operation

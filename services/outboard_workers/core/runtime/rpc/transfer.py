@@ -12,10 +12,10 @@ from outboard.wire.tensors import Bytes
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.core.runtime.objects import ResidentTensor, StoredFile
-from outboard_workers.core.runtime.operations import parse, stream_operation
+from outboard_workers.core.runtime.operations import parse, serialized_operation
 
 
-@stream_operation(pb.UploadRequest)
+@serialized_operation(pb.UploadRequest)
 def upload(requests: Iterator[Bytes], context: Context) -> Iterator[bytes]:
     header, arriving = chunks.receive(requests)
     held: LeaseObject
@@ -32,7 +32,7 @@ def upload(requests: Iterator[Bytes], context: Context) -> Iterator[bytes]:
     yield pb.UploadResponse(handle=context.handles.add(held)).SerializeToString()
 
 
-@stream_operation(pb.DownloadRequest)
+@serialized_operation(pb.DownloadRequest)
 def download(requests: Iterator[Bytes], context: Context) -> Iterator[bytes]:
     request: pb.DownloadRequest = parse(pb.DownloadRequest, next(requests))
     held = context.handles.get(request.handle, LeaseObject)
