@@ -20,7 +20,11 @@ def load(
     make_room = context.handles.make_room if context else lambda _: None
     if not holds_onnx(path):
         graphs = formats.load(path, device, bool(options.autocast), make_room)
-        if request.onnx.ByteSize() or request.verify.ByteSize():
+        if (
+            request.onnx.ByteSize()
+            or request.verify.samples
+            or request.verify.HasField("tolerance")
+        ):
             raise InvalidArgumentError(
                 "outputs, logits, classes and verification are for ONNX files, and this is not one"
             )

@@ -63,6 +63,6 @@ def save_model(held: LeaseObject, folder: Path) -> None:
         raise InvalidArgumentError(f"only a model can be published, and this is {held.noun}")
     if not held.eval_graph:
         raise InvalidModelError(_TRAIN_ONLY)
-    held.eval_graph.save(folder)
-    if any(folder.glob("*.onnx")):  # The lease verified it, with its caller's samples or tolerance.
+    held.save(folder / f"model.{held.eval_graph.format}")
+    if held.eval_graph.format == "onnx":  # The lease verified it, as its caller asked.
         (folder / _VERIFY_OPTIONS).write_text('{"skip": true}')

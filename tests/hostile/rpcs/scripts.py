@@ -147,6 +147,7 @@ def _pytorch(scene, files):
     for each in (model, loaded):
         scene.add("RunModel", model=each, inputs=[x])
         scene.add("GetStateDict", model=each)
+    scene.add("SaveModel", model=loaded, format="bundle")
     scene.add("RunModel", model=model, inputs=[_resident(scene, x)], keep_outputs=True)
     scene.add("SetModelMode", model=model, mode="MODEL_MODE_TRAIN")
     scene.add("FreezeParameters", model=model, patterns=["0.*"], unfreeze=True)

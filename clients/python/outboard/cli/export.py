@@ -13,6 +13,7 @@ from outboard import pytorch
 from outboard.cli import data, display
 from outboard.cli.paths import NEW_FILE
 from outboard.errors import InvalidArgumentError, InvalidModelError, OutboardError
+from outboard.pytorch._formats import exported_format
 
 _SHAPE = re.compile(r"(?:(?P<dtype>[a-z]\w*):)?(?P<dims>[0-9]{1,9}(?:[,x][0-9]{1,9})*)")
 
@@ -39,9 +40,12 @@ def export(
 ) -> None:
     """Write a PyTorch module's train and eval graphs into one bundle.
 
+    If OUTPUT ends in .pt2, it gets only the eval graph, as a torch.export file.
+
     MODULE is a Python file or an importable name. NAME is a module in it, or a class or function
     that makes one when called with no arguments.
     """
+    modes = "train and eval mode" if exported_format(output) == "bundle" else "only eval mode"
     pytorch.require_torch()
     with display.working(f"Exporting {source}"):
         named = [_example(each) for each in examples]
@@ -57,7 +61,7 @@ def export(
         except Exception as error:  # The user's own code can raise anything.
             raise InvalidModelError(f"cannot make the module {source}: {error!r}") from error
         pytorch.export(module, example, output, dynamic_shapes=() if static else None)
-    display.say(f"Wrote {output}, with train and eval mode.")
+    display.say(f"Wrote {output}, with {modes}.")
 
 
 def _example(text: str) -> tuple[str, Any]:

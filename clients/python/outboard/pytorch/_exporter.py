@@ -1,8 +1,6 @@
 """Writes bundles. The one module of the client that imports a framework, and only when called."""
 
 import io
-import json
-import zipfile
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,11 +10,13 @@ import torch
 from outboard._client.files import FilePath, replacing
 from outboard.errors import InvalidArgumentError, InvalidModelError
 from outboard.pytorch import bundle
+from outboard.pytorch._formats import exported_format
 
 
 def export(module: Any, example: Any, path: FilePath, dynamic_shapes: Any) -> None:
     if not isinstance(module, torch.nn.Module):
         raise InvalidArgumentError(f"expected a torch.nn.Module, not a {type(module).__name__}")
+    both_modes = exported_format(path) == "bundle"
     by_name = isinstance(example, Mapping)
     values = list(
         example.values() if by_name else example if isinstance(example, tuple) else [example]
@@ -27,14 +27,19 @@ def export(module: Any, example: Any, path: FilePath, dynamic_shapes: Any) -> No
         values, shapes = _with_dynamic_batch(values)
     args, kwargs = ((), dict(zip(example, values, strict=True))) if by_name else (tuple(values), {})
 
+    def program(training: bool) -> memoryview:
+        traced = _trace(module.train(training), args, kwargs, shapes)
+        torch.export.save(traced, saved := io.BytesIO())  # It seeks, and aborts on a full disk.
+        return saved.getbuffer()
+
     modes = {part: part.training for part in module.modules()}
     hook = module.register_forward_hook(lambda _module, _inputs, result: _plain(result))
     try:
-        with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-            manifest = {"format": bundle.FORMAT, "version": bundle.VERSION}
-            archive.writestr(bundle.MANIFEST, json.dumps(manifest))
-            for training, name in bundle.GRAPHS.items():
-                _write(_trace(module.train(training), args, kwargs, shapes), archive, name)
+        with replacing(path) as file:
+            if both_modes:
+                bundle.write(file, program)
+            else:
+                file.write(program(False))
     finally:
         hook.remove()
         for part, training in modes.items():
@@ -63,12 +68,6 @@ def _trace(module: torch.nn.Module, args: Any, kwargs: Any, shapes: Any) -> Any:
         cause = " ".join(str(error).split())[:600] or repr(error)
         mode = "train" if module.training else "eval"
         raise InvalidModelError(f"torch.export fails in {mode} mode: {cause}") from error
-
-
-def _write(program: Any, archive: zipfile.ZipFile, name: str) -> None:
-    torch.export.save(program, saved := io.BytesIO())  # It seeks, and aborts on a full disk.
-    with archive.open(name, "w", force_zip64=True) as member:
-        member.write(saved.getbuffer())
 
 
 def _plain(result: Any) -> Any:

@@ -12,6 +12,7 @@ from outboard._client.transport import transfer
 from outboard._client.verification import Verification, verification, verify_options
 from outboard._client.worker import Runnable
 from outboard.pytorch import _messages as messages
+from outboard.pytorch._formats import output_format
 from outboard.pytorch.v1 import autograd_pb2, training_pb2
 from outboard.pytorch.v1 import pytorch_pb2 as pb
 from outboard.wire.tensors import Array
@@ -30,6 +31,10 @@ class Model(Runnable[M]):
         self.inputs = specs(info.inputs)
         self.outputs = specs(info.outputs)
         self.parameters = specs(info.parameters)
+        #: The names of the parameters that were frozen when it was loaded.
+        self.frozen = tuple(info.frozen)
+        #: The suffixes that ``save`` takes, starting with its own.
+        self.formats = tuple(info.formats)
         self.modes = tuple(_MODE_NAMES[mode] for mode in info.modes)
         self.device = info.device
         #: The outputs of an ONNX model that a Softmax makes.
@@ -126,9 +131,22 @@ class Model(Runnable[M]):
             )
         return reply
 
+    def save_format(self, path: FilePath) -> str:
+        """Which of ``formats`` ``save`` would write. It raises what that would, with no call."""
+        return output_format(path, self.formats, "this model")
+
+    @operation
+    def save(self, path: FilePath) -> Steps[None]:
+        """Write the model as it is now, in the format that the name's suffix says."""
+        reply: pb.SaveModelResponse = yield pb.SaveModelRequest(
+            model=self._handle, format=self.save_format(path)
+        )
+        transfer.save_file(self._driver.lease, reply.file, path)
+
     @operation
     def save_weights(self, path: FilePath) -> Steps[None]:
-        """Write the state dict as a safetensors file."""
+        """Write the state dict as a safetensors file. ``save`` writes the whole model."""
+        output_format(path, ["safetensors"], "weights alone")
         reply: pb.ExportWeightsResponse = yield pb.ExportWeightsRequest(model=self._handle)
         transfer.save_file(self._driver.lease, reply.file, path)
 
@@ -142,6 +160,7 @@ class Model(Runnable[M]):
         verify: bool = True,
     ) -> Steps[Verification]:
         """Write its eval mode, if onnxruntime agrees with it. TorchScript needs a sample."""
+        output_format(path, ["onnx"], "an ONNX model")
         with Operands(self._driver) as operands:
             reply: pb.ExportToOnnxResponse = yield pb.ExportToOnnxRequest(
                 model=self._handle, verify=verify_options(operands, samples, tolerance, verify)

@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from fnmatch import fnmatchcase
 from itertools import islice
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, TypeVar, cast
 
 import torch
 
 from outboard.errors import InvalidArgumentError, NotFiniteError, UnsupportedError
+from outboard.pytorch import bundle
 from outboard.pytorch.v1 import pytorch_pb2 as pb
 from outboard.v1.tensor_pb2 import DATA_TYPE_BFLOAT16, DATA_TYPE_FLOAT16, Tensor, TensorSpec
 from outboard.wire.tensors import element_count
@@ -19,7 +21,7 @@ from outboard_workers.pytorch.base import devices
 from outboard_workers.pytorch.base.arrays import spec_of, torch_dtype
 from outboard_workers.pytorch.base.tensors import operand
 from outboard_workers.pytorch.dispatch.mode_stack import STACK
-from outboard_workers.pytorch.model.modules import Graph, Scripted
+from outboard_workers.pytorch.model.modules import Graph, Layers, Scripted, Traceable
 
 T = TypeVar("T")
 
@@ -66,8 +68,29 @@ class Model(LeaseObject):
             parameters=[spec_of(name, value) for name, value in self.parameters.items()],
             modes=[mode for mode, training in _MODES.items() if training in self._graphs],
             device=str(self.device),
-            probabilities=self._main.probabilities,
+            probabilities=self.probabilities,
+            formats=self.formats(),
+            frozen=[name for name, value in self.parameters.items() if not value.requires_grad],
         )
+
+    def formats(self) -> list[str]:
+        """Those that it can be saved in, starting with the one that it came in."""
+        formats = [self._main.format]
+        if isinstance(self._main, Traceable) and len(self._graphs) == 2:
+            one_program = self._graphs[True] is self._main and not isinstance(self._main, Layers)
+            formats.insert(one_program, "bundle")
+        if self.eval_graph and "onnx" not in formats:
+            formats.append("onnx")
+        return [*formats, "safetensors"]
+
+    def save(self, path: Path, both_modes: bool = False) -> None:
+        """As a bundle, or else in the format of its graph, which is eval mode's if it has that."""
+        with path.open("wb") as file:
+            if both_modes:
+                graphs = cast(Mapping[bool, Traceable], self._graphs)
+                bundle.write(file, lambda training: graphs[training].serialize(training))
+            else:
+                file.write(self._main.serialize())
 
     def set_mode(self, mode: pb.ModelMode.ValueType) -> None:
         if mode and mode not in _MODES:

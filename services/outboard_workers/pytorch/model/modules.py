@@ -4,7 +4,6 @@ import io
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,6 +27,8 @@ _SYMBOL_STAND_INS = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 
 
 class Graph(ABC):
+    #: The suffix of the file that it is saved as, without the dot.
+    format: str
     module: torch.nn.Module
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
@@ -43,8 +44,11 @@ class Graph(ABC):
         """With ``located``, it keeps LOCATION up to date, which is slower."""
 
     @abstractmethod
-    def save(self, folder: Path) -> None:
-        """Write a file that loads as this graph, with its present weights."""
+    def serialize(self) -> bytes | memoryview:
+        """A file that loads as this graph, with its present weights.
+
+        In memory, because PyTorch's writers abort on a full disk.
+        """
 
     def statistics(self) -> list[str]:
         """The names of BatchNorm's means and variances."""
@@ -59,13 +63,15 @@ class Graph(ABC):
 
 
 class Traceable(Graph):
+    format = "pt2"
+
     @abstractmethod
-    def program(self) -> torch.export.ExportedProgram:
+    def program(self, training: bool = False) -> torch.export.ExportedProgram:
         """This graph, with its present weights."""
 
-    def save(self, folder: Path) -> None:
-        torch.export.save(self.program(), saved := io.BytesIO())  # It aborts on a full disk.
-        (folder / "model.pt2").write_bytes(saved.getbuffer())
+    def serialize(self, training: bool = False) -> memoryview:
+        torch.export.save(self.program(training), saved := io.BytesIO())
+        return saved.getbuffer()
 
 
 class Exported(Traceable):
@@ -120,7 +126,7 @@ class Exported(Traceable):
         results = (_Locating(self._module).run if located else self._module.forward)(*flat)
         return {name: _as_tensor(results[place]) for name, place in self._places.items()}
 
-    def program(self) -> torch.export.ExportedProgram:
+    def program(self, training: bool = False) -> torch.export.ExportedProgram:
         # Tying and sharing have replaced some of the module's tensors since it was made.
         state = named_state(self._module)
         for stored in (self._program.state_dict, self._program.constants):
@@ -141,6 +147,8 @@ class _Locating(torch.fx.Interpreter):
 
 
 class Scripted(Graph):
+    format = "pt"
+
     def __init__(self, module: Any) -> None:
         self.module = module
         self.inputs, self.outputs = [], []
@@ -178,10 +186,10 @@ class Scripted(Graph):
         outputs = name_outputs(self.module(**arguments))
         return {name: _as_tensor(value) for name, value in outputs.items()}
 
-    def save(self, folder: Path) -> None:
+    def serialize(self) -> memoryview:
         with warnings.catch_warnings(action="ignore"):  # That TorchScript is deprecated.
-            torch.jit.save(self.module, saved := io.BytesIO())  # It aborts on a full disk.
-        (folder / "model.pt").write_bytes(saved.getbuffer())
+            torch.jit.save(self.module, saved := io.BytesIO())
+        return saved.getbuffer()
 
 
 class Layers(Traceable):
@@ -203,12 +211,13 @@ class Layers(Traceable):
                 LOCATION.label_history(value)
         return {"output": value}
 
-    def program(self) -> torch.export.ExportedProgram:
+    def program(self, training: bool = False) -> torch.export.ExportedProgram:
         (spec,) = self.inputs
         device = next(iter(named_state(self.module).values()), torch.empty(0)).device
         example = torch.zeros((2, *spec.shape[1:]), dtype=torch_dtype(spec.dtype), device=device)
         dynamic_batch = ({0: torch.export.Dim.DYNAMIC},)
-        return torch.export.export(self.module.eval(), (example,), dynamic_shapes=dynamic_batch)
+        self.module.train(training)
+        return torch.export.export(self.module, (example,), dynamic_shapes=dynamic_batch)
 
 
 def module_of(node: torch.fx.Node) -> str:

@@ -39,7 +39,7 @@ def export(graph: Graph, device: torch.device, verifier: Verifier, path: Path) -
         raise LimitExceededError("the weights pass the 2 GiB that an ONNX file can hold")
     layers: Layers = lambda _: ()  # noqa: E731 - TorchScript does not show its inner values.
     if isinstance(graph, Imported):
-        path.write_bytes(graph.as_onnx().model().SerializeToString())
+        path.write_bytes(graph.serialize())
         layers = graph.layers
     elif isinstance(graph, Traceable):
         layers = _export_program(graph, device, path)

@@ -48,6 +48,8 @@ def load(
 
 
 class Imported(Graph):
+    format = "onnx"
+
     def __init__(self, graph: OnnxGraph, device: torch.device) -> None:
         with failing_as(InvalidModelError, "PyTorch cannot take this ONNX model"):
             trainable, self._statistics = parameters.classify(graph)
@@ -70,8 +72,8 @@ class Imported(Graph):
     def statistics(self) -> list[str]:
         return self._statistics
 
-    def save(self, folder: Path) -> None:
-        (folder / "model.onnx").write_bytes(self.as_onnx().model().SerializeToString())
+    def serialize(self) -> bytes:
+        return self.as_onnx().model().SerializeToString()
 
     def as_onnx(self) -> OnnxGraph:
         """With its present weights."""

@@ -5,6 +5,8 @@ import torch
 from outboard.errors import ExecutionError, InvalidArgumentError, UnsupportedError
 from outboard.pytorch.v1 import pytorch_pb2 as pb
 from outboard.v1.tensor_pb2 import Tensor
+from outboard.v1.verification_pb2 import VerifyOptions
+from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import failing_as, operation
@@ -95,16 +97,37 @@ def export_weights(request: pb.ExportWeightsRequest, context: Context) -> pb.Exp
 
 
 @operation
+def save_model(request: pb.SaveModelRequest, context: Context) -> pb.SaveModelResponse:
+    model = context.handles.get(request.model, Model)
+    formats = model.formats()
+    if (wanted := request.format or formats[0]) not in formats:
+        raise UnsupportedError(
+            f"this model cannot be saved as {wanted!r}; its formats are {listing(formats)}"
+        )
+    if wanted == "safetensors":
+        stored = weights.write(model.module.state_dict(), {})
+    elif wanted == "onnx" and formats[0] != "onnx":
+        return pb.SaveModelResponse(file=_to_onnx(model, VerifyOptions(), context).file)
+    else:
+        with failing_as(UnsupportedError, "PyTorch cannot save this model"):
+            model.save((stored := StoredFile()).path, both_modes=wanted == "bundle")
+    return pb.SaveModelResponse(file=context.file_result(stored))
+
+
+@operation
 def export_to_onnx(request: pb.ExportToOnnxRequest, context: Context) -> pb.ExportToOnnxResponse:
+    return _to_onnx(context.handles.get(request.model, Model), request.verify, context)
+
+
+def _to_onnx(model: Model, verify: VerifyOptions, context: Context) -> pb.ExportToOnnxResponse:
     from outboard_workers.pytorch.onnx import exporter
 
-    model = context.handles.get(request.model, Model)
     if not model.eval_graph:
         raise UnsupportedError(
             "the model has train mode built in, and an ONNX file is for inference; export the "
             "module in eval mode or with 'outboard export', and load these weights into that"
         )
-    verifier, stored = Verifier(request.verify, model.inputs, context), StoredFile()
+    verifier, stored = Verifier(verify, model.inputs, context), StoredFile()
     verification = exporter.export(model.eval_graph, model.device, verifier, stored.path)
     return pb.ExportToOnnxResponse(file=context.file_result(stored), verification=verification)
 

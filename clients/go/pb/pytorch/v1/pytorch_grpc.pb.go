@@ -39,6 +39,10 @@ type PyTorchServiceClient interface {
 	GetStateDict(ctx context.Context, in *GetStateDictRequest, opts ...grpc.CallOption) (*GetStateDictResponse, error)
 	// ExportWeights returns the same as a safetensors file.
 	ExportWeights(ctx context.Context, in *ExportWeightsRequest, opts ...grpc.CallOption) (*ExportWeightsResponse, error)
+	// SaveModel returns the model as it is now, in one file that LoadModel and a
+	// models folder take. A format that is not among ModelInfo.formats fails with
+	// UNSUPPORTED.
+	SaveModel(ctx context.Context, in *SaveModelRequest, opts ...grpc.CallOption) (*SaveModelResponse, error)
 	// ExportToOnnx returns the model's eval mode as an ONNX file, verified with
 	// onnxruntime. It fails with UNSUPPORTED if the model has only train mode, or
 	// has ops with no translation, which it names.
@@ -122,6 +126,15 @@ func (c *pyTorchServiceClient) ExportWeights(ctx context.Context, in *ExportWeig
 	return out, nil
 }
 
+func (c *pyTorchServiceClient) SaveModel(ctx context.Context, in *SaveModelRequest, opts ...grpc.CallOption) (*SaveModelResponse, error) {
+	out := new(SaveModelResponse)
+	err := c.cc.Invoke(ctx, "/outboard.pytorch.v1.PyTorchService/SaveModel", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *pyTorchServiceClient) ExportToOnnx(ctx context.Context, in *ExportToOnnxRequest, opts ...grpc.CallOption) (*ExportToOnnxResponse, error) {
 	out := new(ExportToOnnxResponse)
 	err := c.cc.Invoke(ctx, "/outboard.pytorch.v1.PyTorchService/ExportToOnnx", in, out, opts...)
@@ -175,6 +188,10 @@ type PyTorchServiceServer interface {
 	GetStateDict(context.Context, *GetStateDictRequest) (*GetStateDictResponse, error)
 	// ExportWeights returns the same as a safetensors file.
 	ExportWeights(context.Context, *ExportWeightsRequest) (*ExportWeightsResponse, error)
+	// SaveModel returns the model as it is now, in one file that LoadModel and a
+	// models folder take. A format that is not among ModelInfo.formats fails with
+	// UNSUPPORTED.
+	SaveModel(context.Context, *SaveModelRequest) (*SaveModelResponse, error)
 	// ExportToOnnx returns the model's eval mode as an ONNX file, verified with
 	// onnxruntime. It fails with UNSUPPORTED if the model has only train mode, or
 	// has ops with no translation, which it names.
@@ -212,6 +229,9 @@ func (UnimplementedPyTorchServiceServer) GetStateDict(context.Context, *GetState
 }
 func (UnimplementedPyTorchServiceServer) ExportWeights(context.Context, *ExportWeightsRequest) (*ExportWeightsResponse, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method ExportWeights not implemented")
+}
+func (UnimplementedPyTorchServiceServer) SaveModel(context.Context, *SaveModelRequest) (*SaveModelResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method SaveModel not implemented")
 }
 func (UnimplementedPyTorchServiceServer) ExportToOnnx(context.Context, *ExportToOnnxRequest) (*ExportToOnnxResponse, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method ExportToOnnx not implemented")
@@ -361,6 +381,24 @@ func _PyTorchService_ExportWeights_Handler(srv interface{}, ctx context.Context,
 	return interceptor(ctx, in, info, handler)
 }
 
+func _PyTorchService_SaveModel_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(SaveModelRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(PyTorchServiceServer).SaveModel(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/outboard.pytorch.v1.PyTorchService/SaveModel",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(PyTorchServiceServer).SaveModel(ctx, req.(*SaveModelRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _PyTorchService_ExportToOnnx_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(ExportToOnnxRequest)
 	if err := dec(in); err != nil {
@@ -446,6 +484,10 @@ var _PyTorchService_serviceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ExportWeights",
 			Handler:    _PyTorchService_ExportWeights_Handler,
+		},
+		{
+			MethodName: "SaveModel",
+			Handler:    _PyTorchService_SaveModel_Handler,
 		},
 		{
 			MethodName: "ExportToOnnx",

@@ -103,6 +103,8 @@ class ModelInfo(google.protobuf.message.Message):
     MODES_FIELD_NUMBER: builtins.int
     DEVICE_FIELD_NUMBER: builtins.int
     PROBABILITIES_FIELD_NUMBER: builtins.int
+    FORMATS_FIELD_NUMBER: builtins.int
+    FROZEN_FIELD_NUMBER: builtins.int
     device: builtins.str
     """Where it runs."""
     @property
@@ -134,6 +136,16 @@ class ModelInfo(google.protobuf.message.Message):
         would apply another; see OnnxOptions.logits.
         """
 
+    @property
+    def formats(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The formats that SaveModel can write it in, starting with its own."""
+
+    @property
+    def frozen(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The parameters that start frozen: by ModelOptions.frozen, by the file, or
+        as an ONNX graph's fixed tables and scales.
+        """
+
     def __init__(
         self,
         *,
@@ -144,9 +156,11 @@ class ModelInfo(google.protobuf.message.Message):
         modes: collections.abc.Iterable[global___ModelMode.ValueType] | None = ...,
         device: builtins.str = ...,
         probabilities: collections.abc.Iterable[builtins.str] | None = ...,
+        formats: collections.abc.Iterable[builtins.str] | None = ...,
+        frozen: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["device", b"device", "inputs", b"inputs", "model", b"model", "modes", b"modes", "outputs", b"outputs", "parameters", b"parameters", "probabilities", b"probabilities"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["device", b"device", "formats", b"formats", "frozen", b"frozen", "inputs", b"inputs", "model", b"model", "modes", b"modes", "outputs", b"outputs", "parameters", b"parameters", "probabilities", b"probabilities"]) -> None: ...
 
 global___ModelInfo = ModelInfo
 
@@ -510,6 +524,52 @@ class ExportWeightsResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["file", b"file"]) -> None: ...
 
 global___ExportWeightsResponse = ExportWeightsResponse
+
+@typing.final
+class SaveModelRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    FORMAT_FIELD_NUMBER: builtins.int
+    format: builtins.str
+    """The suffix that the file should get, without its dot. Empty: the model's
+    own. "bundle" has both modes, and "pt2" eval mode if the model has it. "pt"
+    is TorchScript. "onnx" is as from ExportToOnnx with no samples, and
+    "safetensors", which has only weights, as from ExportWeights.
+    """
+    @property
+    def model(self) -> outboard.v1.handle_pb2.Handle:
+        """The model."""
+
+    def __init__(
+        self,
+        *,
+        model: outboard.v1.handle_pb2.Handle | None = ...,
+        format: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["format", b"format", "model", b"model"]) -> None: ...
+
+global___SaveModelRequest = SaveModelRequest
+
+@typing.final
+class SaveModelResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FILE_FIELD_NUMBER: builtins.int
+    @property
+    def file(self) -> outboard.v1.transfer_pb2.File:
+        """In that format."""
+
+    def __init__(
+        self,
+        *,
+        file: outboard.v1.transfer_pb2.File | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["file", b"file"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["file", b"file"]) -> None: ...
+
+global___SaveModelResponse = SaveModelResponse
 
 @typing.final
 class ExportToOnnxRequest(google.protobuf.message.Message):

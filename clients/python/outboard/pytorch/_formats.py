@@ -1,0 +1,62 @@
+"""The format that an output's name asks for."""
+
+import zipfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from outboard._client.files import FilePath
+from outboard.errors import InvalidArgumentError
+from outboard.pytorch import bundle
+from outboard.wire.onnx_files import holds_onnx
+
+_FORMATS = {
+    **{f".{name}": name for name in ("bundle", "pt2", "pt", "onnx", "safetensors")},
+    ".pth": "pt",
+    # Nothing here writes these.
+    **{f".{name}": name for name in ("tflite", "keras", "h5", "pb", "caffemodel", "prototxt")},
+    **{f".{name}": name for name in ("npy", "npz", "pkl", "json", "zip")},
+}
+#: The member by which an archive's format is known.
+_MEMBERS = {
+    bundle.MANIFEST: "bundle",
+    "archive_format": "pt2",
+    "constants.pkl": "pt",
+    "data.pkl": "torch.save",
+}
+
+
+def output_format(path: FilePath, writable: Sequence[str], what: str) -> str:
+    """One of ``writable``: the first, for a name with no known suffix."""
+    path = Path(path)
+    wanted = _FORMATS.get(path.suffix.lower(), writable[0])
+    if wanted not in writable:
+        suffixes = " or ".join(f".{name}" for name in writable)
+        raise InvalidArgumentError(
+            f"{what} cannot be written as {path.suffix}; end the name {path.name!r} in {suffixes}"
+        )
+    if (existing := _format_of(path)) not in (None, wanted):
+        raise InvalidArgumentError(
+            f"{path} is a {existing} file, and would be replaced by a {wanted} file; choose "
+            "another name, or remove it first"
+        )
+    return wanted
+
+
+def exported_format(path: FilePath) -> str:
+    return output_format(path, ["bundle", "pt2"], "a module, until it is loaded,")
+
+
+def _format_of(path: Path) -> str | None:
+    with suppress(OSError, ValueError, zipfile.BadZipFile):  # Writing reports what matters.
+        if not path.is_file():
+            return None
+        with path.open("rb") as file:
+            if file.read(10)[7:] == b'\0{"':  # The end of a header's length, then its JSON.
+                return "safetensors"
+        if holds_onnx(path):
+            return "onnx"
+        with zipfile.ZipFile(path) as archive:
+            members = {name.rpartition("/")[2] for name in archive.namelist()}
+        return next((name for member, name in _MEMBERS.items() if member in members), None)
+    return None
