@@ -21,3 +21,5 @@ if [ -z "${found-}" ]; then
 fi
 token=$("${compose[@]}" exec -T "$found" cat /run/outboard/token </dev/null)
 printf 'export OUTBOARD_TOKEN=%q\n' "$token"
+# Clients would prefer the file, which holds some other worker's token.
+if [ -n "${OUTBOARD_TOKEN_FILE-}" ]; then echo "export OUTBOARD_TOKEN_FILE="; fi

@@ -5,10 +5,10 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from outboard import wire
 from outboard.errors import InvalidArgumentError, OutboardError
@@ -27,11 +27,14 @@ def serve(worker: str, supervised: bool, **values: Any) -> None:
     spec = WorkerSpec.named(worker)
     spec.check_installed()
     # These need what was just checked for.
+    from outboard_workers.core.front.listener import socket_path
     from outboard_workers.core.front.server import Front
     from outboard_workers.serving.front.extension import Serving
 
-    chosen = settings.Settings(**values)
-    logs.configure(worker, chosen.log_format)
+    logs.configure(worker, values["log_format"])
+    source = click.get_current_context().get_parameter_source
+    flags = [name for name in values if source(name) is ParameterSource.COMMANDLINE]
+    chosen = settings.resolve(values, flags)
     for request in (signal.SIGINT, signal.SIGTERM):  # A shell's "&" leaves SIGINT ignored.
         signal.signal(request, signal.default_int_handler)
     if supervised:
@@ -42,9 +45,9 @@ def serve(worker: str, supervised: bool, **values: Any) -> None:
         _await_sigterm()
         if not supervised:
             front.drain()  # A second signal cuts it short.
-    if supervised and chosen.listen.startswith("unix:"):
+    if supervised and (path := socket_path(chosen.listen)):
         with suppress(OSError):  # A supervisor that was killed cannot remove its private folder.
-            Path(chosen.listen.removeprefix("unix:")).parent.rmdir()
+            path.parent.rmdir()
 
 
 def _await_sigterm() -> None:

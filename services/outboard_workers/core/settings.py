@@ -1,7 +1,11 @@
 """A worker's settings. Each is a flag, and a variable: ``--max-leases`` or OUTBOARD_MAX_LEASES."""
 
 import dataclasses
+import logging
+import os
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +13,8 @@ import click
 
 from outboard.errors import InvalidArgumentError
 from outboard.wire.sizes import parse_size
+
+log = logging.getLogger(__name__)
 
 MIN_TTL_SECONDS = 0.1
 
@@ -29,6 +35,8 @@ _COUNT = {"type": click.IntRange(min=1), "metavar": "N"}
 _SECONDS = {"type": click.FloatRange(MIN_TTL_SECONDS, 1e7), "metavar": "SECONDS"}
 _SECONDS_OR_ZERO = {"type": click.FloatRange(0, 1e7), "metavar": "SECONDS"}
 _SIZE = {"type": _size, "metavar": "SIZE"}
+#: A worker is less safe without one of these.
+_ACCESS = ("token", "token_file", "tls_cert", "tls_key", "tls_client_ca")
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,7 +47,9 @@ class Settings:
     advertise: str = _setting("", "The address that clients should dial for their leases.")
     token: str = _setting("", "The token that clients must send. Other users can see a flag.")
     token_file: Path | None = _setting(None, "A file that holds the token.", **_FILE)
-    no_token: bool = _setting(False, "Let anyone who reaches the port run code.", is_flag=True)
+    no_token: bool = _setting(
+        False, "Let anyone who reaches the port run code, unless a token is set.", is_flag=True
+    )
     inference_token: str = _setting("", "A second token, which can only call published models.")
     inference_token_file: Path | None = _setting(None, "A file that holds that token.", **_FILE)
     tls_cert: Path | None = _setting(None, "Serve TLS with this PEM certificate chain.", **_FILE)
@@ -87,10 +97,35 @@ class Settings:
     log_calls: str = _setting(
         "failures", "The calls to log.", type=click.Choice(["none", "failures", "all"])
     )
+    port_offset: int = _setting(
+        0, "Added to the health and metrics ports of workers that start together.", hidden=True
+    )
 
     def runtime_variables(self) -> dict[str, str]:
         """The settings that runtime processes read from their environment."""
         return {_variable(name): str(getattr(self, name)) for name in ("delegates", "log_format")}
+
+
+def resolve(values: Mapping[str, Any], flags: Collection[str]) -> Settings:
+    """``flags`` names the values that came from the command line, and so beat a variable."""
+    values = dict(values)
+    for name in _ACCESS:
+        if os.getenv(_variable(name)) == "" and name not in flags:
+            log.warning("%s is empty, and counts as unset", _variable(name))
+    for token in ("token", "inference_token"):
+        # As a script leaves it when its own variable is unset.
+        if (token in flags or values[token]) and not values[token].strip():
+            raise InvalidArgumentError(
+                f"{_flag(token) if token in flags else _variable(token)} is empty"
+            )
+        for winner, loser in permutations((token, f"{token}_file")):
+            if winner in flags and loser not in flags and values.pop(loser):
+                log.warning("%s is ignored, since %s is given", _variable(loser), _flag(winner))
+    return Settings(**values)
+
+
+def _flag(setting: str) -> str:
+    return f"--{setting.replace('_', '-')}"
 
 
 def _variable(setting: str) -> str:
@@ -100,7 +135,7 @@ def _variable(setting: str) -> str:
 def options() -> list[click.Option]:
     return [
         click.Option(
-            [f"--{each.name.replace('_', '-')}"],
+            [_flag(each.name)],
             default=each.default,
             envvar=_variable(each.name),
             show_default=bool(each.default),

@@ -10,6 +10,7 @@ from itertools import takewhile
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 import outboard
 from outboard import wire
@@ -53,7 +54,8 @@ def up(
     """Run workers on loopback until interrupted: those named, or all that are installed.
 
     They take a token, which your own clients find by themselves. The flags of 'outboard serve'
-    may follow the names.
+    may follow the names. With --metrics-listen or --health-listen, the first worker takes that
+    port, and each of the others the next.
     """
     named = list(takewhile(lambda argument: not argument.startswith("-"), arguments))
     flags = arguments[len(named) :]
@@ -62,14 +64,18 @@ def up(
     if any(container.values()) and not docker:
         raise click.UsageError("--image, --memory and --gpus need --docker")
     launcher.check_names(named)
-    token = token or discovery.configured_token() or secrets.token_urlsafe(32)
-    environment = {**os.environ, "OUTBOARD_TOKEN": token, "OUTBOARD_TOKEN_FILE": ""}
+    names = list(dict.fromkeys(named or wire.WORKERS))
+    token = _chosen_token(token) or (None if "--no-token" in flags else secrets.token_urlsafe(32))
+    environment = launcher.without(("OUTBOARD_TOKEN",), os.environ)
+    if token:
+        environment["OUTBOARD_TOKEN"] = token
 
     def start(name: str) -> launcher.Supervised:
         its_port = port and port + wire.WORKERS[name] - _FIRST_PORT
         if docker:
             return WorkerContainer(name, flags, environment, Docker(**container), its_port)
-        return launcher.WorkerProcess(name, [f"--listen=127.0.0.1:{its_port}", *flags], environment)
+        own = [f"--listen=127.0.0.1:{its_port}", f"--port-offset={names.index(name)}"]
+        return launcher.WorkerProcess(name, [*own, *flags], environment)
 
     for request in (signal.SIGINT, signal.SIGTERM):
         signal.signal(request, signal.default_int_handler)
@@ -78,10 +84,24 @@ def up(
         for each, address in running.items():
             cleanup.enter_context(discovery.announced(each.worker, Endpoint(address, token)))
         display.table(("Worker", "Address"), ((p.worker, a) for p, a in running.items()))
-        display.say("Ready. 'outboard token' prints the token for other clients. Ctrl-C stops.")
+        if token:
+            display.say("Ready. 'outboard token' prints the token for other clients. Ctrl-C stops.")
+        else:
+            display.say("Ready, with no token: anyone on this machine can run code. Ctrl-C stops.")
         while not (ended := [each for each in running if each.has_ended()]):
             time.sleep(0.2)
         raise WorkerUnavailableError(f"the {ended[0].worker} worker has stopped")
+
+
+def _chosen_token(given: str | None) -> str | None:
+    if click.get_current_context().get_parameter_source("token") is ParameterSource.COMMANDLINE:
+        if not (given := (given or "").strip()):
+            raise click.UsageError("--token is empty")
+        return given
+    token = discovery.configured_token()
+    if token and given and token.strip() != given.strip():
+        raise click.UsageError("OUTBOARD_TOKEN and OUTBOARD_TOKEN_FILE differ; keep one of them")
+    return token
 
 
 def _start_installed(

@@ -58,6 +58,9 @@ port, labels and selector.
   {{- if and .external.enabled .external.domain (or (ne .external.type "LoadBalancer") (not .advertise)) -}}
     {{- fail (printf "%s: external.domain needs external.type LoadBalancer, and advertise" .name) -}}
   {{- end -}}
+  {{- if and .external.enabled .external.sourceRanges (ne .external.type "LoadBalancer") -}}
+    {{- fail (printf "%s: external.sourceRanges needs external.type LoadBalancer, or it would admit anyone" .name) -}}
+  {{- end -}}
   {{- if and .autoscaling.enabled (gt (int .autoscaling.minReplicas) (int .autoscaling.maxReplicas)) -}}
     {{- fail (printf "%s: autoscaling.minReplicas is above maxReplicas" .name) -}}
   {{- end -}}

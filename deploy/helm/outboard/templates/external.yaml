@@ -24,7 +24,7 @@ metadata:
   {{- end }}
 spec:
   type: {{ $worker.external.type }}
-  {{- if and $worker.external.sourceRanges (eq $worker.external.type "LoadBalancer") }}
+  {{- if $worker.external.sourceRanges }}
   loadBalancerSourceRanges: {{- toYaml $worker.external.sourceRanges | nindent 4 }}
   {{- end }}
   {{- if $pod }}

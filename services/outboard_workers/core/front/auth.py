@@ -2,11 +2,14 @@
 
 import enum
 import hmac
+import logging
 from pathlib import Path
 
 from outboard.errors import InvalidArgumentError
 from outboard.wire.tokens import read_token
 from outboard_workers.core.settings import Settings
+
+log = logging.getLogger(__name__)
 
 
 class Role(enum.IntEnum):
@@ -21,8 +24,10 @@ class Access:
     """Checks the settings when it is made, so that a mistake is reported before anything starts."""
 
     def __init__(self, settings: Settings) -> None:
-        self._owner = b"" if settings.no_token else _bearer(settings.token, settings.token_file)
+        self._owner = _bearer(settings.token, settings.token_file)
         self._inference = _bearer(settings.inference_token, settings.inference_token_file)
+        if self._owner and settings.no_token:
+            log.warning("--no-token or OUTBOARD_NO_TOKEN is ignored, since a token is set")
         if not (self._owner or settings.no_token or settings.listen.startswith("unix:")):
             raise InvalidArgumentError(
                 "whoever reaches this port can run code as you, so it needs a token: set "
@@ -44,7 +49,10 @@ class Access:
 
 def _bearer(token: str, file: Path | None) -> bytes:
     """The header's value for a token, or nothing."""
-    token = read_token(file) if file else token.strip()
+    token, stored = token.strip(), read_token(file) if file else ""
+    if token and stored and token != stored:
+        raise InvalidArgumentError(f"a token is set, and {file} holds another; keep one of them")
+    token = token or stored
     if not (token.isascii() and token.isprintable()):
         raise InvalidArgumentError("a token must be one line of ASCII text")
     return f"Bearer {token}".encode() if token else b""

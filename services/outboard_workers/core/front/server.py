@@ -24,7 +24,7 @@ from outboard_workers.core.front import fast_unary, reflection
 from outboard_workers.core.front.auth import Access
 from outboard_workers.core.front.calls import MAX_CONCURRENT_CALLS, ConcurrencyLimit
 from outboard_workers.core.front.leases import Leases, default_quota
-from outboard_workers.core.front.listener import Listener, bind
+from outboard_workers.core.front.listener import Listener, bind, with_offset
 from outboard_workers.core.front.metrics import Metrics, Reading
 from outboard_workers.core.front.pool import Pool
 from outboard_workers.core.front.process import Host
@@ -161,23 +161,14 @@ class Front:
     def _start(self) -> None:
         self._report_health()
         self._health.set(wire.LIVENESS_SERVICE, health_pb2.HealthCheckResponse.SERVING)
-        options = (*_SERVER_OPTIONS, *(_REBALANCING if self.settings.advertise else ()))
-        server = grpc.server(ThreadPoolExecutor(_THREADS, "call"), options=options)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)  # First: no token.
-        server.add_generic_rpc_handlers([self.router])
-        self.address = self._listener.bind(server)
-        if not self.settings.plain_grpc and fast_unary.is_usable():
-            unary = fast_unary.UnaryServer(server, self.router, self.router.unary_paths(), _THREADS)
-            self._cleanup.callback(unary.close)
-            server.start()
-            unary.start()
-        else:
-            server.start()
-        self._cleanup.callback(lambda: server.stop(grace=1).wait())
-        if self.settings.health_listen:
-            self._serve_probes(self.settings.health_listen)
+        self._servers = self._cleanup.enter_context(ExitStack())
+        self._listen()
+        settings, offset = self.settings, self.settings.port_offset
+        if settings.health_listen:
+            self._serve_probes(with_offset(settings.health_listen, "--health-listen", offset))
         if self._metrics:
-            self._cleanup.callback(self._metrics.serve(self.settings.metrics_listen))
+            address = with_offset(settings.metrics_listen, "--metrics-listen", offset)
+            self._cleanup.callback(self._metrics.serve(address))
             log.info("metrics are at http://%s/metrics", self._metrics.address)
         shut_down = LeaseClosedError("the worker shut down; open a new lease when it is back")
         self._cleanup.callback(self._leases.close_all, shut_down)
@@ -188,6 +179,21 @@ class Front:
             extension.start()
         self._serving = True
         self._report_health()
+
+    def _listen(self) -> None:
+        options = (*_SERVER_OPTIONS, *(_REBALANCING if self.settings.advertise else ()))
+        server = grpc.server(ThreadPoolExecutor(_THREADS, "call"), options=options)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)  # First: no token.
+        server.add_generic_rpc_handlers([self.router])
+        self.address = self._listener.bind(server)
+        if not self.settings.plain_grpc and fast_unary.is_usable():
+            unary = fast_unary.UnaryServer(server, self.router, self.router.unary_paths(), _THREADS)
+            self._servers.callback(unary.close)
+            server.start()
+            unary.start()
+        else:
+            server.start()
+        self._servers.callback(lambda: server.stop(grace=1).wait())
 
     def _serve_probes(self, address: str) -> None:
         """Kubernetes' gRPC probes cannot speak TLS."""

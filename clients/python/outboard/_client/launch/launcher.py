@@ -26,6 +26,7 @@ STOP_SECONDS = 10
 NETWORK_SETTINGS = (
     "OUTBOARD_ADVERTISE",
     "OUTBOARD_HEALTH_LISTEN",
+    "OUTBOARD_INFERENCE_TOKEN",
     "OUTBOARD_LISTEN",
     "OUTBOARD_METRICS_LISTEN",
     "OUTBOARD_NO_TOKEN",
@@ -144,6 +145,7 @@ class LocalWorkers(OwnedWorkers):
             for name in dict.fromkeys(workers):
                 self.endpoints[name] = Endpoint(f"unix:{folder}/{name}.sock")
                 listen = ["--listen", self.endpoints[name].address, *flags]
+                listen.append(f"--port-offset={len(self._started)}")
                 self._started.append(WorkerProcess(name, listen, environment, log))
 
 
