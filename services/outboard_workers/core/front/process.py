@@ -55,10 +55,15 @@ class Host:
     """What all of a worker's runtime processes have in common."""
 
     spawner: Spawner
-    scratch: Path
+    folder: Path
     call_grace: float
     shares_memory: bool
     crashes: int = 0
+
+    @property
+    def scratch(self) -> Path:
+        """The worker's temporary folder, which exists."""
+        return scratch.ensure(self.folder)
 
 
 class RuntimeProcess:

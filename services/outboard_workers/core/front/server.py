@@ -18,7 +18,7 @@ from google.protobuf.descriptor_pool import DescriptorPool
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from outboard import wire
-from outboard.errors import LeaseClosedError
+from outboard.errors import LeaseClosedError, OutboardError
 from outboard_workers.core.common import allocator, scratch
 from outboard_workers.core.front import fast_unary, reflection
 from outboard_workers.core.front.auth import Access
@@ -48,7 +48,7 @@ _SERVER_OPTIONS = (
     ("grpc.max_receive_message_length", wire.MAX_MESSAGE_BYTES),
     # Otherwise a second worker binds the same port in silence.
     ("grpc.so_reuseport", 0),
-    # A lease cannot expire during a call, so a peer that vanished in one must be noticed.
+    # A call holds a thread and its lease, so a peer that vanished in one must be noticed.
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.http2.ping_timeout_ms", 20_000),  # Or another ping holds a keepalive back for a minute.
@@ -94,13 +94,15 @@ class Front:
         self._health = health.HealthServicer()
         self._health_lock = threading.Lock()
         self._serving = False
+        #: What a cleaner deleted, and the worker cannot make again.
+        self._damage = ""
         self._last_call_at = 0.0
         self._stopping = threading.Event()
         self._cleanup = ExitStack()
 
     @property
     def ready(self) -> bool:
-        return self._serving and self.host.spawner.ready
+        return self._serving and self.host.spawner.ready and not self._damage
 
     def drain(self) -> None:
         """Refuse new leases, and return when no one needs the worker or the time is up."""
@@ -135,7 +137,8 @@ class Front:
     def _assemble(self) -> None:
         spec, settings = self.spec, self.settings
         _prepare_process()
-        folder = self._cleanup.enter_context(scratch.held(spec.name))
+        self._scratch = self._cleanup.enter_context(closing(scratch.Scratch(spec.name)))
+        folder = self._scratch.folder
         spawner = Spawner(spec, settings.runtime_variables(), folder, self._report_health)
         self._cleanup.callback(spawner.stop)
         # Only the worker's own user can reach its socket.
@@ -173,7 +176,9 @@ class Front:
         shut_down = LeaseClosedError("the worker shut down; open a new lease when it is back")
         self._cleanup.callback(self._leases.close_all, shut_down)
         self._cleanup.callback(self._pool.close_all, shut_down)
-        threading.Thread(target=self._sweep, name="sweeper", daemon=True).start()
+        sweeper = threading.Thread(target=self._sweep, name="sweeper", daemon=True)
+        sweeper.start()
+        self._cleanup.callback(sweeper.join)  # Or it would put back what is being removed.
         self.host.spawner.start()
         for extension in self._extensions:
             extension.start()
@@ -226,9 +231,9 @@ class Front:
     def _sweep(self) -> None:
         admitted = idle_sweeps = 0
         while not self._stopping.wait(_SWEEP_SECONDS):
-            for part in (self._leases, self._pool):
+            for sweep in (self._leases.sweep, self._pool.sweep, self._repair):
                 try:
-                    part.sweep()
+                    sweep()
                 except Exception:  # If this thread ended, no lease would ever expire again.
                     log.exception("a sweep failed")
             before, admitted = admitted, sum(limit.admitted for limit in self._limits)
@@ -238,6 +243,22 @@ class Front:
             if idle_sweeps == _TRIM_AFTER_IDLE_SWEEPS:
                 gc.collect()  # Failed calls leave their messages in cycles, through tracebacks.
                 allocator.trim()
+
+    def _repair(self) -> None:
+        """Temporary folders get cleaned, and with them perhaps the worker's socket."""
+        damage = ""
+        try:
+            self._scratch.repair()
+            if self._listener.is_lost():
+                self._listen()  # The earlier server goes on serving its connections.
+                log.warning("the socket was deleted; listening on %s again", self.address)
+        except (OSError, OutboardError) as error:
+            damage = str(error)
+        if damage != self._damage:
+            self._damage = damage
+            self._report_health()
+            if damage:
+                log.error("the worker is not ready: %s", damage)
 
     def _report_health(self) -> None:
         states = health_pb2.HealthCheckResponse

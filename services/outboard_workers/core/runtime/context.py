@@ -137,7 +137,7 @@ class Context:
             self._inline_files.append(stored := StoredFile([file.content]))
         else:
             raise InvalidArgumentError(f"{what} is missing from the request")
-        with stored.path.open("rb") as content:
+        with stored.open() as content:
             refuse_wrong_file(content.read(HEAD_BYTES), what)
         return stored.path
 

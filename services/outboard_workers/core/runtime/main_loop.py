@@ -4,13 +4,14 @@ import json
 import os
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NoReturn
 
 import numpy.random
 
 from outboard.errors import CancelledError
 from outboard.wire.methods import Method
-from outboard_workers.core.common import link
+from outboard_workers.core.common import link, scratch
 from outboard_workers.core.common.link import Kind, Link
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.operations import OperationTable, as_outboard_error, invoke
@@ -31,6 +32,10 @@ def serve(table: OperationTable, front: Link) -> NoReturn:
 def _answer(method: Method, request: memoryview, context: Context, front: Link) -> None:
     context.begin_call()
     try:
+        # An instance of a published model, which has a workspace, writes nothing once it is loaded.
+        if not (front.workspace or os.access(folder := context.limits.scratch, os.F_OK)):
+            scratch.ensure(Path(folder).parent)
+            scratch.ensure(Path(folder))
         if not method.one_to_one:
             for response in invoke(method, _requests(front), context):
                 _exchange(front, Kind.ITEM, response)

@@ -6,8 +6,9 @@ import tempfile
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Self
+from typing import BinaryIO, Self
 
+from outboard.errors import InvalidArgumentError
 from outboard.wire.tensors import Array, Bytes, DataTypeCode, dtype_code, encoded_length
 from outboard_workers.core.runtime.handles import LeaseObject
 
@@ -78,6 +79,15 @@ class StoredFile(LeaseObject):
         except BaseException:
             self._delete()
             raise
+
+    def open(self) -> BinaryIO:
+        try:
+            return self.path.open("rb")
+        except FileNotFoundError:
+            raise InvalidArgumentError(
+                "the file was deleted from the worker's temporary folder, perhaps by a cleaner; "
+                "send or make it again"
+            ) from None
 
     def nbytes(self) -> int:
         return self.path.stat().st_size

@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from contextlib import suppress
 
 from outboard.errors import OutboardError
+from outboard_workers.core.common.scratch import Backup
 from outboard_workers.core.front.calls import explain
 from outboard_workers.serving.front.instance import Instance, VersionSpec
 from outboard_workers.serving.front.scheduler import RetiredError, Scheduler
@@ -37,6 +38,7 @@ class Deployment:
         self._lock = threading.Lock()
         self._instances: dict[int, Instance] = {}
         self._warm: set[int] = set()
+        self._backup = Backup(spec.folder)
         try:
             for slot in range(spec.settings.instances):
                 self._start(slot)
@@ -70,6 +72,7 @@ class Deployment:
         for instance in instances.values():
             instance.stop()
             self.scheduler.remove(instance)
+        self._backup.close()
         shutil.rmtree(self.spec.folder, ignore_errors=True)
 
     def _start(self, slot: int) -> None:
@@ -79,6 +82,7 @@ class Deployment:
                 if self._retired.is_set():
                     raise RetiredError(f"{self._title} was unloaded")
                 self._instances[slot] = instance
+            self._backup.restore()
             self.signature = instance.load()
         except BaseException:
             instance.stop()

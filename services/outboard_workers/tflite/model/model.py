@@ -12,6 +12,7 @@ from outboard.errors import ExecutionError, InvalidArgumentError, InvalidModelEr
 from outboard.tflite.v1.tflite_pb2 import InterpreterOptions, TensorInfo
 from outboard.wire.tensors import Array
 from outboard_workers.core.common.inputs import choose
+from outboard_workers.core.common.scratch import Backup
 from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import failing_as
@@ -49,9 +50,9 @@ class Model(Runnable):
                 raise InvalidModelError("this is not a TFLite model: it lacks the TFL3 identifier")
         # A name of its own for the file, which outlasts the upload.
         self._stored = StoredFile()
-        self.path = self._stored.path
-        self.path.unlink()
-        os.link(path, self.path)
+        self._stored.path.unlink()
+        os.link(path, self._stored.path)
+        self._backup = Backup(self._stored.path)
         self.options = InterpreterOptions.FromString(options.SerializeToString())
         self.file = Flatbuffer(self.path)
         if interpreter.IS_LEGACY:
@@ -62,10 +63,16 @@ class Model(Runnable):
         #: What each real delegate said about each subgraph.
         self.verdicts: dict[tuple[str, int], object] = {}
 
+    @property
+    def path(self) -> Path:
+        self._backup.restore()
+        return self._stored.path
+
     def nbytes(self) -> int:
         return len(self.file.content)
 
     def close(self) -> None:
+        self._backup.close()
         self._stored.close()
 
     def reset(self) -> None:

@@ -41,7 +41,7 @@ def download(requests: Iterator[Bytes], context: Context) -> Iterator[bytes]:
         spec = TensorSpec(dtype=held.dtype, shape=held.shape)
         yield from chunks.send(pb.TransferHeader(size=len(data), tensor=spec), chunks.split(data))
     elif isinstance(held, StoredFile):
-        with held.path.open("rb") as file:
+        with held.open() as file:
             yield from chunks.send(pb.TransferHeader(size=held.nbytes()), chunks.split_file(file))
     else:
         raise InvalidArgumentError(f"only tensors and files download, and this is {held.noun}")
