@@ -40,6 +40,11 @@ class Caller(Protocol):
         """Its headers, as pairs of a lower-case name and a value."""
 
 
+class StreamingCaller(Caller, Protocol):
+    def cancel(self) -> object:
+        """End the call, from any thread."""
+
+
 #: From a serialized request to a serialized response. Either is an iterator if it streams.
 Responder: TypeAlias = Callable[[Any, Caller], Any]
 

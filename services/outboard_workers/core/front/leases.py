@@ -4,7 +4,8 @@ import secrets
 import threading
 import time
 from collections import OrderedDict
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 import psutil
@@ -25,6 +26,7 @@ from outboard.wire.sizes import parse_size
 from outboard.wire.uploads import staging_path
 from outboard_workers.core.front.process import Host, RuntimeProcess
 from outboard_workers.core.front.reply_cache import Replies
+from outboard_workers.core.front.streams import Stream
 from outboard_workers.core.settings import MIN_TTL_SECONDS, Settings
 
 #: Each holds a thread, so a stuck lease must not be able to gather them all.
@@ -42,7 +44,7 @@ def default_quota(settings: Settings) -> Quota:
 
 
 class Lease:
-    """A context manager for each call, during which the lease cannot expire."""
+    """A context manager for each call. The lease cannot expire while the worker works on one."""
 
     def __init__(self, process: RuntimeProcess, ttl: float) -> None:
         self.process = process
@@ -50,6 +52,7 @@ class Lease:
         self._ttl = ttl
         self._lock = threading.Lock()
         self._calls = 0
+        self.streams: set[Stream] = set()
         self.renew()
 
     def renew(self) -> None:
@@ -58,13 +61,30 @@ class Lease:
     def check(self) -> None:
         self.process.check()
         with self._lock:
-            if not self._calls and time.monotonic() > self._expires_at:
-                self.process.end(
-                    LeaseExpiredError(
-                        f"no call or heartbeat came for {self._ttl:g} s, so the lease's handles "
-                        "were freed; open a new lease"
-                    )
+            stalled = [stream for stream in self.streams if stream.waiting]
+            is_busy = self._calls > len(stalled) and not any(each.exclusive for each in stalled)
+            if is_busy or time.monotonic() <= self._expires_at:
+                return
+            self.streams.difference_update(stalled)
+            self.process.end(
+                LeaseExpiredError(
+                    f"no call or heartbeat came for {self._ttl:g} s, so the lease's handles "
+                    "were freed; open a new lease"
                 )
+            )
+        for stream in stalled:
+            stream.abandon()
+
+    @contextmanager
+    def streaming(self, exclusive: bool, cancel: Callable[[], object]) -> Iterator[Stream]:
+        """Within a call. Each message renews the lease, and a wait for the next does not."""
+        with self._lock:
+            self.streams.add(stream := Stream(exclusive, self.renew, cancel))
+        try:
+            yield stream
+        finally:
+            with self._lock:
+                self.streams.discard(stream)
 
     def __enter__(self) -> None:
         with self._lock:
@@ -161,7 +181,7 @@ class Leases:
         """End the leases that have expired or outgrown their quota, and forget the ended."""
         for lease_id, lease in list(self._open.items()):
             lease.check()
-            if lease.process.failure:
+            if lease.process.failure and not lease.streams:
                 self._ended[lease_id] = lease.process.failure
                 del self._open[lease_id]
                 _remove_staging(lease_id)

@@ -12,7 +12,7 @@ import struct
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -114,7 +114,9 @@ class RuntimeProcess:
         finally:
             self._leave_turn()
 
-    def stream(self, method: int, requests: Iterator[bytes], waiters: Waiters) -> Iterator[bytes]:
+    def stream(
+        self, method: int, requests: Iterator[bytes], waiters: Waiters
+    ) -> Generator[bytes, None, None]:
         """Relay a call that streams one way or the other, and yield its responses.
 
         The next chunk arrives while the runtime works on the last one.

@@ -2,12 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from outboard import wire
 from outboard.errors import InvalidArgumentError, LeaseRequiredError
 from outboard.wire.methods import Method
-from outboard_workers.core.front.calls import Caller, ConcurrencyLimit, Responder, Waiters, header
+from outboard_workers.core.front.calls import (
+    Caller,
+    ConcurrencyLimit,
+    Responder,
+    StreamingCaller,
+    Waiters,
+    header,
+)
 from outboard_workers.core.front.leases import Leases
 from outboard_workers.core.front.pool import Pool
 from outboard_workers.core.front.process import RuntimeProcess
@@ -45,7 +52,9 @@ class Relay:
 
         def run(process: RuntimeProcess, waiters: Waiters) -> bytes:
             if method.client_streaming:
-                (reply,) = process.stream(index, request, waiters)
+                lease = self._leases.find(lease_id(method, caller.invocation_metadata()))
+                with lease.streaming(True, cast(StreamingCaller, caller).cancel) as stream:
+                    (reply,) = process.stream(index, stream.requests(request), waiters)
                 return reply
             return process.call(index, request, waiters)
 
@@ -54,12 +63,13 @@ class Relay:
     def _stream(self, index: int, method: Method, request: Any, caller: Caller) -> Iterator[bytes]:
         lease = self._leases.find(lease_id(method, caller.invocation_metadata()))
         waiters = Waiters([caller])
-        with self.limit, lease:
+        process, cancel = lease.process, cast(StreamingCaller, caller).cancel
+        with self.limit, lease, lease.streaming(not method.one_to_one, cancel) as stream:
             if method.one_to_one:  # The lease is free for other calls between messages.
-                for each in request:
-                    yield lease.process.call(index, each, waiters)
+                responses = (process.call(index, r, waiters) for r in stream.requests(request))
             else:
-                yield from lease.process.stream(index, iter([request]), waiters)
+                responses = process.stream(index, iter([request]), waiters)
+            yield from stream.responses(responses)
 
 
 def lease_id(method: Method, headers: Any) -> str:
