@@ -7,6 +7,7 @@ import onnxruntime
 
 from outboard.errors import ExecutionError, UnsupportedError
 from outboard.wire.tensors import Array
+from outboard_workers.core.common.cpus import default_threads
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.interchange.graph import Graph, Node
 
@@ -17,7 +18,7 @@ def open_session(
     model: bytes, *, threads: int = 0, optimize: bool = True
 ) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
+    options.intra_op_num_threads = threads or default_threads()
     options.log_severity_level = _FATAL_ONLY  # Its errors go to the caller.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if not optimize:

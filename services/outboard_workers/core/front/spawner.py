@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from outboard.errors import WorkerUnavailableError
+from outboard_workers.core.common import cpus
 from outboard_workers.core.spec import WorkerSpec
 
 log = logging.getLogger(__name__)
@@ -66,6 +67,7 @@ class Spawner:
     def _launch(self) -> None:
         ours, theirs = socket.socketpair()
         environment = {k: v for k, v in os.environ.items() if not k.startswith(_SECRETS)}
+        defaults = {**cpus.thread_variables(), **self._spec.environment}
         command = [sys.executable, "-P", "-m", "outboard_workers.core.runtime.forkserver"]
         with theirs, self._lock:
             if self._stopped.is_set():
@@ -75,7 +77,7 @@ class Spawner:
                 stdin=subprocess.PIPE,  # Its lifeline.
                 stdout=sys.stderr,
                 pass_fds=[theirs.fileno()],
-                env={**self._spec.environment, **environment, **self._variables},
+                env={**defaults, **environment, **self._variables},
                 start_new_session=True,
             )
         with ours.makefile(errors="replace") as replies:
