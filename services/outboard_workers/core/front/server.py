@@ -20,7 +20,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from outboard import wire
 from outboard.errors import LeaseClosedError, OutboardError
 from outboard_workers.core.common import allocator, scratch
-from outboard_workers.core.front import fast_unary, reflection
+from outboard_workers.core.front import fast_unary, reflection, tracing
 from outboard_workers.core.front.auth import Access
 from outboard_workers.core.front.calls import MAX_CONCURRENT_CALLS, ConcurrencyLimit
 from outboard_workers.core.front.leases import Leases, default_quota
@@ -209,15 +209,9 @@ class Front:
         self._cleanup.callback(lambda: server.stop(grace=0).wait())
 
     def _observers(self) -> Iterator[Observer]:
-        if any(os.getenv(f"OTEL_EXPORTER_OTLP_{each}ENDPOINT") for each in ("", "TRACES_")):
-            try:
-                from outboard_workers.core.front.tracing import Tracing
-            except ImportError:  # A platform may set the variable for every container.
-                log.warning("no traces will be sent; pip install 'outboard[otel]'")
-            else:
-                tracing = Tracing(self.spec.name)
-                self._cleanup.callback(tracing.close)
-                yield tracing.observe
+        if traces := tracing.start(self.spec.name):
+            self._cleanup.callback(traces.close)
+            yield traces.observe
         if self._metrics:
             yield self._metrics.observe
 
