@@ -31,7 +31,7 @@ def serve(worker: str, supervised: bool, **values: Any) -> None:
     from outboard_workers.core.front.server import Front
     from outboard_workers.serving.front.extension import Serving
 
-    logs.configure(worker, values["log_format"])
+    logs.configure_front(worker, values["log_format"])
     source = click.get_current_context().get_parameter_source
     flags = [name for name in values if source(name) is ParameterSource.COMMANDLINE]
     chosen = settings.resolve(values, flags)

@@ -34,7 +34,7 @@ class Mirror:
     def readings(self): yield Reading("mirrors", "Started.", self.started)
     def close(self): pass
 
-logs.configure("tflite", "text")
+logs.configure_front("tflite", "text")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 settings = Settings(listen="127.0.0.1:0", no_token=True, metrics_listen="127.0.0.1:0")
 with suppress(KeyboardInterrupt), Front(WorkerSpec.named("tflite"), settings, Serving, Mirror):

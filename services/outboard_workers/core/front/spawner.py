@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from outboard.errors import WorkerUnavailableError
-from outboard_workers.core.common import cpus
+from outboard_workers.core.common import cpus, logs
 from outboard_workers.core.spec import WorkerSpec
 
 log = logging.getLogger(__name__)
@@ -69,13 +69,15 @@ class Spawner:
         environment = {k: v for k, v in os.environ.items() if not k.startswith(_SECRETS)}
         defaults = {**cpus.thread_variables(), **self._spec.environment}
         command = [sys.executable, "-P", "-m", "outboard_workers.core.runtime.forkserver"]
+        records, other_output = logs.runtime_output()
         with theirs, self._lock:
             if self._stopped.is_set():
                 return
             self._process = subprocess.Popen(
                 [*command, self._spec.name, str(theirs.fileno()), self._scratch],
                 stdin=subprocess.PIPE,  # Its lifeline.
-                stdout=sys.stderr,
+                stdout=records,
+                stderr=other_output,
                 pass_fds=[theirs.fileno()],
                 env={**defaults, **environment, **self._variables},
                 start_new_session=True,

@@ -100,7 +100,7 @@ def main(worker: str, control_fd: str, folder: str) -> NoReturn:
         os._exit(0)
 
     lifeline.call_on_close(_STDIN, leave)
-    logs.configure(worker, os.environ[logs.FORMAT_VARIABLE])
+    logs.configure_runtime(worker)
     faulthandler.enable()
     allocator.reuse_large_blocks()
     control = socket.socket(fileno=int(control_fd))
