@@ -73,6 +73,14 @@ def is_gone(pid):
         return True
 
 
+def clean_temporary_folder(worker):
+    """Delete the folder in which a lease has its files open, as a cleaner would."""
+    opened = psutil.Process(worker.info().lease_pid).open_files()
+    paths, prefix = [Path(each.path) for each in opened], f"outboard-{worker.info().worker}-"
+    (folder,) = {p for path in paths for p in path.parents if p.parent.name.startswith(prefix)}
+    shutil.rmtree(folder)
+
+
 @contextmanager
 def fails(reason, match=None):
     with pytest.raises(outboard.OutboardError, match=match) as caught:

@@ -5,10 +5,8 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from typing import Any
 
 import click
-from click.core import ParameterSource
 
 from outboard import wire
 from outboard.errors import InvalidArgumentError, OutboardError
@@ -22,7 +20,7 @@ _SUPERVISED = "--supervised"
 @click.command(params=[*settings.options()], context_settings={"max_content_width": 100})
 @click.argument("worker", type=click.Choice(list(wire.WORKERS)))
 @click.option(_SUPERVISED, is_flag=True, hidden=True)
-def serve(worker: str, supervised: bool, **values: Any) -> None:
+def serve(worker: str, supervised: bool, log_format: str, **_: object) -> None:
     """Run one worker in the foreground."""
     spec = WorkerSpec.named(worker)
     spec.check_installed()
@@ -31,10 +29,8 @@ def serve(worker: str, supervised: bool, **values: Any) -> None:
     from outboard_workers.core.front.server import Front
     from outboard_workers.serving.front.extension import Serving
 
-    logs.configure_front(worker, values["log_format"])
-    source = click.get_current_context().get_parameter_source
-    flags = [name for name in values if source(name) is ParameterSource.COMMANDLINE]
-    chosen = settings.resolve(values, flags)
+    logs.configure_front(worker, log_format)
+    chosen = settings.resolve(click.get_current_context())
     for request in (signal.SIGINT, signal.SIGTERM):  # A shell's "&" leaves SIGINT ignored.
         signal.signal(request, signal.default_int_handler)
     if supervised:

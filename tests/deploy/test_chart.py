@@ -77,6 +77,11 @@ def test_each_worker_is_set_by_itself():
         ({"defaults": {"resources": {"limits": {"memory": "512m"}}}}, "memory"),
         ({"tls": {"requireClientCertificate": True}}, "needs tls.secretName"),
         (only("caffe", external={"enabled": True}), "without TLS"),
+        (
+            only("caffe", external={"enabled": True, "type": "NodePort", "sourceRanges": ["::/8"]})
+            | {"tls": {"secretName": "tls"}},
+            "would admit anyone",
+        ),
         (only("caffe", autoscaling={"enabled": True, "minReplicas": 9}), "above maxReplicas"),
         (
             only("caffe", external={"enabled": True, "type": "NodePort", "domain": "ml.test"})

@@ -3,13 +3,13 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from itertools import permutations
 from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from outboard.errors import InvalidArgumentError
 from outboard.wire.sizes import parse_size
@@ -106,9 +106,10 @@ class Settings:
         return {_variable(name): str(getattr(self, name)) for name in ("delegates", "log_format")}
 
 
-def resolve(values: Mapping[str, Any], flags: Collection[str]) -> Settings:
-    """``flags`` names the values that came from the command line, and so beat a variable."""
-    values = dict(values)
+def resolve(context: click.Context) -> Settings:
+    """Those of a command with ``options``. A token's flag beats the variable for its other form."""
+    values = {each.name: context.params[each.name] for each in dataclasses.fields(Settings)}
+    flags = [n for n in values if context.get_parameter_source(n) is ParameterSource.COMMANDLINE]
     for name in _ACCESS:
         if os.getenv(_variable(name)) == "" and name not in flags:
             log.warning("%s is empty, and counts as unset", _variable(name))

@@ -1,7 +1,10 @@
 import json
+import os
 import shutil
 import signal
+import socket
 import subprocess
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -115,6 +118,42 @@ def test_names_from_a_file_stay_text(cli_workers, tmp_path):
     shown = cli("inspect", tmp_path / "net").stdout
     assert "[/b]" in shown
     assert "[red]\\x1b[2J" in shown
+
+
+def test_up_keeps_its_token_and_gives_each_worker_its_own_ports(tmp_path):
+    def free_pair():
+        with suppress(OSError), socket.create_server(("127.0.0.1", 0)) as first:
+            with socket.create_server(("127.0.0.1", (port := first.getsockname()[1]) + 1)):
+                return port
+
+    metrics, health = eventually(free_pair), eventually(free_pair)
+    command = [
+        *COMMAND,
+        "up",
+        "caffe",
+        "tflite",
+        "--port=0",
+        f"--metrics-listen=127.0.0.1:{metrics}",
+    ]
+    variables = {"OUTBOARD_NO_TOKEN": "1", "OUTBOARD_HEALTH_LISTEN": f"127.0.0.1:{health}"}
+    with (
+        (log := tmp_path / "log").open("w") as output,
+        subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | variables) as up,
+    ):
+        try:
+            eventually(lambda: up.poll() is not None or (locate("caffe") and locate("tflite")), 120)
+            for offset, name in enumerate(("caffe", "tflite")):
+                assert (
+                    f"{name}: metrics are at http://127.0.0.1:{metrics + offset}/"
+                    in log.read_text()
+                )
+                assert (
+                    f"{name}: health checks are at 127.0.0.1:{health + offset}" in log.read_text()
+                )
+                with outboard.connect(token="guess") as ob, fails("UNAUTHENTICATED"):
+                    ob.worker(name).info()
+        finally:
+            up.terminate()
 
 
 @pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL])

@@ -1,10 +1,13 @@
 from pathlib import Path
 
+import click
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import outboard
+from outboard_workers.core import settings
+from outboard_workers.core.front.auth import Access, Role
 from outboard_workers.core.spec import WorkerSpec
 from tests.network import issue_certificate
 from tests.support import Raw, cli, fails, refused
@@ -47,12 +50,51 @@ def test_a_token_file_may_have_a_mark_and_a_line_end(serve, tmp_path, monkeypatc
         (["--no-token", "--inference-token", "x"], "restricts nothing"),
         (["--token", "x", "--inference-token", "x"], "restricts nothing"),
         (["--no-token", "--listen", "127.0.0.1:0", "--metrics-listen", "9090"], "HOST:PORT"),
+        (["--no-token", "--token", ""], "--token is empty"),
+        (["--token", "x", "--token-file", __file__], "holds another"),
+        (["--listen", "unix:%00abstract"], "unix:PATH"),
         (["--no-token", "--max-bytes", "plenty"], "'plenty' is not a size"),
     ],
 )
 def test_unsafe_or_wrong_settings_are_refused_in_one_line(flags, cause):
     (line,) = cli("serve", "caffe", *flags, status=1).stderr.splitlines()
     assert cause in line
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "admitted"),
+    [
+        ("--token=flag", {"NO_TOKEN": "1"}, ["flag"]),
+        ("--token-file=token", {"NO_TOKEN": "1"}, ["file"]),
+        ("--no-token", {"TOKEN": "variable"}, ["variable"]),
+        ("--no-token --token=flag", {}, ["flag"]),
+        ("--token=flag", {"TOKEN_FILE": "token", "TOKEN": "variable"}, ["flag"]),
+        ("--token-file=token", {"TOKEN": "variable"}, ["file"]),
+        ("", {"TOKEN": "file", "TOKEN_FILE": "token"}, ["file"]),
+        ("", {"TOKEN": "", "TOKEN_FILE": "token"}, ["file"]),
+        ("--token=x --inference-token=flag", {"INFERENCE_TOKEN_FILE": "token"}, ["flag"]),
+        ("", {"TOKEN": "variable", "TOKEN_FILE": "token"}, "holds another"),
+        ("", {"TOKEN": " ", "NO_TOKEN": "1"}, "OUTBOARD_TOKEN is empty"),
+        ("", {"TOKEN": "", "NO_TOKEN": "0"}, "needs a token"),
+    ],
+)
+def test_conflicting_settings_admit_no_one_else(
+    arguments, variables, admitted, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.chdir(tmp_path)
+    Path("token").write_text("file")
+    for name, value in variables.items():
+        monkeypatch.setenv(f"OUTBOARD_{name}", value)
+    command = click.Command("serve", params=[*settings.options()])
+    context = command.make_context("serve", arguments.split())
+    if isinstance(admitted, str):
+        with fails("INVALID_ARGUMENT", admitted):
+            Access(settings.resolve(context))
+        return
+    access = Access(settings.resolve(context))
+    tokens = ("flag", "variable", "file", "")
+    assert [each for each in tokens if access.role(f"Bearer {each}") > min(Role)] == admitted
+    assert caplog.records or variables["TOKEN"] == "file", "something was ignored in silence"
 
 
 def test_a_second_worker_cannot_share_a_port(serve):

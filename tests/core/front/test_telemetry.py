@@ -2,16 +2,25 @@
 
 import json
 import os
+import re
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
+import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.sdk.trace import TracerProvider
 
 from outboard.v1 import handle_pb2, tensor_pb2
+from outboard_workers.core.front import tracing
+from outboard_workers.core.front.telemetry import Call
+from tests.hostile.packing import packed
+from tests.hostile.samples import chain_of_nodes
 from tests.support import Raw, eventually, fails, refused, scrape
 
 
@@ -78,31 +87,93 @@ def test_json_logs_have_request_ids_and_no_secret_or_tensor(serve):
         assert secret not in words
 
 
-def test_a_span_continues_the_callers_trace(serve):
-    spans = []
+def test_native_output_becomes_json_lines(serve):
+    worker = serve("tflite", "--log-format", "json", env={"GRPC_VERBOSITY": "debug"})
+    with worker.connect() as ob:
+        ob.tflite.load(packed(chain_of_nodes(1))).run([1])  # It announces XNNPACK.
+        pid = ob.tflite.info().lease_pid
+        with Path(f"/proc/{pid}/fd/1").open("wb", buffering=0) as stdout:
+            stdout.write(b"half a line, ")
+            with fails("INVALID_MODEL"):
+                ob.tflite.load(b"not a model")
+            stdout.write(b"and \xff the rest\n")
+        os.kill(pid, signal.SIGSEGV)
+        worker.logged("(Fatal Python error)")
+    worker.process.terminate()
+    worker.process.wait()
+    entries = [json.loads(line) for line in worker.log.splitlines()]
+    native = [entry["message"] for entry in entries if entry.get("stderr") == "runtime"]
+    assert "half a line, and \\xff the rest" in native
+    assert any("XNNPACK" in message for message in native)
+    assert any(entry.get("stderr") == "front" for entry in entries)
+    assert any(entry.get("reason") == "INVALID_MODEL" for entry in entries)
+
+
+@pytest.fixture
+def collector():
+    """What an OTLP endpoint, which the environment names, receives."""
+    received = []
 
     class Collector(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"]))
-            for resource in ExportTraceServiceRequest.FromString(body).resource_spans:
-                spans.extend(span for scope in resource.scope_spans for span in scope.spans)
+            received.extend(ExportTraceServiceRequest.FromString(body).resource_spans)
             self.send_response(200)
             self.end_headers()
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Collector) as collector:
-        threading.Thread(target=collector.serve_forever, daemon=True).start()
-        endpoint = f"http://127.0.0.1:{collector.server_port}"
-        worker = serve("tflite", env={"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint, "no_proxy": "*"})
-        tracer = TracerProvider().get_tracer("application")
-        with worker.connect() as ob, tracer.start_as_current_span("checkout") as span:
-            with fails("INVALID_MODEL"):
-                ob.tflite.load(b"not a model")
-            caller = span.get_span_context()
-        worker.process.terminate()  # What is left is sent on the way out.
-        worker.process.wait()
-        collector.shutdown()
+    with ThreadingHTTPServer(("127.0.0.1", 0), Collector) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        with mock.patch.dict(os.environ, OTEL_EXPORTER_OTLP_ENDPOINT=endpoint, no_proxy="*"):
+            yield received
+        server.shutdown()
+
+
+def test_a_span_continues_the_callers_trace_despite_unusable_variables(serve, collector):
+    unusable = {
+        "OTEL_PROPAGATORS": "tracecontext, b3",
+        "OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT": "many",
+        "OTEL_BSP_SCHEDULE_DELAY": "-1",
+        "OTEL_EXPORTER_OTLP_PROTOCOL": "http/json",
+    }
+    worker = serve("tflite", env=unusable)
+    tracer = TracerProvider().get_tracer("application")
+    with worker.connect() as ob, tracer.start_as_current_span("checkout") as span:
+        with fails("INVALID_MODEL"):
+            ob.tflite.load(b"not a model")
+        caller = span.get_span_context()
+    worker.process.terminate()  # What is left is sent on the way out.
+    worker.process.wait()
+    spans = [span for each in collector for scope in each.scope_spans for span in scope.spans]
     (load,) = (each for each in spans if each.name == "outboard.tflite.v1.TfLiteService/LoadModel")
     assert int.from_bytes(load.trace_id) == caller.trace_id
     assert int.from_bytes(load.parent_span_id) == caller.span_id
     assert load.status.message == "INVALID_MODEL"
     assert f"trace_id={caller.trace_id:032x}" in worker.log
+    assert all(re.search(f"{name}.* is ignored", worker.log) for name in unusable)
+
+
+@pytest.mark.parametrize(
+    ("variables", "service"),
+    [
+        ({}, "outboard-caffe"),
+        ({"TRACES_EXPORTER": "none"}, None),
+        ({"TRACES_EXPORTER": "zipkin"}, None),
+        ({"TRACES_EXPORTER": "console,OTLP"}, "outboard-caffe"),
+        ({"TRACES_EXPORTER": "", "SERVICE_NAME": "", "TRACES_SAMPLER": ""}, "outboard-caffe"),
+        ({"SDK_DISABLED": "TRUE"}, None),
+        ({"TRACES_SAMPLER": "always_off"}, None),
+        ({"TRACES_SAMPLER": "traceidratio", "TRACES_SAMPLER_ARG": "7"}, "outboard-caffe"),
+        ({"RESOURCE_ATTRIBUTES": "service.name=shop"}, "shop"),
+        ({"RESOURCE_ATTRIBUTES": "service.name=shop", "SERVICE_NAME": "till"}, "till"),
+        ({"BSP_MAX_QUEUE_SIZE": "100", "EXPORTER_OTLP_COMPRESSION": "zstd"}, "outboard-caffe"),
+    ],
+)
+def test_standard_variables_decide_what_is_exported(collector, variables, service):
+    os.environ.update({f"OTEL_{name}": value for name, value in variables.items()})
+    if traces := tracing.start("caffe"):
+        traces.observe(Call("/a.B/C", SimpleNamespace(invocation_metadata=tuple), 0))
+        traces.close()
+    attributes = [attribute for each in collector for attribute in each.resource.attributes]
+    names = [each.value.string_value for each in attributes if each.key == "service.name"]
+    assert names == ([service] if service else [])

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import outboard
 from outboard.cli.sniffing import identify
 from outboard_workers.tensorflow import published
-from tests.support import fails
+from tests.support import clean_temporary_folder, fails
 
 
 def assert_close(got, wanted):
@@ -110,7 +110,9 @@ def test_a_text_model_with_a_vocabulary_file_equals_tensorflow(ob, save, tmp_pat
     direct = tf.saved_model.load(str(folder))
     wanted, model = direct.embed(text), ob.tensorflow.load(folder)
     assert len(model.variables) == 1  # Not those that only hold a file's path.
+    clean_temporary_folder(ob.tensorflow)
     model.save(tmp_path / "copy.zip")
+    clean_temporary_folder(ob.tensorflow)
     for got in (model.run(text), ob.tensorflow.load(tmp_path / "copy.zip").run(text)):
         assert_close(got["mean"], wanted["mean"])
         assert got["vocabulary"].item() == wanted["vocabulary"].numpy()

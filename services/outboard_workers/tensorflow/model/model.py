@@ -3,10 +3,10 @@
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
@@ -17,6 +17,7 @@ from outboard.errors import (
     UnsupportedError,
 )
 from outboard_workers.core.common.inputs import choose
+from outboard_workers.core.common.scratch import Backup
 from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.tensorflow.base import devices
@@ -83,7 +84,7 @@ class Model(LeaseObject):
         """Built on first use, since a model may have many signatures."""
         if entry.name not in self._functions:
             with failing_as(InvalidModelError, f"signature {entry.name!r} is not a valid graph"):
-                self._functions[entry.name] = self._compile(entry)
+                self._functions[entry.name] = self._with_assets(self._compile(entry))
         return self._functions[entry.name]
 
     def session_runner(self, entry: EntryPoint) -> SessionRunner | None:
@@ -125,6 +126,20 @@ class Model(LeaseObject):
             Path(name, "assets").symlink_to(self._folder / "assets")  # The converter looks there.
             yield Path(name)
 
+    @property
+    def _folder(self) -> Path:
+        self._backup.restore()
+        return self._source
+
+    def _with_assets(self, function: Function) -> Function:
+        """Its ops may read them on any run, long after a cleaner has come by."""
+
+        def run(inputs: Sequence[Any]) -> Any:
+            self._backup.restore()
+            return function(inputs)
+
+        return run if any(self._folder.glob("assets/*")) else function
+
     def _read(self, origin: Path | Build, scratch: Path, make_room: MakeRoom) -> None:
         selection = self._options.selection
         if isinstance(origin, Path):
@@ -133,7 +148,8 @@ class Model(LeaseObject):
             source = origin(scratch)
         if source.format != "GraphDef" and (selection.inputs or selection.outputs):
             raise InvalidArgumentError("only a frozen GraphDef takes names of inputs and outputs")
-        self.format, self.layers, self._folder = source.format, source.layers, source.folder
+        self.format, self.layers, self._source = source.format, source.layers, source.folder
+        self._backup = self._cleanup.enter_context(closing(Backup(source.folder)))
         self._size = loader.size_of(source.folder)
         make_room(self._size)
         meta_graph = loader.read_graph(source.folder, selection.tags)
