@@ -123,8 +123,9 @@ def test_names_from_a_file_stay_text(cli_workers, tmp_path):
 def test_up_keeps_its_token_and_gives_each_worker_its_own_ports(tmp_path):
     def free_pair():
         with suppress(OSError), socket.create_server(("127.0.0.1", 0)) as first:
-            with socket.create_server(("127.0.0.1", (port := first.getsockname()[1]) + 1)):
-                return port
+            port = first.getsockname()[1]
+            socket.create_server(("127.0.0.1", port + 1)).close()
+            return port
 
     metrics, health = eventually(free_pair), eventually(free_pair)
     command = [

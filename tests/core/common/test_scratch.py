@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import grpc
+import numpy as np
 import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -64,13 +65,13 @@ def test_a_local_worker_and_its_models_outlast_cleaning(folder):
             eventually(lambda: not ob.tflite.published("negate").is_ready())
             eventually(lambda: ob.tflite.published("negate").is_ready() and socket.exists())
             with Raw(ob.addresses["tflite"]).open(), ob.new_client() as other:
-                assert list(other.tflite.published("negate").run([2.0]).values()) == [-2]
+                assert list(other.tflite.published("negate").run(np.float32([2])).values()) == [-2]
     assert not list(folder.iterdir())
 
 
-def test_what_cannot_be_put_back_is_reported(serve, folder):
-    worker = serve("tflite")
-    (scratch,) = folder.glob("outboard-*")
+def test_what_cannot_be_put_back_is_reported(serve, tmp_path):
+    worker = serve("tflite", env={"TMPDIR": str(tmp_path)})
+    (scratch,) = tmp_path.glob("outboard-*")
     with Raw(worker.address).open() as raw:
         parts = [UploadRequest(header=TransferHeader(size=0)), UploadRequest(crc32=0)]
         handle = raw.stream(UploadRequest, parts).handle

@@ -28,9 +28,13 @@ class Scratch:
         self._locks = ExitStack()
         self._mark()
 
+    def is_whole(self) -> bool:
+        return os.path.lexists(self.folder / _MARKER)
+
     def repair(self) -> None:
         """Raises OSError if the folder is gone, and cannot be made again."""
-        if not (ensure(self.folder) / _MARKER).exists():
+        ensure(self.folder)
+        if not self.is_whole():
             self._locks.close()
             self._mark()
 

@@ -94,6 +94,7 @@ class Front:
         self._health = health.HealthServicer()
         self._health_lock = threading.Lock()
         self._serving = False
+        self._needs_repair = False
         #: What a cleaner deleted, and the worker cannot make again.
         self._damage = ""
         self._last_call_at = 0.0
@@ -240,6 +241,10 @@ class Front:
 
     def _repair(self) -> None:
         """Temporary folders get cleaned, and with them perhaps the worker's socket."""
+        needs_repair = not self._scratch.is_whole() or self._listener.is_lost()
+        needed_repair, self._needs_repair = self._needs_repair, needs_repair
+        if not needed_repair:  # A cleaner may still be at work, so wait for the next sweep.
+            return
         damage = ""
         try:
             self._scratch.repair()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import tensorflow as tf
 
@@ -134,7 +134,7 @@ class Model(LeaseObject):
     def _with_assets(self, function: Function) -> Function:
         """Its ops may read them on any run, long after a cleaner has come by."""
 
-        def run(inputs: Sequence[Any]) -> Any:
+        def run(inputs: Sequence[EagerTensor]) -> Sequence[EagerTensor]:
             self._backup.restore()
             return function(inputs)
 
