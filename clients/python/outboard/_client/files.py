@@ -1,15 +1,13 @@
-"""Reading and writing the user's files, with failures that are OutboardErrors."""
+"""Reading the user's files, and failures of reading and writing as OutboardErrors."""
 
 import errno
 import os
-import secrets
 import shutil
 import stat
-import sys
 import tempfile
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
@@ -19,7 +17,6 @@ FilePath: TypeAlias = str | os.PathLike[str]
 #: A path, or the content itself.
 FileSource: TypeAlias = FilePath | bytes
 
-_DESCRIPTORS = "/proc/self/fd"
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -73,32 +70,3 @@ def _archive(folder: Path, destination: BinaryIO) -> None:
         for parent, _, names in os.walk(folder, followlinks=True):
             for path in sorted(Path(parent, name) for name in names):
                 archive.write(path, path.relative_to(folder))
-
-
-@contextmanager
-def replacing(path: FilePath) -> Iterator[BinaryIO]:
-    """Write a file that appears whole or not at all, and never half over an older one."""
-    target = Path(path).resolve()
-    partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
-    try:
-        with writing(path):
-            nameless = _open_nameless(target.parent)
-            with nameless or partial.open("xb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-                if nameless:
-                    # Only with a src_dir_fd, unused as it is, does Python follow the link.
-                    os.link(f"{_DESCRIPTORS}/{file.fileno()}", partial, src_dir_fd=file.fileno())
-            partial.replace(target)
-    finally:
-        with suppress(OSError):
-            partial.unlink()
-
-
-def _open_nameless(folder: Path) -> BinaryIO | None:
-    """A file of which nothing is left if this process is killed, where the system has those."""
-    if sys.platform == "linux" and Path(_DESCRIPTORS).is_dir():
-        with suppress(OSError):
-            return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
-    return None

@@ -1,17 +1,16 @@
 """Any Caffe message, read and edited by the worker."""
 
 import json
-import tempfile
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 from google.protobuf.field_mask_pb2 import FieldMask
 from google.protobuf.message import Message as Protobuf
 
-from outboard._client.files import FilePath, replacing
+from outboard._client.files import FilePath
 from outboard._client.operands import Operands, fetch
 from outboard._client.operation import Driver, M, Remote, Steps, operation
+from outboard._client.outputs import replacing
 from outboard._client.tensor import as_names, checked_arguments
 from outboard._client.transport import transfer
 from outboard.caffe.v1 import messages_pb2 as pb
@@ -156,9 +155,7 @@ def document(source: MessageLike, operands: Operands) -> pb.Document:
 def content_of(driver: Driver, result: pb.Document) -> bytes:
     if not result.file.HasField("handle"):
         return result.file.content or result.binary or (result.text or result.json).encode()
-    with tempfile.TemporaryDirectory() as scratch:
-        transfer.save_file(driver.lease, result.file, path := Path(scratch, "message"))
-        return path.read_bytes()
+    return transfer.download_file(driver.lease, result.file)
 
 
 def format_named(name: str) -> pb.Format.ValueType:

@@ -176,17 +176,12 @@ class Net(Publishable[M]):
     def save(
         self, definition: FilePath, weights: FilePath | None = None, *, format: str = "text"
     ) -> Steps[None]:
-        """Write a prototxt, and a .caffemodel if one is named."""
+        """Write a prototxt, and a .caffemodel if one is named: both, or neither."""
         reply: pb.ExportNetResponse = yield pb.ExportNetRequest(
             net=self._handle, format=format_named(format), weights=weights is not None
         )
-        try:
-            if weights is not None:
-                transfer.save_file(self._driver.lease, reply.weights, weights)
-            transfer.save_file(self._driver.lease, reply.definition, definition)
-        finally:
-            if reply.definition.HasField("handle"):
-                self._driver.lease.garbage.append(reply.definition.handle.id)
+        beside = [] if weights is None else [(reply.weights, weights)]
+        transfer.save_files(self._driver.lease, *beside, (reply.definition, definition))
 
     @operation
     def to_onnx(

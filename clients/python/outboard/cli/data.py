@@ -12,7 +12,8 @@ from typing import Any, BinaryIO
 import click
 import numpy as np
 
-from outboard._client.files import reading, replacing
+from outboard._client.files import reading
+from outboard._client.outputs import replacing
 from outboard.errors import InvalidArgumentError
 from outboard.wire.tensors import Array, is_numpy_type
 from outboard.wire.text import decode_text

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from outboard._client.files import FilePath, replacing
+from outboard._client.files import FilePath
+from outboard._client.outputs import replacing
 from outboard.errors import InvalidArgumentError, InvalidModelError
 from outboard.pytorch import bundle
 from outboard.pytorch._formats import exported_format

@@ -1,16 +1,12 @@
 """A loaded model: running it, its variables, its placement and its conversion."""
 
-import secrets
-import shutil
-import tempfile
-import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from outboard._client.arrays import Spec, specs
-from outboard._client.files import FilePath, writing
+from outboard._client.files import FilePath
 from outboard._client.operands import Operands, fetch_named
 from outboard._client.operation import Driver, M, Steps, operation
 from outboard._client.tensor import as_dims, as_names, checked_arguments
@@ -123,10 +119,8 @@ class Model(Runnable[M]):
         reply: pb.SaveModelResponse = yield pb.SaveModelRequest(model=self._handle)
         if zipped:
             transfer.save_file(self._driver.lease, reply.archive, target)
-            return
-        with tempfile.TemporaryDirectory() as scratch:
-            transfer.save_file(self._driver.lease, reply.archive, Path(scratch, "model.zip"))
-            _extract(Path(scratch, "model.zip"), target.resolve())
+        else:
+            transfer.save_folder(self._driver.lease, reply.archive, target)
 
     @operation
     def placement(self, inputs: Any = None, *, signature: str = "") -> Steps[Placement]:
@@ -184,14 +178,3 @@ def shape_specs(shapes: Mapping[str, Sequence[int]] | None) -> list[TensorSpec]:
 
 def _is_occupied(path: Path) -> bool:
     return path.is_file() or (path.is_dir() and any(path.iterdir()))
-
-
-def _extract(archive: Path, folder: Path) -> None:
-    """The folder appears whole or not at all."""
-    partial = folder.with_name(f".{folder.name[:100]}.{secrets.token_hex(4)}.partial")
-    try:
-        with writing(folder), zipfile.ZipFile(archive) as members:
-            members.extractall(partial)
-            partial.replace(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)

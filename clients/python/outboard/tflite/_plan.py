@@ -1,15 +1,13 @@
 """Plans and pieces."""
 
 import enum
-import tempfile
-import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from outboard._client.arrays import specs
-from outboard._client.files import FilePath, writing
+from outboard._client.files import FilePath
 from outboard._client.operands import Operands
 from outboard._client.operation import Driver, M, Remote, Steps, operation
 from outboard._client.resource import Resource
@@ -119,23 +117,8 @@ class Pieces(Interpreted[M]):
     def save(self, folder: FilePath) -> Steps[list[Path]]:
         """Write the .tflite files and manifest.json into a folder. Returns the files, in order."""
         reply: pb.ExportPiecesResponse = yield pb.ExportPiecesRequest(pieces=self._handle)
-        with tempfile.TemporaryDirectory() as scratch:
-            transfer.save_file(self._driver.lease, reply.archive, path := Path(scratch, "pieces"))
-            with writing(folder):
-                _unpack(path, Path(folder))
+        transfer.save_folder(self._driver.lease, reply.archive, folder)
         return [Path(folder, Path(piece.file).name) for piece in self.manifest.pieces]
-
-
-def _unpack(archive: Path, folder: Path) -> None:
-    """No file is replaced until all have been written, so old and new pieces never mix."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with (
-        zipfile.ZipFile(archive) as members,
-        tempfile.TemporaryDirectory(".partial", ".", folder) as partial,
-    ):
-        written = [Path(members.extract(name, partial)) for name in members.namelist()]
-        for path in reversed(written):  # The manifest last.
-            path.replace(folder / path.name)
 
 
 class Plan(Remote[M]):

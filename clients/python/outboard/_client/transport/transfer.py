@@ -1,7 +1,9 @@
 """Chunked uploads and downloads."""
 
+import io
 import mmap
 import os
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,8 +11,9 @@ from typing import BinaryIO, TypeAlias
 
 import numpy as np
 
+from outboard._client import outputs
 from outboard._client.arrays import to_numpy
-from outboard._client.files import FilePath, replacing
+from outboard._client.files import FilePath, writing
 from outboard._client.transport.lease import Lease
 from outboard._client.transport.shared_memory import SLOT_BYTES
 from outboard.errors import WorkerUnavailableError
@@ -69,23 +72,51 @@ def download_tensor(lease: Lease, handle: Handle) -> Array:
     return lease.read_stream(DownloadRequest(handle=handle), consume)
 
 
+def download_file(lease: Lease, file: File) -> bytes:
+    """A response's file. Like the functions that save one, this releases it if it has a handle."""
+    with _releasing(lease, file), io.BytesIO() as content:
+        _download_into(content, lease, file)
+        return content.getvalue()
+
+
 def save_file(lease: Lease, file: File, path: FilePath) -> None:
-    """Write a response's file, whole or not at all, and release it if it came by handle."""
+    save_files(lease, (file, path))
+
+
+def save_files(lease: Lease, *pairs: tuple[File, FilePath]) -> None:
+    """Write all of a response's files, or none."""
+    files, paths = zip(*pairs, strict=True)
+    with _releasing(lease, *files), outputs.all_or_none(*paths):
+        for file, path in pairs:
+            with outputs.replacing(path) as destination:
+                _download_into(destination, lease, file)
+
+
+def save_folder(lease: Lease, archive: File, folder: FilePath) -> None:
+    """Write all the files of a response's zip archive, or none."""
+    with _releasing(lease, archive), writing(folder), tempfile.TemporaryFile() as copy:
+        _download_into(copy, lease, archive)
+        outputs.unpack(copy, folder)
+
+
+@contextmanager
+def _releasing(lease: Lease, *files: File) -> Iterator[None]:
     try:
-        with replacing(path) as destination:
-
-            def consume(messages: Iterator[bytes]) -> None:
-                destination.seek(0)
-                header, arriving = chunks.receive(messages)
-                destination.writelines(_reported(arriving, header.size, _progress.get()))
-
-            if file.HasField("handle"):
-                lease.read_stream(DownloadRequest(handle=file.handle), consume)
-            else:
-                destination.write(file.content)
+        yield
     finally:
-        if file.HasField("handle"):
-            lease.garbage.append(file.handle.id)
+        lease.garbage.extend(file.handle.id for file in files if file.HasField("handle"))
+
+
+def _download_into(destination: BinaryIO, lease: Lease, file: File) -> None:
+    def consume(messages: Iterator[bytes]) -> None:
+        destination.seek(0)
+        header, arriving = chunks.receive(messages)
+        destination.writelines(_reported(arriving, header.size, _progress.get()))
+
+    if file.HasField("handle"):
+        lease.read_stream(DownloadRequest(handle=file.handle), consume)
+    else:
+        destination.write(file.content)
 
 
 def _upload(lease: Lease, header: TransferHeader, source: Callable[[], Iterable[Bytes]]) -> Handle:
