@@ -29,6 +29,7 @@ class Reason(NamedTuple):
     grpc_code: str
     ends_lease: bool = False
     from_transport: bool = False
+    outcome_unknown: bool = False
 
     @property
     def python_class(self) -> str:
@@ -66,16 +67,20 @@ def python(reasons: list[Reason]) -> Iterator[str]:
         yield f'    reason, code = "{r.name}", StatusCode.{r.grpc_code}'
     yield "\n\nTRANSPORT_ERRORS: dict[StatusCode, type[OutboardError]] = {"
     yield from (f"    StatusCode.{r.grpc_code}: {r.python_class}," for r in _transport(reasons))
-    yield "}"
+    yield "}\nOUTCOME_UNKNOWN = ("
+    yield from (f"    {r.python_class}," for r in reasons if r.outcome_unknown)
+    yield ")"
 
 
 def java(reasons: list[Reason]) -> Iterator[str]:
     yield f"// {NOTICE}\n\npackage outboard;\n\n/** Why a call failed. */\npublic enum Reason {{"
     for r in reasons:
-        yield f"  /**\n{r.comment('   * ')}\n   */\n  {r.name}({str(r.ends_lease).lower()}),"
+        flags = f"{r.ends_lease}, {r.outcome_unknown}".lower()
+        yield f"  /**\n{r.comment('   * ')}\n   */\n  {r.name}({flags}),"
     yield "  /** From a newer worker. {@link OutboardException#reasonName} has its name. */"
-    yield "  UNRECOGNIZED(false);\n\n  final boolean endsLease;\n"
-    yield "  Reason(boolean endsLease) {\n    this.endsLease = endsLease;\n  }\n"
+    yield "  UNRECOGNIZED(false, false);\n\n  final boolean endsLease, outcomeUnknown;\n"
+    yield "  Reason(boolean endsLease, boolean outcomeUnknown) {\n    this.endsLease = endsLease;"
+    yield "    this.outcomeUnknown = outcomeUnknown;\n  }\n"
     yield "  static Reason fromTransport(io.grpc.Status.Code code) {\n    return switch (code) {"
     yield from (f"      case {r.grpc_code} -> {r.name};" for r in _transport(reasons))
     yield "      default -> INTERNAL;\n    };\n  }\n}"
@@ -87,6 +92,8 @@ def node(reasons: list[Reason]) -> Iterator[str]:
     yield "\n".join(f'{r.comment("  // ")}\n  | "{r.name}"' for r in reasons) + ";\n"
     yield "export const LEASE_ENDINGS: readonly Reason[] = ["
     yield from (f'  "{r.name}",' for r in reasons if r.ends_lease)
+    yield "];\n\nexport const OUTCOME_UNKNOWN: readonly Reason[] = ["
+    yield from (f'  "{r.name}",' for r in reasons if r.outcome_unknown)
     yield "];\n\nexport const TRANSPORT_REASONS: Partial<Record<status, Reason>> = {"
     yield from (f'  [status.{r.grpc_code}]: "{r.name}",' for r in _transport(reasons))
     yield "};"
@@ -96,9 +103,11 @@ def go(reasons: list[Reason]) -> Iterator[str]:
     yield f'// {NOTICE}\n\npackage outboard\n\nimport "google.golang.org/grpc/codes"\n\nconst ('
     for r in reasons:
         yield r.comment("\t// ") + f'\n\t{_camel(r.name)} Reason = "{r.name}"'
-    yield ")\n\nfunc (r Reason) endsLease() bool {\n\tswitch r {"
-    yield f"\tcase {', '.join(_camel(r.name) for r in reasons if r.ends_lease)}:"
-    yield "\t\treturn true\n\t}\n\treturn false\n}\n"
+    yield ")\n"
+    for name, flag in (("endsLease", "ends_lease"), ("outcomeUnknown", "outcome_unknown")):
+        members = ", ".join(_camel(r.name) for r in reasons if getattr(r, flag))
+        yield f"func (r Reason) {name}() bool {{\n\tswitch r {{\n\tcase {members}:"
+        yield "\t\treturn true\n\t}\n\treturn false\n}\n"
     yield "func transportReason(code codes.Code) Reason {\n\tswitch code {"
     for r in _transport(reasons):
         code = _camel(r.grpc_code).replace("Cancelled", "Canceled")

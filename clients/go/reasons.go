@@ -92,6 +92,14 @@ func (r Reason) endsLease() bool {
 	return false
 }
 
+func (r Reason) outcomeUnknown() bool {
+	switch r {
+	case SequenceExpired, WorkerUnavailable, DeadlineExceeded, Cancelled:
+		return true
+	}
+	return false
+}
+
 func transportReason(code codes.Code) Reason {
 	switch code {
 	case codes.Unimplemented:

@@ -92,6 +92,13 @@ export const LEASE_ENDINGS: readonly Reason[] = [
   "MEMORY_LIMIT_EXCEEDED",
 ];
 
+export const OUTCOME_UNKNOWN: readonly Reason[] = [
+  "SEQUENCE_EXPIRED",
+  "WORKER_UNAVAILABLE",
+  "DEADLINE_EXCEEDED",
+  "CANCELLED",
+];
+
 export const TRANSPORT_REASONS: Partial<Record<status, Reason>> = {
   [status.UNIMPLEMENTED]: "UNSUPPORTED",
   [status.RESOURCE_EXHAUSTED]: "LIMIT_EXCEEDED",

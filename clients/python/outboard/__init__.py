@@ -18,7 +18,7 @@ from outboard._client.tensor import Comparison, Tensor
 from outboard._client.transport.connection import Tls
 from outboard._client.transport.deadlines import deadline
 from outboard._client.transport.lease import Options
-from outboard._client.transport.transfer import transfer_progress
+from outboard._client.transport.progress import transfer_progress
 from outboard._client.verification import StackedSamples, Verification
 from outboard._client.worker import Worker
 from outboard._version import __version__

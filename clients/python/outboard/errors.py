@@ -274,3 +274,9 @@ TRANSPORT_ERRORS: dict[StatusCode, type[OutboardError]] = {
     StatusCode.DEADLINE_EXCEEDED: DeadlineExceededError,
     StatusCode.CANCELLED: CancelledError,
 }
+OUTCOME_UNKNOWN = (
+    SequenceExpiredError,
+    WorkerUnavailableError,
+    DeadlineExceededError,
+    CancelledError,
+)

@@ -1,11 +1,11 @@
 """The client: one lease on each of the workers that it knows."""
 
 import asyncio
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar
 
 from outboard import wire
+from outboard._client import forks
 from outboard._client.launch import discovery
 from outboard._client.launch.containers import ContainedWorkers, Docker
 from outboard._client.launch.launcher import LocalWorkers, OwnedWorkers, check_names
@@ -24,7 +24,10 @@ WorkerT = TypeVar("WorkerT", bound=Worker[Any])
 
 
 class Client(Generic[M]):
-    """Made by ``connect`` or ``local``. Closing it frees all that it made. It is thread-safe."""
+    """Made by ``connect`` or ``local``. Closing it frees all that it made. It is thread-safe.
+
+    In a forked child it opens leases of its own, and leaves its parent's alone.
+    """
 
     def __init__(
         self,
@@ -38,7 +41,7 @@ class Client(Generic[M]):
         self._asynchronous = asynchronous
         self._owned = owned
         self._workers: dict[str, Any] = {}
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
         self._closed = False
 
     @property
@@ -78,6 +81,7 @@ class Client(Generic[M]):
 
     def close(self) -> None:
         """Close the leases, and stop the workers if ``local`` started them."""
+        forks.check()
         with self._lock:
             self._closed = True
         for worker in self._workers.values():
@@ -109,6 +113,7 @@ class Client(Generic[M]):
         await self.aclose()
 
     def _worker(self, name: str, kind: type[WorkerT]) -> WorkerT:
+        forks.check()
         with self._lock:
             if name not in self._workers:
                 if self._closed:

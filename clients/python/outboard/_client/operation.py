@@ -14,15 +14,18 @@ keeps file reads and checksums off the event loop too. A batch collects the requ
 import asyncio
 import contextvars
 import functools
+import threading
+import weakref
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeAlias, overload
 
 from google.protobuf.message import Message
 from typing_extensions import TypeVar
 
+from outboard._client import forks
 from outboard._client.transport import deadlines
 from outboard._client.transport.lease import Lease
 from outboard.errors import DeadlineExceededError, InvalidArgumentError, OutboardError
@@ -41,8 +44,11 @@ R = TypeVar("R")
 P = ParamSpec("P")
 Steps: TypeAlias = Generator[Message, Any, R]
 
-# A lease runs one call at a time, so more threads would only wait in the worker.
-_THREADS_PER_LEASE = 8
+# Operations of an asyncio client that are at work on one lease, which lets 32 calls wait. The rest
+# wait here, or sleep between polls.
+_SLOTS = 24
+# For the lease, and for each published model, whose queue holds as many by default.
+_THREADS = 128
 
 
 class Driver:
@@ -51,29 +57,59 @@ class Driver:
     def __init__(self, lease: Lease, asynchronous: bool) -> None:
         self.lease = lease
         self.asynchronous = asynchronous
-        self._threads = ThreadPoolExecutor(_THREADS_PER_LEASE, "outboard")
+        self._reset()
+        forks.in_child(self, Driver._reset)
 
-    def run(self, steps: Steps[R]) -> R:
-        timeout = self.lease.options.timeout
-        with nullcontext() if timeout is None else deadlines.deadline(timeout):
-            if self.lease.garbage:
+    def _reset(self) -> None:
+        self._slots = threading.Semaphore(_SLOTS)
+        self._lease_threads = ThreadPoolExecutor(_THREADS, "outboard")
+        self._other_threads = weakref.WeakValueDictionary[str, ThreadPoolExecutor]()
+
+    def run(self, steps: Steps[R], out_of_band: bool = False) -> R:
+        forks.check()
+        with self._timeout():
+            if self.lease.garbage and not out_of_band:
                 self.lease.collect_garbage()
             result = self._exchange(steps)
-            if self.lease.garbage:
+            if self.lease.garbage and not out_of_band:
                 self.lease.collect_garbage()
             return result
 
-    async def run_async(self, steps: Steps[R]) -> R:
-        context = contextvars.copy_context()
-        cancellation = deadlines.Cancellation()
-        context.run(deadlines.cancellation.set, cancellation)
+    async def run_async(self, steps: Steps[R], out_of_band: "Remote[Any] | None" = None) -> R:
+        forks.check()
+        slots = None if out_of_band else self._slots
+        threads = self._threads_of(out_of_band) if out_of_band else self._lease_threads
+        cancellation = deadlines.Cancellation(slots)
+
+        def work() -> R:
+            deadlines.cancellation.set(cancellation)
+            with slots or nullcontext():
+                cancellation.check()
+                return self.run(steps, bool(out_of_band))
+
+        with self._timeout():  # It counts the wait for a thread too.
+            context, seconds = contextvars.copy_context(), deadlines.time_left()
         try:
-            async with asyncio.timeout(deadlines.time_left()):
-                return await asyncio.wrap_future(self._threads.submit(context.run, self.run, steps))
+            async with asyncio.timeout(seconds) as timeout:
+                return await asyncio.wrap_future(threads.submit(context.run, work))
         except TimeoutError:
+            if not timeout.expired():  # It is a callback's own.
+                raise
             raise DeadlineExceededError("the worker did not answer before the deadline") from None
         finally:
             cancellation.cancel()
+
+    def _threads_of(self, owner: "Remote[Any]") -> ThreadPoolExecutor:
+        """They end when no object or call needs them any more."""
+        threads = self._other_threads.get(owner._queue)
+        if not threads:
+            threads = self._other_threads[owner._queue] = ThreadPoolExecutor(_THREADS, "outboard")
+        owner._threads = threads
+        return threads
+
+    def _timeout(self) -> AbstractContextManager[None]:
+        timeout = self.lease.options.timeout
+        return nullcontext() if timeout is None else deadlines.deadline(timeout)
 
     def _exchange(self, steps: Steps[R]) -> R:
         try:
@@ -92,6 +128,10 @@ class Driver:
 
 class Remote(Generic[M]):
     """An object that has operations."""
+
+    #: Objects with the same name here share the threads for their ``out_of_band`` operations.
+    _queue = ""
+    _threads: ThreadPoolExecutor | None = None
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
@@ -117,6 +157,15 @@ class operation(Generic[P, R]):  # noqa: N801 - a decorator, like property
         driver = owner._driver
         steps = self.steps(owner, *args, **kwargs)
         return driver.run_async(steps) if driver.asynchronous else driver.run(steps)
+
+
+class out_of_band(operation[P, R]):  # noqa: N801
+    """An operation that never waits behind the lease's calls, such as one that needs no lease."""
+
+    def __call__(self, owner: Remote[Any], /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        driver = owner._driver
+        steps = self.steps(owner, *args, **kwargs)
+        return driver.run_async(steps, owner) if driver.asynchronous else driver.run(steps, True)
 
 
 def require_form(is_async: bool, *, used_async: bool) -> None:

@@ -49,7 +49,9 @@ def unpack(archive: IO[bytes], folder: FilePath) -> None:
             name = Path(member.filename)
             if name.anchor or ".." in name.parts:
                 raise InvalidArgumentError(f"the archive's {name} would lie outside {folder}")
-            if not member.is_dir():
+            if member.is_dir():
+                transaction.folders.append(Path(folder, name))
+            else:
                 with transaction.stage(Path(folder, name), parents=True) as file:
                     shutil.copyfileobj(members.open(member), file)
 
@@ -81,6 +83,8 @@ class _Transaction:
     def __init__(self, targets: list[Path]) -> None:
         self.targets = targets
         self.cleanup = ExitStack()
+        #: To make even if no file lies in them.
+        self.folders: list[Path] = []
         self._nameless: dict[Path, BinaryIO] = {}
         #: What cannot be replaced, such as a FIFO or a device, with its spooled content.
         self._streams: list[tuple[FilePath, BinaryIO]] = []
@@ -138,6 +142,9 @@ class _Transaction:
                     elif not target.exists():
                         undo.callback(_undo_creation, staged, target)
                     staged.replace(target)
+            for folder in self.folders:
+                with writing(folder):
+                    folder.mkdir(parents=True, exist_ok=True)
             undo.pop_all()
         for backup in backups:
             _remove(backup)

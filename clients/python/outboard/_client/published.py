@@ -7,7 +7,7 @@ from typing import Any
 from google.protobuf.message import Message
 
 from outboard._client.arrays import Spec, as_array, to_numpy
-from outboard._client.operation import Driver, M, Remote, Steps, operation
+from outboard._client.operation import Driver, M, Remote, Steps, operation, out_of_band
 from outboard._client.resource import Resource
 from outboard._client.tensor import checked_arguments
 from outboard.inference.v1 import inference_pb2 as pb
@@ -30,11 +30,11 @@ class Published(Remote[M]):
 
     def __init__(self, driver: Driver, name: str, version: int | None) -> None:
         super().__init__(driver)
-        self.name = name
+        self.name = self._queue = name
         self.version = version
         self._version = "" if version is None else str(version)
 
-    @operation
+    @out_of_band
     def run(self, inputs: Any, outputs: Sequence[str] = ()) -> Steps[dict[str, Array]]:
         """Takes an array, or a mapping of arrays by name. Their types must be the model's."""
         yield from ()
@@ -52,29 +52,29 @@ class Published(Remote[M]):
             for each, data in zip(reply.outputs, reply.raw_output_contents, strict=True)
         }
 
-    @operation
+    @out_of_band
     def info(self) -> Steps[PublishedInfo]:
         reply = yield from self._ask(pb.ModelMetadataRequest, version=self._version)
         versions = tuple(map(int, reply.versions))
         return PublishedInfo(versions, _specs(reply.inputs), _specs(reply.outputs))
 
-    @operation
+    @out_of_band
     def is_ready(self) -> Steps[bool]:
         reply = yield from self._ask(pb.ModelReadyRequest, version=self._version)
         return bool(reply.ready)
 
-    @operation
+    @out_of_band
     def statistics(self) -> Steps[list[pb.ModelStatistics]]:
         """Of one replica, for each version."""
         reply = yield from self._ask(pb.ModelStatisticsRequest, version=self._version)
         return list(reply.model_stats)
 
-    @operation
+    @out_of_band
     def load(self) -> Steps[None]:
         """Read the model again from the worker's folder. Returns when it is warm."""
         yield from self._ask(pb.RepositoryModelLoadRequest, "model_name")
 
-    @operation
+    @out_of_band
     def unload(self) -> Steps[None]:
         """End every version's processes."""
         yield from self._ask(pb.RepositoryModelUnloadRequest, "model_name")
@@ -96,7 +96,7 @@ class Publisher(Remote[M]):
         """Makes no call."""
         return Published(self._driver, name, version)
 
-    @operation
+    @out_of_band
     def published_models(self) -> Steps[list[pb.ModelIndex]]:
         """Each version's ``name``, ``version`` and ``state``, and the ``reason`` if not ready."""
         yield from ()

@@ -1,18 +1,18 @@
 """Reference counts and scopes over a worker's handles."""
 
-import threading
 from collections.abc import Iterable
 from contextlib import suppress
 from contextvars import ContextVar, Token
 from typing import Any, Self, TypeVar
 
+from outboard._client import forks
 from outboard._client.operation import Block, Driver, M, Steps, leaving, operation, require_form
-from outboard.errors import InvalidArgumentError, LeaseLostError
+from outboard.errors import HandleUnknownError, InvalidArgumentError, LeaseLostError
 from outboard.v1 import handle_pb2
 
 ResourceT = TypeVar("ResourceT", bound="Resource[Any]")
 
-_counting = threading.Lock()
+_counting = forks.lock()
 _innermost_scope: ContextVar["Scope | None"] = ContextVar("outboard_scope", default=None)
 
 
@@ -24,16 +24,30 @@ class Resource(Block[M]):
     def __init__(self, driver: Driver, handle: handle_pb2.Handle) -> None:
         super().__init__(driver)
         # Rebuilt, because a part of a response would keep the whole response in memory.
-        self._handle = handle_pb2.Handle(id=handle.id)
+        self._own_handle = handle_pb2.Handle(id=handle.id)
+        self._generation = forks.generation
         self._references = 1
         self._scope: Scope | None = None
         if scope := _innermost_scope.get():
             scope._adopt(self)
 
     @property
+    def _handle(self) -> handle_pb2.Handle:
+        if self._is_inherited:
+            raise HandleUnknownError(
+                f"this {type(self).__name__} belongs to the process that this one was forked "
+                "from; make it after the fork, or publish the model and call that"
+            )
+        return self._own_handle
+
+    @property
+    def _is_inherited(self) -> bool:
+        return self._generation != forks.generation
+
+    @property
     def id(self) -> int:
         """The handle's id, for calls made with the generated messages."""
-        return self._handle.id
+        return self._own_handle.id
 
     @property
     def reference_count(self) -> int:
@@ -62,7 +76,7 @@ class Resource(Block[M]):
         return self._release()
 
     def _release(self) -> Steps[None]:
-        if not self._drop_reference():
+        if not self._drop_reference() or self._is_inherited:
             return
         try:
             yield handle_pb2.ReleaseRequest(handles=[self._handle])
@@ -82,8 +96,8 @@ class Resource(Block[M]):
         return was_last
 
     def _discard(self) -> None:
-        if self._handle.id:
-            self._driver.lease.garbage.append(self._handle.id)
+        if self._own_handle.id and not self._is_inherited:
+            self._driver.lease.garbage.append(self._own_handle.id)
 
     def __del__(self) -> None:
         if getattr(self, "_references", 0):

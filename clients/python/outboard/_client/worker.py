@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from outboard._client.batch import Batch
 from outboard._client.operands import Operands, batch_budget, fetch_named
-from outboard._client.operation import M, Steps, operation
+from outboard._client.operation import M, Steps, operation, out_of_band
 from outboard._client.published import Publishable, Publisher
 from outboard._client.tensor import Tensor, as_dims, checked_arguments
 from outboard.errors import InvalidArgumentError
@@ -32,7 +32,7 @@ class Worker(Publisher[M]):
         reply: worker_pb2.GetInfoResponse = yield worker_pb2.GetInfoRequest()
         return reply
 
-    @operation
+    @out_of_band
     def status(self) -> Steps[worker_pb2.GetStatusResponse]:
         """The state of the whole worker. It needs no lease, so it works after a crash too."""
         yield from ()

@@ -79,6 +79,7 @@ class ClientPolicy(google.protobuf.message.Message):
     CLEANUP_TIMEOUT_MS_FIELD_NUMBER: builtins.int
     OPEN_LEASE_ATTEMPTS_FIELD_NUMBER: builtins.int
     POOL_SIZE_FIELD_NUMBER: builtins.int
+    MIN_LOOKUP_INTERVAL_MS_FIELD_NUMBER: builtins.int
     retry_for_ms: builtins.int
     """How long to retry a worker that is unreachable or busy, unless the user says."""
     min_retry_pause_ms: builtins.int
@@ -103,6 +104,10 @@ class ClientPolicy(google.protobuf.message.Message):
     """Connections for calls with no lease, because a load balancer chooses a
     replica for a connection, not for a call.
     """
+    min_lookup_interval_ms: builtins.int
+    """The least time between two look-ups of a name whose addresses fail. gRPC's
+    own 30 s would outlast the retries after a rollout.
+    """
     def __init__(
         self,
         *,
@@ -116,8 +121,9 @@ class ClientPolicy(google.protobuf.message.Message):
         cleanup_timeout_ms: builtins.int | None = ...,
         open_lease_attempts: builtins.int | None = ...,
         pool_size: builtins.int | None = ...,
+        min_lookup_interval_ms: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["cleanup_timeout_ms", b"cleanup_timeout_ms", "keepalive_time_ms", b"keepalive_time_ms", "keepalive_timeout_ms", b"keepalive_timeout_ms", "max_reconnect_backoff_ms", b"max_reconnect_backoff_ms", "max_retry_pause_ms", b"max_retry_pause_ms", "min_reconnect_backoff_ms", b"min_reconnect_backoff_ms", "min_retry_pause_ms", b"min_retry_pause_ms", "open_lease_attempts", b"open_lease_attempts", "pool_size", b"pool_size", "retry_for_ms", b"retry_for_ms"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cleanup_timeout_ms", b"cleanup_timeout_ms", "keepalive_time_ms", b"keepalive_time_ms", "keepalive_timeout_ms", b"keepalive_timeout_ms", "max_reconnect_backoff_ms", b"max_reconnect_backoff_ms", "max_retry_pause_ms", b"max_retry_pause_ms", "min_reconnect_backoff_ms", b"min_reconnect_backoff_ms", "min_retry_pause_ms", b"min_retry_pause_ms", "open_lease_attempts", b"open_lease_attempts", "pool_size", b"pool_size", "retry_for_ms", b"retry_for_ms"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["cleanup_timeout_ms", b"cleanup_timeout_ms", "keepalive_time_ms", b"keepalive_time_ms", "keepalive_timeout_ms", b"keepalive_timeout_ms", "max_reconnect_backoff_ms", b"max_reconnect_backoff_ms", "max_retry_pause_ms", b"max_retry_pause_ms", "min_lookup_interval_ms", b"min_lookup_interval_ms", "min_reconnect_backoff_ms", b"min_reconnect_backoff_ms", "min_retry_pause_ms", b"min_retry_pause_ms", "open_lease_attempts", b"open_lease_attempts", "pool_size", b"pool_size", "retry_for_ms", b"retry_for_ms"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cleanup_timeout_ms", b"cleanup_timeout_ms", "keepalive_time_ms", b"keepalive_time_ms", "keepalive_timeout_ms", b"keepalive_timeout_ms", "max_reconnect_backoff_ms", b"max_reconnect_backoff_ms", "max_retry_pause_ms", b"max_retry_pause_ms", "min_lookup_interval_ms", b"min_lookup_interval_ms", "min_reconnect_backoff_ms", b"min_reconnect_backoff_ms", "min_retry_pause_ms", b"min_retry_pause_ms", "open_lease_attempts", b"open_lease_attempts", "pool_size", b"pool_size", "retry_for_ms", b"retry_for_ms"]) -> None: ...
 
 global___ClientPolicy = ClientPolicy

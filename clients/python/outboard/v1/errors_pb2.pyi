@@ -229,6 +229,7 @@ global___ErrorReason = ErrorReason
 GRPC_CODE_FIELD_NUMBER: builtins.int
 ENDS_LEASE_FIELD_NUMBER: builtins.int
 FROM_TRANSPORT_FIELD_NUMBER: builtins.int
+OUTCOME_UNKNOWN_FIELD_NUMBER: builtins.int
 grpc_code: google.protobuf.internal.extension_dict._ExtensionFieldDescriptor[google.protobuf.descriptor_pb2.EnumValueOptions, builtins.str]
 """The name of the canonical code that comes with this reason."""
 ends_lease: google.protobuf.internal.extension_dict._ExtensionFieldDescriptor[google.protobuf.descriptor_pb2.EnumValueOptions, builtins.bool]
@@ -236,4 +237,8 @@ ends_lease: google.protobuf.internal.extension_dict._ExtensionFieldDescriptor[go
 from_transport: google.protobuf.internal.extension_dict._ExtensionFieldDescriptor[google.protobuf.descriptor_pb2.EnumValueOptions, builtins.bool]
 """Clients give this reason to a status with that code and no reason, which
 comes from gRPC itself or from a proxy.
+"""
+outcome_unknown: google.protobuf.internal.extension_dict._ExtensionFieldDescriptor[google.protobuf.descriptor_pb2.EnumValueOptions, builtins.bool]
+"""The call may have been applied, so a client sends its sequence number in
+ReleaseRequest.abandoned_calls.
 """

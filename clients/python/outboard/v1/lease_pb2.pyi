@@ -53,12 +53,17 @@ class OpenLeaseRequest(google.protobuf.message.Message):
     MAX_BYTES_FIELD_NUMBER: builtins.int
     MAX_PHYSICAL_BYTES_FIELD_NUMBER: builtins.int
     MAX_HANDLES_FIELD_NUMBER: builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: builtins.int
     max_bytes: builtins.str
     """Quota.max_bytes as a size, such as "512M" or "4G" (powers of 1024)."""
     max_physical_bytes: builtins.str
     """Quota.max_physical_bytes as a size."""
     max_handles: builtins.int
     """Quota.max_handles."""
+    idempotency_key: builtins.bytes
+    """16 to 64 random bytes, the same for each attempt. A retry then gets the
+    lease whose reply was lost, in place of a second one. It is a secret.
+    """
     @property
     def ttl(self) -> google.protobuf.duration_pb2.Duration:
         """How long the lease lives after its last call or heartbeat."""
@@ -70,9 +75,10 @@ class OpenLeaseRequest(google.protobuf.message.Message):
         max_bytes: builtins.str = ...,
         max_physical_bytes: builtins.str = ...,
         max_handles: builtins.int = ...,
+        idempotency_key: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["ttl", b"ttl"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["max_bytes", b"max_bytes", "max_handles", b"max_handles", "max_physical_bytes", b"max_physical_bytes", "ttl", b"ttl"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["idempotency_key", b"idempotency_key", "max_bytes", b"max_bytes", "max_handles", b"max_handles", "max_physical_bytes", b"max_physical_bytes", "ttl", b"ttl"]) -> None: ...
 
 global___OpenLeaseRequest = OpenLeaseRequest
 

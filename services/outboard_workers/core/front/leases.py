@@ -33,6 +33,7 @@ from outboard_workers.core.settings import MIN_TTL_SECONDS, Settings
 MAX_CALLS_PER_LEASE = 32  # Limit: Calls running or waiting in a lease (WORKER_BUSY)
 _REMEMBERED_ENDS = 10_000
 _MIN_HEARTBEAT_SECONDS = 0.5
+_KEY_LENGTHS = range(16, 65)
 
 
 def default_quota(settings: Settings) -> Quota:
@@ -108,6 +109,7 @@ class Leases:
         self._lock = threading.Lock()
         self._open: dict[str, Lease] = {}
         self._opening = 0
+        self._grants: dict[bytes, OpenLeaseResponse] = {}
         self._ended: OrderedDict[str, LeaseLostError] = OrderedDict()
 
     def __len__(self) -> int:
@@ -148,6 +150,22 @@ class Leases:
         interval = min(ttl / 3, max(self._settings.drain_seconds / 10, _MIN_HEARTBEAT_SECONDS))
         grant.heartbeat_interval.FromTimedelta(timedelta(seconds=interval))
         return grant
+
+    def granted(self, key: bytes) -> OpenLeaseResponse | None:
+        """The lease that an earlier request with this idempotency key opened, while it lives."""
+        if key and len(key) not in _KEY_LENGTHS:  # Two clients must never choose the same.
+            raise InvalidArgumentError(f"an idempotency key is 16 to 64 bytes, not {len(key)}")
+        if grant := self._grants.get(key):
+            with suppress(LeaseLostError):
+                self.find(grant.lease_id).renew()
+                return grant
+        return None
+
+    def remember(self, key: bytes, grant: OpenLeaseResponse) -> None:
+        with self._lock:
+            self._grants = {k: g for k, g in self._grants.items() if g.lease_id in self._open}
+            if key:
+                self._grants[key] = grant
 
     def find(self, lease_id: str) -> Lease:
         if lease := self._open.get(lease_id):

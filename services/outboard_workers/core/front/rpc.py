@@ -48,8 +48,12 @@ class Control:
     def open_lease(
         self, request: lease_pb2.OpenLeaseRequest, _: str, caller: Caller
     ) -> lease_pb2.OpenLeaseResponse:
+        if grant := self._leases.granted(request.idempotency_key):
+            return grant
         grant = self._leases.open(request)
-        if not caller.is_active():  # Or it would take a place for all of its time to live.
+        if caller.is_active():
+            self._leases.remember(request.idempotency_key, grant)
+        else:  # Or it would take a slot for all of its time to live.
             self._leases.close(grant.lease_id)
         return grant
 

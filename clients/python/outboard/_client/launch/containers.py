@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, cast
 from urllib.parse import urlsplit
 
 from outboard import wire
+from outboard._client import forks
 from outboard._client.launch import launcher
 from outboard._client.transport.connection import Endpoint
 from outboard._version import __version__
@@ -141,6 +142,7 @@ class WorkerContainer:
 
     def _start(self, log: IO[bytes] | None) -> None:
         self._lifeline = self._container.attach_socket(params={"stdin": 1, "stream": 1})
+        forks.keep_from_children(cast("IO[bytes]", self._lifeline))
         output = self._container.attach(stream=True, demux=True)
         self._container.start()
         copy = os.fdopen(os.dup(log.fileno() if log else _STDERR), "wb", buffering=0)

@@ -1,6 +1,7 @@
 """Starts workers as child processes that cannot outlive this one."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from contextlib import contextmanager
 from typing import IO, Protocol
 
 from outboard import wire
+from outboard._client import forks
 from outboard._client.transport.connection import Endpoint
 from outboard.errors import (
     InvalidArgumentError,
@@ -81,6 +83,8 @@ class WorkerProcess:
             env=environment,
             start_new_session=True,  # Ctrl-C is for the application, which then closes us.
         )
+        assert self.process.stdin
+        forks.keep_from_children(self.process.stdin)
 
     def await_address(self) -> str:
         assert self.process.stdout
@@ -119,11 +123,15 @@ class OwnedWorkers:
         self.endpoints: dict[str, Endpoint] = {}
         self._started: list[Supervised] = []
         self.stop = weakref.finalize(self, _clean_up, self._started, folder, os.getpid())
+        forks.in_child(self, OwnedWorkers._disown)
 
     def await_ready(self) -> None:
         with self._stopping_on_failure():
             for each in self._started:
                 each.await_address()
+
+    def _disown(self) -> None:
+        self._started = []  # Their reports are for the parent to read.
 
     @contextmanager
     def _stopping_on_failure(self) -> Iterator[None]:
@@ -158,9 +166,9 @@ def local_log() -> IO[bytes]:
 
 
 def _socket_folder() -> str:
-    # A socket's whole path must fit in about 100 bytes.
-    short_enough = len(os.fsencode(tempfile.gettempdir())) < 64
-    return tempfile.mkdtemp(prefix="outboard-", dir=None if short_enough else "/tmp")
+    # A socket's whole path must fit in about 100 bytes, and gRPC reads it as a list of URIs.
+    usable = re.fullmatch(r"[\w./-]{1,63}", tempfile.gettempdir(), re.ASCII)
+    return tempfile.mkdtemp(prefix="outboard-", dir=None if usable else "/tmp")
 
 
 def _clean_up(started: list[Supervised], folder: str | None, owner: int) -> None:

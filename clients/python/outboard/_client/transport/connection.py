@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import islice
 from queue import SimpleQueue
 from typing import Any, TypeAlias, TypeVar
@@ -20,6 +21,7 @@ import grpc
 from google.protobuf.message import Message
 
 from outboard import errors, wire
+from outboard._client import forks
 from outboard._client.files import FilePath, read_bytes
 from outboard._client.transport.deadlines import POLICY, Cancellation, cancellation, time_left
 from outboard.wire.methods import Method, method_for
@@ -35,6 +37,7 @@ _CHANNEL_OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", POLICY.min_reconnect_backoff_ms),
     ("grpc.max_reconnect_backoff_ms", POLICY.max_reconnect_backoff_ms),
+    ("grpc.dns_min_time_between_resolutions_ms", POLICY.min_lookup_interval_ms),
     ("grpc.keepalive_time_ms", POLICY.keepalive_time_ms),
     ("grpc.keepalive_timeout_ms", POLICY.keepalive_timeout_ms),
     # Or another ping holds a keepalive back for a minute.
@@ -56,9 +59,9 @@ class Tls:
     @classmethod
     def from_environment(cls) -> "Tls | None":
         paths = [os.getenv(f"OUTBOARD_TLS_{name}") for name in ("CA", "CLIENT_CERT", "CLIENT_KEY")]
-        if any(paths) or os.getenv("OUTBOARD_TLS", "").lower() in ("1", "true", "yes", "on"):
-            return cls(*paths)
-        return None
+        # Only a clear no means plaintext, so that a misspelt yes cannot expose the token.
+        off = os.getenv("OUTBOARD_TLS", "").strip().lower() in ("", "0", "false", "no", "off")
+        return None if off and not any(paths) else cls(*paths)
 
     def credentials(self) -> grpc.ChannelCredentials:
         if bool(self.cert) != bool(self.key):
@@ -99,10 +102,16 @@ class Endpoint:
 
 
 class Connection:
+    """Dials on its first call."""
+
     def __init__(
         self, worker: str, endpoint: Endpoint, retry_for: float, balanced: bool = False
     ) -> None:
+        self.endpoint = endpoint
         self._description = f"the {worker} worker at {endpoint.address}"
+        self._service_config = _EVERY_REPLICA if balanced else _ONE_REPLICA
+        self._channel: grpc.Channel | None = None
+        self._dialling = threading.Lock()
         self._retry_for = retry_for
         self._callables: dict[Method, Any] = {}
         self._closed = False
@@ -110,19 +119,6 @@ class Connection:
         if not (token.isascii() and token.isprintable()):
             raise errors.InvalidArgumentError("a token must be one line of ASCII text")
         self._headers: Headers = (("authorization", f"Bearer {token}"),) if token else ()
-        options = [
-            *_CHANNEL_OPTIONS,
-            # A worker on this machine is never behind the proxy that http_proxy names.
-            ("grpc.enable_http_proxy", int(not endpoint.is_local)),
-            ("grpc.service_config", _EVERY_REPLICA if balanced else _ONE_REPLICA),
-        ]
-        if endpoint.authority:
-            options.append(("grpc.ssl_target_name_override", endpoint.authority))
-        if endpoint.tls:
-            credentials = endpoint.tls.credentials()
-            self._channel = grpc.secure_channel(endpoint.address, credentials, options)
-        else:
-            self._channel = grpc.insecure_channel(endpoint.address, options)
 
     def call(self, request: Message, headers: Headers = ()) -> Any:
         method = method_for(type(request))
@@ -190,7 +186,8 @@ class Connection:
         With ``resume``, the unanswered ones are sent again after a lost connection. They must be
         safe to repeat, even when the first copy arrives last.
         """
-        unanswered: deque[bytes] = deque()
+        # The first is made before the call, because a data loader forks its workers then.
+        unanswered = deque(request.SerializeToString() for request in islice(requests, 1))
 
         def finished() -> bool:
             outbox: SimpleQueue[bytes | None] = SimpleQueue()
@@ -224,11 +221,34 @@ class Connection:
             pass
 
     def close(self) -> None:
-        self._closed = True
-        self._channel.close()
+        with self._dialling:
+            self._closed = True
+        if self._channel:
+            with forks.Call():
+                self._channel.close()
+
+    def _dial(self) -> grpc.Channel:
+        endpoint = self.endpoint
+        options = [
+            *_CHANNEL_OPTIONS,
+            # A worker on this machine is never behind the proxy that http_proxy names.
+            ("grpc.enable_http_proxy", int(not endpoint.is_local)),
+            ("grpc.service_config", self._service_config),
+        ]
+        if endpoint.authority:
+            options.append(("grpc.ssl_target_name_override", endpoint.authority))
+        if endpoint.tls:
+            return grpc.secure_channel(endpoint.address, endpoint.tls.credentials(), options)
+        return grpc.insecure_channel(endpoint.address, options)
 
     def _callable(self, method: Method) -> Any:
         if method not in self._callables:
+            with self._dialling:
+                if self._closed:
+                    raise errors.LeaseClosedError("the client is closed; connect again")
+                if not self._channel:
+                    self._channel = self._dial()
+                    forks.never_finalize_in_child(self._channel)
             self._callables[method] = getattr(self._channel, method.shape)(method.path)
         return self._callables[method]
 
@@ -255,7 +275,8 @@ class Connection:
         pause = POLICY.min_retry_pause_ms / 1000
         while True:
             try:
-                return attempt()
+                with forks.Call():
+                    return attempt()
             except grpc.FutureCancelledError:
                 raise errors.CancelledError("the call was cancelled") from None
             except grpc.RpcError as failure:
@@ -302,8 +323,17 @@ def _trace_headers() -> Headers:
     """The current span, if the application uses OpenTelemetry."""
     if "opentelemetry.trace" not in sys.modules:
         return ()
-    from opentelemetry import propagate
-
     carrier: dict[str, str] = {}
-    propagate.inject(carrier)
+    _propagator().inject(carrier)
     return tuple((key.lower(), value) for key, value in carrier.items())
+
+
+@cache
+def _propagator() -> Any:
+    try:
+        from opentelemetry import propagate
+    except ValueError:  # OTEL_PROPAGATORS names one that is not installed.
+        from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+        return TraceContextTextMapPropagator()
+    return propagate

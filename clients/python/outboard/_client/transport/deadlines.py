@@ -52,7 +52,9 @@ class Cancellable(Protocol):
 class Cancellation:
     """Lets an asyncio task stop the thread that is making its calls."""
 
-    def __init__(self) -> None:
+    def __init__(self, slot: "threading.Semaphore | None" = None) -> None:
+        #: What the thread holds while it works, and gives up while it sleeps.
+        self._slot = slot
         self._cancelled = threading.Event()
         self._call: Cancellable | None = None
 
@@ -67,7 +69,15 @@ class Cancellation:
             call.cancel()
 
     def sleep(self, seconds: float) -> None:
-        if self._cancelled.wait(seconds):
+        if self._slot:
+            self._slot.release()
+        self._cancelled.wait(seconds)
+        if self._slot:
+            self._slot.acquire()
+        self.check()
+
+    def check(self) -> None:
+        if self._cancelled.is_set():
             raise CancelledError("the call was cancelled")
 
 

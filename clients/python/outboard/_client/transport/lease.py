@@ -1,12 +1,13 @@
 """The client's side of one lease: opening, heartbeats, sequence numbers and closing."""
 
 import itertools
+import secrets
 import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
@@ -15,34 +16,26 @@ from typing import Any, TypeVar
 from google.protobuf.message import Message
 
 from outboard import wire
+from outboard._client import forks
 from outboard._client.transport.connection import Connection, Endpoint, Headers
 from outboard._client.transport.deadlines import POLICY, cleaning_up, deadline, time_left
 from outboard._client.transport.replicas import Replicas
 from outboard._client.transport.shared_memory import Staging
 from outboard.errors import (
-    CancelledError,
+    OUTCOME_UNKNOWN,
     DeadlineExceededError,
     InvalidArgumentError,
     LeaseClosedError,
     LeaseLostError,
     OutboardError,
-    SequenceExpiredError,
     TooManyLeasesError,
     WorkerDrainingError,
-    WorkerUnavailableError,
 )
 from outboard.v1 import handle_pb2, lease_pb2
 from outboard.wire.methods import Method, method_for
 
 T = TypeVar("T")
 
-_OUTCOME_UNKNOWN = (
-    CancelledError,
-    DeadlineExceededError,
-    KeyboardInterrupt,
-    SequenceExpiredError,
-    WorkerUnavailableError,
-)
 
 _streaming: ContextVar["Lease | None"] = ContextVar("outboard_streaming", default=None)
 
@@ -76,6 +69,7 @@ class Options:
                 max_bytes="" if self.max_bytes is None else str(self.max_bytes),
                 max_physical_bytes=str(self.max_physical_bytes or ""),
                 max_handles=self.max_handles or 0,
+                idempotency_key=secrets.token_bytes(16),
             )
             if self.ttl is not None:
                 request.ttl.FromTimedelta(timedelta(seconds=self.ttl))
@@ -85,10 +79,21 @@ class Options:
 
 
 class Lease:
-    """Opens on first use and never reopens: once lost, every call raises the cause."""
+    """Opens on first use and never reopens: once lost, every call raises the cause.
+
+    In a forked child it starts afresh, and opens another.
+    """
 
     def __init__(self, worker: str, endpoint: Endpoint, options: Options) -> None:
         self.options = options
+        self._worker = worker
+        self._endpoint = endpoint
+        self._closed = False
+        self._reset()
+        forks.in_child(self, Lease._reset)
+
+    def _reset(self) -> None:
+        worker, endpoint, options = self._worker, self._endpoint, self.options
         self.connection = Connection(worker, endpoint, options.retry_for)
         self.replicas = Replicas(worker, endpoint, options.retry_for)
         self.staging = Staging(possible=endpoint.is_local)
@@ -96,8 +101,6 @@ class Lease:
         self.garbage: deque[int] = deque()
         #: The numbers of calls whose outcome is unknown. They go with the next release.
         self._abandoned: deque[int] = deque()
-        self._worker = worker
-        self._endpoint = endpoint
         #: Earlier connections, which another thread may still be using.
         self._replaced: list[Connection] = []
         self._ends_at: float | None = None
@@ -106,6 +109,8 @@ class Lease:
         self._sequence = itertools.count(1)
         self._lost: LeaseLostError | None = None
         self._ended = threading.Event()
+        if self._closed:
+            self.close()
 
     @property
     def seconds_left(self) -> float | None:
@@ -162,6 +167,7 @@ class Lease:
             self._abandoned.extend(calls)
 
     def close(self) -> None:
+        self._closed = True
         was_open = bool(self._headers) and not self._ended.is_set()
         self._lose(LeaseClosedError("the client is closed; connect again"))
         if was_open:
@@ -188,7 +194,7 @@ class Lease:
         except LeaseLostError as error:
             self._lose(error)
             raise
-        except _OUTCOME_UNKNOWN:
+        except (*OUTCOME_UNKNOWN, KeyboardInterrupt):
             if sequence:
                 self._abandoned.append(sequence)
             raise
@@ -238,6 +244,8 @@ class Lease:
             name=f"outboard-heartbeat-{self._worker}",
             daemon=True,
         ).start()
+        if forks.generation:
+            _close_at_exit(weakref.ref(self))
 
     def _lose(self, cause: LeaseLostError) -> None:
         self._lost = self._lost or type(cause)(cause.message)
@@ -255,13 +263,32 @@ class Lease:
     ) -> None:
         # The reference is weak so that a client that was dropped lets its leases expire.
         while not ended.wait(interval) and (alive := lease()):
-            with suppress(OutboardError), deadline(timeout):
-                reply = alive.call(lease_pb2.HeartbeatRequest())
-                if reply.HasField("draining"):
-                    alive._notify_drain(reply.draining.ToTimedelta().total_seconds())
+            with suppress(OutboardError):
+                alive._heartbeat(timeout)
                 with deadline(interval):  # A release waits for the lease's running call.
                     alive.collect_garbage()
             del alive
+
+    def _heartbeat(self, timeout: float) -> None:
+        request = lease_pb2.HeartbeatRequest()
+        try:
+            with deadline(timeout):
+                reply = self.call(request)
+        except DeadlineExceededError:
+            # gRPC may take longer to replace a silent connection than the lease has to live.
+            spare = Connection(self._worker, self.connection.endpoint, retry_for=0)
+            with closing(spare), deadline(timeout):
+                spare.call(request, self._headers)
+            raise
+        if reply.HasField("draining"):
+            self._notify_drain(reply.draining.ToTimedelta().total_seconds())
+
+
+def _close_at_exit(lease: "weakref.ref[Lease]") -> None:
+    """A pool's short-lived children would otherwise fill the worker's slots until they expire."""
+    from multiprocessing.util import Finalize  # Unlike atexit, it runs in a pool's children too.
+
+    Finalize(None, lambda: alive.close() if (alive := lease()) else None, exitpriority=0)
 
 
 def _take_all(waiting: deque[int]) -> list[int]:

@@ -6,8 +6,8 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import BinaryIO, TypeAlias
+from functools import partial
+from typing import BinaryIO, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from outboard._client import outputs
 from outboard._client.arrays import to_numpy
 from outboard._client.files import FilePath, writing
 from outboard._client.transport.lease import Lease
+from outboard._client.transport.progress import Progress, with_progress
 from outboard._client.transport.shared_memory import SLOT_BYTES
 from outboard.errors import WorkerUnavailableError
 from outboard.v1.handle_pb2 import Handle
@@ -31,27 +32,19 @@ from outboard.wire import chunks
 from outboard.wire.methods import method_for
 from outboard.wire.tensors import Array, Bytes
 
-Progress: TypeAlias = Callable[[int, int], None]
-
-_progress: ContextVar[Progress | None] = ContextVar("outboard_progress", default=None)
-
-
-@contextmanager
-def transfer_progress(report: Progress) -> Iterator[None]:
-    """Call ``report(done, total)``, in bytes, as each chunked transfer in the block advances."""
-    token = _progress.set(report)
-    try:
-        yield
-    finally:
-        _progress.reset(token)
+T = TypeVar("T")
 
 
 def upload_tensor(lease: Lease, spec: TensorSpec, data: memoryview) -> Handle:
-    if spec.dtype != DATA_TYPE_STRING:
-        with lease.staging.borrow(lease.id, lease.call) as memory:
-            if memory and (handle := _upload_through(memory, lease, spec, data)):
-                return handle
-    return _upload(lease, TransferHeader(size=len(data), tensor=spec), lambda: chunks.split(data))
+    def upload(report: Progress | None) -> Handle:
+        if spec.dtype != DATA_TYPE_STRING:
+            with lease.staging.borrow(lease.id, lease.call) as memory:
+                if memory and (handle := _upload_through(memory, lease, spec, data, report)):
+                    return handle
+        header = TransferHeader(size=len(data), tensor=spec)
+        return _upload(lease, header, lambda: chunks.split(data), report)
+
+    return _uploading(lease, upload)
 
 
 def upload_file(lease: Lease, file: BinaryIO) -> Handle:
@@ -59,17 +52,17 @@ def upload_file(lease: Lease, file: BinaryIO) -> Handle:
         file.seek(0)
         yield from chunks.split_file(file)
 
-    return _upload(lease, TransferHeader(size=file.seek(0, os.SEEK_END)), from_the_start)
+    header = TransferHeader(size=file.seek(0, os.SEEK_END))
+    return _uploading(lease, partial(_upload, lease, header, from_the_start))
 
 
 def download_tensor(lease: Lease, handle: Handle) -> Array:
-    def consume(messages: Iterator[bytes]) -> Array:
-        header, arriving = chunks.receive(messages)
+    def consume(header: TransferHeader, arriving: Iterator[Bytes]) -> Array:
         buffer = np.empty(header.size, np.uint8).data
-        chunks.gather(_reported(arriving, header.size, _progress.get()), buffer)
+        chunks.gather(arriving, buffer)
         return to_numpy(header.tensor.dtype, tuple(header.tensor.shape), buffer)
 
-    return lease.read_stream(DownloadRequest(handle=handle), consume)
+    return _download(lease, handle, consume)
 
 
 def download_file(lease: Lease, file: File) -> bytes:
@@ -108,19 +101,43 @@ def _releasing(lease: Lease, *files: File) -> Iterator[None]:
 
 
 def _download_into(destination: BinaryIO, lease: Lease, file: File) -> None:
-    def consume(messages: Iterator[bytes]) -> None:
+    def consume(_: TransferHeader, arriving: Iterator[Bytes]) -> None:
         destination.seek(0)
-        header, arriving = chunks.receive(messages)
-        destination.writelines(_reported(arriving, header.size, _progress.get()))
+        destination.writelines(arriving)
 
     if file.HasField("handle"):
-        lease.read_stream(DownloadRequest(handle=file.handle), consume)
+        _download(lease, file.handle, consume)
     else:
         destination.write(file.content)
 
 
-def _upload(lease: Lease, header: TransferHeader, source: Callable[[], Iterable[Bytes]]) -> Handle:
-    report = _progress.get()  # Read here, because gRPC pulls the chunks on another thread.
+def _download(
+    lease: Lease, handle: Handle, consume: Callable[[TransferHeader, Iterator[Bytes]], T]
+) -> T:
+    def receive(report: Progress | None, messages: Iterator[bytes]) -> T:
+        header, arriving = chunks.receive(messages)
+        return consume(header, _reported(arriving, header.size, report))
+
+    request = DownloadRequest(handle=handle)
+    return with_progress(lambda report: lease.read_stream(request, partial(receive, report)))
+
+
+def _uploading(lease: Lease, upload: Callable[[Progress | None], Handle]) -> Handle:
+    made: list[Handle] = []
+    try:
+        with_progress(lambda report: made.append(upload(report)))
+    except BaseException:  # The callback may fail after the upload has ended.
+        lease.garbage.extend(handle.id for handle in made)
+        raise
+    return made[0]
+
+
+def _upload(
+    lease: Lease,
+    header: TransferHeader,
+    source: Callable[[], Iterable[Bytes]],
+    report: Progress | None,
+) -> Handle:
     reply: UploadResponse = lease.send_stream(
         method_for(UploadRequest),
         lambda: chunks.send(header, _reported(source(), header.size, report)),
@@ -129,7 +146,7 @@ def _upload(lease: Lease, header: TransferHeader, source: Callable[[], Iterable[
 
 
 def _upload_through(
-    memory: mmap.mmap, lease: Lease, spec: TensorSpec, data: memoryview
+    memory: mmap.mmap, lease: Lease, spec: TensorSpec, data: memoryview, report: Progress | None
 ) -> Handle | None:
     """The worker empties one slot of the shared memory while the next is being filled.
 
@@ -141,7 +158,7 @@ def _upload_through(
     def requests() -> Iterator[CopyAttachedRequest]:
         position = 0
         pieces = (data[start : start + SLOT_BYTES] for start in range(0, len(data), SLOT_BYTES))
-        for piece in _reported(pieces, len(data), _progress.get()):
+        for piece in _reported(pieces, len(data), report):
             offset = position % len(memory)
             slot = np.frombuffer(memory, np.uint8, len(piece), offset)
             np.copyto(slot, np.frombuffer(piece, np.uint8))  # Unlike mmap, it frees the GIL.

@@ -7,161 +7,162 @@ public enum Reason {
   /**
    * A fault in Outboard. The worker's log has its traceback.
    */
-  INTERNAL(false),
+  INTERNAL(false, false),
   /**
    * The request is wrong in a way that the message names.
    */
-  INVALID_ARGUMENT(false),
+  INVALID_ARGUMENT(false, false),
   /**
    * The file is not a model that this worker can load.
    */
-  INVALID_MODEL(false),
+  INVALID_MODEL(false, false),
   /**
    * The framework refused to run the model on these inputs.
    */
-  EXECUTION_FAILED(false),
+  EXECUTION_FAILED(false, false),
   /**
    * A loss, gradient or BatchNorm statistic was NaN or infinite, so nothing was applied.
    */
-  NOT_FINITE(false),
+  NOT_FINITE(false, false),
   /**
    * The checkpoint or weights are damaged, or belong to another model. Nothing was changed.
    */
-  INVALID_CHECKPOINT(false),
+  INVALID_CHECKPOINT(false, false),
   /**
    * The converted model's outputs are too far from its source's, so it was not kept. The
    * metadata names the first `layer` that differs.
    */
-  CONVERSION_DIVERGED(false),
+  CONVERSION_DIVERGED(false, false),
   /**
    * The worker does not offer this method, type or op.
    */
-  UNSUPPORTED(false),
+  UNSUPPORTED(false, false),
   /**
    * The worker has no such device.
    */
-  DEVICE_NOT_FOUND(false),
+  DEVICE_NOT_FOUND(false, false),
   /**
    * The handle was released, or its object deallocated. Retain what must outlive its block.
    */
-  HANDLE_RELEASED(false),
+  HANDLE_RELEASED(false, false),
   /**
    * This lease never issued the handle.
    */
-  HANDLE_UNKNOWN(false),
+  HANDLE_UNKNOWN(false, false),
   /**
    * No model of this name and version is published.
    */
-  MODEL_NOT_FOUND(false),
+  MODEL_NOT_FOUND(false, false),
   /**
    * The published model is loading, restarting or unloaded, or could not load. The metadata has
    * `passing` if that should end by itself.
    */
-  MODEL_NOT_READY(false),
+  MODEL_NOT_READY(false, false),
   /**
    * The published model has as many requests waiting as it may. This one did not run.
    */
-  QUEUE_FULL(false),
+  QUEUE_FULL(false, false),
   /**
    * The name of a shared-memory region is taken.
    */
-  ALREADY_EXISTS(false),
+  ALREADY_EXISTS(false, false),
   /**
    * The call keeps or uses state, and named no lease.
    */
-  LEASE_REQUIRED(false),
+  LEASE_REQUIRED(false, false),
   /**
    * The call would pass the lease's quota of bytes or handles. Release handles.
    */
-  QUOTA_EXCEEDED(false),
+  QUOTA_EXCEEDED(false, false),
   /**
    * The worker's host has run out of memory or disk, or the client's disk has no room for an
    * output.
    */
-  OUT_OF_SPACE(false),
+  OUT_OF_SPACE(false, false),
   /**
    * The request or its reply is past a fixed limit.
    */
-  LIMIT_EXCEEDED(false),
+  LIMIT_EXCEEDED(false, false),
   /**
    * The worker holds as many leases as it may.
    */
-  TOO_MANY_LEASES(false),
+  TOO_MANY_LEASES(false, false),
   /**
    * Too many calls are waiting. This one did not run, and may be sent again.
    */
-  WORKER_BUSY(false),
+  WORKER_BUSY(false, false),
   /**
    * The bytes of a transfer changed on the way. Send them again.
    */
-  CHECKSUM_MISMATCH(false),
+  CHECKSUM_MISMATCH(false, false),
   /**
    * The reply for this sequence number is no longer kept. The call was not run again.
    */
-  SEQUENCE_EXPIRED(false),
+  SEQUENCE_EXPIRED(false, true),
   /**
    * The token is missing or wrong.
    */
-  UNAUTHENTICATED(false),
+  UNAUTHENTICATED(false, false),
   /**
    * The token does not allow this, or the operator has not turned it on.
    */
-  PERMISSION_DENIED(false),
+  PERMISSION_DENIED(false, false),
   /**
    * The replica is shutting down, and opens no more leases. Connect again to reach another.
    */
-  DRAINING(false),
+  DRAINING(false, false),
   /**
    * The worker cannot be reached or started.
    */
-  WORKER_UNAVAILABLE(false),
+  WORKER_UNAVAILABLE(false, true),
   /**
    * The worker's extra is not installed on this machine. The message says what to install.
    */
-  WORKER_NOT_INSTALLED(false),
+  WORKER_NOT_INSTALLED(false, false),
   /**
    * The deadline passed. The call may or may not have been applied.
    */
-  DEADLINE_EXCEEDED(false),
+  DEADLINE_EXCEEDED(false, true),
   /**
    * The caller gave up. The call may or may not have been applied.
    */
-  CANCELLED(false),
+  CANCELLED(false, true),
   /**
    * The client closed the lease, or the worker shut down.
    */
-  LEASE_CLOSED(true),
+  LEASE_CLOSED(true, false),
   /**
    * No call or heartbeat came within the lease's time to live.
    */
-  LEASE_EXPIRED(true),
+  LEASE_EXPIRED(true, false),
   /**
    * The worker has no record of the lease.
    */
-  LEASE_UNKNOWN(true),
+  LEASE_UNKNOWN(true, false),
   /**
    * Another replica opened the lease, or this one has restarted since.
    */
-  WRONG_REPLICA(true),
+  WRONG_REPLICA(true, false),
   /**
    * The runtime process died.
    */
-  RUNTIME_CRASHED(true),
+  RUNTIME_CRASHED(true, false),
   /**
    * A call went on too long after its caller had left, so its process was killed.
    */
-  RUNTIME_UNRESPONSIVE(true),
+  RUNTIME_UNRESPONSIVE(true, false),
   /**
    * The runtime process outgrew its physical memory quota and was killed.
    */
-  MEMORY_LIMIT_EXCEEDED(true),
+  MEMORY_LIMIT_EXCEEDED(true, false),
   /** From a newer worker. {@link OutboardException#reasonName} has its name. */
-  UNRECOGNIZED(false);
+  UNRECOGNIZED(false, false);
 
-  final boolean endsLease;
+  final boolean endsLease, outcomeUnknown;
 
-  Reason(boolean endsLease) {
+  Reason(boolean endsLease, boolean outcomeUnknown) {
     this.endsLease = endsLease;
+    this.outcomeUnknown = outcomeUnknown;
   }
 
   static Reason fromTransport(io.grpc.Status.Code code) {
