@@ -100,6 +100,9 @@ func dial(e endpoint, serviceConfig string) (*connection, error) {
 		grpc.WithDefaultCallOptions(
 			grpc.MaxCallRecvMsgSize(maxMessageBytes), grpc.MaxCallSendMsgSize(maxMessageBytes)),
 	}, e.DialOptions...)
+	if dns := newResolver(e.address); dns != nil {
+		options = append(options, grpc.WithResolvers(dns))
+	}
 	target := e.address
 	if !scheme.MatchString(target) {
 		target = "dns:///" + target

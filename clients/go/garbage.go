@@ -8,6 +8,8 @@ import (
 	pb "outboard/pb/v1"
 )
 
+const releaseMethod = "/outboard.v1.HandleService/Release"
+
 // garbage holds the ids of handles to release, in order. They stay until the worker has answered,
 // so that no later call overtakes a release: releasing a guard changes what calls do.
 type garbage struct {
@@ -55,6 +57,13 @@ func (l *Lease) release(ids ...uint64) {
 }
 
 func (l *Lease) collect(ctx context.Context) error {
+	if calls := l.abandoned.pending(); len(calls) > 0 {
+		request := &pb.ReleaseRequest{AbandonedCalls: calls}
+		if err := l.send(ctx, releaseMethod, request, &pb.ReleaseResponse{}); err != nil {
+			return err
+		}
+		l.abandoned.remove(calls)
+	}
 	if ids := l.garbage.pending(); len(ids) > 0 {
 		return l.sendRelease(ctx, ids)
 	}
@@ -66,7 +75,7 @@ func (l *Lease) sendRelease(ctx context.Context, ids []uint64) error {
 	for _, id := range ids {
 		request.Handles = append(request.Handles, handleOf(id))
 	}
-	err := l.send(ctx, "/outboard.v1.HandleService/Release", request, &pb.ReleaseResponse{})
+	err := l.send(ctx, releaseMethod, request, &pb.ReleaseResponse{})
 	switch {
 	case !errors.Is(err, HandleUnknown):
 	case len(ids) == 1: // Another lease's handle must not keep this one's from being released.

@@ -2,6 +2,7 @@ package outboard
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"strconv"
 	"strings"
@@ -31,7 +32,9 @@ type Lease struct {
 	lost     atomic.Pointer[Error]
 	stop     context.CancelFunc
 	garbage  garbage
-	closing  sync.Once
+	// The numbers of calls whose outcome is unknown, and whose handles nobody else could release.
+	abandoned garbage
+	closing   sync.Once
 }
 
 func openLease(ctx context.Context, worker *Worker, options LeaseOptions) (*Lease, error) {
@@ -39,6 +42,10 @@ func openLease(ctx context.Context, worker *Worker, options LeaseOptions) (*Leas
 		MaxBytes:         options.MaxBytes,
 		MaxPhysicalBytes: options.MaxPhysicalBytes,
 		MaxHandles:       options.MaxHandles,
+		IdempotencyKey:   make([]byte, 16),
+	}
+	if _, err := rand.Read(request.IdempotencyKey); err != nil {
+		return nil, err
 	}
 	if options.TTL != 0 {
 		request.Ttl = durationpb.New(options.TTL)
@@ -93,19 +100,34 @@ func (l *Lease) Invoke(
 	if err != nil {
 		return err
 	}
-	if !isRepeatable(method) {
-		ctx = l.numbered(ctx)
+	send := func(ctx context.Context) error { return l.send(ctx, method, request, reply, options...) }
+	if isRepeatable(method) {
+		return send(ctx)
 	}
-	return l.send(ctx, method, request, reply, options...)
+	return l.numbered(ctx, send)
 }
 
-// NewStream implements grpc.ClientConnInterface. A stream is not retried.
+// NewStream implements grpc.ClientConnInterface. A stream is not retried. If only its responses
+// stream, they are read ahead, and another call on the lease waits until the last has come.
 func (l *Lease) NewStream(
 	ctx context.Context, desc *grpc.StreamDesc, method string, options ...grpc.CallOption,
 ) (grpc.ClientStream, error) {
 	if err := l.collect(ctx); err != nil {
 		return nil, err
 	}
+	inner, err := direct{l}.NewStream(ctx, desc, method, options...)
+	if err != nil || desc.ClientStreams {
+		return inner, err
+	}
+	return newReadAhead(inner), nil
+}
+
+// direct makes the streams of transfers, which are read only as fast as they are stored.
+type direct struct{ *Lease }
+
+func (l direct) NewStream(
+	ctx context.Context, desc *grpc.StreamDesc, method string, options ...grpc.CallOption,
+) (grpc.ClientStream, error) {
 	inner, err := l.conn.NewStream(l.named(ctx), desc, method, options...)
 	if err != nil {
 		return nil, l.note(err)
@@ -149,9 +171,16 @@ func (l *Lease) named(ctx context.Context) context.Context {
 	return metadata.AppendToOutgoingContext(ctx, pb.Default_Protocol_LeaseHeader, l.id)
 }
 
-func (l *Lease) numbered(ctx context.Context) context.Context {
-	number := strconv.FormatUint(l.sequence.Add(1), 10)
-	return metadata.AppendToOutgoingContext(ctx, pb.Default_Protocol_SequenceHeader, number)
+// numbered makes a call that is applied once, however many attempts it takes.
+func (l *Lease) numbered(ctx context.Context, call func(context.Context) error) error {
+	number := l.sequence.Add(1)
+	err := call(metadata.AppendToOutgoingContext(
+		ctx, pb.Default_Protocol_SequenceHeader, strconv.FormatUint(number, 10)))
+	var failure *Error
+	if errors.As(err, &failure) && failure.Reason.outcomeUnknown() {
+		l.abandoned.add([]uint64{number})
+	}
+	return err
 }
 
 // note remembers an error that ends the lease.
@@ -180,6 +209,9 @@ func (l *Lease) keepAlive(
 		ctx, cancel := context.WithTimeout(alive, grant.Ttl.AsDuration()/3)
 		err := l.send(ctx, "/outboard.v1.LeaseService/Heartbeat", &pb.HeartbeatRequest{}, &reply)
 		cancel()
+		if errors.Is(err, DeadlineExceeded) {
+			l.renewAnotherWay(alive, grant.Ttl.AsDuration()/3)
+		}
 		if err != nil {
 			continue
 		}
@@ -190,6 +222,17 @@ func (l *Lease) keepAlive(
 		ctx, cancel = context.WithTimeout(alive, interval) // A release waits for the running call.
 		_ = l.collect(ctx)
 		cancel()
+	}
+}
+
+// renewAnotherWay sends a heartbeat on a new connection, because gRPC may take longer to replace a
+// silent one than the lease has to live.
+func (l *Lease) renewAnotherWay(ctx context.Context, timeout time.Duration) {
+	if spare, err := dial(l.conn.endpoint, oneReplica); err == nil {
+		defer spare.close()
+		ctx, cancel := context.WithTimeout(l.named(ctx), timeout)
+		defer cancel()
+		_, _ = pb.NewLeaseServiceClient(spare).Heartbeat(ctx, &pb.HeartbeatRequest{})
 	}
 }
 

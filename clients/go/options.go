@@ -105,9 +105,9 @@ func tokenFromEnvironment() (string, error) {
 func tlsFromEnvironment() (*tls.Config, error) {
 	ca := os.Getenv("OUTBOARD_TLS_CA")
 	cert, key := os.Getenv("OUTBOARD_TLS_CLIENT_CERT"), os.Getenv("OUTBOARD_TLS_CLIENT_KEY")
-	switch strings.ToLower(os.Getenv("OUTBOARD_TLS")) {
-	case "1", "true", "yes", "on":
-	default:
+	// Only a clear no means plaintext, so that a misspelt yes cannot expose the token.
+	switch strings.ToLower(strings.TrimSpace(os.Getenv("OUTBOARD_TLS"))) {
+	case "", "0", "false", "no", "off":
 		if ca+cert+key == "" {
 			return nil, nil
 		}

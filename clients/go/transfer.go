@@ -6,7 +6,6 @@ import (
 	"hash/crc32"
 	"io"
 	"os"
-	"path/filepath"
 
 	"google.golang.org/grpc/codes"
 
@@ -80,32 +79,16 @@ func (l *Lease) Fetch(ctx context.Context, tensor *pb.Tensor) (*pb.Tensor, error
 // Save writes a response's file, whole or not at all, and releases it if it came by handle.
 func (l *Lease) Save(ctx context.Context, file *pb.File, path string) error {
 	defer l.Own(ctx, file.GetHandle()).Release()
-	// In a folder of its own, and not from CreateTemp, so that it has the usual permissions.
-	folder, err := os.MkdirTemp(filepath.Dir(path), ".outboard-")
-	if err != nil {
-		return err
-	}
-	defer os.RemoveAll(folder)
-	partial, err := os.Create(filepath.Join(folder, "partial"))
-	if err != nil {
-		return err
-	}
-	defer partial.Close()
-	if file.GetHandle() == nil {
-		_, err = partial.Write(file.GetContent())
-	} else {
-		err = l.download(ctx, file.GetHandle(), func(*pb.TransferHeader) (io.Writer, error) {
+	return replaceFile(path, func(partial *os.File) error {
+		if file.GetHandle() == nil {
+			_, err := partial.Write(file.GetContent())
+			return err
+		}
+		return l.download(ctx, file.GetHandle(), func(*pb.TransferHeader) (io.Writer, error) {
 			_, err := partial.Seek(0, io.SeekStart)
 			return partial, err
 		})
-	}
-	if err != nil {
-		return err
-	}
-	if err := partial.Close(); err != nil {
-		return err
-	}
-	return os.Rename(partial.Name(), path)
+	})
 }
 
 func (l *Lease) uploadTensor(ctx context.Context, tensor *pb.Tensor) (*pb.Handle, error) {
@@ -117,12 +100,14 @@ func (l *Lease) uploadTensor(ctx context.Context, tensor *pb.Tensor) (*pb.Handle
 func (l *Lease) upload(
 	ctx context.Context, header *pb.TransferHeader, source io.ReaderAt,
 ) (*pb.Handle, error) {
-	ctx = l.numbered(ctx)
+	if err := l.collect(ctx); err != nil {
+		return nil, err
+	}
 	var reply *pb.UploadResponse
-	err := l.conn.retrying(ctx, func() error {
+	attempt := func(ctx context.Context) error {
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()
-		call, err := pb.NewTransferServiceClient(l).Upload(ctx)
+		call, err := pb.NewTransferServiceClient(direct{l}).Upload(ctx)
 		if err != nil {
 			return err
 		}
@@ -132,6 +117,9 @@ func (l *Lease) upload(
 		}
 		reply, err = call.CloseAndRecv()
 		return err
+	}
+	err := l.numbered(ctx, func(ctx context.Context) error {
+		return l.conn.retrying(ctx, func() error { return attempt(ctx) })
 	})
 	return reply.GetHandle(), err
 }
@@ -164,10 +152,14 @@ func sendParts(
 func (l *Lease) download(
 	ctx context.Context, handle *pb.Handle, begin func(*pb.TransferHeader) (io.Writer, error),
 ) error {
+	if err := l.collect(ctx); err != nil {
+		return err
+	}
 	return l.conn.retrying(ctx, func() error {
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()
-		call, err := pb.NewTransferServiceClient(l).Download(ctx, &pb.DownloadRequest{Handle: handle})
+		request := &pb.DownloadRequest{Handle: handle}
+		call, err := pb.NewTransferServiceClient(direct{l}).Download(ctx, request)
 		if err != nil {
 			return err
 		}

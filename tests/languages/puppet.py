@@ -74,10 +74,10 @@ def _word(value):
 
 
 class Puppet:
-    def __init__(self, language, **environment):
+    def __init__(self, language, prefix=(), **environment):
         self.language = language
         self.process = subprocess.Popen(
-            program(language, "puppet"),
+            [*prefix, *program(language, "puppet")],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             encoding="utf-8",

@@ -110,3 +110,8 @@ def test_the_environment_gives_tls_and_a_token_as_windows_saves_them(language, s
         path.write_text(text, "utf-8-sig", newline="\r\n")
     with Puppet(language, **variables) as puppet:
         assert puppet.open(secured.name, ttl=5000).lease_pid
+
+
+def test_only_a_clear_no_turns_tls_off(language, served):
+    with Puppet(language, OUTBOARD_TLS="require") as puppet, fails("WORKER_UNAVAILABLE", "TLS"):
+        puppet.open(served["tflite"].address, retry_for=1)

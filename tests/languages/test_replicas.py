@@ -1,4 +1,6 @@
 import signal
+import socket
+import threading
 import time
 
 import numpy as np
@@ -6,10 +8,11 @@ import pytest
 
 from outboard.pytorch.v1 import pytorch_pb2
 from outboard.v1 import publish_pb2, tensor_pb2, worker_pb2
+from tests.faults.disks import namespace
 from tests.faults.relay import Relay
 from tests.languages.conftest import TOKEN
 from tests.languages.messages import SMALL, by_value, linear_model
-from tests.languages.puppet import fails
+from tests.languages.puppet import Puppet, fails
 from tests.support import Served, eventually
 
 STATUS = worker_pb2.GetStatusRequest()
@@ -81,3 +84,19 @@ def test_a_published_model_outlives_its_lease_and_needs_none(torch):
         torch.do("infer", name, "", by_value(np.complex64([1])))
     with fails("INVALID_ARGUMENT", "by value"):
         torch.do("infer", name, "", tensor_pb2.Tensor(handle={"id": 1}))
+
+
+def test_a_name_is_looked_up_again_within_the_retries(language, served, tmp_path):
+    """The program has a hosts file of its own, and no name server."""
+    port = int(served["tflite"].address.rpartition(":")[2])
+    (hosts := tmp_path / "hosts").write_text("127.0.0.2 replicas.models.test\n")
+    (tmp_path / "nsswitch.conf").write_text("hosts: files\n")
+    mount = 'for f in hosts nsswitch.conf; do mount --bind "$0/$f" /etc/$f || exit; done; exec "$@"'
+    prefix = [*namespace("--mount"), "sh", "-c", mount, tmp_path]
+    direct = dict.fromkeys(("no_proxy", "NO_PROXY", "no_grpc_proxy"), "replicas.models.test")
+    with socket.socket() as gone, Puppet(language, prefix, **direct) as puppet:
+        gone.bind(("127.0.0.2", port))
+        puppet.connect(f"replicas.models.test:{port}", token=TOKEN, retry_for=20_000)
+        rollout = threading.Timer(3, hosts.write_text, ["127.0.0.1 replicas.models.test\n"])
+        rollout.start()
+        assert puppet.call(STATUS, "unleased").ready

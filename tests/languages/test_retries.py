@@ -1,12 +1,26 @@
 import itertools
+import time
+from contextlib import suppress
 
 import numpy as np
 import pytest
 
 from outboard.pytorch.v1 import training_pb2
-from tests.languages.messages import CREATE, LARGE, SMALL, by_value, linear_model, sgd, steps_taken
-from tests.languages.puppet import fails
+from outboard.v1 import handle_pb2, transfer_pb2, worker_pb2
+from tests.faults.relay import Weather
+from tests.languages.messages import (
+    CREATE,
+    LARGE,
+    SMALL,
+    by_value,
+    linear_model,
+    noise,
+    sgd,
+    steps_taken,
+)
+from tests.languages.puppet import Failure, fails
 from tests.network import free_port
+from tests.support import eventually
 
 X, Y = by_value(np.eye(4, dtype=np.float32)), by_value(np.int64([0, 1, 0, 1]))
 LOSS = {"name": "cross_entropy"}
@@ -82,3 +96,43 @@ def test_retries_end_with_an_error_that_names_the_address(puppet):
     with fails("WORKER_UNAVAILABLE", address) as caught:
         puppet.open(address, retry_for=200)
     assert caught.value.lease_lost == "false"
+
+
+@pytest.mark.parametrize("request_", [CREATE, LARGE], ids=["call", "upload"])
+def test_what_a_call_made_is_released_if_its_reply_never_came(puppet, relay, request_):
+    puppet.open(relay.address, retry_for=300)
+    kept = puppet.hold("upload", SMALL)
+    relay.weather = Weather(lost_reply=1)
+    with fails("WORKER_UNAVAILABLE"):
+        puppet.call(CREATE) if request_ is CREATE else puppet.do("upload", LARGE)
+    relay.weather = Weather()
+    assert relay.tally["lost_reply"]
+
+    def reconnected():
+        with suppress(Failure):  # It may still be dialling.
+            return puppet.call(handle_pb2.GetMemoryStatsRequest())
+
+    assert eventually(reconnected).stats.live_handles == 1
+    assert puppet.tensor("read", kept) == SMALL
+
+
+def test_a_lease_whose_grant_was_lost_is_not_opened_twice(puppet, relay):
+    before = puppet.call(worker_pb2.GetStatusRequest()).leases
+    relay.lose_reply()
+    puppet.do("open")
+    assert (relay.faults, puppet.call(worker_pb2.GetStatusRequest()).leases) == (1, before + 1)
+
+
+def test_a_short_lease_outlives_a_connection_that_goes_silent(puppet, relay):
+    held = puppet.open(relay.address, ttl=3000).hold("upload", SMALL)
+    relay.go_silent()
+    time.sleep(5)
+    relay.cut_all()  # As gRPC's keepalive would, much later.
+    assert puppet.tensor("read", held) == SMALL
+
+
+def test_the_reader_of_a_stream_may_call_its_lease(puppet, served):
+    """The stream is longer than gRPC buffers."""
+    puppet.open(served["tflite"].address, timeout=60_000)
+    request = transfer_pb2.DownloadRequest(handle={"id": puppet.hold("upload", noise(40 << 20))})
+    assert len(puppet.calls("stream", request, 2, "with a call after each")) == 2

@@ -1,3 +1,6 @@
+import os
+import subprocess
+
 import numpy as np
 import pytest
 
@@ -130,3 +133,30 @@ def test_a_refused_upload_says_why_and_the_lease_lives_on(puppet, served, tmp_pa
     with fails("NATIVE", "absent"):
         puppet.do("save", transfer_pb2.File(content=b"x"), tmp_path / "absent" / "file")
     assert puppet.live_handles == 0
+
+
+def test_a_saved_file_keeps_its_mode_its_owner_and_the_link_to_it(leased, tmp_path):
+    real, link, dangling = (tmp_path / name for name in ("real", "link", "dangling"))
+    real.write_bytes(b"old, and longer")
+    real.chmod(0o640)
+    if os.getuid() == 0:
+        os.chown(real, 1234, 5678)
+    before = real.stat()
+    link.symlink_to("real")
+    dangling.symlink_to("new")
+    for path in (link, dangling):
+        leased.do("save", transfer_pb2.File(content=b"new"), path)
+        assert (path.is_symlink(), path.read_bytes()) == (True, b"new")
+    after = real.stat()
+    assert (after.st_mode, after.st_uid, after.st_gid) == (before.st_mode, *before[4:6])
+    assert len(list(tmp_path.iterdir())) == 4
+
+
+def test_a_fifo_is_written_to_once_even_if_the_download_starts_again(puppet, relay, tmp_path):
+    (source := tmp_path / "source").write_bytes(LARGE.data)
+    stored = transfer_pb2.File(handle={"id": puppet.hold("upload_file", source)})
+    os.mkfifo(fifo := tmp_path / "fifo")
+    relay.cut("down", after=3 << 20)
+    with subprocess.Popen(["timeout", "60", "cmp", fifo, source]) as reader:
+        puppet.do("save", stored, fifo)
+    assert (reader.returncode, relay.faults, fifo.is_fifo()) == (0, 1, True)

@@ -38,8 +38,10 @@ import outboard.Tls;
 import outboard.Worker;
 import outboard.v1.DataType;
 import outboard.v1.File;
+import outboard.v1.GetInfoRequest;
 import outboard.v1.Handle;
 import outboard.v1.Tensor;
+import outboard.v1.WorkerServiceGrpc;
 
 /** Does what tests/languages/puppet.py tells it to, through the library's public interface. */
 public final class Puppet {
@@ -173,6 +175,9 @@ public final class Puppet {
           request(words),
           reply -> {
             replies.addAll(encode(reply));
+            if (words.length > 4) {
+              lease.call(WorkerServiceGrpc.getGetInfoMethod(), GetInfoRequest.getDefaultInstance());
+            }
             if (replies.size() == Integer.parseInt(words[3])) {
               throw new CancellationException();
             }

@@ -1,5 +1,6 @@
 import type { DescMethod, DescService } from "@bufbuild/protobuf";
 import type { CallOptions, Request, Requests, Response } from "./connection.js";
+import { snapshot } from "./snapshot.js";
 
 /** A generated service's methods as functions. Those that stream their responses are iterated. */
 export type Client<S extends DescService> = {
@@ -24,10 +25,10 @@ export function createClient<S extends DescService>(service: S, caller: Caller):
     switch (method.methodKind) {
       case "unary":
         return (request: Request<Any>, options?: CallOptions) =>
-          caller.unary(method, request, options);
+          caller.unary(method, snapshot(request), options);
       case "server_streaming":
         return (request: Request<Any>, options?: CallOptions) =>
-          caller.stream(method, [request], options);
+          caller.stream(method, [snapshot(request)], options);
       default:
         return (requests: Requests<Any>, options?: CallOptions) =>
           caller.stream(method, requests, options);

@@ -32,6 +32,8 @@ export interface Call {
   deadline: number;
   signal?: AbortSignal;
   headers: Record<string, string>;
+  /** Take the responses as they come, however slowly they are consumed. */
+  readAhead?: boolean;
 }
 
 export function begin(endpoint: Endpoint, options: CallOptions = {}): Call {
@@ -68,6 +70,7 @@ export class Connection {
       "grpc.use_local_subchannel_pool": 1,
       "grpc.initial_reconnect_backoff_ms": POLICY.minReconnectBackoffMs,
       "grpc.max_reconnect_backoff_ms": POLICY.maxReconnectBackoffMs,
+      "grpc.dns_min_time_between_resolutions_ms": POLICY.minLookupIntervalMs,
       "grpc.keepalive_time_ms": POLICY.keepaliveTimeMs,
       "grpc.keepalive_timeout_ms": POLICY.keepaliveTimeoutMs,
       "grpc.enable_retries": 0,
@@ -102,6 +105,7 @@ export class Connection {
         Metadata.fromHttp2Headers({ ...this.#endpoint.headers(), ...call.headers }),
         { deadline: call.deadline },
       ),
+      call.readAhead,
     );
     this.#running.add(exchange);
     call.signal?.addEventListener("abort", exchange.cancel);
@@ -135,6 +139,11 @@ export class Connection {
         await sleep(wait, undefined, { signal: call.signal }).catch(() => {});
       }
     }
+  }
+
+  /** Another to the same replica. */
+  spare(): Connection {
+    return new Connection(this.#endpoint, ONE_REPLICA, this.#address);
   }
 
   close(): void {

@@ -103,5 +103,8 @@ function tokenFromEnvironment(): string {
 function tlsFromEnvironment(): Tls | undefined {
   const { OUTBOARD_TLS_CA: ca, OUTBOARD_TLS_CLIENT_CERT: cert } = process.env;
   const { OUTBOARD_TLS_CLIENT_KEY: key, OUTBOARD_TLS: on = "" } = process.env;
-  return ca || cert || key || /^(1|true|yes|on)$/i.test(on) ? { ca, cert, key } : undefined;
+  // Only a clear no means plaintext, so that a misspelt yes cannot expose the token.
+  return ca || cert || key || !/^(|0|false|no|off)$/i.test(on.trim())
+    ? { ca, cert, key }
+    : undefined;
 }

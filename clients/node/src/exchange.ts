@@ -6,15 +6,19 @@ import type { ClientDuplexStream, StatusObject } from "@grpc/grpc-js";
  */
 export class Exchange {
   readonly #duplex: ClientDuplexStream<Buffer, Buffer>;
+  readonly #arrived: Buffer[] = [];
   #status?: StatusObject;
   #sendFailure?: { error: unknown };
   #wakeSender = () => {};
   #wakeReceiver = () => {};
 
-  constructor(duplex: ClientDuplexStream<Buffer, Buffer>) {
+  constructor(duplex: ClientDuplexStream<Buffer, Buffer>, readAhead = false) {
     this.#duplex = duplex;
     duplex.on("error", () => {}); // The status says the same.
-    duplex.on("readable", () => this.#wakeReceiver());
+    duplex.on("readable", () => {
+      if (readAhead) for (let b = duplex.read(); b; b = duplex.read()) this.#arrived.push(b);
+      this.#wakeReceiver();
+    });
     duplex.on("status", (status: StatusObject) => {
       this.#status = status;
       this.#wakeSender();
@@ -43,7 +47,7 @@ export class Exchange {
 
   async *receive(): AsyncGenerator<Buffer> {
     for (;;) {
-      const bytes: Buffer | null = this.#duplex.read();
+      const bytes: Buffer | null = this.#arrived.shift() ?? this.#duplex.read();
       if (bytes) yield bytes;
       else if (this.#status) return;
       else {

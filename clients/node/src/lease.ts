@@ -1,3 +1,4 @@
+import { randomBytes } from "node:crypto";
 import type { DescMethod, DescService } from "@bufbuild/protobuf";
 import { durationFromMs } from "@bufbuild/protobuf/wkt";
 import { type Client, createClient } from "./client.js";
@@ -19,6 +20,7 @@ import type { File } from "./gen/outboard/v1/transfer_pb.js";
 import { idOf } from "./handles.js";
 import { Resource } from "./resource.js";
 import { Session } from "./session.js";
+import { snapshot } from "./snapshot.js";
 import { Spill } from "./spill.js";
 import { Transfer } from "./transfer.js";
 
@@ -77,7 +79,7 @@ export class Lease implements AsyncDisposable {
 
   /** Makes a resident tensor from one by value. */
   async upload(tensor: Tensor, options?: CallOptions): Promise<Resource> {
-    return this.own(await this.#transfer(options).uploadTensor(tensor));
+    return this.own(await this.#transfer(options).uploadTensor(snapshot(tensor)));
   }
 
   /** Stores a file in the lease, without holding it in memory. */
@@ -132,7 +134,9 @@ export class Lease implements AsyncDisposable {
     const spill = new Spill(new Transfer(this.#session, call));
     try {
       for await (const request of requests) {
-        yield* this.#session.stream(method, [await spill.apply(method.input, request)], call);
+        const slim = await spill.apply(method.input, request);
+        // It holds the lease until it ends, so it must not wait for a loop that makes other calls.
+        yield* this.#session.stream(method, [slim], { ...call, readAhead: true });
       }
     } finally {
       await this.#session.release(spill.uploads);
@@ -151,6 +155,7 @@ export async function openSession(
     maxBytes: options.maxBytes?.toString(),
     maxPhysicalBytes: options.maxPhysicalBytes?.toString(),
     maxHandles: BigInt(options.maxHandles ?? 0),
+    idempotencyKey: randomBytes(16),
   };
   for (let tried = 1; ; tried++) {
     let connection = new Connection(endpoint, ONE_REPLICA);

@@ -14,6 +14,7 @@ import { closed, hasReason, LeaseLostError } from "./errors.js";
 import { HandleService } from "./gen/outboard/v1/handle_pb.js";
 import { LeaseService, type OpenLeaseResponse } from "./gen/outboard/v1/lease_pb.js";
 import { handleOf } from "./handles.js";
+import { OUTCOME_UNKNOWN } from "./reasons.js";
 
 /** The protocol under a lease: sequence numbers, heartbeats, releases and the end. */
 export class Session {
@@ -23,7 +24,9 @@ export class Session {
   // Handles to release, in order. They stay until the worker has answered, so that no later call
   // overtakes a release: releasing a guard changes what calls do.
   readonly #garbage = new Set<bigint>();
-  #sequence = 0;
+  // The numbers of calls whose outcome is unknown, and whose handles nobody else could release.
+  readonly #abandoned = new Set<bigint>();
+  #sequence = 0n;
   #lost?: LeaseLostError;
 
   constructor(connection: Connection, id: string) {
@@ -35,14 +38,21 @@ export class Session {
     return !this.#lost;
   }
 
-  /** However many attempts are made with the result, the call is applied once. */
-  numbered(call: Call): Call {
-    return withHeader(call, PROTOCOL.sequenceHeader, String(++this.#sequence));
+  /** However many attempts `send` makes, the call is applied once. */
+  async numbered<T>(call: Call, send: (numbered: Call) => Promise<T>): Promise<T> {
+    const number = ++this.#sequence;
+    try {
+      return await send(withHeader(call, PROTOCOL.sequenceHeader, String(number)));
+    } catch (error) {
+      if (hasReason(error, ...OUTCOME_UNKNOWN)) this.#abandoned.add(number);
+      throw error;
+    }
   }
 
   async unary<M extends DescMethod>(method: M, request: Request<M>, call: Call) {
     await this.#collect(call);
-    return this.#send(method, request, method.idempotency ? call : this.numbered(call));
+    const send = (each: Call) => this.#send(method, request, each);
+    return method.idempotency ? send(call) : this.numbered(call, send);
   }
 
   async *stream<M extends DescMethod>(
@@ -84,7 +94,7 @@ export class Session {
       try {
         // Not referenced, so that an open lease does not keep the process running.
         await sleep(interval, undefined, { ref: false, signal: this.#ended.signal });
-        const { draining } = await this.#send(LeaseService.method.heartbeat, {}, within(timeout));
+        const { draining } = await this.#heartbeat(timeout);
         if (draining && notify) {
           setImmediate(notify, durationMs(draining));
           notify = undefined;
@@ -94,6 +104,18 @@ export class Session {
         // The next beat may get through. If the lease is lost, the next call says why.
       }
     }
+  }
+
+  async #heartbeat(timeout: number) {
+    const { heartbeat } = LeaseService.method;
+    try {
+      return await this.#send(heartbeat, {}, within(timeout));
+    } catch (error) {
+      if (!hasReason(error, "DEADLINE_EXCEEDED")) throw error;
+    }
+    // gRPC may take longer to replace a silent connection than the lease has to live.
+    const spare = this.connection.spare();
+    return spare.unary(heartbeat, {}, this.#named(within(timeout))).finally(() => spare.close());
   }
 
   async #send<M extends DescMethod>(method: M, request: Request<M>, call: Call) {
@@ -118,13 +140,15 @@ export class Session {
   }
 
   async #collect(call: Call, ids = [...this.#garbage]): Promise<void> {
-    if (ids.length === 0) return;
+    const abandonedCalls = [...this.#abandoned];
+    if (ids.length + abandonedCalls.length === 0) return;
     try {
       await this.#send(
         HandleService.method.release,
-        { handles: ids.map(handleOf) },
+        { handles: ids.map(handleOf), abandonedCalls },
         { ...call, headers: {} },
       );
+      for (const number of abandonedCalls) this.#abandoned.delete(number);
     } catch (error) {
       if (!hasReason(error, "HANDLE_UNKNOWN")) throw error;
       // Another lease's handle must not keep this one's from being released.

@@ -4,6 +4,7 @@ import type { Handle } from "./gen/outboard/v1/handle_pb.js";
 import { TensorSchema } from "./gen/outboard/v1/tensor_pb.js";
 import { FileSchema } from "./gen/outboard/v1/transfer_pb.js";
 import { idOf } from "./handles.js";
+import { isContainer } from "./snapshot.js";
 import type { Transfer } from "./transfer.js";
 
 /** Uploads the tensors and files that do not fit in a request. */
@@ -16,9 +17,9 @@ export class Spill {
     this.#transfer = transfer;
   }
 
-  /** A copy of the request that names uploads in place of what did not fit. */
+  /** Changes the request, which is a snapshot, to name uploads in place of what does not fit. */
   async apply<D extends DescMessage>(schema: D, request: MessageInitShape<D>) {
-    const slim = copy(create(schema, request));
+    const slim = create(schema, request);
     let left = PROTOCOL.inlineBytes;
     const fits = ({ length }: Uint8Array) => {
       if (length > left) return false;
@@ -47,19 +48,7 @@ export class Spill {
   }
 }
 
-/** Unlike protobuf's `clone`, it shares the bytes. */
-function copy<T>(value: T): T {
-  if (!isContainer(value)) return value;
-  if (Array.isArray(value)) return value.map(copy) as T;
-  const fields = Object.entries(value).map(([name, field]) => [name, copy(field)]);
-  return Object.setPrototypeOf(Object.fromEntries(fields), Object.getPrototypeOf(value));
-}
-
 function* objectsIn(value: object): Generator<object> {
   yield value;
   for (const each of Object.values(value)) if (isContainer(each)) yield* objectsIn(each);
-}
-
-function isContainer(value: unknown): value is object {
-  return typeof value === "object" && value !== null && !ArrayBuffer.isView(value);
 }

@@ -22,7 +22,8 @@ type Values = ArrayType["prototype"] | readonly number[] | readonly boolean[] | 
 
 /**
  * A tensor by value, from elements in row-major order. With no shape it is a vector, and the worker
- * refuses a shape that does not fit them. It shares a typed array's memory. Plain numbers take the
+ * refuses a shape that does not fit them. It shares a typed array's memory, which a call reads as it
+ * begins. Plain numbers take the
  * type that the operation expects. For another type, such as bfloat16, set `dtype` on the result.
  */
 export function tensor(

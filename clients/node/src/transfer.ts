@@ -1,7 +1,5 @@
-import { randomUUID } from "node:crypto";
 import { createReadStream } from "node:fs";
-import { rename, rm, stat, writeFile } from "node:fs/promises";
-import { dirname, join } from "node:path";
+import { stat, writeFile } from "node:fs/promises";
 import { crc32 } from "node:zlib";
 import { create, type MessageInitShape } from "@bufbuild/protobuf";
 import { status } from "@grpc/grpc-js";
@@ -17,6 +15,7 @@ import {
   TransferService,
 } from "./gen/outboard/v1/transfer_pb.js";
 import { idOf } from "./handles.js";
+import { replaceFile } from "./output.js";
 import type { Session } from "./session.js";
 
 const { upload, download } = TransferService.method;
@@ -71,18 +70,12 @@ export class Transfer {
     });
   }
 
-  async save({ source }: File, path: string): Promise<void> {
-    const partial = join(dirname(path), `.outboard-${randomUUID()}`);
-    try {
-      if (source.case === "handle") {
-        await this.#retrying(() => writeFile(partial, chunksOf(this.#download(source.value))));
-      } else {
-        await writeFile(partial, source.value ?? "");
-      }
-      await rename(partial, path);
-    } finally {
-      await rm(partial, { force: true });
-    }
+  save({ source }: File, path: string): Promise<void> {
+    const content = () =>
+      source.case === "handle" ? chunksOf(this.#download(source.value)) : (source.value ?? "");
+    return replaceFile(path, (partial) =>
+      this.#retrying(() => writeFile(partial, content(), { flush: true })),
+    );
   }
 
   async #upload(header: Header, chunks: () => Chunks): Promise<Handle> {
@@ -95,8 +88,9 @@ export class Transfer {
       }
       yield { part: { case: "crc32", value: checksum } };
     }
-    const call = this.#session.numbered(this.#call);
-    const reply = await this.#retrying(() => only(this.#session.stream(upload, parts(), call)));
+    const reply = await this.#session.numbered(this.#call, (call) =>
+      this.#retrying(() => only(this.#session.stream(upload, parts(), call))),
+    );
     return reply.handle as Handle;
   }
 

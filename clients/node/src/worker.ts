@@ -59,7 +59,7 @@ export class Worker implements AsyncDisposable {
       modelName: model,
       modelVersion: options.version,
       inputs: inputs.map(describeInput),
-      rawInputContents: inputs.map((input) => input.data),
+      rawInputContents: inputs.map((input) => new Uint8Array(input.data)),
     };
     const call = begin(this.#endpoint, options);
     return readOutputs(

@@ -17,7 +17,7 @@ import { BatchService } from "outboard/v1/batch";
 import { HandleSchema, HandleService } from "outboard/v1/handle";
 import { PublishService } from "outboard/v1/publish";
 import { TensorSchema, TensorService } from "outboard/v1/tensor";
-import { FileSchema } from "outboard/v1/transfer";
+import { FileSchema, TransferService } from "outboard/v1/transfer";
 import { WorkerService } from "outboard/v1/worker";
 
 const SERVICES: DescService[] = [
@@ -29,6 +29,7 @@ const SERVICES: DescService[] = [
   PyTorchService,
   TensorService,
   TrainingService,
+  TransferService,
   WorkerService,
 ];
 const ARRAYS = {
@@ -82,6 +83,7 @@ async function call(
   text: string,
   limit = 1,
   signal?: AbortSignal,
+  nested = false,
 ): Promise<string[]> {
   const methods = SERVICES.flatMap((service) => service.methods);
   const method = methods.find((each) => `${each.parent.typeName}.${each.name}` === name);
@@ -93,6 +95,7 @@ async function call(
   const result = invoke(sent, { requestId: settings.request_id, signal });
   const replies = [];
   for await (const reply of method.methodKind === "unary" ? [result] : result) {
+    if (nested) await lease.client(WorkerService).getInfo({});
     if (replies.push(encode(method.output, reply)) === limit) break;
   }
   if (encode(method.input, request) !== before) throw new Error("the call changed its request");
@@ -137,11 +140,15 @@ async function run(scope: outboard.Scope | undefined, words: string[]): Promise<
       return Promise.all(Array.from({ length: Number(third) }, () => call(lease, first, second)));
     case "stream":
     case "converse":
-      return call(lease, first, second, Number(third));
+      return call(lease, first, second, Number(third), undefined, words.length > 4);
     case "own":
       return hold(lease.own(decode(HandleSchema, first)));
-    case "upload":
-      return hold(await lease.upload(decode(TensorSchema, first)));
+    case "upload": {
+      const tensor = decode(TensorSchema, first);
+      const uploading = lease.upload(tensor);
+      tensor.data.fill(0); // A caller may reuse its array as soon as the call has begun.
+      return hold(await uploading);
+    }
     case "upload_file":
       return hold(await lease.uploadFile(first));
     case "read":

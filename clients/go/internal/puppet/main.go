@@ -111,7 +111,7 @@ func run(ctx context.Context, scope *outboard.Scope, command string, args []stri
 		}
 		calls.Wait()
 	case "stream":
-		return stream(ctx, args, 1)
+		return stream(ctx, args, 0)
 	case "converse":
 		return stream(ctx, args, must(strconv.Atoi(args[2])))
 	case "own":
@@ -190,8 +190,8 @@ func stream(ctx context.Context, args []string, requests int) (replies []string)
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	path, request, reply := messages(args)
-	call := must(lease.NewStream(ctx, &grpc.StreamDesc{ServerStreams: true, ClientStreams: true}, path))
-	for i := 0; i < requests; i++ {
+	call := must(lease.NewStream(ctx, &grpc.StreamDesc{ServerStreams: true, ClientStreams: requests > 0}, path))
+	for i := 0; i == 0 || i < requests; i++ {
 		check(call.SendMsg(request))
 	}
 	check(call.CloseSend())
@@ -201,7 +201,9 @@ func stream(ctx context.Context, args []string, requests int) (replies []string)
 			break
 		}
 		check(err)
-		replies = append(replies, encode(reply))
+		if replies = append(replies, encode(reply)); len(args) > 3 {
+			must(pb.NewWorkerServiceClient(lease).GetInfo(ctx, &pb.GetInfoRequest{}))
+		}
 	}
 	return replies
 }

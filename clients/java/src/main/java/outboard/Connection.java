@@ -40,7 +40,7 @@ final class Connection {
     this.address = address;
     try {
       channel =
-          Grpc.newChannelBuilder(address, endpoint.credentials)
+          Grpc.newChannelBuilder(DnsResolver.target(address), endpoint.credentials)
               .overrideAuthority(endpoint.authority())
               .disableServiceConfigLookUp()
               .defaultServiceConfig(Map.of("loadBalancingConfig", List.of(balancing)))
@@ -53,6 +53,11 @@ final class Connection {
     } catch (RuntimeException e) { // gRPC has no one type for a bad address, key or certificate.
       throw OutboardException.invalid("cannot dial " + address + ": " + e.getMessage());
     }
+  }
+
+  /** Another to the same replica. */
+  Connection spare() {
+    return new Connection(endpoint, address, ONE_REPLICA);
   }
 
   static Metadata.Key<String> key(String name) {

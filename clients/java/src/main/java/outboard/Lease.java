@@ -1,5 +1,6 @@
 package outboard;
 
+import com.google.protobuf.ByteString;
 import com.google.protobuf.Message;
 import io.grpc.Channel;
 import io.grpc.Deadline;
@@ -8,6 +9,7 @@ import java.io.IOException;
 import java.nio.file.Path;
 import java.time.Duration;
 import java.util.Map;
+import java.util.UUID;
 import java.util.function.Consumer;
 import outboard.v1.File;
 import outboard.v1.Handle;
@@ -33,7 +35,8 @@ public final class Lease implements AutoCloseable {
   /** A lease from the first replica that has room. Each new connection may reach another. */
   static Lease open(Endpoint endpoint, LeaseOptions options, Consumer<Lease> onClose) {
     Deadline deadline = endpoint.deadline();
-    var request = options.request.build();
+    var key = ByteString.copyFromUtf8(UUID.randomUUID().toString());
+    var request = options.request.clone().setIdempotencyKey(key).build();
     for (int tried = 1; ; tried++) {
       var first = new Connection(endpoint, endpoint.address, Connection.ONE_REPLICA);
       try {
@@ -78,7 +81,8 @@ public final class Lease implements AutoCloseable {
 
   /**
    * Calls a method whose responses stream, such as Fit. It is not retried. The consumer runs on
-   * this thread, and cancels the call by throwing. It must not wait for a call on this lease.
+   * this thread, and cancels the call by throwing. Responses are read ahead, and a call that it makes
+   * on this lease waits until the last has come.
    */
   public <Q extends Message, R> void stream(
       MethodDescriptor<Q, R> method, Q request, Consumer<? super R> consumer) {
@@ -90,7 +94,7 @@ public final class Lease implements AutoCloseable {
           () ->
               session.connection.once(
                   () -> {
-                    session.read(method, slim, deadline, consumer);
+                    session.readAhead(method, slim, deadline, consumer);
                     return null;
                   }));
     }

@@ -21,10 +21,12 @@ import java.util.concurrent.TimeUnit;
 import java.util.concurrent.atomic.AtomicLong;
 import java.util.concurrent.atomic.AtomicReference;
 import java.util.function.Consumer;
+import java.util.function.Function;
 import java.util.function.Supplier;
 import outboard.v1.CloseLeaseRequest;
 import outboard.v1.HandleServiceGrpc;
 import outboard.v1.HeartbeatRequest;
+import outboard.v1.HeartbeatResponse;
 import outboard.v1.LeaseServiceGrpc;
 import outboard.v1.OpenLeaseResponse;
 import outboard.v1.ReleaseRequest;
@@ -44,6 +46,8 @@ final class Session {
   // Handles to release, in order. They stay until the worker has answered, so that no later call
   // overtakes a release: releasing a guard changes what calls do.
   private final List<Long> garbage = Collections.synchronizedList(new ArrayList<>());
+  // The numbers of calls whose outcome is unknown, and whose handles nobody else could release.
+  private final List<Long> abandoned = Collections.synchronizedList(new ArrayList<>());
 
   Session(Connection connection, String id) {
     this.connection = connection;
@@ -51,15 +55,24 @@ final class Session {
     this.named = Map.of(PROTOCOL.getLeaseHeader(), id);
   }
 
-  /** The headers for all attempts of one call, which apply it once. */
-  Map<String, String> numbered() {
-    String number = Long.toString(sequence.incrementAndGet());
-    return Map.of(PROTOCOL.getLeaseHeader(), id, PROTOCOL.getSequenceHeader(), number);
+  /** Makes a call with headers that apply it once, however many attempts it takes. */
+  <T> T numbered(Function<Map<String, String>, T> call) {
+    long number = sequence.incrementAndGet();
+    try {
+      return call.apply(
+          Map.of(PROTOCOL.getLeaseHeader(), id, PROTOCOL.getSequenceHeader(), "" + number));
+    } catch (OutboardException e) {
+      if (e.reason().outcomeUnknown) {
+        abandoned.add(number);
+      }
+      throw e;
+    }
   }
 
   <Q, R> R call(MethodDescriptor<Q, R> method, Q request, Deadline deadline) {
-    var headers = isRepeatable(method) ? named : numbered();
-    return inTurn(deadline, () -> connection.call(method, request, headers, deadline));
+    Function<Map<String, String>, R> send =
+        headers -> connection.call(method, request, headers, deadline);
+    return inTurn(deadline, () -> isRepeatable(method) ? send.apply(named) : numbered(send));
   }
 
   /** Gives each response of a server's stream to a consumer. Failures are left as gRPC's. */
@@ -68,6 +81,22 @@ final class Session {
     var call = connection.start(method, named, deadline);
     try {
       ClientCalls.blockingServerStreamingCall(call, request).forEachRemaining(consumer);
+    } finally {
+      call.cancel("the reader has finished", null);
+    }
+  }
+
+  /**
+   * Like {@link #read}, but the worker never waits for the consumer. The call holds its lease until
+   * it ends, so a consumer that made another call would otherwise wait for good.
+   */
+  <Q, R> void readAhead(
+      MethodDescriptor<Q, R> method, Q request, Deadline deadline, Consumer<? super R> consumer) {
+    var call = connection.start(method, named, deadline);
+    try {
+      var responses = new ResponseQueue<R>();
+      ClientCalls.asyncServerStreamingCall(call, request, responses);
+      responses.forEach(consumer);
     } finally {
       call.cancel("the reader has finished", null);
     }
@@ -102,13 +131,10 @@ final class Session {
   void keepAlive(OpenLeaseResponse grant, Consumer<Duration> onDrain) {
     Duration interval = duration(grant.getHeartbeatInterval());
     Duration timeout = duration(grant.getTtl()).dividedBy(3);
-    var method = LeaseServiceGrpc.getHeartbeatMethod();
-    var request = HeartbeatRequest.getDefaultInstance();
     boolean told = onDrain == null;
     while (!endsWithin(interval)) {
       try {
-        var reply =
-            whileAlive(() -> connection.call(method, request, named, Endpoint.after(timeout)));
+        var reply = heartbeat(timeout);
         if (reply.hasDraining() && !told) {
           told = true;
           var thread =
@@ -120,6 +146,25 @@ final class Session {
       } catch (OutboardException e) {
         // The next beat may get through. If the lease is lost, the next call says why.
       }
+    }
+  }
+
+  private HeartbeatResponse heartbeat(Duration timeout) {
+    var method = LeaseServiceGrpc.getHeartbeatMethod();
+    var request = HeartbeatRequest.getDefaultInstance();
+    try {
+      return whileAlive(() -> connection.call(method, request, named, Endpoint.after(timeout)));
+    } catch (OutboardException e) {
+      if (e.reason() != Reason.DEADLINE_EXCEEDED) {
+        throw e;
+      }
+    }
+    // gRPC may take longer to replace a silent connection than the lease has to live.
+    Connection spare = connection.spare();
+    try {
+      return spare.call(method, request, named, Endpoint.after(timeout));
+    } finally {
+      spare.close();
     }
   }
 
@@ -150,6 +195,13 @@ final class Session {
   }
 
   private void collect(Deadline deadline) {
+    List<Long> calls = new ArrayList<>(abandoned);
+    if (!calls.isEmpty()) {
+      var request = ReleaseRequest.newBuilder().addAllAbandonedCalls(calls).build();
+      var method = HandleServiceGrpc.getReleaseMethod();
+      whileAlive(() -> connection.call(method, request, named, deadline));
+      abandoned.removeAll(new HashSet<>(calls));
+    }
     List<Long> ids = new ArrayList<>(garbage);
     if (!ids.isEmpty()) {
       sendRelease(ids, deadline);

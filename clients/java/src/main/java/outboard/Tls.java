@@ -38,8 +38,9 @@ public record Tls(Path ca, Path cert, Path key) {
             path(environment.get("OUTBOARD_TLS_CA")),
             path(environment.get("OUTBOARD_TLS_CLIENT_CERT")),
             path(environment.get("OUTBOARD_TLS_CLIENT_KEY")));
-    boolean on = environment.getOrDefault("OUTBOARD_TLS", "").matches("(?i)1|true|yes|on");
-    return on || !tls.equals(publicRoots()) ? tls : null;
+    // Only a clear no means plaintext, so that a misspelt yes cannot expose the token.
+    String wanted = environment.getOrDefault("OUTBOARD_TLS", "").strip();
+    return wanted.matches("(?i)|0|false|no|off") && tls.equals(publicRoots()) ? null : tls;
   }
 
   ChannelCredentials credentials() {

@@ -10,8 +10,7 @@ import java.io.OutputStream;
 import java.io.UncheckedIOException;
 import java.nio.file.Files;
 import java.nio.file.Path;
-import java.nio.file.StandardCopyOption;
-import java.util.UUID;
+import java.util.Map;
 import java.util.zip.CRC32;
 import outboard.v1.DownloadRequest;
 import outboard.v1.DownloadResponse;
@@ -79,23 +78,27 @@ final class Transfer {
   }
 
   void save(File file, Path path) throws IOException {
-    Path partial = path.resolveSibling(".outboard-" + UUID.randomUUID());
     try {
-      if (file.hasHandle()) {
-        download(file.getHandle(), () -> Files.newOutputStream(partial));
-      } else {
-        Files.write(partial, file.getContent().toByteArray());
-      }
-      Files.move(partial, path, StandardCopyOption.ATOMIC_MOVE);
+      Outputs.replace(
+          path,
+          partial -> {
+            if (file.hasHandle()) {
+              download(file.getHandle(), () -> Files.newOutputStream(partial));
+            } else {
+              Files.write(partial, file.getContent().toByteArray());
+            }
+          });
     } catch (UncheckedIOException e) {
       throw e.getCause();
-    } finally {
-      Files.deleteIfExists(partial);
     }
   }
 
   private Handle upload(TransferHeader header, Opener<InputStream> source) {
-    var headers = session.numbered();
+    return session.numbered(headers -> upload(header, source, headers));
+  }
+
+  private Handle upload(
+      TransferHeader header, Opener<InputStream> source, Map<String, String> headers) {
     return retrying(
         () -> {
           var call =
