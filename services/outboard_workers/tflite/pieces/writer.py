@@ -8,13 +8,15 @@ from typing import Any
 import flatbuffers
 from ai_edge_litert import schema_py_generated as schema
 
-from outboard.errors import InvalidModelError, LimitExceededError
+from outboard.errors import InvalidModelError, LimitExceededError, UnsupportedError
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.tflite.formats.graph import OMITTED
 from outboard_workers.tflite.formats.model_file import Flatbuffer
 from outboard_workers.tflite.pieces.cuts import Cut
 
-_NAMES_A_SUBGRAPH = re.compile(r"[sS]ubgraph(Index|Indices)?$")
+_NAMES_A_SUBGRAPH = re.compile(r"[sS]ubgraph(Index|Indices)?$|^calledComputations$")
+#: Fields of a quantization's details that hold the number of a tensor.
+_NAMES_A_TENSOR = ("scales", "zeroPoints")
 _BUFFER_ALIGNMENT = 16
 MAX_PIECE_BYTES = (1 << 31) - (16 << 20)  # Limit: Weights in one piece (LIMIT_EXCEEDED)
 # The other entries describe the whole model's inputs, nodes or memory plan.
@@ -93,13 +95,16 @@ class Writer:
                 operators = [operators[index] for index in cut.nodes]
             part.inputs, part.outputs = tensors.all(part.inputs), tensors.all(part.outputs)
             part.operators = [self._operator(each, tensors, codes, subgraphs) for each in operators]
-            part.tensors = [copy.copy(source.tensors[number]) for number in tensors]
+            part.tensors = list(self._tensors(source, tensors))
             for tensor in part.tensors:
                 tensor.buffer = (
                     buffers[tensor.buffer] if self._file.buffers[tensor.buffer][1] else 0
                 )
             part.debugMetadataIndex = -1
             piece.subgraphs.append(part)
+        # Tensors name these by id, which does not change.
+        piece.externalBuffers = self._whole.externalBuffers
+        piece.externalBufferGroups = self._whole.externalBufferGroups
         piece.operatorCodes = [self._whole.operatorCodes[number] for number in codes]
         piece.metadata = [
             copy.copy(e)
@@ -114,6 +119,30 @@ class Writer:
         builder = flatbuffers.Builder()
         builder.Finish(piece.Pack(builder), file_identifier=b"TFL3")
         return bytes(builder.Output())
+
+    def _tensors(self, source: Any, tensors: _Numbering) -> Iterator[Any]:
+        """Copies of the numbered tensors, and then of those that hold their blocks' scales."""
+        used, numbers = len(tensors), list(tensors)
+        for number in numbers:  # The list grows as it is walked.
+            tensor = copy.copy(source.tensors[number])
+            details = tensor.quantization and tensor.quantization.details
+            fields = [name for name in _NAMES_A_TENSOR if getattr(details, name, OMITTED) >= 0]
+            if fields:
+                tensor.quantization = copy.copy(tensor.quantization)
+                details = tensor.quantization.details = copy.copy(details)
+            for name in fields:
+                if (other := getattr(details, name)) not in tensors:
+                    numbers.append(other)
+                setattr(details, name, tensors[other])
+                if tensors[other] >= used and not self._is_stored(source.tensors[other]):
+                    raise UnsupportedError(
+                        f"this cut parts tensor {number} from tensor {other}, in which the model "
+                        "computes its quantization"
+                    )
+            yield tensor
+
+    def _is_stored(self, tensor: Any) -> bool:
+        return bool(self._file.buffers[tensor.buffer][1] or tensor.externalBuffer)
 
     def _operator(
         self, source: Any, tensors: _Numbering, codes: _Numbering, subgraphs: _Numbering
