@@ -1,4 +1,4 @@
-"""ONNX, the format in which models pass between workers. It knows none of their frameworks."""
+"""The formats in which models pass between workers, mainly ONNX. It knows no framework."""
 
 #: For the ``SPEC`` of a worker that uses this package.
 REQUIRES = ("onnx", "onnxruntime")

@@ -16,6 +16,7 @@ from tests.tflite.corpus import (
     loadable,
     model_path,
 )
+from tests.tflite.strings import assert_echoes, echo
 
 
 @pytest.fixture(scope="module")
@@ -24,6 +25,10 @@ def older():
     with worker.connect() as client:
         yield client.tflite
     worker.stop()
+
+
+def test_it_takes_scalar_strings(older):
+    assert_echoes(older.load(echo()))
 
 
 def test_it_partitions_the_corpus(older):

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,10 +17,13 @@ from outboard_workers.core.common.scratch import Backup
 from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import failing_as
+from outboard_workers.interchange.tflite import for_interpreter, from_interpreter
 from outboard_workers.tflite.base import interpreter
-from outboard_workers.tflite.formats.model_file import Flatbuffer
+from outboard_workers.tflite.formats.model_file import Flatbuffer, Signature
 
 _IDENTIFIER = b"TFL3"
+#: What the interpreter says of an output with no elements, if it had some in an earlier run.
+_EMPTIED = "Invalid tensor size"
 
 
 @dataclass(frozen=True)
@@ -98,6 +102,7 @@ class Model(Runnable):
         return choose(self._interfaces, signature, "signature") if signature else self._main
 
     def run(self, inputs: Sequence[Array], signature: str = "") -> list[Array]:
+        inputs = list(map(for_interpreter, inputs))
         if signature:
             return self._run_signature(inputs, signature)
         main = self.file.subgraphs[0]
@@ -107,7 +112,10 @@ class Model(Runnable):
                 self._interpreter.set_tensor(number, array)
             self._interpreter.invoke()
             self._has_run = True
-            return [_as_array(self._interpreter.get_tensor(number)) for number in main.outputs]
+            try:
+                return [from_interpreter(self._interpreter.get_tensor(n)) for n in main.outputs]
+            except ValueError:  # See _EMPTIED. Any other cause comes again.
+                return [self._output(each, 0) for each in self._interpreter.get_output_details()]
 
     def read_tensor(self, number: int) -> Array:
         tensors = self.file.subgraphs[0].tensors
@@ -121,7 +129,7 @@ class Model(Runnable):
         if not (info.constant or info.variable or self.options.keep_intermediates):
             raise InvalidArgumentError(f"tensor {number} is not kept; load with keep_intermediates")
         with failing_as(ExecutionError, f"cannot read tensor {number}"):
-            return _as_array(self._interpreter.get_tensor(number))
+            return from_interpreter(self._interpreter.get_tensor(number))
 
     def _find_interfaces(self) -> dict[str, Interface]:
         main = self.file.subgraphs[0]
@@ -141,22 +149,30 @@ class Model(Runnable):
 
     def _run_signature(self, inputs: Sequence[Array], name: str) -> list[Array]:
         self._allocated_for = None
-        interface = self._interfaces[name]
-        arguments = {i.spec.name: array for i, array in zip(interface.inputs, inputs, strict=True)}
+        signature = next(each for each in self.file.signatures if each.name == name)
         # The interpreter refuses to run its main subgraph while a runner exists, so none may be
         # kept, even by a traceback.
         try:
-            results = self._interpreter.get_signature_runner(name)(**arguments)
+            outputs = self._call(signature, inputs)
         except (RuntimeError, ValueError) as error:
             failure = str(error)
         else:
-            self._has_run |= any(
-                s.name == name and not s.subgraph.index for s in self.file.signatures
-            )
-            return [_as_array(results[info.spec.name]) for info in interface.outputs]
+            self._has_run |= not signature.subgraph.index
+            return outputs
         raise ExecutionError(f"the model failed: {failure}")
 
+    def _call(self, signature: Signature, inputs: Sequence[Array]) -> list[Array]:
+        runner = self._interpreter.get_signature_runner(signature.name)
+        try:
+            results = runner(**dict(zip(signature.inputs, inputs, strict=True)))
+        except ValueError as error:
+            if _EMPTIED not in str(error):
+                raise
+            details = runner.get_output_details()
+            return [self._output(details[n], signature.subgraph.index) for n in signature.outputs]
+        return [from_interpreter(results[name]) for name in signature.outputs]
 
-def _as_array(result: Array | bytes) -> Array:
-    is_text = isinstance(result, bytes) or result.dtype.kind == "S"
-    return np.asarray(result, object if is_text else None)
+    def _output(self, details: Mapping[str, Any], subgraph: int) -> Array:
+        if 0 in details["shape"]:
+            return from_interpreter(np.empty(details["shape"], details["dtype"]))
+        return from_interpreter(self._interpreter.get_tensor(details["index"], subgraph))
