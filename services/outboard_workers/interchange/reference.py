@@ -1,8 +1,10 @@
 """Runs a graph with onnxruntime, which is the truth that its translations are held to."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
+from typing import Any
 
+import numpy as np
 import onnxruntime
 
 from outboard.errors import ExecutionError, UnsupportedError
@@ -36,9 +38,9 @@ class Reference:
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         session, weights = self._session
-        feeds = {value.name: inputs[value.name] for value in self._graph.inputs}
         with failing_as(ExecutionError, "the ONNX model failed"):
-            results = session.run(None, weights | feeds)
+            feeds = {v.name: _recoded(inputs[v.name], bytes.decode) for v in self._graph.inputs}
+            results = [_recoded(each, str.encode) for each in session.run(None, weights | feeds)]
         return {value.name: each for value, each in zip(self._graph.outputs, results, strict=True)}
 
     def trace(self, inputs: Mapping[str, Array]) -> Iterator[tuple[Node, Array]]:
@@ -51,3 +53,9 @@ class Reference:
     def _session(self) -> tuple[onnxruntime.InferenceSession, dict[str, Array]]:
         skeleton, weights = self._graph.skeleton()
         return open_session(skeleton.SerializeToString(), optimize=False), weights
+
+
+def _recoded(array: Any, recode: Callable[[Any], Any]) -> Any:
+    """Our strings are bytes, and onnxruntime would take the ``repr`` of those for the text."""
+    is_text = isinstance(array, np.ndarray) and array.dtype.hasobject
+    return np.array([*map(recode, array.flat)], object).reshape(array.shape) if is_text else array

@@ -63,7 +63,7 @@ def test_it_is_published_under_onnxs_names(ob, net):
     outputs = ob.tensorflow.load(net).publish("from-onnx").run({INPUT: IMAGES})
     ob.tensorflow.published("from-onnx").unload()
     wanted = onnxruntime_results(net, {INPUT: IMAGES})
-    assert_same(outputs, dict(sorted(wanted.items())), "the published model")
+    assert_same(outputs, wanted, "the published model")
 
 
 def test_channels_last_and_fixed_sizes_leave_no_transpose(ob, net, tmp_path):

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from outboard.errors import InvalidArgumentError, InvalidModelError
 from outboard_workers.core.runtime.operations import failing_as
+from outboard_workers.tensorflow.formats import signature_order
 from outboard_workers.tensorflow.graphdef import rewrites, safety_checks
 from outboard_workers.tensorflow.graphdef.rewrites import GraphDef
 
@@ -15,8 +16,8 @@ _NOT_OUTPUTS = frozenset({"Const", "Placeholder", "PlaceholderWithDefault", "NoO
 _TABLE_INITIALIZER = "init_all_tables"
 
 
-def wrap(graph: GraphDef, inputs: Sequence[str], outputs: Sequence[str]) -> tuple[Any, list[str]]:
-    """A MetaGraphDef, and the names of its inputs and outputs in order."""
+def wrap(graph: GraphDef, inputs: Sequence[str], outputs: Sequence[str]) -> Any:
+    """A MetaGraphDef."""
     safety_checks.screen_ops(graph)
     nodes = rewrites.by_name(graph.node)
     # Importing runs nothing, and infers the types and shapes.
@@ -40,14 +41,14 @@ def wrap(graph: GraphDef, inputs: Sequence[str], outputs: Sequence[str]) -> tupl
 
     meta_graph = tf.compat.v1.MetaGraphDef(graph_def=graph)
     sides = [{t.name.removesuffix(":0"): t for t in tensors} for tensors in (fed, fetched)]
-    order = sign(meta_graph, *sides)
+    sign(meta_graph, *sides)
     if _TABLE_INITIALIZER in nodes:
         meta_graph.collection_def["saved_model_main_op"].node_list.value.append(_TABLE_INITIALIZER)
-    return meta_graph, order
+    return meta_graph
 
 
-def sign(meta_graph: Any, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> list[str]:
-    """Makes these tensors its default signature, and returns their names in order."""
+def sign(meta_graph: Any, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
+    """Makes these tensors its default signature."""
     meta_graph.meta_info_def.tags.append(tf.saved_model.SERVING)
     signature = meta_graph.signature_def[tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY]
     signature.method_name = tf.saved_model.PREDICT_METHOD_NAME
@@ -55,7 +56,7 @@ def sign(meta_graph: Any, inputs: Mapping[str, Any], outputs: Mapping[str, Any])
         for name, tensor in tensors.items():
             side[name].name, side[name].dtype = tensor.name, tensor.dtype.as_datatype_enum
             side[name].tensor_shape.CopyFrom(tensor.shape.as_proto())
-    return [*inputs, *outputs]
+    signature_order.record(meta_graph, inputs, outputs)
 
 
 def _tensor(graph: Any, name: str) -> Any:

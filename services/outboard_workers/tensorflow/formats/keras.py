@@ -11,6 +11,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from outboard.errors import InvalidModelError
 from outboard_workers.core.runtime.operations import failing_as
+from outboard_workers.tensorflow.formats import signature_order
 
 # Keras's safe mode refuses these too. Looking first gives a message that names the layer.
 _HAZARDS = {
@@ -24,8 +25,7 @@ def is_model(folder: Path) -> bool:
     return (folder / "config.json").is_file() and any(folder.glob("model.weights.*"))
 
 
-def export(folder: Path, destination: Path) -> list[str]:
-    """Returns the names of the inputs and outputs, in the model's order."""
+def export(folder: Path, destination: Path) -> None:
     with failing_as(InvalidModelError, "Keras cannot load this model"):
         _screen(json.loads((folder / "config.json").read_bytes()), "the model")
         model = keras.saving.load_model(folder, compile=False, safe_mode=True)
@@ -64,19 +64,19 @@ def export(folder: Path, destination: Path) -> list[str]:
         holder.used = [*function.variables, *tables]
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
         tf.saved_model.save(holder, str(destination), signatures=function, options=options)
-    _rename_inputs(destination / "saved_model.pb", dict(zip(arguments, inputs, strict=True)))
-    return [*inputs, *output_names]
+    saved = SavedModel.FromString((path := destination / "saved_model.pb").read_bytes())
+    _rename_inputs(saved.meta_graphs[0], dict(zip(arguments, inputs, strict=True)))
+    signature_order.record(saved.meta_graphs[0], inputs, output_names)
+    path.write_bytes(saved.SerializeToString())
 
 
-def _rename_inputs(path: Path, names: Mapping[str, str]) -> None:
+def _rename_inputs(meta_graph: Any, names: Mapping[str, str]) -> None:
     """A layer may have any name, but a function's argument only one of Python's."""
-    saved = SavedModel.FromString(path.read_bytes())
-    inputs = saved.meta_graphs[0].signature_def["serving_default"].inputs
+    inputs = meta_graph.signature_def["serving_default"].inputs
     for argument, name in names.items():
         if argument != name:
             inputs[name].CopyFrom(inputs[argument])
             del inputs[argument]
-    path.write_bytes(saved.SerializeToString())
 
 
 def _named(structure: Any, names: list[str]) -> Iterator[tuple[str, Any]]:

@@ -41,8 +41,6 @@ class Source:
     format: str
     #: A SavedModel.
     folder: Path
-    #: The model's own order of its inputs and outputs, which a SavedModel does not keep.
-    order: Sequence[str] = ()
     #: For each scope of nodes, the layer that it was made from, where the model knows better names.
     layers: Mapping[str, str] = field(default_factory=dict)
 
@@ -55,7 +53,8 @@ def locate(
     if path.is_dir():
         path = _model_in(path)
         if path.is_dir() and keras.is_model(path):
-            return Source("Keras", made, keras.export(path, made))
+            keras.export(path, made)
+            return Source("Keras", made)
         if path.is_dir():
             return Source("SavedModel", path)
     made.mkdir()
@@ -67,9 +66,8 @@ def locate(
         return locate(made, scratch, selection, make_room, depth + 1)
     content = path.read_bytes()
     if (graph := _parse(content, tf.compat.v1.GraphDef, "node")) is not None:
-        meta_graph, order = frozen_graph.wrap(graph, selection.inputs, selection.outputs)
-        write_graph(made, meta_graph)
-        return Source("GraphDef", made, order)
+        write_graph(made, frozen_graph.wrap(graph, selection.inputs, selection.outputs))
+        return Source("GraphDef", made)
     if (saved := _parse(content, SavedModel, "meta_graphs")) is not None:
         (made / GRAPH_FILES[0]).write_bytes(saved.SerializeToString())
         return Source("SavedModel", made)

@@ -153,7 +153,7 @@ class Model(LeaseObject):
         self._size = loader.size_of(source.folder)
         make_room(self._size)
         meta_graph = loader.read_graph(source.folder, selection.tags)
-        program = Program(meta_graph, source.folder, source.order, self._options.clear_devices)
+        program = Program(meta_graph, source.folder, self._options.clear_devices)
         self._program = program
         has_checkpoint = (source.folder / CHECKPOINT).with_suffix(".index").is_file()
         if program.saver and program.variables and not has_checkpoint:

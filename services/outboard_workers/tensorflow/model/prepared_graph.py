@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import tensorflow as tf
@@ -17,6 +17,7 @@ from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.tensors import Array
 from outboard_workers.tensorflow.base import devices, private_api
 from outboard_workers.tensorflow.base.arrays import describe
+from outboard_workers.tensorflow.formats import signature_order
 from outboard_workers.tensorflow.graphdef import rewrites, safety_checks
 from outboard_workers.tensorflow.graphdef.rewrites import NodeDef
 from outboard_workers.tensorflow.graphdef.safety_checks import Entry, Purpose
@@ -70,15 +71,13 @@ class EntryPoint:
 class Program:
     """Only the graph is used. The Python objects that a SavedModel describes are never revived."""
 
-    def __init__(
-        self, meta_graph: Any, folder: Path, order: Sequence[str], clear_devices: bool
-    ) -> None:
+    def __init__(self, meta_graph: Any, folder: Path, clear_devices: bool) -> None:
         self.graph = meta_graph.graph_def
         safety_checks.screen_ops(self.graph)
         self.nodes = rewrites.by_name(self.graph.node)
         self.entry_points = {
-            name: self._entry_point(name, definition, order)
-            for name, definition in sorted(meta_graph.signature_def.items())
+            name: self._entry_point(meta_graph, name)
+            for name in sorted(meta_graph.signature_def)
             if not name.startswith("__saved_model_")
         }
         if not self.entry_points:
@@ -120,15 +119,16 @@ class Program:
             yield Entry([f"^{rewrites.node_of(self.saver.restore_op_name)}"], prefix)
             yield Entry([f"^{rewrites.node_of(self.saver.save_tensor_name)}"], prefix, Purpose.SAVE)
 
-    def _entry_point(self, name: str, definition: Any, order: Sequence[str]) -> EntryPoint:
-        defaults = {k: np.asarray(tf.make_ndarray(v)) for k, v in definition.defaults.items()}
+    def _entry_point(self, meta_graph: Any, name: str) -> EntryPoint:
+        given = meta_graph.signature_def[name].defaults
+        defaults = {key: np.asarray(tf.make_ndarray(value)) for key, value in given.items()}
 
-        def ports(infos: Mapping[str, Any]) -> list[Port]:
-            keys = [key for key in dict.fromkeys([*order, *sorted(infos)]) if key in infos]
-            return [port for key in keys for port in _ports(key, infos[key])]
+        def ports(side: Literal["inputs", "outputs"]) -> list[Port]:
+            infos = signature_order.in_order(meta_graph, name, side)
+            return [port for key, info in infos.items() for port in _ports(key, info)]
 
-        inputs = sorted(ports(definition.inputs), key=lambda port: port.spec.name in defaults)
-        return EntryPoint(name, inputs, ports(definition.outputs), defaults)
+        inputs = sorted(ports("inputs"), key=lambda port: port.spec.name in defaults)
+        return EntryPoint(name, inputs, ports("outputs"), defaults)
 
     def _inline_assets(self, meta_graph: Any, folder: Path) -> set[str]:
         """Make each asset's path a constant, which screening can follow.

@@ -81,12 +81,12 @@ def save(
     whole = built.as_graph_def()
     needed = rewrites.needed(rewrites.by_name(whole.node), roots)
     meta_graph.graph_def.CopyFrom(rewrites.subgraph(whole, needed))
-    order = frozen_graph.sign(meta_graph, fed, fetched)
+    frozen_graph.sign(meta_graph, fed, fetched)
     loader.write_graph(folder, meta_graph)
     if weights:
         tensors = [to_tensor(each.array) for each in weights]
         tf.raw_ops.SaveV2(prefix=str(folder / CHECKPOINT), tensors=tensors, **_entries(weights))
-    return loader.Source("ONNX", folder, order, translator.layers)
+    return loader.Source("ONNX", folder, translator.layers)
 
 
 def _add_saver(meta_graph: Any, weights: Sequence[_Weight]) -> list[str]:

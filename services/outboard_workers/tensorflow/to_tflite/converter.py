@@ -57,7 +57,7 @@ def verify(
         runner = cache(lambda: flatbuffer.interpreter(converted).get_signature_runner(signature))
         return verifier.check(
             lambda sample: session().run(sample),
-            lambda sample: runner()(**sample),
+            lambda sample: runner()(**flatbuffer.feeds(sample)),
             partial(layer_matching.side_by_side, saved_model, signature, converted, layers),
         )
 
@@ -76,7 +76,9 @@ def _converted(
         converter.target_spec.supported_types = [tf.float16]
     if quantization != pb.QUANTIZATION_INT8:
         return bytes(converter.convert())
-    converter.representative_dataset = lambda: ((signature, dict(each)) for each in samples)
+    converter.representative_dataset = lambda: (
+        (signature, flatbuffer.feeds(each)) for each in samples
+    )
     private_api.calibrate_only(converter)
     calibrated = bytes(converter.convert())
     # In int8, a probability is rounded to 1/256, and XNNPACK leaves the op to the CPU.

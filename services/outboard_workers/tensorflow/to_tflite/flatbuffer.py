@@ -14,11 +14,11 @@ import tensorflow as tf
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard_workers.core.runtime.sample_inputs import candidate_shapes, concrete_shape
 from outboard_workers.core.runtime.verification import Values
+from outboard_workers.interchange.tflite import for_interpreter
 from outboard_workers.tensorflow.base import private_api
 
 _SCHEMA = private_api.tflite_schema
 _OPS = _SCHEMA.BuiltinOperator
-_UNCASTABLE = (_SCHEMA.TensorType.STRING,)
 
 
 def interpreter(content: bytes, delegate: bool = True, keep: bool = False) -> Any:
@@ -32,6 +32,10 @@ def interpreter(content: bytes, delegate: bool = True, keep: bool = False) -> An
             ),
             experimental_preserve_all_tensors=keep,
         )
+
+
+def feeds(sample: Values) -> Values:
+    return {name: for_interpreter(array) for name, array in sample.items()}
 
 
 def finished(
@@ -52,8 +56,7 @@ def finished(
     signature.outputs = [fetched[name] for name in outputs]
     named: dict[int, bytes] = {}
     for port in (*signature.inputs, *signature.outputs):
-        shared = named.get(port.tensorIndex, port.name) != port.name
-        if shared and graph.tensors[port.tensorIndex].type not in _UNCASTABLE:
+        if named.get(port.tensorIndex, port.name) != port.name:
             port.tensorIndex = _add_copy(model, graph, port.tensorIndex)
         graph.tensors[port.tensorIndex].name = named.setdefault(port.tensorIndex, port.name)
     graph.inputs = [port.tensorIndex for port in signature.inputs]
@@ -121,13 +124,26 @@ def _settle_sizes(
 
 def _add_copy(model: Any, graph: Any, number: int) -> int:
     """A tensor has one name, so another output of the same value needs one of its own."""
-    code, operator = _SCHEMA.OperatorCodeT(), _SCHEMA.OperatorT()
-    code.builtinCode = code.deprecatedBuiltinCode = _OPS.CAST
     tensor = copy.copy(graph.tensors[number])
     tensor.buffer = 0
+    if tensor.type != _SCHEMA.TensorType.STRING:
+        return _add_op(model, graph, _OPS.CAST, [number], tensor)
+    shape = _SCHEMA.TensorT()  # Strings have no cast.
+    shape.type, shape.name = _SCHEMA.TensorType.INT32, b"shape"
+    shape.shape = [0 if tensor.shape is None else len(tensor.shape)]
+    sizes = _add_op(model, graph, _OPS.SHAPE, [number], shape)
+    options = graph.operators[-1].builtinOptions = _SCHEMA.ShapeOptionsT()
+    graph.operators[-1].builtinOptionsType = _SCHEMA.BuiltinOptions.ShapeOptions
+    options.outType = shape.type
+    return _add_op(model, graph, _OPS.RESHAPE, [number, sizes], tensor)
+
+
+def _add_op(model: Any, graph: Any, op: int, inputs: list[int], result: Any) -> int:
+    code, operator = _SCHEMA.OperatorCodeT(), _SCHEMA.OperatorT()
+    code.builtinCode = code.deprecatedBuiltinCode = op
     operator.opcodeIndex = len(model.operatorCodes or ())
-    operator.inputs, operator.outputs = [number], [len(graph.tensors)]
+    operator.inputs, operator.outputs = inputs, [len(graph.tensors)]
     model.operatorCodes = [*(model.operatorCodes or ()), code]
     graph.operators = [*(graph.operators or ()), operator]
-    graph.tensors.append(tensor)
+    graph.tensors.append(result)
     return len(graph.tensors) - 1

@@ -30,7 +30,7 @@ def side_by_side(
     """Each layer's name, and its values in TensorFlow and in TFLite, in TFLite's order."""
     lite = flatbuffer.interpreter(converted, delegate=False, keep=True)
     runner = lite.get_signature_runner(signature)
-    runner(**sample)
+    runner(**flatbuffer.feeds(sample))
     outputs = {each["index"]: name for name, each in runner.get_output_details().items()}
     details = {each["index"]: each for each in lite.get_tensor_details()}
     operators = private_api.unpack_tflite(converted).subgraphs[0].operators or ()

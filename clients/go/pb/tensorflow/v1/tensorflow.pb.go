@@ -90,9 +90,10 @@ type Signature struct {
 
 	// The key that RunModel takes.
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// A SavedModel's are sorted by name, with the optional ones last.
+	// In the model's own order, which SaveModel keeps. A SavedModel that
+	// TensorFlow wrote has none, so its are sorted by name, the optional ones last.
 	Inputs []*v1.TensorSpec `protobuf:"bytes,2,rep,name=inputs,proto3" json:"inputs,omitempty"`
-	// A SavedModel's are sorted by name.
+	// Ordered as the inputs are.
 	Outputs []*v1.TensorSpec `protobuf:"bytes,3,rep,name=outputs,proto3" json:"outputs,omitempty"`
 	// The inputs that have a default value, and may be left out.
 	OptionalInputs []string `protobuf:"bytes,4,rep,name=optional_inputs,json=optionalInputs,proto3" json:"optional_inputs,omitempty"`

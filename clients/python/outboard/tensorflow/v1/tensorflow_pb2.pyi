@@ -74,11 +74,13 @@ class Signature(google.protobuf.message.Message):
     """The key that RunModel takes."""
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.TensorSpec]:
-        """A SavedModel's are sorted by name, with the optional ones last."""
+        """In the model's own order, which SaveModel keeps. A SavedModel that
+        TensorFlow wrote has none, so its are sorted by name, the optional ones last.
+        """
 
     @property
     def outputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.TensorSpec]:
-        """A SavedModel's are sorted by name."""
+        """Ordered as the inputs are."""
 
     @property
     def optional_inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
