@@ -164,6 +164,8 @@ def _check(graph: Graph) -> None:
 
 def _upgraded(graph: Graph) -> Graph:
     graph.require(lambda node: None if onnx.defs.has(node.op) else node.op, "a recent ONNX opset")
+    if graph.opset < 9:  # ONNX's converter drops that Scan's batch axis, and so its meaning.
+        graph.require(lambda node: "Scan of opset 8" * (node.op == "Scan"), "a recent ONNX opset")
     skeleton, _ = graph.skeleton()
     with failing_as(UnsupportedError, f"ONNX cannot upgrade this graph from opset {graph.opset}"):
         upgraded = _graph(onnx.version_converter.convert_version(skeleton, OLDEST_OPSET), None)

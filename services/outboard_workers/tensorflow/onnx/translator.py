@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -14,10 +15,12 @@ from outboard.errors import UnsupportedError
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.interchange.graph import Graph, Node, captured
+from outboard_workers.interchange.precision import COMPUTED_IN_FLOAT32
 from outboard_workers.interchange.reading import subgraph
 from outboard_workers.tensorflow.base import private_api
 from outboard_workers.tensorflow.onnx.ops import TRANSLATIONS
 from outboard_workers.tensorflow.onnx.ops.loops import scan
+from outboard_workers.tensorflow.onnx.ops.registry import combined
 from outboard_workers.tensorflow.onnx.sizes import Size, Tensor
 from outboard_workers.tensorflow.onnx.values import Computed, Constant, Sizes, Value
 
@@ -100,8 +103,25 @@ class Translator:
 
 
 def _apply(node: Node, inputs: Sequence[Value | None]) -> Sequence[Value]:
+    narrow = _narrow_type(inputs[0]) if node.op in COMPUTED_IN_FLOAT32 else None
+    if narrow:
+        inputs = [_cast(each, tf.float32) if _narrow_type(each) else each for each in inputs]
     results = TRANSLATIONS[node.op].translate(node, *inputs)
-    return [results] if isinstance(results, Value) else results
+    first, *others = [results] if isinstance(results, Value) else results
+    return [_cast(first, narrow) if narrow else first, *others]
+
+
+def _narrow_type(value: Value | None) -> tf.DType | None:
+    if not isinstance(value, Constant | Computed):
+        return None
+    dtype = tf.as_dtype((value.array if isinstance(value, Constant) else value.tensor).dtype)
+    return dtype if dtype in (tf.float16, tf.bfloat16) else None
+
+
+def _cast(value: Any, dtype: tf.DType) -> Value:
+    if isinstance(value, Constant):
+        return Constant(value.array.astype(dtype.as_numpy_dtype), value.store)
+    return combined(partial(tf.cast, dtype=dtype), value)
 
 
 def _folded(node: Node, inputs: Sequence[Value | None]) -> list[Array]:

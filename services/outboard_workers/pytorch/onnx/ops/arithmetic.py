@@ -10,7 +10,9 @@ from onnx import helper
 from torch import Tensor
 from torch.nn import functional
 
+from outboard.errors import UnsupportedError
 from outboard.wire.tensors import dtype_code
+from outboard_workers.interchange.precision import saturation_limit
 from outboard_workers.pytorch.base.arrays import torch_dtype
 from outboard_workers.pytorch.onnx.ops.registry import Ints, op
 
@@ -129,13 +131,23 @@ def is_infinite(x: Tensor, *, detect_negative: int, detect_positive: int) -> Ten
 
 
 @op("Cast")
-def cast(x: Tensor, *, to: int) -> Tensor:
-    return x.to(torch_dtype(dtype_code(helper.tensor_dtype_to_np_dtype(to))))
+def cast(x: Tensor, *, to: int, saturate: int = 1) -> Tensor:
+    return _cast(x, torch_dtype(dtype_code(helper.tensor_dtype_to_np_dtype(to))), saturate)
 
 
 @op("CastLike")
-def cast_like(x: Tensor, other: Tensor) -> Tensor:
-    return x.to(other.dtype)
+def cast_like(x: Tensor, other: Tensor, *, saturate: int = 1) -> Tensor:
+    return _cast(x, other.dtype, saturate)
+
+
+def _cast(x: Tensor, dtype: torch.dtype, saturate: int) -> Tensor:
+    if dtype == torch.float8_e8m0fnu and x.dtype != dtype:
+        raise UnsupportedError("PyTorch cannot round a cast to float8_e8m0fnu as ONNX does")
+    if saturate and (limit := saturation_limit(str(dtype).removeprefix("torch."))):
+        x = x.float().clamp(-limit, limit)
+    elif dtype == torch.float8_e4m3fn:  # PyTorch's own cast saturates. Up to 464 rounds to 448.
+        x = x.float().where(x.float().abs() <= 464, math.nan)
+    return x.to(dtype)
 
 
 @op("CumSum")

@@ -9,18 +9,21 @@ for the model's ``device``, and for the node's number of ``outputs``.
 import inspect
 import typing
 from collections.abc import Callable, Sequence
+from functools import wraps
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeAlias, TypeVar
 
+import torch
 from torch import Tensor
 
 from outboard_workers.interchange.graph import Node
+from outboard_workers.interchange.precision import COMPUTED_IN_FLOAT32
 
 Ints: TypeAlias = Sequence[int]
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 #: Attributes that change no result here.
-_IGNORED = frozenset({"kernel_shape", "round_mode", "saturate", "seed", "stash_type"})
+_IGNORED = frozenset({"kernel_shape", "round_mode", "seed", "stash_type"})
 #: These matter only in a mode of Resize that has no translation.
 _IGNORED |= {"extrapolation_value"}
 
@@ -57,10 +60,27 @@ OPS: dict[str, Op] = {}
 
 def op(*names: str) -> Callable[[FunctionT], FunctionT]:
     def register(function: FunctionT) -> FunctionT:
-        OPS.update(dict.fromkeys(names, Op(function)))
+        for name in names:
+            OPS[name] = Op(_in_float32(function) if name in COMPUTED_IN_FLOAT32 else function)
         return function
 
     return register
+
+
+def _in_float32(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Its first result goes back to the type of its first input."""
+
+    @wraps(function)
+    def widened(*inputs: Any, **attributes: Any) -> Any:
+        if (dtype := inputs[0].dtype) not in (torch.float16, torch.bfloat16):
+            return function(*inputs, **attributes)
+        wide = (each.float() if isinstance(each, Tensor) else each for each in inputs)
+        results = function(*wide, **attributes)
+        if isinstance(results, Tensor):
+            return results.to(dtype)
+        return [results[0].to(dtype), *results[1:]]
+
+    return widened
 
 
 def _reader(annotation: Any) -> Callable[[Tensor], Any] | None:

@@ -132,8 +132,10 @@ def depth_to_space(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"]) ->
 
 
 @op("SpaceToDepth")
-def space_to_depth(x: Tensor, *, blocksize: int) -> Tensor:
+def space_to_depth(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
     y = functional.pixel_unshuffle(x, blocksize)
+    if mode == "CRD":
+        return y
     return torch.unflatten(y, 1, (-1, blocksize**2)).transpose(1, 2).flatten(1, 2)
 
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 from onnx import helper
 
 from outboard_workers.interchange.graph import Node
+from outboard_workers.interchange.precision import saturation_limit
 from outboard_workers.tensorflow.onnx.ops.registry import combined, translates
 from outboard_workers.tensorflow.onnx.sizes import Tensor
 from outboard_workers.tensorflow.onnx.values import Constant, Sizes, Value
@@ -136,15 +137,17 @@ def dropout(
 
 @translates("Cast")
 def cast(node: Node, x: Value) -> Value:
-    return _cast(x, tf.as_dtype(helper.tensor_dtype_to_np_dtype(node.attributes["to"])))
+    return _cast(node, x, tf.as_dtype(helper.tensor_dtype_to_np_dtype(node.attributes["to"])))
 
 
 @translates("CastLike")
 def cast_like(node: Node, x: Value, other: Value) -> Value:
-    return _cast(x, other.tensor.dtype)
+    return _cast(node, x, other.tensor.dtype)
 
 
-def _cast(x: Value, dtype: tf.DType) -> Value:
+def _cast(node: Node, x: Value, dtype: tf.DType) -> Value:
     if isinstance(x, Sizes) and dtype == tf.int64:
         return x
+    if node.attributes.get("saturate") and (limit := saturation_limit(dtype.name)):
+        x = combined(lambda tensor: tf.clip_by_value(tf.cast(tensor, tf.float32), -limit, limit), x)
     return combined(lambda tensor: tf.cast(tensor, dtype), x)

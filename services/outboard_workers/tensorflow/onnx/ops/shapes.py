@@ -98,10 +98,14 @@ def range_op(node: Node, *numbers: Value) -> Value:
     return Computed(tf.range(*(tf.reshape(each.plain, []) for each in numbers)))
 
 
-@translates("SpaceToDepth")
+@translates("SpaceToDepth", mode=["DCR", "CRD"])
 def space_to_depth(node: Node, x: Value) -> Value:
-    order = channels_last(x.rank)
-    return x.like(tf.nn.space_to_depth(x.held(order), node.attributes["blocksize"]), order)
+    order, block = channels_last(x.rank), node.attributes["blocksize"]
+    image = tf.nn.space_to_depth(x.held(order), block)
+    if node.attributes.get("mode") == "CRD":
+        channels = tf.reshape(tf.range(x.size(1) * block * block), [block * block, -1])
+        image = tf.gather(image, tf.reshape(tf.transpose(channels), [-1]), axis=3)
+    return x.like(image, order)
 
 
 @translates("DepthToSpace", mode=["DCR", "CRD"])

@@ -4,7 +4,15 @@ import tensorflow as tf
 
 from outboard_workers.interchange.graph import Node
 from outboard_workers.tensorflow.onnx.ops.registry import axes_of, common_order, padded, translates
-from outboard_workers.tensorflow.onnx.sizes import LARGEST, Size, divided_up, same, vector
+from outboard_workers.tensorflow.onnx.sizes import (
+    LARGEST,
+    Size,
+    divided_up,
+    larger,
+    same,
+    smaller,
+    vector,
+)
 from outboard_workers.tensorflow.onnx.values import Computed, Constant, Value
 
 
@@ -82,6 +90,10 @@ def pad(
         for axis, (before, after) in pairs.items():
             size = x.size(axis)
             places = tf.range(-before, size + after)
-            places = places % size if mode == "wrap" else tf.clip_by_value(places, 0, size - 1)
+            first, end = larger(-before, 0), size + smaller(after, 0)  # A negative pad crops first.
+            if mode == "wrap":
+                places = (places - first) % (end - first) + first
+            else:
+                places = tf.clip_by_value(places, first, end - 1)
             tensor = tf.gather(tensor, places, axis=x.place(axis))
     return Computed(tensor, x.order, {a: x.measure(a) for a in x.order if a not in pairs})
