@@ -50,6 +50,15 @@ def parse(text: str) -> list[Entry]:
     return _Parser(text).entries(closer="", depth=0)
 
 
+def comments(text: str) -> Iterator[tuple[int, str]]:
+    """Each comment, after its line's number."""
+    line = 1
+    for match in _TOKEN.finditer(text):
+        line += match.lastgroup == "newline"
+        if match[0].startswith("#"):
+            yield line, match[0].rstrip()
+
+
 class _Parser:
     def __init__(self, text: str) -> None:
         self._values = 0

@@ -12,7 +12,7 @@ from outboard.caffe.v1 import messages_pb2 as pb
 from outboard.caffe.v1 import schema_pb2 as schema
 from outboard.errors import InvalidArgumentError, InvalidModelError
 from outboard.v1.tensor_pb2 import DATA_TYPE_FLOAT32
-from outboard_workers.caffe.messages import blobs, formats, prototxt
+from outboard_workers.caffe.messages import blobs, comments, formats, prototxt
 from outboard_workers.caffe.messages.formats import Format
 from outboard_workers.caffe.messages.problems import refuse_errors
 from outboard_workers.caffe.messages.reflection import (
@@ -58,6 +58,8 @@ class _Opened:
         form = form or self.parsed.format
         same = form == self.parsed.format and not self.changed
         content = self.content if same else formats.write(self.message, form)
+        if not same and form == self.parsed.format == "text":
+            content = comments.carried_over(self.content, content)
         document = pb.Document(type=self.message.DESCRIPTOR.name)
         if self.is_file or len(content) > wire.INLINE_BYTES // 2:
             document.file.CopyFrom(context.file_result(StoredFile([content])))
