@@ -48,7 +48,7 @@ def _python(name="outboard"):
 
 
 def _class(path, kind):
-    if issubclass(kind, Message):
+    if issubclass(kind, Message | Warning):
         return
     ours = [base for base in kind.__mro__ if base.__module__.startswith("outboard")]
     if issubclass(kind, Exception):

@@ -19,7 +19,7 @@ from outboard._client.transport.connection import Tls
 from outboard._client.transport.deadlines import deadline
 from outboard._client.transport.lease import Options
 from outboard._client.transport.progress import transfer_progress
-from outboard._client.verification import StackedSamples, Verification
+from outboard._client.verification import ConversionWarning, StackedSamples, Verification
 from outboard._client.worker import Worker
 from outboard._version import __version__
 from outboard.errors import OutboardError
@@ -30,6 +30,7 @@ __all__ = [
     "Blocking",
     "Client",
     "Comparison",
+    "ConversionWarning",
     "Docker",
     "Options",
     "OutboardError",

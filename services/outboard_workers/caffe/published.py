@@ -38,6 +38,7 @@ class _ServedNet:
 
     def infer(self, inputs: Sequence[Array]) -> Sequence[Array]:
         named = {spec.name: array for spec, array in zip(self.inputs, inputs, strict=True)}
+        self._runner.state = {}  # Callers must not see each other's.
         return list(self._runner.run(named).values())
 
 

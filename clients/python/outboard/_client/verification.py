@@ -1,5 +1,6 @@
 """How a conversion is asked to be checked, and what the check found."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +25,10 @@ class Verification:
     not_verified: str
 
 
+class ConversionWarning(UserWarning):
+    """A converted model was not verified, or may not behave as its source does."""
+
+
 class StackedSamples:
     """Many samples along a first axis, which the worker cuts into the shapes that a model takes.
 
@@ -40,6 +45,8 @@ class StackedSamples:
 
 
 def verification(report: pb.Verification) -> Verification:
+    for text in report.warnings:
+        warnings.warn(text, ConversionWarning, stacklevel=2)
     outputs = {output.name: output for output in report.outputs}
     return Verification(
         report.difference, report.tolerance, outputs, report.samples, report.not_verified

@@ -1,12 +1,13 @@
 """The ``outboard`` command."""
 
 import sys
+import warnings
 
 import click
 
 from outboard import __version__
 from outboard.cli import caffe, convert, devices, export, models, tensorflow, tflite, train, workers
-from outboard.cli.display import printable
+from outboard.cli.display import printable, warn
 from outboard.errors import OutboardError
 
 _INTERRUPTED = 130
@@ -49,6 +50,7 @@ for command in (
 
 
 def main() -> int:
+    warnings.showwarning = lambda message, *_: warn(str(message))
     try:
         return int(outboard.main(prog_name="outboard", standalone_mode=False) or 0)
     except click.Abort:

@@ -93,6 +93,7 @@ class Verification(google.protobuf.message.Message):
     OUTPUTS_FIELD_NUMBER: builtins.int
     SAMPLES_FIELD_NUMBER: builtins.int
     NOT_VERIFIED_FIELD_NUMBER: builtins.int
+    WARNINGS_FIELD_NUMBER: builtins.int
     difference: builtins.float
     """The largest of the outputs' differences."""
     tolerance: builtins.float
@@ -107,6 +108,12 @@ class Verification(google.protobuf.message.Message):
     def outputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___OutputDifference]:
         """One for each output, over all samples."""
 
+    @property
+    def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What the user should know before relying on the result, such as that it
+        could not be verified. Clients show these.
+        """
+
     def __init__(
         self,
         *,
@@ -115,8 +122,9 @@ class Verification(google.protobuf.message.Message):
         outputs: collections.abc.Iterable[global___OutputDifference] | None = ...,
         samples: builtins.int = ...,
         not_verified: builtins.str = ...,
+        warnings: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["difference", b"difference", "not_verified", b"not_verified", "outputs", b"outputs", "samples", b"samples", "tolerance", b"tolerance"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["difference", b"difference", "not_verified", b"not_verified", "outputs", b"outputs", "samples", b"samples", "tolerance", b"tolerance", "warnings", b"warnings"]) -> None: ...
 
 global___Verification = Verification
 

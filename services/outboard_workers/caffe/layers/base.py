@@ -70,6 +70,10 @@ class Site(Protocol):
     def arrays(self) -> Sequence[Array]:
         """The layer's learned blobs."""
 
+    @property
+    def states(self) -> list[Value]:
+        """Its ``kept_states`` after the last pass, to replace with this one's. Empty: zeros."""
+
     def param(self, index: int, array: Array | None = None) -> Value:
         """A learned blob as an initializer, or under its name, ``array`` in its place."""
 
@@ -119,6 +123,11 @@ class LayerType:
     def shares_memory(self) -> bool:
         """Its tops are its bottom's own memory, so work in place on one changes them all."""
         return False
+
+    @property
+    def kept_states(self) -> Sequence[str]:
+        """What it keeps from one pass to the next. Each is shaped as one step of its top."""
+        return ()
 
     def as_affine(self, arrays: Sequence[Array], bottom: Shape) -> Affine | str | None:
         """For folding: what it computes, or why it is not that simple. None: it never is."""

@@ -1,6 +1,7 @@
 """Recurrent layers, as a Scan: ONNX's own cannot restart a stream in the middle."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -26,11 +27,15 @@ class Recurrent(LayerType, names=()):
     tops = range(1, 4)
     is_sequential = True
     gates: ClassVar[int]
-    states: ClassVar[int]
+    states: ClassVar[Sequence[str]]
 
     @property
     def exposed(self) -> int:
-        return self.states if self.settings.expose_hidden else 0
+        return len(self.states) if self.settings.expose_hidden else 0
+
+    @property
+    def kept_states(self) -> Sequence[str]:
+        return () if self.exposed else self.states
 
     @property
     def has_static_input(self) -> bool:
@@ -74,9 +79,9 @@ class Recurrent(LayerType, names=()):
         if self.has_static_input:
             driven = driven + _times(rest.pop(0).op("Flatten"), site.param(2))
         recurrent_weights = site.param(2 + self.has_static_input)
-        first = [state.squeeze(0) for state in rest] or [
-            site.graph.full([x.size(1), self.settings.num_output], 0)
-        ] * self.states
+        first = [state.squeeze(0) for state in rest] or site.states
+        if not first:
+            first = [site.graph.full([x.size(1), self.settings.num_output], 0)] * len(self.states)
 
         def advance(hidden: Value, *others: Value) -> tuple[list[Value], Value]:
             *memory, drive, flag = others
@@ -85,6 +90,7 @@ class Recurrent(LayerType, names=()):
             return states, states[0]
 
         last, hidden = site.graph.scan(advance, first, [driven, flags.unsqueeze(2)])
+        site.states[:] = last[: len(site.states)]
         return [hidden, *(state.unsqueeze(0) for state in last[: self.exposed])]
 
     def flops(self, bottoms: Bottoms, shapes: Shapes) -> int:
@@ -95,7 +101,7 @@ class Recurrent(LayerType, names=()):
 
 
 class LSTM(Recurrent):
-    gates, states = 4, 2
+    gates, states = 4, ("h", "c")
 
     def step(self, gates: Value, flags: Value, *memory: Value) -> list[Value]:
         admit, keep, show, candidate = gates.ops("Split", [np.float32] * 4, axis=1)
@@ -106,7 +112,7 @@ class LSTM(Recurrent):
 class RNN(Recurrent):
     """Its top is not its hidden state, but one more layer on that."""
 
-    gates, states = 1, 1
+    gates, states = 1, ("h",)
 
     def step(self, gates: Value, flags: Value, *memory: Value) -> list[Value]:
         return [gates.op("Tanh")]

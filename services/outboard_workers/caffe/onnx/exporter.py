@@ -2,7 +2,8 @@
 
 A value has its blob's name. Where layers work in place, the last has the name, and each earlier
 one is BLOB@LAYER; an input always keeps its own. The node that makes a layer's top has the layer's
-name, and its learned blobs are LAYER.0, LAYER.1 and so on.
+name, and its learned blobs are LAYER.0, LAYER.1 and so on. Where recurrent layers' states are
+exposed, each has an input LAYER.h_in and an output LAYER.h_out, and an LSTM those of c too.
 """
 
 from collections.abc import Sequence
@@ -28,7 +29,8 @@ from outboard_workers.interchange.graph import MAX_FILE_BYTES
 class Cut:
     """The part of a net that some blobs depend on. With none named, those are its outputs."""
 
-    def __init__(self, net: Net, blobs: Sequence[str] = ()) -> None:
+    def __init__(self, net: Net, blobs: Sequence[str] = (), also: Sequence[Layer] = ()) -> None:
+        """``also`` are layers to run though no output depends on them."""
         self.net = net
         for name in blobs:
             if name not in net.blobs:
@@ -37,7 +39,9 @@ class Cut:
                     f"{listing(net.outputs)}"
                 )
         self.outputs = [net.blobs[name] for name in dict.fromkeys(blobs or net.outputs)]
-        self.steps, self.inputs = net.upstream(self.outputs)
+        self.steps, self.inputs = net.upstream([*self.outputs, *(e.writes[0] for e in also)])
+        #: Each state that lasts from one pass to the next: its layer, and its name there.
+        self.states = [(step, name) for step in self.steps for name in step.behaviour.kept_states]
 
     def check(self) -> None:
         """Refuse, by name, whatever stands in the way of converting it."""
@@ -66,6 +70,7 @@ class _Site:
     arrays: Sequence[Array]
     params: Sequence[Param]
     initializers: dict[tuple[Param, bool], Value]
+    states: list[Value]
 
     def param(self, index: int, array: Array | None = None) -> Value:
         param, stored = self.params[index], self.arrays[index]
@@ -79,12 +84,18 @@ class _Site:
         return value if value.shape == array.shape else value.reshape(*array.shape)
 
 
-def convert(cut: Cut, freedom: Freedom, inputs: Sequence[Version]) -> onnx.ModelProto:
-    """``cut`` must have passed its check. ``inputs`` are its own, and may be more."""
+def convert(
+    cut: Cut, freedom: Freedom, inputs: Sequence[Version], expose_state: bool
+) -> onnx.ModelProto:
+    """``cut`` must have passed its check. ``inputs`` are its own, and may be more.
+
+    With ``expose_state``, its states come last among the inputs, and among the outputs.
+    """
     net = cut.net
     graph = Graph(reserved=net.blobs)
     values: dict[Version, Value] = {}
     initializers: dict[tuple[Param, bool], Value] = {}
+    states_in, states_out = [], []
 
     def name_of(version: Version) -> str:
         owner = net.inputs.get(version.blob) or net.blobs[version.blob]
@@ -99,8 +110,16 @@ def convert(cut: Cut, freedom: Freedom, inputs: Sequence[Version]) -> onnx.Model
         graph.scope, first_node = step.name, len(graph.nodes)
         bottoms = [values[version] for version in step.reads]
         top_shapes = [() if v.is_input else freedom.dims(v) for v in step.writes]
-        site = _Site(graph, bottoms, top_shapes, step.arrays or [], step.params, initializers)
-        tops = _emit(step, site)
+        kept = [f"{step.name}.{name}" for name in step.behaviour.kept_states if expose_state]
+        before = [Value(graph, graph.names.fresh(f"{name}_in")) for name in kept]
+        after, arrays = before.copy(), step.arrays or []
+        tops = _emit(
+            step, _Site(graph, bottoms, top_shapes, arrays, step.params, initializers, after)
+        )
+        for name, first, last in zip(kept, before, after, strict=True):
+            last.name, dims = graph.names.fresh(f"{name}_out"), freedom.labelled(step.writes[0])[1:]
+            states_in.append(describe(first, dims))
+            states_out.append(describe(last, dims))
         makers = {value: node for node in graph.nodes[first_node:] for value in node.outputs}
         for version, top, shape in zip(step.writes, tops, top_shapes, strict=True):
             if version.is_input:
@@ -117,18 +136,25 @@ def convert(cut: Cut, freedom: Freedom, inputs: Sequence[Version]) -> onnx.Model
     model.graph.name = as_text(net.source.definition.name) or "net"
     model.graph.input.extend(describe(values[v], freedom.labelled(v)) for v in inputs)
     model.graph.output.extend(describe(values[v], freedom.labelled(v)) for v in cut.outputs)
+    model.graph.input.extend(states_in)
+    model.graph.output.extend(states_out)
     return model
 
 
 def to_onnx(
-    net: Net, outputs: Sequence[str] = (), *, batch: bool = True, image: bool = True
+    net: Net,
+    outputs: Sequence[str] = (),
+    *,
+    batch: bool = True,
+    image: bool = True,
+    expose_state: bool = False,
 ) -> onnx.ModelProto:
     """``batch`` and ``image`` leave those sizes free, as far as the net allows."""
     cut = Cut(net, outputs)
     cut.check()
     # The whole net keeps all its inputs, so that it is fed as it would be in Caffe.
     inputs = cut.inputs if outputs else [v for v in net.inputs.values() if v.shape is not None]
-    return convert(cut, Freedom(cut.steps, inputs, batch, image), inputs)
+    return convert(cut, Freedom(cut.steps, inputs, batch, image), inputs, expose_state)
 
 
 def _emit(step: Layer, site: _Site) -> Sequence[Value]:

@@ -9,11 +9,13 @@ class LoadedNet(LeaseObject):
     noun = "a net"
 
     def __init__(self, net: Net, threads: int = 0) -> None:
-        self.threads = threads
-        self.replace(net)
+        self.net, self.threads, self.runner = net, threads, Runner(net, threads)
 
     def replace(self, net: Net) -> None:
+        """By one with other weights. As in Caffe, recurrent layers keep their state."""
+        state = self.runner.state
         self.net, self.runner = net, Runner(net, self.threads)
+        self.runner.state = state
 
     def nbytes(self) -> int:
         stored = (blob for blobs in self.net.source.weights.values() for blob in blobs)

@@ -5,6 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
+import numpy as np
+
 from outboard.errors import InvalidArgumentError, UnsupportedError
 from outboard.v1.tensor_pb2 import DATA_TYPE_FLOAT32, Tensor, TensorSpec
 from outboard.v1.verification_pb2 import Verification, VerifyOptions
@@ -16,8 +18,9 @@ from outboard_workers.caffe.onnx.dynamic_shapes import Freedom
 from outboard_workers.caffe.onnx.exporter import Cut
 from outboard_workers.caffe.onnx.runner import Runner
 from outboard_workers.core.runtime.context import Context
-from outboard_workers.core.runtime.verification import Values, Verifier
+from outboard_workers.core.runtime.verification import Values, Verifier, unverified
 from outboard_workers.interchange import reading
+from outboard_workers.interchange.graph import Graph
 from outboard_workers.interchange.reference import Reference
 
 #: Gives these blobs, for a sample.
@@ -47,22 +50,32 @@ class Check:
             self._obstacle = error.message
         self._verifier = Verifier(options, specs, context, bind=bind)
 
-    def of_file(self, path: Path) -> Verification:
+    def of_file(self, path: Path, expose_state: bool) -> Verification:
         def run(blobs: Sequence[str], sample: Values) -> Values:
             graph = reading.read(path)
             # An input keeps its name, so an output that was written over it has another.
-            names = {v.blob: o.name for v, o in zip(self._cut.outputs, graph.outputs, strict=True)}
+            names = {v.blob: o.name for v, o in zip(self._cut.outputs, graph.outputs, strict=False)}
             wanted = [names.get(blob, blob) for blob in blobs]
-            return dict(zip(blobs, Reference(graph.cut(wanted)).run(sample).values(), strict=True))
+            feeds = {**sample, **(self._first_states(graph, sample) if expose_state else {})}
+            return dict(zip(blobs, Reference(graph.cut(wanted)).run(feeds).values(), strict=True))
 
         return self._against(run, list(self._cut.net.blobs))
 
     def of_net(self, other: Net) -> Verification:
         return self._against(partial(_run, other), list(other.blobs))
 
+    def _first_states(self, graph: Graph, sample: Values) -> Values:
+        net = self._cut.net.resized({name: array.shape for name, array in sample.items()})
+        states = Cut(net, [version.blob for version in self._cut.outputs]).states
+        inputs = graph.inputs[len(graph.inputs) - len(states) :]
+        return {
+            value.name: np.zeros((step.writes[0].shape or ())[1:], np.float32)
+            for value, (step, _) in zip(inputs, states, strict=True)
+        }
+
     def _against(self, converted: _Run, its_blobs: Sequence[str]) -> Verification:
         if self._obstacle and not self._verifier.samples:
-            return Verification(not_verified=self._obstacle)
+            return unverified(self._obstacle)
         net, outputs = self._cut.net, _steady_outputs(self._cut)
         common = set(its_blobs) - net.inputs.keys()
         inner = [
@@ -89,7 +102,7 @@ class Check:
 
 
 def _run(net: Net, blobs: Sequence[str], sample: Values) -> Values:
-    """With a runner of its own, so that no session outlives the check."""
+    """With a runner of its own, so that no session or state outlives the check."""
     return Runner(net).run(sample, blobs)
 
 

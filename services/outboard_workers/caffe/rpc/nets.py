@@ -121,14 +121,33 @@ def run_net(request: pb.RunNetRequest, context: Context) -> pb.RunNetResponse:
 
 
 @operation
+def reset_net(request: pb.ResetNetRequest, context: Context) -> pb.ResetNetResponse:
+    held = context.handles.get(request.net, LoadedNet)
+    held.runner.state = {}
+    context.handles.remeasure(held)
+    return pb.ResetNetResponse()
+
+
+@operation
 def export_onnx(request: pb.ExportOnnxRequest, context: Context) -> pb.ExportOnnxResponse:
     net, batch = _net(request.net, context), not request.fixed_batch
     bind = partial(_feeds, net, context)
-    check = Check(Cut(net, request.outputs), request.verify, context, bind, batch)
-    model = to_onnx(net, request.outputs, batch=batch, image=not request.fixed_size)
+    check = Check(cut := Cut(net, request.outputs), request.verify, context, bind, batch)
+    model = to_onnx(
+        net,
+        request.outputs,
+        batch=batch,
+        image=not request.fixed_size,
+        expose_state=request.expose_state,
+    )
     stored = StoredFile([model.SerializeToString()])
     del model  # It holds a copy of the weights, and the check needs more.
-    verification = check.of_file(stored.path)
+    verification = check.of_file(stored.path, request.expose_state)
+    if cut.states and not request.expose_state:
+        verification.warnings.append(
+            f"layer {cut.states[0][0].name!r} keeps its state between passes, and in this file "
+            "each run starts from zero; give it whole sequences, or export it with expose_state"
+        )
     return pb.ExportOnnxResponse(model=context.file_result(stored), verification=verification)
 
 

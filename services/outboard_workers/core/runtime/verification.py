@@ -27,6 +27,8 @@ Run: TypeAlias = Callable[[Values], Values]
 Layers: TypeAlias = Callable[[Values], Iterable[tuple[str, Array, Array]]]
 
 TOLERANCE = 1e-4
+#: With no tolerance, an output whose relative difference is past this gets a warning.
+_SUSPECT = 0.25
 
 
 class Verifier:
@@ -64,7 +66,7 @@ class Verifier:
         except (ExecutionError, UnsupportedError) as error:
             if self.samples:
                 raise
-            return Verification(not_verified=f"on made-up inputs, {error.message}; give samples")
+            return unverified(f"on random inputs, {error.message}; give samples")
         results = []
         for sample, _ in truths:
             self._check_cancelled()
@@ -85,6 +87,12 @@ class Verifier:
             tolerance=self.tolerance,
             outputs=outputs,
             samples=len(self.samples),
+            warnings=(
+                f"output {each.name!r} differs from the source's by {each.relative:.0%} of its "
+                "norm, so the converted model may give wrong answers"
+                for each in outputs
+                if self.tolerance == math.inf and each.relative > _SUSPECT
+            ),
         )
 
     def _truths(self, source: Run) -> Iterator[tuple[Values, Values]]:
@@ -130,6 +138,10 @@ class Verifier:
         )
 
 
+def unverified(why: str) -> Verification:
+    return Verification(not_verified=why, warnings=[f"the conversion is not verified: {why}"])
+
+
 def compare(name: str, wanted: Sequence[Array], got: Sequence[Array]) -> OutputDifference:
     """One output, over several samples."""
     if [np.shape(each) for each in wanted] != [np.shape(each) for each in got]:
@@ -169,7 +181,10 @@ def _share(part: float, whole: float) -> float:
 
 def _run(model: Run, sample: Values, what: str) -> Values:
     with failing_as(ExecutionError, what):  # Copied, as a runtime may reuse its buffers.
-        return {name: np.array(array) for name, array in model(sample).items()}
+        return {  # A scalar string comes as bytes, whose trailing NULs only an object keeps.
+            name: np.array(value, object if isinstance(value, bytes) else None)
+            for name, value in model(sample).items()
+        }
 
 
 def _has_nan(array: Array) -> bool:

@@ -34,8 +34,11 @@ type CaffeServiceClient interface {
 	GetBatchNorms(ctx context.Context, in *GetBatchNormsRequest, opts ...grpc.CallOption) (*GetBatchNormsResponse, error)
 	// RunNet makes one forward pass with onnxruntime, at any input shapes that
 	// Caffe would take. It fails with UNSUPPORTED, naming the layer, if an output
-	// depends on a blocker.
+	// depends on a blocker. As in Caffe, an LSTM or RNN goes on from the state
+	// that the last pass left, wherever its continuation flag is 1.
 	RunNet(ctx context.Context, in *RunNetRequest, opts ...grpc.CallOption) (*RunNetResponse, error)
+	// ResetNet zeroes the state of the net's recurrent layers.
+	ResetNet(ctx context.Context, in *ResetNetRequest, opts ...grpc.CallOption) (*ResetNetResponse, error)
 	// ExportOnnx returns the net in standard ONNX. It fails as RunNet does.
 	ExportOnnx(ctx context.Context, in *ExportOnnxRequest, opts ...grpc.CallOption) (*ExportOnnxResponse, error)
 	// ExportNet returns the net as files that Caffe reads.
@@ -128,6 +131,15 @@ func (c *caffeServiceClient) GetBatchNorms(ctx context.Context, in *GetBatchNorm
 func (c *caffeServiceClient) RunNet(ctx context.Context, in *RunNetRequest, opts ...grpc.CallOption) (*RunNetResponse, error) {
 	out := new(RunNetResponse)
 	err := c.cc.Invoke(ctx, "/outboard.caffe.v1.CaffeService/RunNet", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *caffeServiceClient) ResetNet(ctx context.Context, in *ResetNetRequest, opts ...grpc.CallOption) (*ResetNetResponse, error) {
+	out := new(ResetNetResponse)
+	err := c.cc.Invoke(ctx, "/outboard.caffe.v1.CaffeService/ResetNet", in, out, opts...)
 	if err != nil {
 		return nil, err
 	}
@@ -236,8 +248,11 @@ type CaffeServiceServer interface {
 	GetBatchNorms(context.Context, *GetBatchNormsRequest) (*GetBatchNormsResponse, error)
 	// RunNet makes one forward pass with onnxruntime, at any input shapes that
 	// Caffe would take. It fails with UNSUPPORTED, naming the layer, if an output
-	// depends on a blocker.
+	// depends on a blocker. As in Caffe, an LSTM or RNN goes on from the state
+	// that the last pass left, wherever its continuation flag is 1.
 	RunNet(context.Context, *RunNetRequest) (*RunNetResponse, error)
+	// ResetNet zeroes the state of the net's recurrent layers.
+	ResetNet(context.Context, *ResetNetRequest) (*ResetNetResponse, error)
 	// ExportOnnx returns the net in standard ONNX. It fails as RunNet does.
 	ExportOnnx(context.Context, *ExportOnnxRequest) (*ExportOnnxResponse, error)
 	// ExportNet returns the net as files that Caffe reads.
@@ -290,6 +305,9 @@ func (UnimplementedCaffeServiceServer) GetBatchNorms(context.Context, *GetBatchN
 }
 func (UnimplementedCaffeServiceServer) RunNet(context.Context, *RunNetRequest) (*RunNetResponse, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method RunNet not implemented")
+}
+func (UnimplementedCaffeServiceServer) ResetNet(context.Context, *ResetNetRequest) (*ResetNetResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method ResetNet not implemented")
 }
 func (UnimplementedCaffeServiceServer) ExportOnnx(context.Context, *ExportOnnxRequest) (*ExportOnnxResponse, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method ExportOnnx not implemented")
@@ -453,6 +471,24 @@ func _CaffeService_RunNet_Handler(srv interface{}, ctx context.Context, dec func
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(CaffeServiceServer).RunNet(ctx, req.(*RunNetRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _CaffeService_ResetNet_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ResetNetRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(CaffeServiceServer).ResetNet(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/outboard.caffe.v1.CaffeService/ResetNet",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(CaffeServiceServer).ResetNet(ctx, req.(*ResetNetRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -650,6 +686,10 @@ var _CaffeService_serviceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "RunNet",
 			Handler:    _CaffeService_RunNet_Handler,
+		},
+		{
+			MethodName: "ResetNet",
+			Handler:    _CaffeService_ResetNet_Handler,
 		},
 		{
 			MethodName: "ExportOnnx",

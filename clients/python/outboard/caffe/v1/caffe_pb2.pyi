@@ -633,6 +633,35 @@ class RunNetResponse(google.protobuf.message.Message):
 global___RunNetResponse = RunNetResponse
 
 @typing.final
+class ResetNetRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NET_FIELD_NUMBER: builtins.int
+    @property
+    def net(self) -> outboard.v1.handle_pb2.Handle:
+        """A net from LoadNet."""
+
+    def __init__(
+        self,
+        *,
+        net: outboard.v1.handle_pb2.Handle | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["net", b"net"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["net", b"net"]) -> None: ...
+
+global___ResetNetRequest = ResetNetRequest
+
+@typing.final
+class ResetNetResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ResetNetResponse = ResetNetResponse
+
+@typing.final
 class ExportOnnxRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -641,10 +670,16 @@ class ExportOnnxRequest(google.protobuf.message.Message):
     FIXED_BATCH_FIELD_NUMBER: builtins.int
     FIXED_SIZE_FIELD_NUMBER: builtins.int
     VERIFY_FIELD_NUMBER: builtins.int
+    EXPOSE_STATE_FIELD_NUMBER: builtins.int
     fixed_batch: builtins.bool
     """Keep the net's batch size, even if that axis could be dynamic."""
     fixed_size: builtins.bool
     """The same, for height and width."""
+    expose_state: builtins.bool
+    """An ONNX file keeps nothing between runs. This gives each LSTM and RNN an
+    input LAYER.h_in and an output LAYER.h_out, and an LSTM those of c too, for
+    the caller to carry over. They follow the net's own inputs and outputs.
+    """
     @property
     def net(self) -> outboard.v1.handle_pb2.Handle:
         """A net from LoadNet."""
@@ -667,9 +702,10 @@ class ExportOnnxRequest(google.protobuf.message.Message):
         fixed_batch: builtins.bool = ...,
         fixed_size: builtins.bool = ...,
         verify: outboard.v1.verification_pb2.VerifyOptions | None = ...,
+        expose_state: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["net", b"net", "verify", b"verify"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["fixed_batch", b"fixed_batch", "fixed_size", b"fixed_size", "net", b"net", "outputs", b"outputs", "verify", b"verify"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["expose_state", b"expose_state", "fixed_batch", b"fixed_batch", "fixed_size", b"fixed_size", "net", b"net", "outputs", b"outputs", "verify", b"verify"]) -> None: ...
 
 global___ExportOnnxRequest = ExportOnnxRequest
 
