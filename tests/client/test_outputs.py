@@ -148,7 +148,7 @@ def test_a_nets_two_files_are_replaced_together(ob, tmp_path):
     with fails("INVALID_ARGUMENT", "missing"):
         net.save(tmp_path / "missing" / "net.prototxt", weights)
     with fails("INVALID_ARGUMENT", "same file"):
-        net.save(weights, tmp_path / "." / weights.name)
+        net.save(tmp_path / "net.pb", tmp_path / "." / "net.pb")
     assert contents(tmp_path) == {weights.name: b"old"}
 
 

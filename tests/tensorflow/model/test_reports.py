@@ -5,9 +5,11 @@ from collections import Counter
 
 import keras
 import numpy as np
+import onnx.parser
 import pytest
 import tensorflow as tf
 
+from outboard import ConversionWarning
 from tests.support import cli, fails
 
 X = np.ones((5, 3), np.float32)
@@ -127,9 +129,23 @@ def test_what_cannot_be_converted_or_measured_is_said(worker, split, tmp_path):
     with fails("INVALID_ARGUMENT", "must have shape"):
         model.to_tflite(path, input_shapes={"x": (1, 4)})
     assert not path.exists()
-    assert "out of bounds" in model.to_tflite(path, signature="fifth").verification.not_verified
+    with fails("INVALID_ARGUMENT", "end the name in .tflite"):
+        model.to_tflite(tmp_path / "out.pb")
+    with fails("INVALID_ARGUMENT", "end the name in .zip"):
+        model.save(tmp_path / "out.keras")
+    with pytest.warns(ConversionWarning, match="not verified.*out of bounds"):
+        assert model.to_tflite(path, signature="fifth").verification.not_verified
     with fails("EXECUTION_FAILED", "the tolerance cannot be checked"):
         model.to_tflite(path, signature="fifth", tolerance=0.1)
+
+
+def test_a_quantized_file_that_is_far_off_gets_a_warning(cli_workers, tmp_path):
+    text = """<ir_version: 8, opset_import: ["" : 17]> g (float[1, 2] x) => (float[1, 1] y)
+        <float[2, 1] w = {0, 1}> { y = MatMul(x, w) }"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
+    int8 = ("--quantize", "int8", "--samples", "[[1000, 0.1], [-1000, 0.2]]")
+    done = cli("convert", tmp_path / "m.onnx", tmp_path / "m.tflite", *int8)
+    assert "warning: output 'y' differs from the source's by" in done.stderr
 
 
 def test_a_recurrent_layer_converts_with_a_fixed_batch_size(ob, tmp_path):

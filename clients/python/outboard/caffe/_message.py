@@ -7,6 +7,7 @@ from typing import Any, Self, TypeAlias
 from google.protobuf.field_mask_pb2 import FieldMask
 from google.protobuf.message import Message as Protobuf
 
+from outboard._client.file_names import check_name
 from outboard._client.files import FilePath
 from outboard._client.operands import Operands, fetch
 from outboard._client.operation import Driver, M, Remote, Steps, operation
@@ -18,6 +19,13 @@ from outboard.errors import InvalidArgumentError
 from outboard.wire.tensors import Array
 
 FORMATS = {"text": pb.FORMAT_TEXT, "binary": pb.FORMAT_BINARY, "json": pb.FORMAT_JSON}
+FORMAT_OF_SUFFIX = {
+    **dict.fromkeys((".prototxt", ".pbtxt", ".txt"), "text"),
+    ".json": "json",
+    **dict.fromkeys((".binaryproto", ".pb", ".caffemodel", ".solverstate"), "binary"),
+}
+#: Names that promise one type of message, too.
+_TYPE_OF_SUFFIX = {".caffemodel": "NetParameter", ".solverstate": "SolverState"}
 Names: TypeAlias = str | Iterable[str]
 #: One of ours, one of ``outboard.caffe.schema`` or of Caffe's own classes, or the text form.
 MessageLike: TypeAlias = "Message[Any] | Protobuf | str"
@@ -113,7 +121,8 @@ class Message(Remote[M]):
 
     @operation
     def save(self, path: FilePath, format: str | None = None) -> Steps[None]:
-        """With no format, in the one that it came in."""
+        """In the format that the name says, or else ``format``, or else the one that it came in."""
+        format = format_for(path, format, self.type)
         content = self.content if format is None else (yield from self._serialize(format))
         with replacing(path) as file:
             file.write(content)
@@ -156,6 +165,15 @@ def content_of(driver: Driver, result: pb.Document) -> bytes:
     if not result.file.HasField("handle"):
         return result.file.content or result.binary or (result.text or result.json).encode()
     return transfer.download_file(driver.lease, result.file)
+
+
+def format_for(path: FilePath, asked: str | None, type: str = "") -> str | None:
+    """The format in which to write a message, or with no type, a net's definition."""
+    fitting = [each for each in FORMAT_OF_SUFFIX if _TYPE_OF_SUFFIX.get(each, type) == type]
+    named = FORMAT_OF_SUFFIX.get(check_name(path, f"a {type or 'definition'}", *fitting))
+    if asked and named and asked != named:
+        raise InvalidArgumentError(f"cannot write {asked} to {path}, whose name says {named}")
+    return asked or named
 
 
 def format_named(name: str) -> pb.Format.ValueType:

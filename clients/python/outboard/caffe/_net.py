@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from outboard._client.arrays import specs
+from outboard._client.file_names import check_name
 from outboard._client.files import FilePath, FileSource
 from outboard._client.operands import Operands, fetch, fetch_named
 from outboard._client.operation import Driver, M, Steps, operation
@@ -12,7 +13,7 @@ from outboard._client.published import Publishable
 from outboard._client.tensor import as_names, checked_arguments
 from outboard._client.transport import transfer
 from outboard._client.verification import Verification, verification, verify_options
-from outboard.caffe._message import Names, assignments, format_named
+from outboard.caffe._message import Names, assignments, format_for, format_named
 from outboard.caffe.v1 import caffe_pb2 as pb
 from outboard.caffe.v1.schema_pb2 import LayerParameter
 from outboard.v1.handle_pb2 import Handle
@@ -93,12 +94,20 @@ class Net(Publishable[M]):
 
     @operation
     def run(self, inputs: Any, outputs: Names = ()) -> Steps[dict[str, Array]]:
-        """One forward pass, at the inputs' own shapes. ``outputs`` may name any blobs."""
+        """One forward pass, at the inputs' own shapes. ``outputs`` may name any blobs.
+
+        As in Caffe, an LSTM or RNN goes on from the state that the last pass left.
+        """
         with Operands(self._driver) as operands, checked_arguments():
             reply: pb.RunNetResponse = yield pb.RunNetRequest(
                 net=self._handle, inputs=operands.inputs(inputs), outputs=as_names(outputs or ())
             )
         return fetch_named(self._driver.lease, reply.outputs)
+
+    @operation
+    def reset(self) -> Steps[None]:
+        """Zero the state of its recurrent layers."""
+        yield pb.ResetNetRequest(net=self._handle)
 
     @operation
     def params(self, layer: str) -> Steps[list[Array]]:
@@ -174,9 +183,15 @@ class Net(Publishable[M]):
 
     @operation
     def save(
-        self, definition: FilePath, weights: FilePath | None = None, *, format: str = "text"
+        self, definition: FilePath, weights: FilePath | None = None, *, format: str | None = None
     ) -> Steps[None]:
-        """Write a prototxt, and a .caffemodel if one is named: both, or neither."""
+        """Write a prototxt, and a .caffemodel if one is named: both, or neither.
+
+        The definition is in the format that its name says, or else ``format``, or else text.
+        """
+        format = format_for(definition, format) or "text"
+        if weights is not None:
+            check_weights_name(weights)
         reply: pb.ExportNetResponse = yield pb.ExportNetRequest(
             net=self._handle, format=format_named(format), weights=weights is not None
         )
@@ -191,17 +206,23 @@ class Net(Publishable[M]):
         outputs: Names = (),
         fixed_batch: bool = False,
         fixed_size: bool = False,
+        expose_state: bool = False,
         samples: Iterable[Any] = (),
         tolerance: float | None = None,
         verify: bool = True,
     ) -> Steps[Verification]:
-        """Unless fixed, the batch size, height and width are free wherever the net allows."""
+        """Unless fixed, the batch size, height and width are free wherever the net allows.
+
+        ``expose_state`` makes the state of recurrent layers inputs and outputs of the file.
+        """
+        check_name(path, "ONNX", ".onnx")
         with Operands(self._driver) as operands, checked_arguments():
             reply: pb.ExportOnnxResponse = yield pb.ExportOnnxRequest(
                 net=self._handle,
                 outputs=as_names(outputs),
                 fixed_batch=fixed_batch,
                 fixed_size=fixed_size,
+                expose_state=expose_state,
                 verify=verify_options(operands, samples, tolerance, verify),
             )
         transfer.save_file(self._driver.lease, reply.model, path)
@@ -210,8 +231,13 @@ class Net(Publishable[M]):
     @operation
     def draw(self, path: FilePath) -> Steps[None]:
         """Write a picture of the net, as SVG."""
+        check_name(path, "a drawing", ".svg")
         reply: pb.DrawNetResponse = yield pb.DrawNetRequest(net=self._handle)
         transfer.save_file(self._driver.lease, reply.svg, path)
+
+
+def check_weights_name(path: FilePath) -> None:
+    check_name(path, "a net's weights", ".caffemodel", ".binaryproto", ".pb")
 
 
 def problems_of(messages: Iterable[pb.Problem]) -> tuple[Problem, ...]:

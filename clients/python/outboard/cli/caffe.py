@@ -7,10 +7,13 @@ from typing import Any
 import click
 import numpy as np
 
+from outboard._client.file_names import check_name
 from outboard.caffe import BatchNorm, Layer, Net
+from outboard.caffe._net import check_weights_name
 from outboard.cli import caffe_messages, display
 from outboard.cli.caffe_options import NetFiles, output_option, takes_net
 from outboard.cli.connecting import client_for
+from outboard.cli.outputs import check_output, is_same_file
 from outboard.cli.paths import NEW_FILE
 
 _BATCH_NORM_FIELDS = ("use_global_stats", "moving_average_fraction", "eps")
@@ -65,11 +68,11 @@ def fold(files: NetFiles, output: Path, output_weights: Path | None, as_json: bo
         raise click.UsageError(
             "--output is the prototxt, so it needs a name apart from the weights"
         )
-    if not output_weights and weights.resolve() in (
-        files.definition.resolve(),
-        files.weights and files.weights.resolve(),
-    ):
+    if not output_weights and files.weights and is_same_file(weights, files.weights):
         raise click.UsageError(f"this would replace {weights}; to mean that, give --output-weights")
+    files.check_new_definition(output)
+    check_weights_name(weights)
+    check_output(weights, files.definition)
     with files.loaded() as net, display.working("Folding"):
         folded = net.fold_batch_norm()
         folded.save(output, weights)
@@ -87,6 +90,7 @@ def fold(files: NetFiles, output: Path, output_weights: Path | None, as_json: bo
 @output_option("prototxt")
 def deploy(files: NetFiles, output: Path) -> None:
     """Derive a deploy net from a training net. The same weights fit it."""
+    files.check_new_definition(output)
     with files.loaded() as net:
         derived = net.deploy()
         derived.save(output)
@@ -101,10 +105,13 @@ def deploy(files: NetFiles, output: Path) -> None:
 @click.option("--blob", "blobs", multiple=True, help="A blob to output, in place of the net's own.")
 @click.option("--fixed-batch", is_flag=True, help="Keep the net's batch size.")
 @click.option("--fixed-size", is_flag=True, help="Keep the net's height and width.")
-def onnx(files: NetFiles, output: Path, blobs: tuple[str, ...], **fixed: Any) -> None:
+@click.option("--expose-state", is_flag=True, help="Make recurrent state an input and an output.")
+def onnx(files: NetFiles, output: Path, blobs: tuple[str, ...], **options: Any) -> None:
     """Convert a net to ONNX."""
+    check_name(output, "ONNX", ".onnx")
+    files.check_output(output)
     with files.loaded() as net, display.working("Converting"):
-        net.to_onnx(output, outputs=blobs, **fixed)
+        net.to_onnx(output, outputs=blobs, **options)
     warn_of_problems(net)
     display.say(f"Wrote {output}.")
 
@@ -114,6 +121,8 @@ def onnx(files: NetFiles, output: Path, blobs: tuple[str, ...], **fixed: Any) ->
 @output_option("SVG file")
 def draw(files: NetFiles, output: Path) -> None:
     """Draw a net."""
+    check_name(output, "a drawing", ".svg")
+    files.check_output(output)
     with files.loaded() as net:
         net.draw(output)
     display.say(f"Wrote {output}.")

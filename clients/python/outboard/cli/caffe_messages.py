@@ -7,16 +7,13 @@ from pathlib import Path
 import click
 
 from outboard.caffe import Message
+from outboard.caffe._message import FORMAT_OF_SUFFIX
 from outboard.cli import display
 from outboard.cli.caffe_options import output_option
 from outboard.cli.connecting import client_for
+from outboard.cli.outputs import check_output
 from outboard.cli.paths import EXISTING_FILE
 
-_FORMAT_OF_SUFFIX = {
-    **dict.fromkeys((".prototxt", ".pbtxt", ".txt"), "text"),
-    **dict.fromkeys((".caffemodel", ".binaryproto", ".solverstate"), "binary"),
-    ".json": "json",
-}
 _PREVIEWED = 80
 _file_argument = click.argument("file", type=EXISTING_FILE)
 _message_option = click.option(
@@ -36,8 +33,10 @@ def _opened(file: Path, kind: str) -> Iterator[Message]:
         yield client.caffe.open(file, kind)
 
 
-def _save(message: Message, output: Path, form: str | None) -> None:
-    message.save(output, form or _FORMAT_OF_SUFFIX.get(output.suffix.lower()))
+def _check_output(output: Path, file: Path, form: str | None) -> None:
+    """A file may be edited in place, but --format does not turn it into another."""
+    is_named = output.suffix.lower() in FORMAT_OF_SUFFIX
+    check_output(output, file if form and not is_named else None)
 
 
 def _assignment(text: str) -> tuple[str, str]:
@@ -103,11 +102,12 @@ def set_fields(
     """
     if not (values or clear):
         raise click.UsageError("give a FIELD=VALUE, or a field to --clear")
+    _check_output(output, file, form)
     with _opened(file, message) as opened:
         changed = opened.set(
             {**dict.fromkeys(clear), **dict(values)}, layers=layers, layer_types=types
         )
-        _save(opened, output, form)
+        opened.save(output, form)
     display.say(f"Wrote {output}{'' if changed else ', in which nothing changed'}.")
 
 
@@ -122,12 +122,13 @@ def rewrite(
     file: Path, output: Path, form: str | None, upgrade: bool, discard_unknown: bool, message: str
 ) -> None:
     """Write a file again as text, binary or JSON."""
+    _check_output(output, file, form)
     with _opened(file, message) as opened:
         if upgrade:
             opened.upgrade()
         if discard_unknown:
             opened.discard_unknown_fields()
-        _save(opened, output, form)
+        opened.save(output, form)
     display.say(f"Wrote {output}.")
 
 

@@ -10,9 +10,11 @@ from typing import Any
 import click
 
 from outboard.caffe import Net
+from outboard.caffe._message import format_for
 from outboard.cli import display
 from outboard.cli.connecting import client_for
 from outboard.cli.data import named_shape
+from outboard.cli.outputs import check_output
 from outboard.cli.paths import EXISTING_FILE, NEW_FILE
 
 
@@ -21,6 +23,13 @@ class NetFiles:
     definition: Path
     weights: Path | None = None
     options: dict[str, Any] = field(default_factory=dict)
+
+    def check_output(self, path: Path) -> None:
+        check_output(path, self.definition, self.weights)
+
+    def check_new_definition(self, path: Path) -> None:
+        """It may replace the old one, if its name says that the format stays."""
+        check_output(path, self.weights, None if format_for(path, None) else self.definition)
 
     @contextmanager
     def loaded(self) -> Iterator[Net]:
@@ -44,7 +53,10 @@ def takes_net(command: Callable[..., None]) -> Callable[..., None]:
         help="Such as data=1,3,224,224.",
     )
     @click.option(
-        "--phase", type=click.Choice(["TEST", "TRAIN"], case_sensitive=False), default="TEST"
+        "--phase",
+        type=click.Choice(["TEST", "TRAIN"], case_sensitive=False),
+        default="TEST",
+        help="The phase that selects layers.",
     )
     @click.option("--stage", "stages", multiple=True, help="A stage that selects layers.")
     @click.option("--level", type=int, help="The level that selects layers.")

@@ -9,11 +9,13 @@ import click
 from outboard import Verification
 from outboard.cli import data, display, samples
 from outboard.cli.connecting import client_for
+from outboard.cli.outputs import check_output
 from outboard.cli.paths import EXISTING_FILE
 from outboard.cli.routes import CAFFE, ONNX, PYTORCH, TARGETS, TENSORFLOW, TFLITE, Job, Route
 from outboard.cli.sniffing import identify
-from outboard.errors import InvalidArgumentError, UnsupportedError
+from outboard.errors import UnsupportedError
 from outboard.tensorflow import QUANTIZATIONS
+from outboard.tensorflow._model import is_archive_name
 from outboard.wire.onnx_files import holds_onnx
 
 _BY_WORKER = {"caffe": CAFFE, "pytorch": PYTORCH, "tensorflow": TENSORFLOW, "tflite": TFLITE}
@@ -44,7 +46,7 @@ _BY_SUFFIX = {
     metavar="NAME=1,3,224,224",
     help="Fix an input's shape.",
 )
-@click.option("--free-size", is_flag=True, help="Leave a Caffe net's height and width free.")
+@click.option("--free-size", is_flag=True, help="Keep a Caffe net's height and width dynamic.")
 @click.option("--channels-last", is_flag=True, help="Make OUT take and give images as NHWC.")
 @click.option("--signature", default="", help="The signature of a SavedModel, to convert.")
 @click.option("--quantize", type=click.Choice(list(QUANTIZATIONS)), help="int8 needs --samples.")
@@ -118,12 +120,10 @@ def _check_flags(job: Job) -> None:
 
 def _check_target(job: Job) -> None:
     """Before minutes of work."""
-    inputs = [path for path in (job.source, job.weights, job.trained) if path]
     for path in job.written:
-        if not path.absolute().parent.is_dir():
-            raise InvalidArgumentError(f"cannot write {path}: there is no folder {path.parent}")
-        if path.exists() and any(map(path.samefile, inputs)):
-            raise InvalidArgumentError(f"{path} is an input, and would be lost; name another OUT")
+        check_output(path, job.source, job.weights, job.trained, *job.samples)
+    if job.target_format == TENSORFLOW:
+        is_archive_name(job.target)
 
 
 def _cells(report: Verification) -> tuple[str, str, str]:

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import sys
-import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,9 +12,8 @@ import click
 import numpy as np
 
 from outboard._client.files import reading
-from outboard._client.outputs import replacing
 from outboard.errors import InvalidArgumentError
-from outboard.wire.tensors import Array, is_numpy_type
+from outboard.wire.tensors import Array
 from outboard.wire.text import decode_text
 
 _JSON_OPENINGS = tuple('[{"-0123456789')
@@ -65,23 +63,6 @@ def read_data(source: str) -> Any:
             return _from_numpy(file)
         except Exception as error:  # NumPy lets through those of its parsers, zipfile and malloc.
             raise InvalidArgumentError(f"cannot read {source}: {error}") from None
-
-
-def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
-    # Not np.savez, whose keywords an output's name could collide with.
-    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, array in outputs.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, _storable(array), allow_pickle=False)
-
-
-def _storable(array: Array) -> Array:
-    """The .npy format has no variable-length strings and none of the types of ml_dtypes."""
-    if array.dtype.hasobject:
-        return array.astype(bytes)
-    if is_numpy_type(array.dtype):
-        return array
-    return array.astype(np.complex64 if "complex" in array.dtype.name else np.float32)
 
 
 def _from_numpy(file: BinaryIO) -> Any:

@@ -71,7 +71,11 @@ def fields_of(message: Message) -> dict[str, Any]:
 
 
 def print_json(value: Any) -> None:
-    click.echo(json.dumps(_plain(value), allow_nan=False))
+    click.echo(json_text(value))
+
+
+def json_text(value: Any) -> str:
+    return json.dumps(_plain(value), allow_nan=False)
 
 
 @contextmanager

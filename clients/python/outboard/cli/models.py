@@ -13,8 +13,11 @@ from outboard.caffe import Net
 from outboard.cli import caffe, data, display
 from outboard.cli.caffe_options import NetFiles
 from outboard.cli.connecting import client_for
+from outboard.cli.outputs import arrays_format, check_output, write_arrays
+from outboard.cli.paths import NEW_FILE
 from outboard.cli.sniffing import identify
 from outboard.errors import InvalidArgumentError
+from outboard.wire.onnx_files import holds_onnx
 from outboard.wire.tensors import Array, dtype_code, dtype_name
 
 Model: TypeAlias = pytorch.Model | tensorflow.Model | tflite.Model | Net
@@ -41,6 +44,7 @@ def inspect(file: Path, weights: Path | None, as_json: bool) -> None:
     with client_for(worker) as client:
         # Describing a graph does not need the devices that it was pinned to.
         options = {"clear_devices": True} if worker == "tensorflow" else {}
+        options |= {"verify": False} if holds_onnx(file) else {}  # Nor does it run the graph.
         model = _load(client, worker, file, **options)
     if as_json:
         fields = {name: value for name, value in vars(model).items() if not name.startswith("_")}
@@ -65,7 +69,7 @@ def inspect(file: Path, weights: Path | None, as_json: bool) -> None:
 @click.option(
     "--real", is_flag=True, help="Quantize a TFLite model's inputs, and dequantize its outputs."
 )
-@click.option("-o", "--output", type=click.Path(path_type=Path), help="Save the outputs as .npz.")
+@click.option("-o", "--output", type=NEW_FILE, help="Save the outputs as .npz, .npy or .json.")
 @display.json_option
 def run(
     file: Path,
@@ -93,6 +97,9 @@ def run(
     ):
         if given and not fits:
             raise click.UsageError(f"{flag} is not for a {worker} model")
+    if output:
+        arrays_format(output)
+        check_output(output, file, weights, *inputs)
     with client_for(worker) as client:
         options = {"device": device, "weights": weights, "clear_devices": clear_devices}
         model = _load(client, worker, file, **{k: v for k, v in options.items() if v})
@@ -110,7 +117,7 @@ def run(
                     arrays, signature=signature, resize=resize, quantize=real, dequantize=real
                 )
     if output:
-        data.write_outputs(output, outputs)
+        write_arrays(output, outputs)
     if as_json:
         display.print_json({"outputs": outputs})
     else:

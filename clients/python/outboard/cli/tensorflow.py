@@ -7,10 +7,12 @@ from typing import Any
 import click
 
 from outboard import Verification
+from outboard._client.file_names import check_name
 from outboard.cli import data, display
 from outboard.cli import samples as examples
 from outboard.cli.connecting import client_for
 from outboard.cli.models import input_names
+from outboard.cli.outputs import check_output
 from outboard.cli.paths import NEW_FILE
 from outboard.cli.sniffing import identify
 from outboard.errors import InvalidModelError
@@ -97,6 +99,8 @@ def to_tflite(
     as_json: bool,
 ) -> None:
     """Convert a model to TFLite, and show how far its outputs are from the original's."""
+    check_name(output, "a TFLite model", ".tflite")
+    check_output(output, model, *samples)
     with client_for("tensorflow") as client, display.working(f"Converting {model.name}"):
         loaded = client.tensorflow.load(_loadable(model), clear_devices=True)
         result = loaded.to_tflite(
@@ -124,8 +128,7 @@ def _loadable(path: Path) -> Path:
 
 
 def _show_errors(report: Verification) -> None:
-    if report.not_verified:
-        display.say(f"The error was not measured: {report.not_verified}.")
+    if report.not_verified:  # A warning has said why.
         return
     display.say(f"Error on {examples.described(report)}:")
     rows = (

@@ -8,11 +8,14 @@ from typing import Any
 
 import click
 
+from outboard._client.file_names import check_name
 from outboard.cli import display
 from outboard.cli.connecting import client_for
+from outboard.cli.outputs import check_output
 from outboard.cli.paths import EXISTING_FILE, NEW_FILE
 from outboard.errors import ExecutionError, InvalidArgumentError, UnsupportedError
 from outboard.tflite import MODES, Model, Plan, SubsetType
+from outboard.tflite._plan import is_archive_name
 from outboard.tflite.v1.partition_pb2 import Explanation
 from outboard.wire.sizes import format_size
 
@@ -58,8 +61,16 @@ _QUESTION = (
     click.option(
         "--delegate", help="xnnpack (the default), gpu, or a library that the worker has."
     ),
-    click.option("--subgraph", type=int, default=0, show_default=True),
-    click.option("--mode", type=click.Choice(list(MODES)), default="greedy", show_default=True),
+    click.option(
+        "--subgraph", type=int, default=0, show_default=True, help="The subgraph to divide."
+    ),
+    click.option(
+        "--mode",
+        type=click.Choice(list(MODES)),
+        default="greedy",
+        show_default=True,
+        help="How nodes are grouped into subsets.",
+    ),
     click.option(
         "--max-partitions", type=click.IntRange(min=0), help="The delegate keeps only this many."
     ),
@@ -102,6 +113,9 @@ def partition(
     model: Path, as_json: bool, timed: bool, html: Path | None, allowed: int | None, **question: Any
 ) -> None:
     """Show the node subsets that the runtime makes for a delegate, and why."""
+    if html:
+        check_name(html, "a page", ".html", ".htm")
+        check_output(html, model, question["rules"])
     with client_for("tflite") as client, display.working(f"Partitioning {model.name}"):
         loaded = client.tflite.load(model)
         plan = _plan(loaded, question)
@@ -122,7 +136,7 @@ def partition(
 
 @tflite.command()
 @_question
-@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+@click.argument("folder", type=click.Path(path_type=Path))
 @click.option(
     "--at", multiple=True, metavar="TENSOR", help="Cut at this tensor, by name or number."
 )
@@ -140,6 +154,10 @@ def split(
         question["subgraph"] or any(question[n] is not None for n in _SOURCES)
     ):
         raise click.UsageError("--at and --segments cut the main subgraph, and take no delegate")
+    if is_archive_name(folder):
+        check_output(folder, model)
+    for piece in folder.glob("piece_*.tflite"):
+        check_output(piece, model)
     with client_for("tflite") as client, display.working(f"Splitting {model.name}"):
         loaded = client.tflite.load(model)
         pieces = (

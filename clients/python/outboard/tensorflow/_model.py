@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from outboard._client.arrays import Spec, specs
+from outboard._client.file_names import check_name
 from outboard._client.files import FilePath
 from outboard._client.operands import Operands, fetch_named
 from outboard._client.operation import Driver, M, Steps, operation
@@ -113,9 +114,7 @@ class Model(Runnable[M]):
     @operation
     def save(self, path: FilePath) -> Steps[None]:
         """Write a SavedModel with the variables as they are now: a .zip, or else a new folder."""
-        target = Path(path)
-        if not (zipped := target.suffix.lower() == ".zip") and _is_occupied(target):
-            raise InvalidArgumentError(f"{target} exists; name a new folder, or a .zip file")
+        zipped = is_archive_name(target := Path(path))
         reply: pb.SaveModelResponse = yield pb.SaveModelRequest(model=self._handle)
         if zipped:
             transfer.save_file(self._driver.lease, reply.archive, target)
@@ -156,6 +155,7 @@ class Model(Runnable[M]):
         them. ``input_shapes`` fixes the free sizes of inputs. Past the ``tolerance`` nothing is
         written. It is 1e-4 by default, and a quantized file has none unless you give one.
         """
+        check_name(path, "a TFLite model", ".tflite")
         if quantize is not None and quantize not in QUANTIZATIONS:
             known = ", ".join(QUANTIZATIONS)
             raise InvalidArgumentError(f"there is no quantization {quantize!r}; use {known}")
@@ -176,5 +176,10 @@ def shape_specs(shapes: Mapping[str, Sequence[int]] | None) -> list[TensorSpec]:
     return [TensorSpec(name=name, shape=as_dims(shape)) for name, shape in (shapes or {}).items()]
 
 
-def _is_occupied(path: Path) -> bool:
-    return path.is_file() or (path.is_dir() and any(path.iterdir()))
+def is_archive_name(path: Path) -> bool:
+    """Whether a SavedModel goes there as a .zip, and not as a folder. Refuses where neither can."""
+    if check_name(path, "a SavedModel", ".zip"):
+        return True
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise InvalidArgumentError(f"{path} exists; name a new folder, or a .zip file")
+    return False

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from outboard._client.arrays import specs
-from outboard._client.files import FilePath
+from outboard._client.file_names import check_name
+from outboard._client.files import FilePath, read_bytes
 from outboard._client.operands import Operands
 from outboard._client.operation import Driver, M, Remote, Steps, operation
 from outboard._client.resource import Resource
@@ -115,10 +116,26 @@ class Pieces(Interpreted[M]):
 
     @operation
     def save(self, folder: FilePath) -> Steps[list[Path]]:
-        """Write the .tflite files and manifest.json into a folder. Returns the files, in order."""
+        """Write the .tflite files and manifest.json into a folder or a .zip.
+
+        Returns the files, in order.
+        """
+        zipped = is_archive_name(Path(folder))
         reply: pb.ExportPiecesResponse = yield pb.ExportPiecesRequest(pieces=self._handle)
-        transfer.save_folder(self._driver.lease, reply.archive, folder)
+        save = transfer.save_file if zipped else transfer.save_folder
+        save(self._driver.lease, reply.archive, folder)
         return [Path(folder, Path(piece.file).name) for piece in self.manifest.pieces]
+
+
+def is_archive_name(path: Path) -> bool:
+    """Whether pieces go there as a .zip, and not into a folder. Refuses where neither can."""
+    manifest = path / "manifest.json"
+    if manifest.is_file() and b'"outboard.tflite.pieces"' not in read_bytes(manifest):
+        raise InvalidArgumentError(f"{manifest} is not that of pieces; name another folder")
+    zipped = not path.is_dir() and bool(check_name(path, "pieces", ".zip"))
+    if path.is_file() and not zipped:
+        raise InvalidArgumentError(f"{path} is a file; name a folder, or a .zip file")
+    return zipped
 
 
 class Plan(Remote[M]):
@@ -156,6 +173,7 @@ class Plan(Remote[M]):
         self, path: FilePath, *, seconds: Mapping[int, float] | None = None
     ) -> Steps[None]:
         """Draw the plan as one self-contained page, with times by subset if given."""
+        check_name(path, "a page", ".html", ".htm")
         reply: pb.ExplainResponse = yield pb.ExplainRequest(
             question=self._question, html=True, seconds=seconds
         )
