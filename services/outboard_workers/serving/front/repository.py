@@ -19,7 +19,7 @@ from outboard.v1.lease_pb2 import Quota
 from outboard.v1.publish_pb2 import ModelSettings
 from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.front.process import Host
-from outboard_workers.serving.front import discovery, polling
+from outboard_workers.serving.front import discovery, folder
 from outboard_workers.serving.front.deployment import Deployment
 from outboard_workers.serving.front.discovery import Source
 from outboard_workers.serving.front.model import Model
@@ -128,7 +128,7 @@ class Repository:
         return discovery.scan(self._folder, self._suffixes) if self._folder else {}
 
     def _poll(self, seconds: float) -> None:
-        for name, source in polling.changes(self._scan, self._seen, seconds, self._closed):
+        for name, source in folder.changes(self._scan, self._seen, seconds, self._closed):
             self._follow(name, source)
 
     def _follow(self, name: str, source: Source | None) -> threading.Thread:
