@@ -19,7 +19,7 @@ func datatypeOf(dtype pb.DataType) string {
 }
 
 // Infer runs a published model on tensors by value, and returns its outputs in order. It needs no
-// lease. An empty version means the newest that is ready.
+// lease. An empty version means the newest.
 func (w *Worker) Infer(
 	ctx context.Context, model, version string, inputs ...*pb.Tensor,
 ) ([]*pb.Tensor, error) {

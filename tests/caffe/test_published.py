@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from outboard.caffe import schema
+from outboard.v1.publish_pb2 import ModelSettings
 from outboard_examples import make_caffe_net
 from outboard_workers.caffe.model.loader import read_source
 from outboard_workers.caffe.model.net import build
@@ -26,17 +27,17 @@ def test_every_layout_of_files_gives_the_same_model(caffe, tmp_path):
     source = read_source(*(file.read_bytes() for file in files))
     save_model(LoadedNet(build(source, schema.NetState(), {})), saved)
     for path in (tmp_path, saved):
-        model = open_model(path, "", 0)
+        model = open_model(path, ModelSettings())
         assert shapes(model) == [[-1, 3, 32, 32], [-1, 10]]
         np.testing.assert_equal(model.infer([images]), [want])
     files[1].unlink()
     with fails("INVALID_ARGUMENT", "no weights"):
-        open_model(tmp_path, "", 0)
+        open_model(tmp_path, ModelSettings())
     with fails("DEVICE_NOT_FOUND"):
-        open_model(saved, "cuda:0", 0)
+        open_model(saved, ModelSettings(device="cuda:0"))
     shutil.copy(files[0], saved)
     with fails("INVALID_MODEL", "must hold one .prototxt"):
-        open_model(saved, "", 0)
+        open_model(saved, ModelSettings())
 
 
 @pytest.mark.parametrize(
@@ -49,4 +50,4 @@ def test_every_layout_of_files_gives_the_same_model(caffe, tmp_path):
 )
 def test_a_net_that_mixes_items_is_not_offered_for_batching(tmp_path, kind, settings, expected):
     (tmp_path / "net.prototxt").write_text(inputs(x=(2, 3, 4, 4)) + layer(kind, settings))
-    assert shapes(open_model(tmp_path, "", 0)) == expected
+    assert shapes(open_model(tmp_path, ModelSettings())) == expected

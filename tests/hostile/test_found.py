@@ -8,7 +8,7 @@ import pytest
 from ai_edge_litert import schema_py_generated as lite
 
 from outboard.cli import data, sniffing
-from outboard_workers.serving.front import settings
+from outboard_workers.serving.front import settings, triton
 from tests.caffe.nets import inputs, layer
 from tests.hostile.packing import packed, zipped
 from tests.hostile.samples import chain_of_nodes
@@ -26,8 +26,8 @@ def test_json_that_protobuf_chokes_on(ob, fields):
 def test_a_key_that_is_not_unicode(ob):
     with fails("INVALID_ARGUMENT", "not valid TOML or JSON rules"):
         ob.tflite.load(packed(chain_of_nodes(1))).partition(rules=rb'{"\ud800": 1}')
-    with fails("INVALID_ARGUMENT", "not a ModelConfig"):
-        settings.override(settings.read(None), r'{"\ud800": 1}')
+    with fails("INVALID_ARGUMENT", "config cannot be used"):
+        triton.override(settings.Config(), r'{"name": "\ud800"}', "tflite")
 
 
 def test_an_empty_blob_whose_other_sizes_overflow(ob):

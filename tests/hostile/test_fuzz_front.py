@@ -9,11 +9,12 @@ from outboard.errors import InvalidArgumentError
 from outboard.inference.v1 import inference_pb2 as pb
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.sizes import format_size, parse_size
-from outboard_workers.serving.front import codec, settings
+from outboard_workers.serving.front import codec, settings, triton
 from outboard_workers.serving.front.validation import Signature
 from tests.hostile.mutating import damage_message, damaged_bytes, damaged_json, damaged_text
 from tests.hostile.samples import SETTINGS
 from tests.hostile.searching import search
+from tests.serving.test_triton import CONFIG
 
 CONTENTS = {
     "FP32": {"fp32_contents": [1, 2]},
@@ -81,7 +82,7 @@ def test_settings_files(tmp_path):
 
     def read(content):
         (path := tmp_path / "model.toml").write_bytes(content)
-        assert settings.read(path).instances > 0
+        assert settings.Config().updated(settings.read(path)).settings.instances > 0
 
     search(odd_settings, read, 500)
 
@@ -90,7 +91,15 @@ def test_tritons_configs():
     def odd_config(random):
         return json.dumps(damaged_json(random, TRITON_CONFIG))
 
-    search(odd_config, lambda config: settings.override(settings.read(None), config), 500)
+    search(odd_config, lambda config: triton.override(settings.Config(), config, "tflite"), 500)
+
+
+def test_tritons_config_files(tmp_path):
+    def read(content):
+        (path := tmp_path / "config.pbtxt").write_bytes(content)
+        triton.read(path, "pytorch").ignored.encode()
+
+    search(lambda random: damaged_text(random, CONFIG.encode()), read, 500)
 
 
 def test_sizes():

@@ -334,6 +334,11 @@ def large_response(caffe, most):
         caffe.published("large").unload()
 
 
+@past("Characters in a `sequence_id`", "tflite")
+def long_sequence_id(tflite, most):
+    tflite.published("any").run(np.ones(1, np.float32), sequence_id="a" * (most + 1))
+
+
 for setting in MAXIMA:
 
     @past(f"The setting `{setting}`", "tflite")

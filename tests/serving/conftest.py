@@ -36,6 +36,15 @@ def threads():
         yield pool
 
 
+@pytest.fixture
+def name(ob, request):
+    """A name to publish under, which is unloaded afterwards from the shared workers."""
+    yield request.node.name
+    for worker in (ob.pytorch, ob.tensorflow, ob.tflite, ob.caffe):
+        if any(each.name == request.node.name for each in worker.published_models()):
+            worker.published(request.node.name).unload()
+
+
 def instances(worker):
     """The runtime processes of a worker, oldest first."""
     family = [p for p in worker.descendants() if p.ppid() != worker.process.pid]

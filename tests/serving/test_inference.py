@@ -28,7 +28,7 @@ def inference(shelf, tmp_path):
     spawner = Spawner(SPEC, settings.runtime_variables(), scratch, lambda: None)
     spawner.start()
     host = Host(spawner, scratch, call_grace=30, shares_memory=False)
-    repository = Repository(shelf.folder, SPEC.model_suffixes, host, Quota())
+    repository = Repository(shelf.folder, SPEC, host, Quota(), lambda: None)
     repository.start(0)
     yield Inference(repository, Regions(enabled=False), Access(settings))
     repository.close()

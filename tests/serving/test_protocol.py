@@ -54,6 +54,15 @@ class Total(nn.Module):
         return x.sum(0, keepdim=True).expand(2 * x.shape[0], -1)
 
 
+class Tally(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(1))
+
+    def forward(self, x):
+        return self.total.add_(x.sum()).clone()
+
+
 @pytest.fixture(scope="module")
 def worker(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
@@ -65,6 +74,7 @@ def worker(tmp_path_factory):
     (folder / "lookup.toml").write_text("max_batch_size = 8\nmax_wait_ms = 60_000")
     (folder / "total.pt2").write_bytes(exported(Total(), torch.ones(2, 1)))
     (folder / "total.toml").write_text("max_batch_size = 2\nmax_wait_ms = 60_000")
+    (folder / "tally.pt2").write_bytes(exported(Tally(), torch.ones(2)))
     (folder / "training.pt2").write_bytes(exported(nn.Dropout().train(), torch.ones(2)))
     with warnings.catch_warnings(action="ignore"):
         torch.jit.save(torch.jit.script(Positive()), folder / "positive.pt")

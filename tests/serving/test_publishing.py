@@ -18,15 +18,6 @@ from tests.serving.conftest import states
 from tests.support import Raw, fails, shared
 
 
-@pytest.fixture
-def name(ob, request):
-    """A name to publish under, which is unloaded afterwards from the shared workers."""
-    yield request.node.name
-    for worker in (ob.pytorch, ob.tensorflow, ob.tflite, ob.caffe):
-        if any(each.name == request.node.name for each in worker.published_models()):
-            worker.published(request.node.name).unload()
-
-
 def assert_close(got, expected):
     assert list(got) == list(expected)
     for key, value in expected.items():
@@ -151,3 +142,20 @@ def test_a_repeated_publish_makes_one_version(workers, ob, name):
         model = raw.call(tflite_pb2.LoadModelRequest(file={"content": content})).model
         request = publish_pb2.PublishRequest(model=model, name=name)
         assert [raw.call(request, sequence).version for sequence in (1, 1, 2)] == [1, 1, 2]
+
+
+def test_weights_beside_a_model_replace_its_own(ob, serve, shelf, tmp_path):
+    x, y = (each.numpy() for each in images())
+    expected = {}
+    for kind, stem in [("bundle", "bundle/1/model"), ("script", "script")]:
+        model = load_trainable(ob, kind, tmp_path)
+        ob.pytorch.optimizer(model, SGD(lr=0.1)).train_step(x, y, loss="cross_entropy")
+        shelf.put(f"{stem}.{kind.replace('script', 'pt')}", (tmp_path / "net").read_bytes())
+        model.save_weights(shelf.folder / f"{stem}.safetensors")
+        expected[kind] = model.run(x)
+    shelf.put("other.pt2", exported(nn.Linear(1, 1), torch.ones(2, 1)))
+    shelf.put("other.safetensors", (shelf.folder / "script.safetensors").read_bytes())
+    with serve("pytorch", "--models", shelf.folder).connect() as served:
+        for kind, outputs in expected.items():
+            assert_close(served.pytorch.published(kind).run(x), outputs)
+        assert "other.safetensors cannot be used" in states(served.pytorch)["other", "1"][1]

@@ -230,7 +230,7 @@ def test_a_hung_instance_is_replaced_once_its_caller_has_left(serve, shelf):
 def test_settings_read_as_editors_save_them(tmp_path, content):
     (path := tmp_path / "m.toml").write_bytes(content)
     read = settings.read(path)
-    assert (read.instances, read.inputs["x"].shape, read.max_queue) == (3, [-1, 4], 128)
+    assert (read.instances, read.inputs["x"].shape) == (3, [-1, 4])
 
 
 @pytest.mark.parametrize(

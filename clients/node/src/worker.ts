@@ -49,7 +49,7 @@ export class Worker implements AsyncDisposable {
     });
   }
 
-  /** Runs a published model, by default its newest ready version. The outputs are in order. */
+  /** Runs a published model, by default its newest version. The outputs are in order. */
   async infer(
     model: string,
     inputs: Tensor[],

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from outboard.caffe.v1.schema_pb2 import LayerParameter, NetState
 from outboard.errors import DeviceNotFoundError, InvalidArgumentError, InvalidModelError
+from outboard.v1.publish_pb2 import ModelSettings
 from outboard.v1.tensor_pb2 import DATA_TYPE_FLOAT32, TensorSpec
 from outboard.wire.tensors import Array
 from outboard.wire.wrong_files import HEAD_BYTES, refuse_wrong_file
@@ -14,20 +15,22 @@ from outboard_workers.caffe.model import writer
 from outboard_workers.caffe.model.loader import Source, read_source
 from outboard_workers.caffe.model.net import Net, build
 from outboard_workers.caffe.model.nodes import Version
+from outboard_workers.caffe.model.weights import FILLED
 from outboard_workers.caffe.onnx.dynamic_shapes import BATCH, Freedom
 from outboard_workers.caffe.onnx.exporter import Cut
 from outboard_workers.caffe.onnx.loaded_net import LoadedNet
 from outboard_workers.caffe.onnx.runner import Runner
+from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.runtime.handles import LeaseObject
-from outboard_workers.core.runtime.servable import Servable
+from outboard_workers.core.runtime.servable import Servable, State, refuse_signature
 
 _DEFINITION, _WEIGHTS = ".prototxt", ".caffemodel"
 
 
 class _ServedNet:
     def __init__(self, net: Net, threads: int) -> None:
-        cut = Cut(net)
-        cut.check()
+        cut = _whole(net)
+        self.stateful = False
         freedom = Freedom(cut.steps, cut.inputs, batch=True, image=True)
         if _would_be_batched_wrongly(cut, freedom):
             freedom = Freedom(cut.steps, cut.inputs, batch=False, image=True)
@@ -36,26 +39,26 @@ class _ServedNet:
         self._runner = Runner(net, threads)
         self._runner.prepare({version.blob: version.shape or () for version in cut.inputs})
 
-    def infer(self, inputs: Sequence[Array]) -> Sequence[Array]:
+    def infer(self, inputs: Sequence[Array], state: State | None = None) -> Sequence[Array]:
         named = {spec.name: array for spec, array in zip(self.inputs, inputs, strict=True)}
         self._runner.state = {}  # Callers must not see each other's.
         return list(self._runner.run(named).values())
 
 
-def open_model(folder: Path, device: str, threads: int) -> Servable:
-    if device.lower() not in ("", "cpu"):
+def open_model(folder: Path, settings: ModelSettings) -> Servable:
+    refuse_signature(settings, "a Caffe net")
+    if (device := settings.device).lower() not in ("", "cpu"):
         raise DeviceNotFoundError(f"the caffe worker has no device {device!r}, only the CPU")
     net = build(read_source(*map(_read, _files(folder))), NetState(), {})
     refuse_errors(net.problems)
-    return _ServedNet(net, threads)
+    return _ServedNet(net, settings.threads)
 
 
 def save_model(held: LeaseObject, folder: Path) -> None:
     """As it was loaded: the layers of its state alone, with its input shapes."""
     if not isinstance(held, LoadedNet):
         raise InvalidArgumentError(f"only a net can be published, and this is {held.noun}")
-    net, cut = held.net, Cut(held.net)
-    cut.check()
+    net, cut = held.net, _whole(held.net)
     definition = writer.flattened(net, net.layers_among(cut.steps))
     for layer in definition.layer:
         if not layer.HasField("phase") and net.state.phase != NetState().phase:
@@ -69,6 +72,19 @@ def save_model(held: LeaseObject, folder: Path) -> None:
     (folder / f"model{_DEFINITION}").write_bytes(formats.write(definition, "text"))
     with (folder / f"model{_WEIGHTS}").open("wb") as file:
         file.writelines(writer.caffemodel(alone))
+
+
+def _whole(net: Net) -> Cut:
+    """Caffe would run a layer that the weights lack, on numbers that nobody trained."""
+    (cut := Cut(net)).check()
+    if untrained := [
+        step.name for step in cut.steps if any(p.message == FILLED for p in step.problems)
+    ]:
+        raise InvalidModelError(
+            f"the weights lack the layers {listing(untrained)}, so the net would answer with "
+            "untrained numbers; give it the .caffemodel that was trained with this definition"
+        )
+    return cut
 
 
 def _files(folder: Path) -> list[Path]:

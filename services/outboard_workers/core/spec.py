@@ -59,6 +59,8 @@ class WorkerSpec:
     requires: tuple[str, ...] = ()
     #: How the names of its models' files end, in a folder of models to publish.
     model_suffixes: tuple[str, ...] = ()
+    #: And those of the files that go with a model of the same name.
+    weight_suffixes: tuple[str, ...] = ()
     #: Variables that the framework reads as it is imported. The operator's values win.
     environment: Mapping[str, str] = field(default_factory=dict)
 

@@ -9,6 +9,7 @@ SPEC = WorkerSpec(
     (tensorflow_pb2.DESCRIPTOR, devices_pb2.DESCRIPTOR, streams_pb2.DESCRIPTOR),
     requires=("tensorflow", "pynvml", *interchange.REQUIRES),
     model_suffixes=(".pb", ".keras", ".zip", ".tar", ".tar.gz", ".tgz"),
+    weight_suffixes=(".weights.h5",),
     environment={
         **interchange.ENVIRONMENT,
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # CUDA then numbers the cards as NVML does.

@@ -26,6 +26,7 @@ from outboard_workers.core.spec import WorkerSpec
 from outboard_workers.serving.front.extension import Serving
 
 class Mirror:
+    ready = True
     def __init__(self, front):
         self.limit, self.descriptors, self.started = ConcurrencyLimit(), DescriptorPool(), 0
         method = dataclasses.replace(method_for(GetStatusRequest), path="/test.Mirror/Reverse")

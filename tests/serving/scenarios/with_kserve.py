@@ -21,7 +21,7 @@ def tensor(name, array, raw):
 async def main():
     async with InferenceGRPCClient(sys.argv[1]) as client:
         assert await client.is_server_live(**auth)
-        assert await client.is_server_ready(**auth)
+        assert not await client.is_server_ready(**auth)  # The model "training" is refused.
         assert await client.is_model_ready("arithmetic", **auth)
         for raw in (True, False):
             inputs = [tensor("a", a, raw), tensor("b", b, raw)]

@@ -55,7 +55,10 @@ def schema():
 def descriptions():
     assert status_of(client.is_server_live) == "UNAUTHENTICATED"
     assert client.is_server_live(**auth)
+    assert not client.is_server_ready(**auth)  # The model "training" is refused.
+    client.unload_model("training", **auth)
     assert client.is_server_ready(**auth)
+    assert status_of(client.load_model, "training", **auth) == "INVALID_ARGUMENT"
     assert client.is_model_ready("arithmetic", "1", **auth)
     assert not client.is_model_ready("nowhere", **auth)
     assert status_of(client.get_model_metadata, "nowhere", **auth) == "NOT_FOUND"
@@ -110,6 +113,19 @@ def streaming():
     assert last.get_response().id == "2"
     assert last.get_response().parameters["triton_final_response"].bool_param
     np.testing.assert_array_equal(last.as_numpy("output"), a + 2)
+
+
+def sequences():
+    def step(sequence, x, **flags):
+        reply = client.infer(
+            "tally", [tensor("x", np.float32([x]))], sequence_id=sequence, **flags, **auth
+        )
+        return reply.as_numpy("output").item()
+
+    assert [step(7, 1, sequence_start=True), step("7", 10, sequence_start=True)] == [1, 10]
+    assert [step(0, 5), step(7, 1, sequence_end=True), step("7", 10)] == [5, 2, 20]
+    assert status_of(step, 7, 1) == "INVALID_ARGUMENT"
+    assert status_of(step, 0, 1, priority=1) == "UNIMPLEMENTED"
 
 
 def regions():
@@ -171,6 +187,7 @@ for scenario in (
     descriptions,
     inference,
     streaming,
+    sequences,
     regions,
     repository,
     beside_our_client,

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import outboard
 from outboard.cli.sniffing import identify
+from outboard.v1.publish_pb2 import ModelSettings
 from outboard_workers.tensorflow import published
 from tests.support import clean_temporary_folder, fails
 
@@ -193,7 +194,7 @@ def test_a_version_folder_is_published_with_any_format(tf1, tmp_path):
     (tmp_path / "labels.pbtxt").write_text("item { id: 1 }")
     assert identify(tmp_path / "frozen.pb")[0] == "tensorflow"
     for path in (tmp_path, tf1.frozen, tf1.saved):
-        assert_close(published.open_model(path, "cpu", 0).infer([tf1.x])[0], tf1.y)
+        assert_close(published.open_model(path, ModelSettings()).infer([tf1.x])[0], tf1.y)
 
 
 def test_what_is_not_a_whole_model_is_named(ob, tf1, tmp_path):

@@ -1,5 +1,6 @@
 """Published models, which belong to the worker and need no lease."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +27,7 @@ class PublishedInfo:
 
 
 class Published(Remote[M]):
-    """A name, and perhaps a version. With none, each call goes to the newest that is ready."""
+    """A name, and perhaps a version. With none, each call goes to the newest that is served."""
 
     def __init__(self, driver: Driver, name: str, version: int | None) -> None:
         super().__init__(driver)
@@ -35,8 +36,20 @@ class Published(Remote[M]):
         self._version = "" if version is None else str(version)
 
     @out_of_band
-    def run(self, inputs: Any, outputs: Sequence[str] = ()) -> Steps[dict[str, Array]]:
-        """Takes an array, or a mapping of arrays by name. Their types must be the model's."""
+    def run(
+        self,
+        inputs: Any,
+        outputs: Sequence[str] = (),
+        *,
+        sequence_id: int | str = 0,
+        sequence_start: bool = False,
+        sequence_end: bool = False,
+    ) -> Steps[dict[str, Array]]:
+        """Takes an array, or a mapping of arrays by name. Their types must be the model's.
+
+        A model with state starts afresh for each call, except that calls with one ``sequence_id``
+        share theirs, from ``sequence_start`` to ``sequence_end``.
+        """
         yield from ()
         with checked_arguments():
             request = pb.ModelInferRequest(model_name=self.name, model_version=self._version)
@@ -46,7 +59,16 @@ class Published(Remote[M]):
                 request.raw_input_contents.append(bytes(tensors.encode(array)))
             for name in [outputs] if isinstance(outputs, str) else outputs:
                 request.outputs.add(name=name)
-        reply: pb.ModelInferResponse = self._driver.lease.replicas.call(request)
+            if sequence_id or sequence_start or sequence_end:
+                field = "string_param" if isinstance(sequence_id, str) else "uint64_param"
+                setattr(request.parameters["sequence_id"], field, sequence_id)
+                request.parameters["sequence_start"].bool_param = sequence_start
+                request.parameters["sequence_end"].bool_param = sequence_end
+        reply: pb.ModelInferResponse
+        if sequence_id:  # Its state is on one replica, and a step must not be taken twice.
+            reply = self._driver.lease.connection.call(request, retry=False)
+        else:
+            reply = self._driver.lease.replicas.call(request)
         return {
             each.name: to_numpy(datatype_code(each.datatype), tuple(each.shape), data)
             for each, data in zip(reply.outputs, reply.raw_output_contents, strict=True)
@@ -76,10 +98,11 @@ class Published(Remote[M]):
 
     @out_of_band
     def unload(self) -> Steps[None]:
-        """End every version's processes."""
-        yield from self._ask(pb.RepositoryModelUnloadRequest, "model_name")
+        """Stop serving this version, or with none, every version."""
+        only = {"version": {"string_param": self._version}} if self._version else {}
+        yield from self._ask(pb.RepositoryModelUnloadRequest, "model_name", parameters=only)
 
-    def _ask(self, kind: type[Message], name_field: str = "name", **fields: str) -> Steps[Any]:
+    def _ask(self, kind: type[Message], name_field: str = "name", **fields: Any) -> Steps[Any]:
         yield from ()
         with checked_arguments():
             request = kind(**{name_field: self.name}, **fields)
@@ -115,6 +138,8 @@ class Publishable(Resource[M]):
             chosen = ModelSettings(**settings) if settings else None
             request = PublishRequest(model=self._handle, name=name, settings=chosen)
         reply: PublishResponse = yield request
+        for warning in reply.warnings:
+            warnings.warn(f"{name!r} is published, but {warning}", stacklevel=2)
         return Published(self._driver, name, reply.version)
 
 

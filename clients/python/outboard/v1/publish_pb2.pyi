@@ -49,10 +49,16 @@ class ModelSettings(google.protobuf.message.Message):
     THREADS_FIELD_NUMBER: builtins.int
     LOAD_TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
     INPUTS_FIELD_NUMBER: builtins.int
+    SIGNATURE_FIELD_NUMBER: builtins.int
+    RUN_TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
+    MAX_SEQUENCES_FIELD_NUMBER: builtins.int
+    SEQUENCE_IDLE_SECONDS_FIELD_NUMBER: builtins.int
     instances: builtins.int
     """Processes for each version. Zero: one."""
     max_batch_size: builtins.int
-    """Run requests together, up to this many rows of the first axis. Zero: never."""
+    """Run requests together, up to this many rows of the first axis. Zero: never.
+    A model whose rows affect each other is served without batching.
+    """
     max_wait_ms: builtins.float
     """The longest that a request waits for a batch to fill. Absent: 2."""
     max_queue: builtins.int
@@ -67,6 +73,18 @@ class ModelSettings(google.protobuf.message.Message):
     """Threads for one instance's ops. Zero: the runtime's default."""
     load_timeout_seconds: builtins.float
     """The time that an instance has to load and warm up. Zero: 600."""
+    signature: builtins.str
+    """The signature to serve, of a SavedModel or a TFLite model. Empty: the
+    default signature, or the main subgraph.
+    """
+    run_timeout_seconds: builtins.float
+    """The time that one run of the model may take before its instance is killed.
+    Zero: 600.
+    """
+    max_sequences: builtins.int
+    """For a model with state, the sequences that one instance may hold. Zero: 64."""
+    sequence_idle_seconds: builtins.float
+    """How long a sequence's state is kept between its requests. Zero: 60."""
     @property
     def inputs(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___InputSettings]:
         """By the name of the input."""
@@ -83,9 +101,13 @@ class ModelSettings(google.protobuf.message.Message):
         threads: builtins.int = ...,
         load_timeout_seconds: builtins.float = ...,
         inputs: collections.abc.Mapping[builtins.str, global___InputSettings] | None = ...,
+        signature: builtins.str = ...,
+        run_timeout_seconds: builtins.float = ...,
+        max_sequences: builtins.int = ...,
+        sequence_idle_seconds: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_wait_ms", b"_max_wait_ms", "max_wait_ms", b"max_wait_ms"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_wait_ms", b"_max_wait_ms", "device", b"device", "inputs", b"inputs", "instances", b"instances", "load_timeout_seconds", b"load_timeout_seconds", "max_batch_size", b"max_batch_size", "max_queue", b"max_queue", "max_wait_ms", b"max_wait_ms", "threads", b"threads", "versions", b"versions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_wait_ms", b"_max_wait_ms", "device", b"device", "inputs", b"inputs", "instances", b"instances", "load_timeout_seconds", b"load_timeout_seconds", "max_batch_size", b"max_batch_size", "max_queue", b"max_queue", "max_sequences", b"max_sequences", "max_wait_ms", b"max_wait_ms", "run_timeout_seconds", b"run_timeout_seconds", "sequence_idle_seconds", b"sequence_idle_seconds", "signature", b"signature", "threads", b"threads", "versions", b"versions"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_max_wait_ms", b"_max_wait_ms"]) -> typing.Literal["max_wait_ms"] | None: ...
 
 global___ModelSettings = ModelSettings
@@ -156,8 +178,9 @@ class PublishResponse(google.protobuf.message.Message):
     VERSION_FIELD_NUMBER: builtins.int
     INPUTS_FIELD_NUMBER: builtins.int
     OUTPUTS_FIELD_NUMBER: builtins.int
+    WARNINGS_FIELD_NUMBER: builtins.int
     version: builtins.int
-    """One more than the newest that the name was serving."""
+    """One more than the highest version that the name has, served or not."""
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.TensorSpec]:
         """What requests must send."""
@@ -166,13 +189,18 @@ class PublishResponse(google.protobuf.message.Message):
     def outputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.TensorSpec]:
         """What they can ask for."""
 
+    @property
+    def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Settings that are not in force, and why."""
+
     def __init__(
         self,
         *,
         version: builtins.int = ...,
         inputs: collections.abc.Iterable[outboard.v1.tensor_pb2.TensorSpec] | None = ...,
         outputs: collections.abc.Iterable[outboard.v1.tensor_pb2.TensorSpec] | None = ...,
+        warnings: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "outputs", b"outputs", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "outputs", b"outputs", "version", b"version", "warnings", b"warnings"]) -> None: ...
 
 global___PublishResponse = PublishResponse

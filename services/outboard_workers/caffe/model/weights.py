@@ -10,6 +10,7 @@ from outboard_workers.caffe.model.nodes import Layer, Param
 
 #: No file holds these numbers, so a few lines could otherwise ask for any amount of memory.
 MAX_FILLED = 1 << 27  # Limit: Numbers from fillers, for layers that the weights lack (UNSUPPORTED)
+FILLED = "the weights lack it, so it keeps its fillers' numbers"
 
 
 def load_weights(
@@ -60,5 +61,5 @@ def _fill(layer: Layer, room: int) -> int:
         return 0
     for param, values in made.items():
         param.values = values
-    layer.report(Severity.WARNING, "the weights lack it, so it keeps its fillers' numbers")
+    layer.report(Severity.WARNING, FILLED)
     return count

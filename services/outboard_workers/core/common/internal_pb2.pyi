@@ -59,19 +59,64 @@ global___SaveModelRequest = SaveModelRequest
 class OpenModelRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class InputPositionsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class OutputPositionsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     FOLDER_FIELD_NUMBER: builtins.int
     SETTINGS_FIELD_NUMBER: builtins.int
+    INPUT_POSITIONS_FIELD_NUMBER: builtins.int
+    OUTPUT_POSITIONS_FIELD_NUMBER: builtins.int
+    CHECK_BATCHING_FIELD_NUMBER: builtins.int
     folder: builtins.str
+    check_batching: builtins.bool
     @property
     def settings(self) -> outboard.v1.publish_pb2.ModelSettings: ...
+    @property
+    def input_positions(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """Names for the inputs and outputs at these positions, unless the model has them."""
+
+    @property
+    def output_positions(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
     def __init__(
         self,
         *,
         folder: builtins.str = ...,
         settings: outboard.v1.publish_pb2.ModelSettings | None = ...,
+        input_positions: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        output_positions: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        check_batching: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["folder", b"folder", "settings", b"settings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["check_batching", b"check_batching", "folder", b"folder", "input_positions", b"input_positions", "output_positions", b"output_positions", "settings", b"settings"]) -> None: ...
 
 global___OpenModelRequest = OpenModelRequest
 
@@ -81,6 +126,10 @@ class OpenModelResponse(google.protobuf.message.Message):
 
     INPUTS_FIELD_NUMBER: builtins.int
     OUTPUTS_FIELD_NUMBER: builtins.int
+    STATEFUL_FIELD_NUMBER: builtins.int
+    WHY_NOT_BATCHED_FIELD_NUMBER: builtins.int
+    stateful: builtins.bool
+    why_not_batched: builtins.str
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.TensorSpec]: ...
     @property
@@ -90,8 +139,10 @@ class OpenModelResponse(google.protobuf.message.Message):
         *,
         inputs: collections.abc.Iterable[outboard.v1.tensor_pb2.TensorSpec] | None = ...,
         outputs: collections.abc.Iterable[outboard.v1.tensor_pb2.TensorSpec] | None = ...,
+        stateful: builtins.bool = ...,
+        why_not_batched: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "outputs", b"outputs"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "outputs", b"outputs", "stateful", b"stateful", "why_not_batched", b"why_not_batched"]) -> None: ...
 
 global___OpenModelResponse = OpenModelResponse
 
@@ -121,6 +172,7 @@ class Part(google.protobuf.message.Message):
     OUTPUTS_FIELD_NUMBER: builtins.int
     ERROR_REASON_FIELD_NUMBER: builtins.int
     ERROR_MESSAGE_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
     error_reason: builtins.str
     error_message: builtins.str
     @property
@@ -129,6 +181,10 @@ class Part(google.protobuf.message.Message):
     def outputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Placed]:
         """In a request, each has only a name, and a place if it goes to shared memory."""
 
+    @property
+    def step(self) -> global___Step:
+        """A request that has one is alone in its batch."""
+
     def __init__(
         self,
         *,
@@ -136,10 +192,33 @@ class Part(google.protobuf.message.Message):
         outputs: collections.abc.Iterable[global___Placed] | None = ...,
         error_reason: builtins.str = ...,
         error_message: builtins.str = ...,
+        step: global___Step | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["error_message", b"error_message", "error_reason", b"error_reason", "inputs", b"inputs", "outputs", b"outputs"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["error_message", b"error_message", "error_reason", b"error_reason", "inputs", b"inputs", "outputs", b"outputs", "step", b"step"]) -> None: ...
 
 global___Part = Part
+
+@typing.final
+class Step(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SEQUENCE_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    END_FIELD_NUMBER: builtins.int
+    sequence: builtins.str
+    start: builtins.bool
+    end: builtins.bool
+    def __init__(
+        self,
+        *,
+        sequence: builtins.str = ...,
+        start: builtins.bool = ...,
+        end: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["end", b"end", "sequence", b"sequence", "start", b"start"]) -> None: ...
+
+global___Step = Step
 
 @typing.final
 class Placed(google.protobuf.message.Message):

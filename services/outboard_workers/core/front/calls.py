@@ -27,7 +27,7 @@ MAX_CONCURRENT_CALLS = 480  # Limit: Calls of one kind running or waiting (WORKE
 #: How often a call looks whether anyone still wants its answer.
 POLL_SECONDS = 0.05
 _LONGEST_POLL_SECONDS = 2.0
-_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.EDQUOT)
+EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.EDQUOT)
 
 
 class Caller(Protocol):
@@ -120,7 +120,7 @@ def explain(error: Exception) -> OutboardError:
         return error
     if isinstance(error, DecodeError):
         return InvalidArgumentError(f"the request does not parse: {error}")
-    if isinstance(error, OSError) and error.errno in _EXHAUSTED:
+    if isinstance(error, OSError) and error.errno in EXHAUSTED:
         return OutOfSpaceError(f"the worker's host has run short: {error.strerror}")
     log.error("a call failed in the front", exc_info=error)
     return OutboardError(f"the worker failed with {error!r}; its log has the traceback")

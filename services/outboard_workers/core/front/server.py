@@ -72,8 +72,12 @@ class Extension(Protocol):
     #: For reflection: its descriptors that are not in the default pool.
     descriptors: DescriptorPool
 
+    @property
+    def ready(self) -> bool:
+        """It calls ``front.report_health`` when this may have changed."""
+
     def start(self) -> None:
-        """The worker is ready when this returns."""
+        """The worker is not ready until this returns."""
 
     def readings(self) -> Iterable[Reading]: ...
     def close(self) -> None: ...
@@ -103,13 +107,14 @@ class Front:
 
     @property
     def ready(self) -> bool:
-        return self._serving and self.host.spawner.ready and not self._damage
+        sound = self._serving and self.host.spawner.ready and not self._damage
+        return sound and all(extension.ready for extension in self._extensions)
 
     def drain(self) -> None:
         """Refuse new leases, and return when no one needs the worker or the time is up."""
         self._leases.drain()
         self._serving = False
-        self._report_health()
+        self.report_health()
         log.info(
             "draining %d leases for up to %g s", len(self._leases), self.settings.drain_seconds
         )
@@ -140,7 +145,7 @@ class Front:
         _prepare_process()
         self._scratch = self._cleanup.enter_context(closing(scratch.Scratch(spec.name)))
         folder = self._scratch.folder
-        spawner = Spawner(spec, settings.runtime_variables(), folder, self._report_health)
+        spawner = Spawner(spec, settings.runtime_variables(), folder, self.report_health)
         self._cleanup.callback(spawner.stop)
         # Only the worker's own user can reach its socket.
         shares_memory = settings.shared_memory or settings.listen.startswith("unix:")
@@ -163,7 +168,7 @@ class Front:
         reflection.add_reflection(self.router, services, [e.descriptors for e in self._extensions])
 
     def _start(self) -> None:
-        self._report_health()
+        self.report_health()
         self._health.set(wire.LIVENESS_SERVICE, health_pb2.HealthCheckResponse.SERVING)
         self._servers = self._cleanup.enter_context(ExitStack())
         self._listen()
@@ -184,7 +189,7 @@ class Front:
         for extension in self._extensions:
             extension.start()
         self._serving = True
-        self._report_health()
+        self.report_health()
 
     def _listen(self) -> None:
         options = (*_SERVER_OPTIONS, *(_REBALANCING if self.settings.advertise else ()))
@@ -255,15 +260,16 @@ class Front:
             damage = str(error)
         if damage != self._damage:
             self._damage = damage
-            self._report_health()
+            self.report_health()
             if damage:
                 log.error("the worker is not ready: %s", damage)
 
-    def _report_health(self) -> None:
+    def report_health(self) -> None:
         states = health_pb2.HealthCheckResponse
         with self._health_lock:
+            state = states.SERVING if self.ready else states.NOT_SERVING
             for service in ("", *self.router.services):
-                self._health.set(service, states.SERVING if self.ready else states.NOT_SERVING)
+                self._health.set(service, state)
 
 
 def _prepare_process() -> None:

@@ -1,18 +1,22 @@
 """What a worker's ``published`` module gives to the code that serves published models.
 
-The module has two functions. ``open_model(folder, device, threads) -> Servable`` takes a version's
-folder; an empty device, or no threads, means the default. ``save_model(held, folder)`` fills an
+The module has two functions. ``open_model(folder, settings) -> Servable`` takes a version's folder,
+and honours or refuses the device, threads and signature. ``save_model(held, folder)`` fills an
 empty folder with what ``open_model`` reads back.
 """
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol, TypeAlias
 
-from outboard.errors import InvalidModelError
+from outboard.errors import InvalidArgumentError, InvalidModelError
+from outboard.v1.publish_pb2 import ModelSettings
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.tensors import Array
 from outboard.wire.wrong_files import HEAD_BYTES, refuse_wrong_file
+
+#: What a model keeps between the requests of one sequence, in a form of its own. It starts empty.
+State: TypeAlias = dict[str, Any]
 
 
 class Servable(Protocol):
@@ -23,11 +27,17 @@ class Servable(Protocol):
     @property
     def outputs(self) -> Sequence[TensorSpec]: ...
 
-    def infer(self, inputs: Sequence[Array]) -> Sequence[Array]:
+    @property
+    def stateful(self) -> bool:
+        """Whether a run may change what the next one gives."""
+
+    def infer(self, inputs: Sequence[Array], state: State | None = None) -> Sequence[Array]:
         """Both are in the order of their specs.
 
         The inputs fit their specs, may be read-only, and last only for this call. The outputs need
         last only until the next one.
+
+        The model runs from ``state``, and updates it. With none, it runs as its file left it.
         """
 
 
@@ -42,3 +52,8 @@ def only_file(folder: Path, suffixes: tuple[str, ...]) -> Path:
     with found[0].open("rb") as file:
         refuse_wrong_file(file.read(HEAD_BYTES), found[0].name)
     return found[0]
+
+
+def refuse_signature(settings: ModelSettings, model: str) -> None:
+    if settings.signature:
+        raise InvalidArgumentError(f"{model} has no signatures; leave out the setting")

@@ -19,7 +19,7 @@ from outboard.wire.datatypes import datatype_code, datatype_name
 from outboard.wire.tensors import Bytes
 from outboard.wire.wire_format import DELIMITED, field_prefix, spans
 from outboard_workers.core.common.casting import convert
-from outboard_workers.serving.front.messages import Header, Input, Output, Request, Response
+from outboard_workers.serving.front.messages import Header, Input, Output, Request, Response, Step
 from outboard_workers.serving.shared_memory import Slice
 
 _ID = pb.ModelInferRequest.ID_FIELD_NUMBER
@@ -27,6 +27,7 @@ _RAW_INPUT = pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
 _RAW_OUTPUT = pb.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 _REMEMBERED_HEADER_BYTES = 2048
 _MAX_FIELDS = 4096
+_MAX_SEQUENCE_ID = 128  # Limit: Characters in a `sequence_id` (INVALID_ARGUMENT)
 _FINAL = pb.ModelInferResponse(
     parameters={"triton_final_response": pb.InferParameter(bool_param=True)}
 ).SerializeToString()
@@ -47,7 +48,7 @@ def read_request(message: bytes) -> tuple[Request, bytes]:
     """And the whole field of its id, which a response repeats as it is."""
     rest, id_field, raw = _cut(message)
     small = len(rest) <= _REMEMBERED_HEADER_BYTES
-    header, elements = (_parse_remembering if small else _parse)(rest, bool(raw))
+    header, elements, step = (_parse_remembering if small else _parse)(rest, bool(raw))
     if raw:
         if len(raw) != (inline := sum(not each.shared for each in header.inputs)):
             raise InvalidArgumentError(
@@ -55,7 +56,7 @@ def read_request(message: bytes) -> tuple[Request, bytes]:
             )
         given = iter(raw)
         elements = [None if each.shared else next(given) for each in header.inputs]
-    return Request(header, elements), id_field
+    return Request(header, elements, step), id_field
 
 
 def write_response(id_field: bytes, response: Response) -> bytes:
@@ -107,7 +108,7 @@ def _cut(message: bytes) -> tuple[bytes, bytes, Sequence[Bytes]]:
     )
 
 
-def _parse(message: bytes, has_raw: bool) -> tuple[Header, Sequence[Bytes | None]]:
+def _parse(message: bytes, has_raw: bool) -> Request:
     request = pb.ModelInferRequest.FromString(message)
     inputs, typed = [], []
     for given in request.inputs:
@@ -129,10 +130,28 @@ def _parse(message: bytes, has_raw: bool) -> tuple[Header, Sequence[Bytes | None
         raise InvalidArgumentError("the request asks for an output twice")
     slices = filter(None, [each.shared for each in inputs] + [at for _, at in outputs])
     model, version = request.model_name, request.model_version
-    return Header(model, version, tuple(inputs), outputs, tuple(slices)), typed
+    header = Header(model, version, tuple(inputs), outputs, tuple(slices))
+    return Request(header, typed, _step(request.parameters))
 
 
 _parse_remembering = lru_cache(256)(_parse)
+
+
+def _step(parameters: Mapping[str, pb.InferParameter]) -> Step | None:
+    def value(name: str) -> object:
+        given = parameters.get(name) or pb.InferParameter()
+        return next((held for _, held in given.ListFields()), None)
+
+    if value("priority"):
+        raise UnsupportedError("priorities are not offered; requests run in the order they came")
+    sequence, start, end = (value(f"sequence_{each}") for each in ("id", "start", "end"))
+    if not sequence and (start or end):
+        raise InvalidArgumentError("sequence_start and sequence_end need a sequence_id")
+    if not all(isinstance(flag, int | None) for flag in (start, end)):
+        raise InvalidArgumentError("sequence_start and sequence_end must be booleans")
+    if len(str(sequence)) > _MAX_SEQUENCE_ID:
+        raise InvalidArgumentError(f"a sequence_id has at most {_MAX_SEQUENCE_ID} characters")
+    return Step(repr(sequence), bool(start), bool(end)) if sequence else None
 
 
 def _slice(parameters: Mapping[str, pb.InferParameter]) -> Slice | None:

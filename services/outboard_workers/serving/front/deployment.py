@@ -4,15 +4,17 @@ import logging
 import shutil
 import threading
 import time
-from collections.abc import Hashable
 from contextlib import suppress
 
 from outboard.errors import OutboardError
+from outboard_workers.core.common.internal_pb2 import OpenModelResponse
 from outboard_workers.core.common.scratch import Backup
 from outboard_workers.core.front.calls import explain
 from outboard_workers.serving.front.instance import Instance, VersionSpec
 from outboard_workers.serving.front.scheduler import RetiredError, Scheduler
+from outboard_workers.serving.front.sources import Version
 from outboard_workers.serving.front.statistics import Statistics
+from outboard_workers.serving.front.validation import Signature
 
 log = logging.getLogger(__name__)
 
@@ -25,26 +27,34 @@ _LONGEST_PAUSE_SECONDS = 60.0
 class Deployment:
     """Made ready, or not at all. It owns its spec's folder."""
 
-    def __init__(self, spec: VersionSpec, origin: Hashable = None) -> None:
+    def __init__(self, spec: VersionSpec, origin: Version) -> None:
         self.spec = spec
-        #: What the files were when they were copied.
+        #: What it was made from.
         self.origin = origin
         self.statistics = Statistics()
         #: Why an instance last ended, or could not restart.
         self.trouble = ""
         self._title = f"version {spec.version} of {spec.name!r}"
         self.scheduler = Scheduler(self._title, spec.settings, self.statistics)
+        self.warnings = [spec.config.ignored] if spec.config.ignored else []
+        self.stopped = threading.Event()
         self._retired = threading.Event()
         self._lock = threading.Lock()
         self._instances: dict[int, Instance] = {}
         self._warm: set[int] = set()
         self._backup = Backup(spec.folder)
         try:
-            for slot in range(spec.settings.instances):
+            opened = self._start(0, check_batching=True)
+            for slot in range(1, spec.settings.instances):
                 self._start(slot)
         except BaseException:
             self.stop()
             raise
+        self.signature = Signature(opened.inputs, opened.outputs)
+        self.stateful = opened.stateful
+        if opened.why_not_batched:
+            self.warnings.append(f"requests are not batched, because {opened.why_not_batched}")
+            self.scheduler.max_rows = 0
         for slot in self._instances:
             threading.Thread(target=self._keep, args=(slot,), name="keeper", daemon=True).start()
 
@@ -57,11 +67,10 @@ class Deployment:
         return sum(each.process.physical_bytes() for each in list(self._instances.values()))
 
     def retire(self) -> None:
-        """Finish the requests already taken, for as long as the worker lets a call run on."""
+        """Finish the requests already taken. Each instance's watch ends one that hangs."""
         self.scheduler.retire()
-        give_up_at = time.monotonic() + self.spec.host.call_grace
-        while not self.scheduler.drained and time.monotonic() < give_up_at:
-            time.sleep(0.01)
+        while not (self.scheduler.drained or self._retired.wait(0.01)):
+            pass
         self.stop()
 
     def stop(self) -> None:
@@ -74,21 +83,23 @@ class Deployment:
             self.scheduler.remove(instance)
         self._backup.close()
         shutil.rmtree(self.spec.folder, ignore_errors=True)
+        self.stopped.set()
 
-    def _start(self, slot: int) -> None:
-        instance = Instance(self.spec)
+    def _start(self, slot: int, check_batching: bool = False) -> OpenModelResponse:
+        instance = Instance(self.spec, slot)
         try:
             with self._lock:
                 if self._retired.is_set():
                     raise RetiredError(f"{self._title} was unloaded")
                 self._instances[slot] = instance
             self._backup.restore()
-            self.signature = instance.load()
+            opened = instance.load(check_batching)
         except BaseException:
             instance.stop()
             raise
         self.scheduler.add(instance)
         self._warm.add(slot)
+        return opened
 
     def _keep(self, slot: int) -> None:
         """Restart one instance whenever it ends, ever more slowly if it does not last."""
@@ -114,7 +125,7 @@ class Deployment:
         if instance := self._instances.get(slot):
             while not (failure := instance.process.failure):
                 self._retired.wait(_WATCH_SECONDS)
-                instance.process.check()
+                instance.check()
                 used_at = instance.used_at
                 if used_at and time.monotonic() > used_at + _REST_AFTER_SECONDS:
                     with self.scheduler.borrow(instance) as idle, suppress(OutboardError):

@@ -1,22 +1,28 @@
 """Finds a worker's models in a folder, which it may share with other workers.
 
 A model is NAME.ext, with any other NAME.* of this worker's kinds; or NAME/ with the files in it;
-or NAME/VERSION/ for each version. Its settings are in NAME.toml.
+or NAME/VERSION/ for each version. Its settings are in NAME.toml and NAME/config.pbtxt.
 """
 
+import errno
 import os
 import shutil
+import stat
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
+
+from outboard_workers.core.spec import WorkerSpec
 
 #: Changes when a file does: each one's path, size, time of change and inode.
 Fingerprint: TypeAlias = tuple[tuple[str, int, int, int], ...]
 
 #: Links are followed, as Kubernetes mounts files through them, and so may form a loop.
-MAX_DEPTH = 8  # Limit: Depth of folders that are read in a model
+MAX_DEPTH = 8  # Limit: Folders inside each other in a model
+TRITON_CONFIG = "config.pbtxt"
+NO_MODEL = "its folder holds no model"
 
 
 @dataclass(frozen=True)
@@ -25,81 +31,126 @@ class Files:
 
     root: Path
     fingerprint: Fingerprint
+    #: They are in the worker's temporary folder, where nothing changes them.
+    private: bool = False
+
+    @staticmethod
+    def in_scratch(root: Path) -> "Files":
+        return Files(root, _fingerprint(root, _entries(root)), private=True)
 
     def copy_to(self, folder: Path) -> None:
         """A restart then finds what was loaded, and no runtime's mapped file changes under it."""
-        for relative, *_ in self.fingerprint:
-            (folder / relative).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(self.root / relative, folder / relative)
+        paths = [self.root / relative for relative, *_ in self.fingerprint]
+        for path in paths:
+            (copy := folder / path.relative_to(self.root)).parent.mkdir(parents=True, exist_ok=True)
+            (os.link if self.private else shutil.copyfile)(path, copy)
+        if _fingerprint(self.root, paths) != self.fingerprint:
+            raise OSError(errno.EAGAIN, "its files are being changed", str(self.root))
 
 
-@dataclass(frozen=True)
-class Source:
-    versions: dict[int, Files]
-    settings: Path | None
-    settings_fingerprint: Fingerprint
+@dataclass
+class Listing:
+    """What the folder has under one name."""
+
+    #: In place of a version's files, why there are none.
+    versions: dict[int, Files | str] = field(default_factory=dict)
+    #: Those of the two files that exist, by their path in the folder.
+    settings: Fingerprint = ()
+    #: Why it cannot be read.
+    problem: str = ""
+    #: Hidden files among the model's. Tools such as rsync copy to one, and then rename it.
+    hidden: Fingerprint = ()
 
 
-def scan(folder: Path, suffixes: tuple[str, ...]) -> dict[str, Source]:
+def scan(folder: Path, spec: WorkerSpec) -> dict[str, Listing]:
     """Raises OSError if the folder itself cannot be read, which must not look like an empty one."""
-    loose: defaultdict[str, list[Path]] = defaultdict(list)
-    found: dict[str, dict[int, Files]] = {}
+    suffixes = sorted((*spec.model_suffixes, *spec.weight_suffixes), key=len, reverse=True)
+    claims: defaultdict[str, list[Path]] = defaultdict(list)
     for path in _visible(folder.iterdir()):
-        if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises without permission.
-            found[path.name] = _versions(path, suffixes)
-        elif suffix := next((s for s in suffixes if path.name.lower().endswith(s)), ""):
-            loose[path.name[: -len(suffix)]].append(path)
-    for name, paths in loose.items():
-        # A file is the first version, so a folder of the same name can take over from it.
-        found[name] = {1: Files(folder, _fingerprint(folder, paths)), **found.get(name, {})}
-    sources = {}
-    for name, versions in sorted(found.items()):
-        if versions:
-            stamp = _fingerprint(folder, [settings := folder / f"{name}.toml"])
-            sources[name] = Source(versions, settings if stamp else None, stamp)
-    return sources
+        suffix = next((s for s in suffixes if path.name.lower().endswith(s)), "")
+        # The functions of os.path answer False where Path's raise, as without permission.
+        if suffix and not os.path.isdir(path):  # noqa: PTH112
+            claims[path.name[: -len(suffix)]].append(path)
+        elif not os.path.isfile(path) and path.suffix != ".toml" and path.name != "lost+found":  # noqa: PTH113
+            claims[path.name].append(path)
+    listings = {}
+    for name, paths in claims.items():
+        try:
+            listings[name] = _list(folder, name, paths, spec.model_suffixes)
+        except OSError as error:
+            listings[name] = Listing(problem=_unreadable(error, folder))
+    return listings
 
 
 def is_version(name: str) -> bool:
     return name.isascii() and name.isdecimal() and len(name) < 19
 
 
-def _versions(folder: Path, suffixes: tuple[str, ...]) -> dict[int, Files]:
-    numbered = {int(path.name): path for path in _entries(folder) if is_version(path.name)}
-    roots = {number: _root(path, suffixes) for number, path in (numbered or {1: folder}).items()}
-    return {n: Files(root, _fingerprint(root, _entries(root))) for n, root in roots.items() if root}
-
-
-def _root(folder: Path, suffixes: tuple[str, ...]) -> Path | None:
-    """The folder with the model's files: this one, or one inside, such as model.savedmodel."""
-    for candidate in (folder, *_entries(folder)):
-        if any(path.name.lower().endswith(suffixes) for path in _entries(candidate)):
-            return candidate
-    return None
-
-
-def _fingerprint(root: Path, paths: Sequence[Path], depth: int = 0) -> Fingerprint:
-    entries: list[tuple[str, int, int, int]] = []
-    for path in paths:
+def _list(folder: Path, name: str, paths: list[Path], suffixes: tuple[str, ...]) -> Listing:
+    home, listing = folder / name, Listing()
+    settings = [folder / f"{name}.toml"]
+    #: Each version's folder, and what in it is the version's.
+    places: dict[int, tuple[Path, list[Path] | None]] = {}
+    if home in paths and stat.S_ISDIR(home.stat().st_mode):
+        settings.append(home / TRITON_CONFIG)
+        inside = [path for path in home.iterdir() if path.name != TRITON_CONFIG]
+        numbered = [path for path in inside if is_version(path.name) and not path.is_file()]
+        places = {int(path.name): (path, None) for path in numbered}
+        rest = [path for path in inside if not is_version(path.name)]
+        # Beside numbered folders, only a model's own file makes a first version.
+        if 1 not in places and (_has_model(rest, suffixes) if places else rest):
+            places[1] = (home, rest)
+    for number, (root, entries) in places.items():
         try:
-            if path.is_file():
-                now = path.stat()
-                entries.append(
-                    (str(path.relative_to(root)), now.st_size, now.st_mtime_ns, now.st_ino)
-                )
-            elif depth < MAX_DEPTH:
-                entries += _fingerprint(root, _entries(path), depth + 1)
-        except OSError:
-            continue  # It has just been removed.
-    return tuple(entries)
+            entries = list(root.iterdir()) if entries is None else entries
+            files = _files(root, _visible(entries), suffixes)
+            hidden = [path for path in entries if path.name.startswith(".") and path.is_file()]
+            listing.hidden += _fingerprint(root, sorted(hidden))
+            if root != home or files != NO_MODEL or hidden:  # Or only labels and notes are left.
+                listing.versions[number] = files
+        except OSError as error:
+            listing.versions[number] = _unreadable(error, folder)
+    # A file is the first version, so a folder of the same name can take over from it.
+    loose = [path for path in paths if path != home]
+    if _has_model(loose, suffixes) and not isinstance(listing.versions.get(1), Files):
+        listing.versions[1] = Files(folder, _fingerprint(folder, loose))
+    listing.settings = _fingerprint(folder, filter(os.path.lexists, settings))
+    return listing
+
+
+def _files(root: Path, entries: list[Path], suffixes: tuple[str, ...]) -> Files | str:
+    """The model is among the entries, or in one of them, such as model.savedmodel."""
+    if _has_model(entries, suffixes):
+        return Files(root, _fingerprint(root, entries))
+    for inner in filter(Path.is_dir, entries):
+        if _has_model(inside := _entries(inner), suffixes):
+            return Files(inner, _fingerprint(inner, inside))
+    return NO_MODEL
+
+
+def _has_model(paths: Iterable[Path], suffixes: tuple[str, ...]) -> bool:
+    return any(path.name.lower().endswith(suffixes) for path in _visible(paths))
+
+
+def _fingerprint(root: Path, paths: Iterable[Path]) -> Fingerprint:
+    def walk(paths: Iterable[Path], depth: int) -> Iterator[tuple[str, int, int, int]]:
+        for path in paths:
+            now = path.stat()
+            if stat.S_ISREG(now.st_mode):
+                yield str(path.relative_to(root)), now.st_size, now.st_mtime_ns, now.st_ino
+            elif stat.S_ISDIR(now.st_mode) and depth < MAX_DEPTH:
+                yield from walk(_entries(path), depth + 1)
+
+    return tuple(walk(paths, 0))
+
+
+def _unreadable(error: OSError, folder: Path) -> str:
+    return f"cannot read {os.path.relpath(error.filename or folder, folder)}: {error.strerror}"
 
 
 def _entries(folder: Path) -> list[Path]:
-    try:
-        return _visible(folder.iterdir())
-    except OSError:
-        return []
+    return _visible(folder.iterdir())
 
 
-def _visible(paths: Iterator[Path]) -> list[Path]:
+def _visible(paths: Iterable[Path]) -> list[Path]:
     return sorted(p for p in paths if not p.name.startswith(".") and p.name.isprintable())

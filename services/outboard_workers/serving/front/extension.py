@@ -31,7 +31,7 @@ class Serving:
         self.descriptors = _under_protocol_name()
         self._settings = settings = front.settings
         self._repository = Repository(
-            settings.models, front.spec.model_suffixes, front.host, default_quota(settings)
+            settings.models, front.spec, front.host, default_quota(settings), front.report_health
         )
         inference = Inference(self._repository, Regions(settings.shared_memory), front.access)
         self.limit = inference.limit
@@ -45,6 +45,10 @@ class Serving:
             for each in (method, alias):
                 front.router.add(each, _responder(service, method), role)
 
+    @property
+    def ready(self) -> bool:
+        return not self._repository.folder_failed
+
     def start(self) -> None:
         self._repository.start(self._settings.models_poll)
 
@@ -55,14 +59,14 @@ class Serving:
         ready, depth, requests = [], [], []
         for model in self._repository.models():
             label, versions = {"model": model.name}, model.serving.values()
-            ready.append((label, float(any(each.ready for each in versions))))
+            ready.append((label, float(model.ready)))
             depth.append((label, sum(each.scheduler.depth for each in versions)))
-            successes, failures = model.requests()
+            successes, failures = model.requests_finished()
             requests += [
                 ({**label, "outcome": "success"}, successes),
                 ({**label, "outcome": "failure"}, failures),
             ]
-        yield Reading("model_ready", "1 if a version of the model can take a request.", ready)
+        yield Reading("model_ready", "1 if the model's newest version can take a request.", ready)
         yield Reading("model_queue_depth", "Requests waiting for an instance.", depth)
         yield Reading("model_requests", "Finished requests to the model.", requests, "counter")
 

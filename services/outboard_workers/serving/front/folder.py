@@ -1,29 +1,77 @@
-"""Watches the models folder."""
+"""The models folder, as a source of what should be served."""
 
-import logging
-import threading
-from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
 
-from outboard_workers.serving.front.discovery import Source
+from outboard.errors import OutboardError
+from outboard_workers.core.spec import WorkerSpec
+from outboard_workers.serving.front import discovery, settings, triton
+from outboard_workers.serving.front.discovery import NO_MODEL, TRITON_CONFIG, Files, Listing
+from outboard_workers.serving.front.sources import Offer, Version
 
-log = logging.getLogger(__name__)
+
+class Folder:
+    """One thread at a time may use it."""
+
+    def __init__(self, path: Path | None, spec: WorkerSpec) -> None:
+        self.path = path
+        self._spec = spec
+        self._last_poll: dict[str, Listing] = {}
+        #: What has been acted on.
+        self.listings: dict[str, Listing] = {}
+
+    def poll(self, at_once: bool = False) -> list[str]:
+        """The names whose files have changed, and then been the same for two polls."""
+        now, changed = self._scan(), []
+        for name in sorted(now.keys() | self.listings.keys()):
+            settled = at_once or now.get(name) == self._last_poll.get(name)
+            if settled and now.get(name) != self.listings.get(name):
+                self._accept(name, now.get(name))
+                changed.append(name)
+        self._last_poll = now
+        return changed
+
+    def read_now(self, name: str) -> None:
+        self._accept(name, self._scan().get(name))
+
+    def offer(self, name: str, triton_config: str, last: Offer | None) -> Offer | None:
+        if not (self.path and (listing := self.listings.get(name))):
+            return None
+        offer = offer_of(listing, self.path, self._spec.name, triton_config)
+        if offer.problem and last:
+            return replace(last, problem=offer.problem)
+        return offer if offer.expected or offer.problem or (last and offer.versions) else None
+
+    def _scan(self) -> dict[str, Listing]:
+        return discovery.scan(self.path, self._spec) if self.path else {}
+
+    def _accept(self, name: str, listing: Listing | None) -> None:
+        self.listings.pop(name, None)
+        if listing:
+            self.listings[name] = listing
 
 
-def changes(
-    scan: Callable[[], dict[str, Source]],
-    seen: dict[str, Source],
-    seconds: float,
-    stop: threading.Event,
-) -> Iterator[tuple[str, Source | None]]:
-    """Each model whose files differ from ``seen``, once they are unchanged for two polls."""
-    before = dict(seen)
-    while not stop.wait(seconds):
-        try:
-            now = scan()
-        except OSError as error:
-            log.warning("cannot read %s: %s", error.filename, error.strerror)
-            continue
-        for name in now.keys() | seen.keys():
-            if seen.get(name) != now.get(name) == before.get(name):
-                yield name, now.get(name)
-        before = now
+def offer_of(listing: Listing, folder: Path, worker: str, triton_config: str) -> Offer:
+    """A load's config wins over NAME.toml, and that over config.pbtxt, setting by setting."""
+    expected = bool(listing.problem) or any(each != NO_MODEL for each in listing.versions.values())
+    offer = Offer({}, max(listing.versions, default=0), listing.problem, expected)
+    paths = {Path(path).suffix: folder / path for path, *_ in listing.settings}
+    try:
+        config = settings.Config()
+        if (path := paths.get(Path(TRITON_CONFIG).suffix)) and not triton_config:
+            config = triton.read(path, worker)
+        config = config.updated(settings.read(paths.get(".toml")))
+        if triton_config:
+            config = triton.override(config, triton_config, worker)
+    except triton.BackendError as error:
+        return replace(offer, problem=error.message, expected=False)
+    except OutboardError as error:
+        if expected:
+            return replace(offer, problem=error.message)
+    found: dict[int, Files | str] = listing.versions
+    if config.pinned is not None:
+        found = {
+            n: found.get(n, "version_policy names it, and it has no folder") for n in config.pinned
+        }
+    versions = {n: Version(f, config) if isinstance(f, Files) else f for n, f in found.items()}
+    return replace(offer, versions=versions)

@@ -37,7 +37,10 @@ class Inference:
                 deployment = self.repository.model(asked.model).find(asked.version)
                 started = time.perf_counter_ns()
                 try:
-                    job = Job(request, deployment.signature.bind(request), places, caller, read)
+                    step = request.step if deployment.stateful else None
+                    job = Job(
+                        request, deployment.signature.bind(request), places, caller, read, step
+                    )
                     result: T = deployment.scheduler.submit(job)
                     return result
                 except RetiredError:

@@ -20,14 +20,17 @@ from outboard_workers.core.common import internal_pb2 as pb
 from outboard_workers.core.front.calls import Caller, CallerLeftError, Waiters, explain
 from outboard_workers.core.front.process import Host, RuntimeProcess
 from outboard_workers.core.spec import internal_number
-from outboard_workers.serving.front.messages import Input, Output, Request, Response
-from outboard_workers.serving.front.validation import Binding, Signature
+from outboard_workers.serving.front.messages import Input, Output, Request, Response, Step
+from outboard_workers.serving.front.settings import Config
+from outboard_workers.serving.front.validation import Binding
 from outboard_workers.serving.workspace import WORKSPACE_BYTES, Place, after
 
 _INFER = internal_number(pb.Batch)
 _ANYWHERE = Place(0, 0)
-#: Where a request's inputs are, and where its outputs should go.
-_Layout: TypeAlias = tuple[tuple[tuple[Input, Place], ...], tuple[tuple[str, Place], ...]]
+#: Where a request's inputs are, where its outputs should go, and its step.
+_Layout: TypeAlias = tuple[
+    tuple[tuple[Input, Place], ...], tuple[tuple[str, Place], ...], Step | None
+]
 
 
 @dataclass(slots=True)
@@ -40,6 +43,8 @@ class Job:
     places: dict[object, Place]
     caller: Caller
     read: Callable[[Response], Any]
+    #: The request's, if the model has state.
+    step: Step | None
 
 
 class Timing(NamedTuple):
@@ -58,15 +63,20 @@ class VersionSpec:
     version: int
     #: The worker's own copy of the files.
     folder: Path
-    settings: ModelSettings
+    config: Config
     host: Host
     quota: Quota
+
+    @property
+    def settings(self) -> ModelSettings:
+        return self.config.settings
 
 
 class Instance:
     """Only one thread at a time may load, run or rest it."""
 
-    def __init__(self, spec: VersionSpec) -> None:
+    def __init__(self, spec: VersionSpec, slot: int) -> None:
+        self.slot = slot
         self._spec = spec
         self.process = RuntimeProcess(
             spec.host, spec.quota, leased=False, workspace_bytes=WORKSPACE_BYTES
@@ -76,10 +86,20 @@ class Instance:
         self._free = 0
         #: When it last ran, or None if it has rested since.
         self.used_at: float | None = None
+        #: The batch that is running, and when it started.
+        self._running: tuple[Sequence[Job], float] | None = None
+        #: When that batch started, and when it was first seen to have lost a caller.
+        self._deserted = (0.0, 0.0)
 
-    def load(self) -> Signature:
+    def load(self, check_batching: bool) -> pb.OpenModelResponse:
         settings = self._spec.settings
-        request = pb.OpenModelRequest(folder=str(self._spec.folder), settings=settings)
+        request = pb.OpenModelRequest(
+            folder=str(self._spec.folder),
+            settings=settings,
+            input_positions=self._spec.config.input_positions,
+            output_positions=self._spec.config.output_positions,
+            check_batching=check_batching,
+        )
         waiters = Waiters([], waits_until=time.monotonic() + settings.load_timeout_seconds, grace=0)
         try:
             reply = self.process.call_internal(request, waiters)
@@ -88,9 +108,8 @@ class Instance:
                 f"it did not load and warm up in {settings.load_timeout_seconds:g} s; raise "
                 "load_timeout_seconds"
             ) from None
-        described = pb.OpenModelResponse.FromString(reply)
         self.used_at = time.monotonic()
-        return Signature(described.inputs, described.outputs)
+        return pb.OpenModelResponse.FromString(reply)
 
     def run(self, jobs: Sequence[Job]) -> tuple[list[Any], Timing]:
         """What each job read from its response, or its OutboardError."""
@@ -99,10 +118,32 @@ class Instance:
         self._free = 0
         batch = _pack(tuple(map(self._lay_out, jobs)))
         sent = time.perf_counter_ns()
-        answers = self.process.call(_INFER, batch, Waiters([job.caller for job in jobs]))
+        self._running = jobs, self.used_at
+        try:
+            answers = self.process.call(_INFER, batch, Waiters([job.caller for job in jobs]))
+        finally:
+            self._running = None
         answered = time.perf_counter_ns()
         outcomes = list(map(self._outcome, jobs, _unpack(answers)))
         return outcomes, Timing(sent - started, answered - sent, time.perf_counter_ns() - answered)
+
+    def check(self) -> None:
+        """Notice a death, and end a batch that hangs. Any one thread may call this."""
+        self.process.check()
+        if not (running := self._running):
+            return
+        (jobs, started), now = running, time.monotonic()
+        timeout, grace = self._spec.settings.run_timeout_seconds, self._spec.host.call_grace
+        if self._deserted[0] != started and not all(job.caller.is_active() for job in jobs):
+            self._deserted = started, now
+        if now > started + timeout:
+            cause = f"ran for longer than run_timeout_seconds, {timeout:g} s"
+        elif self._deserted[0] == started and now > self._deserted[1] + grace:
+            # Its other callers may wait for ever, and each of them gets a run of its own.
+            cause = f"was still running {grace:g} s after its caller had left"
+        else:
+            return
+        self.process.end(RuntimeUnresponsiveError(f"a request {cause}, so the instance was killed"))
 
     def rest(self) -> None:
         self.used_at = None
@@ -119,7 +160,7 @@ class Instance:
             place = job.places[given.shared] if elements is None else self._copy_in(elements)
             inputs.append((given, place))
         outputs = [(name, job.places.get(at, _ANYWHERE)) for name, at in header.outputs]
-        return tuple(inputs), tuple(outputs)
+        return tuple(inputs), tuple(outputs), job.step
 
     def _copy_in(self, elements: Bytes) -> Place:
         offset, size = self._free, len(elements)
@@ -140,8 +181,8 @@ class Instance:
 @lru_cache(64)
 def _pack(layouts: tuple[_Layout, ...]) -> bytes:
     batch = pb.Batch()
-    for inputs, outputs in layouts:
-        part = batch.parts.add()
+    for inputs, outputs, step in layouts:
+        part = batch.parts.add(step=step and step._asdict())
         for given, at in inputs:
             part.inputs.add(name=given.name, dtype=given.dtype, shape=given.shape, **at._asdict())
         for name, at in outputs:

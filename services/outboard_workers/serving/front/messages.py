@@ -24,10 +24,19 @@ class Header(NamedTuple):
     slices: tuple[Slice, ...]
 
 
+class Step(NamedTuple):
+    """A request's part in a sequence, whose requests share the state of a model that has any."""
+
+    sequence: str
+    start: bool
+    end: bool
+
+
 class Request(NamedTuple):
     header: Header
     #: The elements of each input. None for one in shared memory.
     elements: Sequence[Bytes | None]
+    step: Step | None = None
 
 
 class Output(NamedTuple):

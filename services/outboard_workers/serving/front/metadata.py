@@ -26,10 +26,14 @@ def config(deployment: Deployment, worker: str) -> pb.ModelConfig:
         name=deployment.spec.name,
         platform=worker,
         backend="outboard",
-        max_batch_size=settings.max_batch_size,
+        max_batch_size=settings.max_batch_size or deployment.spec.config.max_rows,
         instance_group=[pb.InstanceGroup(count=settings.instances)],
     )
-    if batched := bool(settings.max_batch_size):
+    batched = bool(described.max_batch_size)
+    if deployment.stateful:
+        idle = round(settings.sequence_idle_seconds * 1e6)
+        described.sequence_batching.max_sequence_idle_microseconds = idle
+    elif deployment.scheduler.max_rows:
         described.dynamic_batching.max_queue_delay_microseconds = round(settings.max_wait_ms * 1000)
     for ports, specs in (
         (described.input, signature.inputs),

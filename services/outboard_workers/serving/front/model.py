@@ -1,197 +1,122 @@
-"""One published name: the versions that serve it, and how new ones replace them."""
+"""One published name: what its sources state, and the versions that serve it."""
 
-import logging
-import shutil
-import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from outboard import wire
-from outboard.errors import (
-    InvalidModelError,
-    LeaseLostError,
-    ModelNotFoundError,
-    ModelNotReadyError,
-    OutboardError,
-)
+from outboard.errors import ModelNotFoundError, ModelNotReadyError, OutboardError
 from outboard.inference.v1.inference_pb2 import ModelIndex
-from outboard.v1.lease_pb2 import Quota
-from outboard.v1.publish_pb2 import ModelSettings
-from outboard_workers.core.front.calls import explain
-from outboard_workers.core.front.process import Host
-from outboard_workers.serving.front import settings as model_settings
 from outboard_workers.serving.front.deployment import Deployment
-from outboard_workers.serving.front.discovery import Files, Source
-from outboard_workers.serving.front.instance import VersionSpec
-
-log = logging.getLogger(__name__)
+from outboard_workers.serving.front.sources import Offer, Requests, Version
 
 READY, LOADING, UNAVAILABLE = "READY", "LOADING", "UNAVAILABLE"
+_SHADOWED = "a client published this version, so the folder's files for it are not used"
+
+
+@dataclass(frozen=True)
+class Failure:
+    error: OutboardError
+    #: What failed, and is tried again at ``retry_at``.
+    version: Version | None = None
+    pause: float = 0.0
+    retry_at: float = float("inf")
 
 
 class Model:
-    """Changes take turns. Requests never wait for one: they see the old versions or the new."""
+    """Changes take turns. Requests never wait for one: they see the old versions or the new.
 
-    def __init__(self, name: str, host: Host, quota: Quota) -> None:
+    Other threads read its attributes, so each is replaced whole, and never changed.
+    """
+
+    def __init__(self, name: str) -> None:
         self.name = name
-        #: Newest first. Replaced whole, never changed.
+        self.turn = threading.Lock()
+        self.folder: Offer | None = None
+        self.requests = Requests()
+        #: The folder's offer has changed since the reconciler read it.
+        self.stale = False
+        #: Newest first.
         self.serving: Mapping[str, Deployment] = {}
-        #: A client unloaded it, so changes in the folder do not bring it back.
-        self.unloaded = False
-        self._host = host
-        self._quota = quota
-        self._turn = threading.Lock()
-        self._loading: str | None = ""
+        self.loading: str | None = None
         #: By version, or under "" for the whole model.
-        self._failures: dict[str, str] = {}
-        self._retiring: list[Deployment] = []
+        self.failures: Mapping[str, Failure] = {}
+        #: Replaced or unloaded, and finishing their requests.
+        self.retiring: Sequence[Deployment] = ()
         #: The successes and failures of the versions that have gone.
         self._past = (0, 0)
         self._counting = threading.Lock()
 
     @property
-    def changing(self) -> bool:
-        return self._turn.locked()
+    def due(self) -> bool:
+        """Whether the reconciler has work to do."""
+        return self.stale or any(f.retry_at <= time.monotonic() for f in self.failures.values())
+
+    @property
+    def expected_from_folder(self) -> bool:
+        unloaded = self.requests.all_unloaded or (self.requests.unloaded and not self.serving)
+        return bool(self.folder and self.folder.expected and not unloaded)
+
+    @property
+    def newest(self) -> Deployment | None:
+        return next(iter(self.serving.values()), None)
+
+    @property
+    def ready(self) -> bool:
+        return bool((newest := self.newest) and newest.ready)
 
     def find(self, version: str) -> Deployment:
-        """With no version, the newest that is ready, or else the newest."""
+        """With no version, the newest, even while it restarts: an older one has other answers."""
         serving = self.serving
-        if found := serving.get(version):
+        if found := serving.get(version) if version else self.newest:
             return found
-        if serving and not version:
-            newest, *older = serving.values()
-            return (
-                next((each for each in serving.values() if each.ready), newest) if older else newest
-            )
-        if serving and version != self._loading and version not in self._failures:
+        states = [each for each in self.index() if not serving or each.version == version]
+        if serving and not states:
             raise ModelNotFoundError(
                 f"{self.name!r} has no version {version!r}; it serves {', '.join(serving)}"
             )
-        states = [each for each in self.index() if not serving or each.version == version]
         if states and states[-1].reason:
             raise ModelNotReadyError(f"{self.name!r} is not ready: {states[-1].reason}")
         raise ModelNotReadyError(f"{self.name!r} is loading", wire.TRANSIENT)
 
-    def requests(self) -> tuple[int, int]:
+    def requests_finished(self) -> tuple[int, int]:
         """Successes and failures, over every version that the name has had."""
         with self._counting:
-            return _total(self._past, [*self.serving.values(), *self._retiring])
+            return _total(self._past, [*self.serving.values(), *self.retiring])
 
     def index(self) -> Iterator[ModelIndex]:
-        states = {version: (UNAVAILABLE, why) for version, why in dict(self._failures).items()}
-        if (loading := self._loading) is not None:
-            states[loading] = (LOADING, "")
-        for version, each in self.serving.items():
+        requests, failures, serving = self.requests, self.failures, self.serving
+        in_folder = self.folder.versions if self.folder else {}
+        states = {} if self.loading is None else {self.loading: (LOADING, "")}
+        states |= {str(n): (UNAVAILABLE, "unloaded") for n in requests.unloaded if n in in_folder}
+        states |= {version: (UNAVAILABLE, f.error.message) for version, f in failures.items()}
+        for version, each in serving.items():
+            shadows = int(version) in in_folder and int(version) in requests.published.versions
+            failure = failures.get(version)
+            notes = (failure.error.message if failure else "", _SHADOWED * shadows, *each.warnings)
             restarting = (UNAVAILABLE, f"it is restarting: {each.trouble or 'it crashed'}")
-            states[version] = (READY, self._failures.get(version, "")) if each.ready else restarting
+            states[version] = (READY, "; ".join(filter(None, notes))) if each.ready else restarting
+        if not states:
+            unloaded = requests.all_unloaded or requests.unloaded
+            states[""] = (UNAVAILABLE, "unloaded") if unloaded else (LOADING, "")
         for version in sorted(states, key=lambda text: int(text or -1)):
             state, reason = states[version]
             yield ModelIndex(name=self.name, version=version, state=state, reason=reason)
 
-    def load(self, source: Source, triton_config: str = "") -> None:
-        """Serve the newest versions that load. If any did not, raise the newest's failure."""
-        with self._turn:
-            self.unloaded, self._failures = False, {}
-            try:
-                settings = model_settings.read(source.settings)
-                if triton_config:
-                    settings = model_settings.override(settings, triton_config)
-            except (OutboardError, OSError) as error:
-                self._loading = None
-                raise self._failed("", error) from None
-            chosen: dict[str, Deployment] = {}
-            failures = []
-            for number, files in sorted(source.versions.items(), reverse=True):
-                if len(chosen) == settings.versions:
-                    break
-                current = self.serving.get(str(number))
-                try:
-                    current = self._refresh(current, number, files, settings)
-                except OutboardError as error:
-                    failures.append(error)
-                if current:
-                    chosen[str(number)] = current
-            self._swap(chosen or self.serving)
-            if failures:
-                raise failures[0]
-
-    def publish(self, fill: Callable[[Path], None], given: ModelSettings | None) -> Deployment:
-        with self._turn:
-            newest = next(iter(self.serving.values()), None)
-            if given is None:
-                given = newest.spec.settings if newest else ModelSettings()
-            number = newest.spec.version + 1 if newest else 1
-            try:
-                settings = model_settings.complete(given)
-                deployment = self._deploy(number, settings, fill)
-            finally:
-                self._loading = None
-            self.unloaded, self._failures = False, {}
-            kept = [(str(number), deployment), *self.serving.items()][: settings.versions]
-            self._swap(dict(kept))
-            return deployment
-
-    def unload(self) -> None:
-        with self._turn:
-            self.unloaded, self._loading = True, None
-            self._failures = dict.fromkeys(self.serving or [""], "unloaded")
-            self._swap({})
-
-    def _refresh(
-        self, current: Deployment | None, number: int, files: Files, settings: ModelSettings
-    ) -> Deployment:
-        try:
-            if current and (current.origin, current.spec.settings) == (files, settings):
-                return current
-            return self._deploy(number, settings, files.copy_to, files)
-        except (OutboardError, OSError) as error:
-            raise self._failed(str(number), error) from None
-        finally:
-            self._loading = None
-
-    def _deploy(
-        self,
-        number: int,
-        settings: ModelSettings,
-        fill: Callable[[Path], None],
-        origin: Files | None = None,
-    ) -> Deployment:
-        self._loading = str(number)
-        folder = Path(tempfile.mkdtemp(dir=self._host.scratch))
-        try:
-            fill(folder)
-        except BaseException:
-            shutil.rmtree(folder, ignore_errors=True)
-            raise
-        try:
-            spec = VersionSpec(self.name, number, folder, settings, self._host, self._quota)
-            deployment = Deployment(spec, origin)
-        except LeaseLostError as error:  # The caller's lease is not what was lost.
-            raise InvalidModelError(f"while the model loaded, {error.message}") from None
-        log.info("version %d of %r is ready", number, self.name)
-        return deployment
-
-    def _failed(self, version: str, cause: OutboardError | OSError) -> OutboardError:
-        if isinstance(cause, OSError) and cause.filename:
-            cause = InvalidModelError(f"cannot copy {Path(cause.filename).name}: {cause.strerror}")
-        error = explain(cause)
-        self._failures[version] = error.message
-        log.error(
-            "%r cannot load%s: %s", self.name, version and f" version {version}", error.message
-        )
-        return error
-
-    def _swap(self, serving: Mapping[str, Deployment]) -> None:
+    def swap(self, serving: Mapping[str, Deployment]) -> None:
+        """The versions that leave finish their requests, however slow, while nobody waits."""
         with self._counting:
-            self._retiring = [
-                each for each in self.serving.values() if each not in serving.values()
-            ]
-            self.serving = serving
-        for deployment in self._retiring:
-            deployment.retire()
+            leaving = [each for each in self.serving.values() if each not in serving.values()]
+            self.serving, self.retiring = serving, [*self.retiring, *leaving]
+        for each in leaving:
+            threading.Thread(target=self._retire, args=(each,), name="retire", daemon=True).start()
+
+    def _retire(self, deployment: Deployment) -> None:
+        deployment.retire()
         with self._counting:
-            self._past, self._retiring = _total(self._past, self._retiring), []
+            self._past = _total(self._past, [deployment])
+            self.retiring = [each for each in self.retiring if each is not deployment]
 
 
 def _total(start: tuple[int, int], deployments: Sequence[Deployment]) -> tuple[int, int]:

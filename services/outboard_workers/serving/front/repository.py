@@ -1,14 +1,18 @@
-"""All of a worker's published models, kept in step with its folder."""
+"""All of a worker's published models: the loop that reconciles them, and what clients ask of it."""
 
 import logging
 import tempfile
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from outboard import wire
 from outboard.errors import (
+    AlreadyExistsError,
     InvalidArgumentError,
     LimitExceededError,
     ModelNotFoundError,
@@ -19,10 +23,14 @@ from outboard.v1.lease_pb2 import Quota
 from outboard.v1.publish_pb2 import ModelSettings
 from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.front.process import Host
-from outboard_workers.serving.front import discovery, folder
+from outboard_workers.core.spec import WorkerSpec
 from outboard_workers.serving.front.deployment import Deployment
-from outboard_workers.serving.front.discovery import Source
+from outboard_workers.serving.front.discovery import Files
+from outboard_workers.serving.front.folder import Folder
 from outboard_workers.serving.front.model import Model
+from outboard_workers.serving.front.reconciler import Reconciler
+from outboard_workers.serving.front.settings import Config
+from outboard_workers.serving.front.sources import Offer, Requests, Version
 from outboard_workers.serving.front.unpacking import unpack
 
 log = logging.getLogger(__name__)
@@ -30,42 +38,61 @@ log = logging.getLogger(__name__)
 MAX_MODELS = 256  # Limit: Published models (LIMIT_EXCEEDED)
 _MAX_NAME_LENGTH = 128  # Limit: Characters in a model's name (INVALID_ARGUMENT)
 _LOADS_AT_ONCE = 4
+_TICK_SECONDS = 0.5
 
 
 class Repository:
     def __init__(
-        self, folder: Path | None, suffixes: tuple[str, ...], host: Host, quota: Quota
+        self,
+        folder: Path | None,
+        spec: WorkerSpec,
+        host: Host,
+        quota: Quota,
+        on_change: Callable[[], None],
     ) -> None:
-        self._folder = folder
-        self._suffixes = suffixes
+        self._folder = Folder(folder, spec)
+        self._spec = spec
         self._host = host
-        self._quota = quota
+        self._reconciler = Reconciler(host, quota)
+        self._on_change = on_change
         self._lock = threading.Lock()
+        self._reading_folder = threading.Lock()
         self._loaders = threading.Semaphore(_LOADS_AT_ONCE)
         self._models: dict[str, Model] = {}
-        #: What the folder held for each model when it was last acted on.
-        self._seen: dict[str, Source] = {}
+        #: The threads that are changing each model, or are about to.
+        self._users: Counter[str] = Counter()
         self._started = False
         self._closed = threading.Event()
+
+    @property
+    def all_ready(self) -> bool:
+        return all(m.ready for m in self.models() if m.serving or m.expected_from_folder)
+
+    @property
+    def folder_failed(self) -> bool:
+        """Whether the folder has models for this worker, and none of them has loaded."""
+        expected = [model for model in self.models() if model.expected_from_folder]
+        return any(m.failures for m in expected) and not any(m.serving for m in expected)
 
     def start(self, poll_seconds: float) -> None:
         """Returns when every model in the folder is ready or has failed."""
         try:
-            sources = self._scan()
+            self._poll(at_once=True)
         except OSError as error:
-            raise InvalidArgumentError(f"cannot read {self._folder}: {error.strerror}") from None
-        for loader in [self._follow(name, source) for name, source in sources.items()]:
+            raise InvalidArgumentError(self._unreadable(error)) from None
+        for loader in self._reconcile_due():
             loader.join()
         self._started = True
-        if self._folder and poll_seconds:
-            threading.Thread(
-                target=self._poll, args=(poll_seconds,), name="poll", daemon=True
-            ).start()
+        if self.folder_failed:
+            log.error("the worker is not ready, as none of its folder's models has loaded")
+        threading.Thread(
+            target=self._run, args=(poll_seconds,), name="reconcile", daemon=True
+        ).start()
 
     def close(self) -> None:
         self._closed.set()
         for model in self.models():
-            for deployment in model.serving.values():
+            for deployment in (*model.serving.values(), *model.retiring):
                 deployment.stop()
 
     def models(self) -> list[Model]:
@@ -79,36 +106,133 @@ class Repository:
             raise ModelNotFoundError(f"no model {name!r} is published; this worker has {others}")
         return model
 
-    def load(self, name: str, triton_config: str, files: Mapping[str, bytes]) -> None:
-        if files:
-            with tempfile.TemporaryDirectory(dir=self._host.scratch) as folder:
-                source = unpack(files, Path(folder), self._suffixes)
-                model = self._named(name)
-                try:
-                    model.load(source, triton_config)
-                finally:
-                    self._forget_if_empty(model)
-        elif found := self._scan().get(name):
-            self._seen[name] = found
-            self._named(name).load(found, triton_config)
-        elif triton_config or not self.model(name).serving:
-            raise ModelNotFoundError(f"{name!r} has no files in the worker's folder to load")
-
     def publish(
-        self, name: str, fill: Callable[[Path], None], settings: ModelSettings | None
+        self, name: str, save: Callable[[Path], None], given: ModelSettings | None
     ) -> Deployment:
-        model = self._named(name)
-        try:
-            return model.publish(fill, settings)
-        finally:
-            self._forget_if_empty(model)
+        with self._changing(name) as model, self._staging() as folder:
+            newest, before = model.newest, model.requests
+            if given is None and newest:
+                config = replace(newest.spec.config, pinned=None)
+            else:
+                config = Config().updated(given or ModelSettings())
+            save(folder)
+            offers = filter(None, (before.published, before.sent, model.folder))
+            number = 1 + max(
+                *(o.highest for o in offers), *map(int, model.serving), *before.unloaded, 0
+            )
+            versions = {
+                **before.published.versions,
+                number: Version(Files.in_scratch(folder), config),
+            }
+            self._ask(model, replace(before, published=Offer(versions, number)))
+            if failure := model.failures.get(str(number)):
+                self._ask(model, before)
+                raise failure.error.copy()
+            return model.serving[str(number)]
 
-    def unload(self, name: str) -> None:
-        model = self.model(name)
-        model.unload()
-        self._forget_if_empty(model)
+    def load(self, name: str, triton_config: str, files: Mapping[str, bytes]) -> None:
+        """Lift any unload, and read the folder again, or take these files in its place."""
+        if not files:
+            with self._reading_folder:
+                try:
+                    self._folder.read_now(name)
+                except OSError as error:
+                    raise ModelNotReadyError(self._unreadable(error)) from None
+                self._follow(name)
+            if not (self.model(name).folder or (self.model(name).serving and not triton_config)):
+                raise ModelNotFoundError(f"{name!r} has no files in the worker's folder to load")
+        with self._changing(name) as model, self._staging() as folder:
+            before = model.requests
+            sent = None if model.folder else before.sent
+            if files:
+                sent = unpack(files, folder, self._spec, triton_config)
+                if taken := sent.versions.keys() & before.published.versions.keys():
+                    raise AlreadyExistsError(
+                        f"a client published version {max(taken)} of {name!r}; unload it first"
+                    )
+            self._ask(
+                model, Requests(before.published, sent, "" if files else triton_config), retry=True
+            )
+            if failure := next(iter(model.failures.values()), None):
+                if files or triton_config:
+                    self._ask(model, before)
+                raise failure.error.copy()
 
-    def _named(self, name: str) -> Model:
+    def unload(self, name: str, version: str = "") -> None:
+        self.model(name)
+        with self._changing(name) as model:
+            before = model.requests
+            if version and version not in (*model.serving, *map(str, before.unloaded)):
+                raise ModelNotFoundError(f"{name!r} serves no version {version!r}")
+            unloaded = before.unloaded.union(map(int, [version] if version else model.serving))
+            whole = before.all_unloaded or not version
+            self._ask(model, replace(before, unloaded=unloaded, all_unloaded=whole))
+
+    def _ask(self, model: Model, requests: Requests, retry: bool = False) -> None:
+        before, model.requests = model.requests, requests
+        if requests.config != before.config:
+            with self._reading_folder:
+                self._follow(model.name)
+        self._reconciler.reconcile(model, retry)
+
+    def _run(self, poll_seconds: float) -> None:
+        polled_at = time.monotonic()
+        while not self._closed.wait(min(poll_seconds or _TICK_SECONDS, _TICK_SECONDS)):
+            try:
+                if poll_seconds and time.monotonic() >= polled_at + poll_seconds:
+                    polled_at = time.monotonic()
+                    self._poll()
+            except OSError as error:
+                log.warning("%s", self._unreadable(error))
+            try:
+                self._reconcile_due()
+            except RuntimeError as error:  # The host is out of threads, which may pass.
+                log.warning("models cannot be loaded: %s", error)
+
+    def _poll(self, at_once: bool = False) -> None:
+        with self._reading_folder:
+            for name in self._folder.poll(at_once):
+                try:
+                    self._follow(name)
+                except OutboardError as error:
+                    log.error("%r is not served: %s", name, error.message)
+
+    def _follow(self, name: str) -> None:
+        """Pass on what the folder now states."""
+        known = self._models.get(name) or Model(name)
+        offer = self._folder.offer(name, known.requests.config, known.folder)
+        if offer or known.folder:
+            with self._using(name) as model:
+                model.folder, model.stale = offer, True
+
+    def _reconcile_due(self) -> list[threading.Thread]:
+        """Each model on a thread of its own, so that a slow one holds up no other."""
+
+        def reconcile(name: str) -> None:
+            with self._using(name) as model, self._loaders, model.turn:
+                if model.due:
+                    self._reconciler.reconcile(model)
+
+        due = [model.name for model in self.models() if model.due and not self._users[model.name]]
+        loaders = [threading.Thread(target=reconcile, args=(name,), daemon=True) for name in due]
+        for loader in loaders:
+            loader.start()
+        return loaders
+
+    @contextmanager
+    def _changing(self, name: str) -> Iterator[Model]:
+        """For a client, who then waits a while for the versions that it displaced to end."""
+        with self._using(name) as model:
+            with model.turn:
+                earlier = model.retiring
+                yield model
+            give_up_at = time.monotonic() + self._host.call_grace
+            for deployment in set(model.retiring) - set(earlier):
+                deployment.stopped.wait(give_up_at - time.monotonic())
+
+    @contextmanager
+    def _using(self, name: str) -> Iterator[Model]:
+        """Afterwards a name that serves nothing, and has no files, is forgotten."""
         if not (0 < len(name) <= _MAX_NAME_LENGTH and name.isprintable()):
             raise InvalidArgumentError(
                 f"a model needs a name of 1 to {_MAX_NAME_LENGTH} printable characters"
@@ -116,43 +240,21 @@ class Repository:
         with self._lock:
             if name not in self._models and len(self._models) >= MAX_MODELS:
                 raise LimitExceededError(f"the worker already has {MAX_MODELS} models")
-            return self._models.setdefault(name, Model(name, self._host, self._quota))
+            model = self._models.setdefault(name, Model(name))
+            self._users[name] += 1
+        try:
+            yield model
+        finally:
+            with self._lock:
+                self._users[name] -= 1
+                if not (self._users[name] or model.serving or model.folder):
+                    del self._models[name], self._users[name]
+            self._on_change()
 
-    def _forget_if_empty(self, model: Model) -> None:
-        """A name that serves nothing and has no files should take up no place."""
-        with self._lock:
-            if not model.serving and model.name not in self._seen and not model.changing:
-                self._models.pop(model.name, None)
+    @contextmanager
+    def _staging(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(dir=self._host.scratch) as folder:
+            yield Path(folder)
 
-    def _scan(self) -> dict[str, Source]:
-        return discovery.scan(self._folder, self._suffixes) if self._folder else {}
-
-    def _poll(self, seconds: float) -> None:
-        for name, source in folder.changes(self._scan, self._seen, seconds, self._closed):
-            self._follow(name, source)
-
-    def _follow(self, name: str, source: Source | None) -> threading.Thread:
-        """Load or drop a model on a thread of its own, so that a slow one holds up no other."""
-
-        def follow() -> None:
-            try:
-                model = self._named(name)
-            except OutboardError as error:
-                log.error("%r is not served: %s", name, error.message)
-                return
-            # The model has logged a failure, and keeps it for the index.
-            with self._loaders, suppress(OutboardError):
-                if self._seen.get(name) is not source:
-                    return  # It has changed again while this waited.
-                if not source:
-                    self.unload(name)
-                elif not model.unloaded:
-                    model.load(source)
-
-        if source:
-            self._seen[name] = source
-        else:
-            del self._seen[name]
-        loader = threading.Thread(target=follow, name="loader", daemon=True)
-        loader.start()
-        return loader
+    def _unreadable(self, error: OSError) -> str:
+        return f"cannot read {self._folder.path}: {error.strerror}"

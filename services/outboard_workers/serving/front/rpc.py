@@ -62,6 +62,7 @@ class Service:
                 version=deployment.spec.version,
                 inputs=deployment.signature.inputs,
                 outputs=deployment.signature.outputs,
+                warnings=deployment.warnings,
             ).SerializeToString()
 
         return self._front.relay.on_lease(method_for(PublishRequest), caller, run)
@@ -70,7 +71,7 @@ class Service:
         return pb.ServerLiveResponse(live=True)
 
     def server_ready(self, _: pb.ServerReadyRequest) -> pb.ServerReadyResponse:
-        return pb.ServerReadyResponse(ready=self._front.ready)
+        return pb.ServerReadyResponse(ready=self._front.ready and self._repository.all_ready)
 
     def server_metadata(self, _: pb.ServerMetadataRequest) -> pb.ServerMetadataResponse:
         return pb.ServerMetadataResponse(
@@ -129,8 +130,14 @@ class Service:
         self, request: pb.RepositoryModelUnloadRequest
     ) -> pb.RepositoryModelUnloadResponse:
         name = request.model_name or request.repository_name
+        if request.parameters.keys() - {"version", "unload_dependents"}:
+            raise InvalidArgumentError("the only parameters are 'version' and 'unload_dependents'")
+        given = request.parameters.get("version")
+        version = next((str(value) for _, value in given.ListFields()), "") if given else ""
+        if given and not version:
+            raise InvalidArgumentError("the parameter 'version' is empty")
         with self._limit:
-            self._repository.unload(name)
+            self._repository.unload(name, version)
         return pb.RepositoryModelUnloadResponse(model_name=name, is_unloaded=True)
 
     def system_shared_memory_status(

@@ -18,13 +18,14 @@ from outboard.errors import (
     OutboardError,
     QueueFullError,
     RuntimeCrashedError,
+    RuntimeUnresponsiveError,
 )
 from outboard.v1.publish_pb2 import ModelSettings
 from outboard_workers.core.front.calls import CallerLeftError, explain, pauses
 from outboard_workers.serving.front.instance import Instance, Job
 from outboard_workers.serving.front.statistics import Statistics
 
-_DEATHS = (RuntimeCrashedError, MemoryLimitExceededError)
+_DEATHS = (RuntimeCrashedError, MemoryLimitExceededError, RuntimeUnresponsiveError)
 # More than the longest pause before an instance restarts.
 _RESTART_SECONDS = 90.0
 
@@ -37,6 +38,8 @@ class RetiredError(ModelNotReadyError):
 class _Ticket:
     job: Job
     arrived: int
+    #: The instance that holds its sequence's state.
+    slot: int | None
     #: Released when the ticket has an outcome, or a batch to run.
     called: threading.Lock = field(default_factory=threading.Lock)
     work: "tuple[Instance, list[_Ticket]] | None" = None
@@ -49,11 +52,14 @@ class Scheduler:
     def __init__(self, title: str, settings: ModelSettings, statistics: Statistics) -> None:
         self._title = title
         self._statistics = statistics
-        self._max_rows = settings.max_batch_size
-        self._max_wait_ns = int(settings.max_wait_ms * 1e6) if self._max_rows else 0
+        #: Zero if requests are never joined.
+        self.max_rows = settings.max_batch_size
+        self._max_wait_ns = int(settings.max_wait_ms * 1e6) if self.max_rows else 0
         self._max_queue = settings.max_queue
         self._lock = threading.Lock()
         self._waiting: list[_Ticket] = []
+        self._slots = settings.instances
+        self._instances: dict[int, Instance] = {}
         # Last in, first out, so that light traffic keeps to one warm process.
         self._idle: list[Instance] = []
         self._busy = 0
@@ -70,6 +76,7 @@ class Scheduler:
 
     def add(self, instance: Instance) -> None:
         with self._lock:
+            self._instances[instance.slot] = instance
             self._idle.append(instance)
             self._dispatch()
 
@@ -85,7 +92,9 @@ class Scheduler:
             self._retired = True
 
     def submit(self, job: Job) -> Any:
-        ticket = _Ticket(job, time.perf_counter_ns())
+        ticket = _Ticket(
+            job, time.perf_counter_ns(), hash(job.step.sequence) % self._slots if job.step else None
+        )
         ticket.called.acquire()
         with self._lock:
             if self._retired:
@@ -103,6 +112,8 @@ class Scheduler:
             ticket.work = None  # It is in its own batch, and a cycle would keep the request.
             if not self._run(*work):
                 self._await_call(ticket)
+        if isinstance(ticket.outcome, RetiredError):
+            raise ticket.outcome
         if isinstance(ticket.outcome, OutboardError):
             raise ticket.outcome.copy()
         return ticket.outcome
@@ -136,47 +147,52 @@ class Scheduler:
 
     def _dispatch(self) -> None:
         """With the lock held, start every batch that can start."""
-        while self._waiting and self._idle:
-            process = self._idle[-1].process
-            process.notice_death()
-            if process.failure:
-                self._idle.pop()
-                continue
-            if not (batch := self._next_batch()):
+        for instance in self._idle[::-1]:
+            if not self._waiting:
                 return
-            for ticket in batch:
-                self._waiting.remove(ticket)
-            self._busy += 1
-            batch[0].work = (self._idle.pop(), batch)
-            batch[0].called.release()
-        if self._waiting and not self._busy:
-            self._turn_away()
+            instance.process.notice_death()
+            if instance.process.failure:
+                self._idle.remove(instance)
+            elif batch := self._next_batch(instance.slot):
+                for ticket in batch:
+                    self._waiting.remove(ticket)
+                self._idle.remove(instance)
+                self._busy += 1
+                batch[0].work = (instance, batch)
+                batch[0].called.release()
+        if self._waiting:
+            alive = {slot for slot, each in self._instances.items() if not each.process.failure}
+            if len(alive) < self._slots:
+                self._turn_away(alive)
 
-    def _turn_away(self) -> None:
-        """No instance is left, and only the suspects wait for the next."""
+    def _turn_away(self, alive: set[int]) -> None:
+        """Fail the requests that have no instance left. Only the suspects wait for the next."""
         now = time.monotonic()
-        for ticket in [t for t in self._waiting if self._retired or t.suspect_until < now]:
-            self._waiting.remove(ticket)
-            ticket.outcome = ModelNotReadyError(
-                f"{self._title} crashed, and is restarting", wire.TRANSIENT
-            )
-            ticket.called.release()
+        for ticket in self._waiting[:]:
+            stranded = not alive if ticket.slot is None else ticket.slot not in alive
+            if stranded and (self._retired or ticket.suspect_until < now):
+                self._waiting.remove(ticket)
+                kind = RetiredError if self._retired else ModelNotReadyError
+                ticket.outcome = kind(f"{self._title} crashed, and is restarting", wire.TRANSIENT)
+                ticket.called.release()
 
-    def _next_batch(self) -> list[_Ticket]:
+    def _next_batch(self, slot: int) -> list[_Ticket]:
         """The oldest request and those that can join it, or nothing if it should wait for more."""
-        first = self._waiting[0]
+        eligible = (ticket for ticket in self._waiting if ticket.slot in (None, slot))
+        if not (first := next(eligible, None)):
+            return []
         rows, size = first.job.binding.rows, _size(first)
         batch = [first]
-        if first.suspect_until or not 0 < rows < self._max_rows:
+        if first.suspect_until or first.job.step or not 0 < rows < self.max_rows:
             return batch
-        for ticket in self._waiting[1:]:
+        for ticket in eligible:
             binding = ticket.job.binding
-            if binding.rows and binding.kind == first.job.binding.kind:
+            if binding.rows and binding.kind == first.job.binding.kind and not ticket.job.step:
                 rows, size = rows + binding.rows, size + _size(ticket)
-                if rows > self._max_rows or size > wire.MAX_MESSAGE_BYTES:
+                if rows > self.max_rows or size > wire.MAX_MESSAGE_BYTES:
                     return batch
                 batch.append(ticket)
-        is_full = rows == self._max_rows or len(self._waiting) >= self._max_queue
+        is_full = rows == self.max_rows or len(self._waiting) >= self._max_queue
         return (
             batch if is_full or time.perf_counter_ns() >= first.arrived + self._max_wait_ns else []
         )
@@ -187,7 +203,7 @@ class Scheduler:
         try:
             outcomes, timing = instance.run([ticket.job for ticket in batch])
             served = [
-                (ticket.job.binding.rows if self._max_rows else 1, started - ticket.arrived)
+                (ticket.job.binding.rows if self.max_rows else 1, started - ticket.arrived)
                 for ticket, outcome in zip(batch, outcomes, strict=True)
                 if not isinstance(outcome, OutboardError)
             ]

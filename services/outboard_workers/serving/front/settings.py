@@ -1,19 +1,28 @@
-"""A published model's settings: from NAME.toml, from a request, or from Triton's JSON."""
+"""A published model's settings: from NAME.toml, or from a request."""
 
-import json
 import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from google.protobuf import json_format
 
 from outboard.errors import InvalidArgumentError
-from outboard.inference.v1.inference_pb2 import ModelConfig
 from outboard.v1.publish_pb2 import ModelSettings
 from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.common.settings_files import JSON_ERRORS, check_settings_size, parse_toml
 
 _DEFAULTS = ModelSettings(
-    instances=1, max_wait_ms=2, max_queue=128, versions=2, load_timeout_seconds=600
+    instances=1,
+    max_wait_ms=2,
+    max_queue=128,
+    versions=2,
+    load_timeout_seconds=600,
+    run_timeout_seconds=600,
+    max_sequences=64,
+    sequence_idle_seconds=60,
 )
 MAXIMA = {
     "instances": 64,  # Limit: The setting `instances` (INVALID_ARGUMENT)
@@ -23,48 +32,58 @@ MAXIMA = {
     "versions": 64,  # Limit: The setting `versions` (INVALID_ARGUMENT)
     "threads": 256,  # Limit: The setting `threads` (INVALID_ARGUMENT)
     "load_timeout_seconds": 86_400,  # Limit: The setting `load_timeout_seconds` (INVALID_ARGUMENT)
+    "run_timeout_seconds": 86_400,  # Limit: The setting `run_timeout_seconds` (INVALID_ARGUMENT)
+    "max_sequences": 65536,  # Limit: The setting `max_sequences` (INVALID_ARGUMENT)
+    "sequence_idle_seconds": 86400,  # Limit: The setting `sequence_idle_seconds` (INVALID_ARGUMENT)
 }
 
 
-def complete(given: ModelSettings) -> ModelSettings:
-    """Checked, and with the defaults filled in."""
+@dataclass(frozen=True)
+class Config:
+    """How a version is served. Only Triton's configs set more than the settings."""
+
+    settings: ModelSettings = field(default_factory=lambda: copy(_DEFAULTS))
+    #: The only versions to serve.
+    pinned: frozenset[int] | None = None
+    #: Triton's max_batch_size where no requests are joined. It only shapes what ModelConfig says.
+    max_rows: int = 0
+    #: The position of each input and output that the config may have a name of its own for.
+    input_positions: Mapping[str, int] = field(default_factory=dict)
+    output_positions: Mapping[str, int] = field(default_factory=dict)
+    #: What the config asks for in vain.
+    ignored: str = ""
+
+    def updated(self, given: ModelSettings) -> "Config":
+        _check(given)
+        settings = copy(self.settings)
+        settings.MergeFrom(given)
+        return replace(self, settings=settings)
+
+
+def _check(given: ModelSettings) -> None:
     for name, most in MAXIMA.items():
         if not 0 <= (value := getattr(given, name)) <= most:
             raise InvalidArgumentError(f"{name} must be from 0 to {most}, not {value:g}")
-    settings = ModelSettings()
-    settings.MergeFrom(_DEFAULTS)
-    settings.MergeFrom(given)
-    return settings
+
+
+@contextmanager
+def reading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (InvalidArgumentError, OSError, *JSON_ERRORS) as error:
+        problem = getattr(error, "strerror", None) or re.sub(r"\s+", " ", str(error))
+        raise InvalidArgumentError(f"{what} cannot be used: {problem}") from None
 
 
 def read(path: Path | None) -> ModelSettings:
     if not path:
-        return complete(ModelSettings())
-    try:
+        return ModelSettings()
+    with reading(path.name):
         check_settings_size(path.stat().st_size)
         values = parse_toml(path.read_bytes())
         if unknown := values.keys() - (known := ModelSettings.DESCRIPTOR.fields_by_name.keys()):
             raise InvalidArgumentError(
                 f"there is no setting {listing(sorted(unknown))}; the settings are {listing(known)}"
             )
-        return complete(json_format.ParseDict(values, ModelSettings()))
-    except (InvalidArgumentError, *JSON_ERRORS) as error:
-        problem = re.sub(r"\s+", " ", str(error))
-        raise InvalidArgumentError(f"{path.name} cannot be used: {problem}") from None
-
-
-def override(settings: ModelSettings, triton_config: str) -> ModelSettings:
-    """As in Triton, max_batch_size joins requests only together with dynamic_batching."""
-    try:
-        check_settings_size(len(triton_config))
-        if not isinstance(values := json.loads(triton_config), dict):
-            raise ValueError("it is not an object")
-        config = json_format.ParseDict(values, ModelConfig(), ignore_unknown_fields=True)
-        changed = complete(settings)
-        if config.instance_group:
-            changed.instances = sum(group.count or 1 for group in config.instance_group)
-        changed.max_batch_size = config.max_batch_size if config.HasField("dynamic_batching") else 0
-        changed.max_wait_ms = config.dynamic_batching.max_queue_delay_microseconds / 1000
-    except JSON_ERRORS as error:
-        raise InvalidArgumentError(f"the config is not a ModelConfig in JSON: {error}") from None
-    return complete(changed)
+        _check(given := json_format.ParseDict(values, ModelSettings()))
+        return given

@@ -5,13 +5,15 @@ from pathlib import Path, PurePosixPath
 
 from outboard.errors import InvalidArgumentError
 from outboard_workers.core.common.inputs import listing
+from outboard_workers.core.spec import WorkerSpec
 from outboard_workers.serving.front import discovery
-from outboard_workers.serving.front.discovery import Source
+from outboard_workers.serving.front.folder import offer_of
+from outboard_workers.serving.front.sources import Offer
 
 _MAX_PATH_BYTES = 255  # Limit: The path of a file sent with a load request (INVALID_ARGUMENT)
 
 
-def unpack(files: Mapping[str, bytes], folder: Path, suffixes: tuple[str, ...]) -> Source:
+def unpack(files: Mapping[str, bytes], folder: Path, spec: WorkerSpec, triton_config: str) -> Offer:
     for name, content in files.items():
         parts = PurePosixPath(name).parts
         try:
@@ -24,6 +26,10 @@ def unpack(files: Mapping[str, bytes], folder: Path, suffixes: tuple[str, ...]) 
             path.write_bytes(content)
         except (ValueError, FileExistsError, NotADirectoryError, IsADirectoryError) as error:
             raise InvalidArgumentError(f"the file {name!r} cannot be stored: {error}") from None
-    if not (source := discovery.scan(folder, suffixes).get("model")):
-        raise InvalidArgumentError(f"no file's name ends in {listing(suffixes)}")
-    return source
+    found = discovery.scan(folder, spec)["model"]
+    offer = offer_of(found, folder, spec.name, triton_config)
+    if offer.problem:
+        raise InvalidArgumentError(offer.problem)
+    if not offer.expected:
+        raise InvalidArgumentError(f"no file's name ends in {listing(spec.model_suffixes)}")
+    return offer

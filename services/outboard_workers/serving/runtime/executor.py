@@ -15,8 +15,9 @@ from outboard.wire.tensors import Array
 from outboard_workers.core.common.inputs import choose
 from outboard_workers.core.common.internal_pb2 import Batch, Part, Placed
 from outboard_workers.core.runtime.operations import as_outboard_error, failing_as
-from outboard_workers.core.runtime.servable import Servable
+from outboard_workers.core.runtime.servable import Servable, State
 from outboard_workers.serving import shared_memory
+from outboard_workers.serving.runtime.sequences import Sequences
 from outboard_workers.serving.workspace import Place, after
 
 # Room in a response for all but its elements.
@@ -46,7 +47,8 @@ class _Routine(NamedTuple):
 
 
 class Executor:
-    def __init__(self, model: Servable, workspace: memoryview) -> None:
+    def __init__(self, model: Servable, workspace: memoryview, sequences: Sequences) -> None:
+        self.sequences = sequences
         self._model = model
         self._workspace = workspace
         self._names = [spec.name for spec in model.outputs]
@@ -67,7 +69,7 @@ class Executor:
         inputs = (each for part in parts for each in part.inputs if not each.key)
         self._free = max((after(each.offset, each.size) for each in inputs), default=0)
         answers = [self._answer(parts[0], results)] if known else self._run_or_halve(parts)
-        if len(parts) == 1:
+        if len(parts) == 1 and not parts[0].HasField("step"):
             self._learn(batch, parts[0], answers[0])
         return Batch(parts=answers).SerializeToString()
 
@@ -96,6 +98,9 @@ class Executor:
 
     def _run_together(self, batch: Sequence[Part]) -> list[Sequence[Array]]:
         inputs = [list(map(self._read, part.inputs)) for part in batch]
+        if batch[0].HasField("step"):
+            with self.sequences.state_for(batch[0].step) as state:
+                return [self._infer(inputs[0], state)]
         if len(batch) == 1:
             return [self._infer(inputs[0])]
         results = self._infer([np.concatenate(each) for each in zip(*inputs, strict=True)])
@@ -104,9 +109,9 @@ class Executor:
             raise ExecutionError("an output does not have a row for each row of the inputs")
         return [[result[start:end] for result in results] for start, end in pairwise(bounds)]
 
-    def _infer(self, inputs: Sequence[Array]) -> Sequence[Array]:
+    def _infer(self, inputs: Sequence[Array], state: State | None = None) -> Sequence[Array]:
         try:
-            results = self._model.infer(inputs)
+            results = self._model.infer(inputs, state)
         except Exception:
             with failing_as(ExecutionError, "the model failed"):  # Too slow to enter every time.
                 raise

@@ -13,7 +13,10 @@ from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.core.runtime.operations import failing_as, operation, serialized_operation
 from outboard_workers.serving import shared_memory
+from outboard_workers.serving.runtime.batching import why_not_batched
 from outboard_workers.serving.runtime.executor import Executor
+from outboard_workers.serving.runtime.renaming import Renamed
+from outboard_workers.serving.runtime.sequences import Sequences
 from outboard_workers.serving.runtime.warm_up import warm
 
 #: An instance has one model for all its life.
@@ -31,13 +34,20 @@ def save_model(request: pb.SaveModelRequest, context: Context) -> pb.Done:
 @operation
 def open_model(request: pb.OpenModelRequest, context: Context) -> pb.OpenModelResponse:
     global _executor
-    folder, settings = Path(request.folder), request.settings
+    settings = request.settings
     with failing_as(InvalidModelError, "the model cannot be opened"):
-        model = _worker(context).open_model(folder, settings.device, settings.threads)
+        model = _worker(context).open_model(Path(request.folder), settings)
+    if request.input_positions or request.output_positions:
+        model = Renamed(model, request.input_positions, request.output_positions)
     signature = warm(model, settings)
+    opened = pb.OpenModelResponse(
+        inputs=signature.inputs, outputs=signature.outputs, stateful=model.stateful
+    )
+    if request.check_batching and settings.max_batch_size > 1:
+        opened.why_not_batched = why_not_batched(model, opened.inputs, settings)
     assert context.workspace
-    _executor = Executor(model, memoryview(context.workspace))
-    return pb.OpenModelResponse(inputs=signature.inputs, outputs=signature.outputs)
+    _executor = Executor(model, memoryview(context.workspace), Sequences(settings))
+    return opened
 
 
 @serialized_operation(pb.Batch)
@@ -50,6 +60,7 @@ def trim_memory(request: pb.TrimMemoryRequest, context: Context) -> pb.Done:
     assert context.workspace
     if sys.platform == "linux":
         context.workspace.madvise(mmap.MADV_REMOVE)
+    _executor.sequences.expire()
     shared_memory.forget_mappings()
     allocator.trim()
     return pb.Done()

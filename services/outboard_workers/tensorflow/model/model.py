@@ -80,6 +80,9 @@ class Model(LeaseObject):
     def entry_point(self, signature: str) -> EntryPoint:
         return choose(self.entry_points, signature or self.default_signature, "signature")
 
+    def nodes_of(self, entry: EntryPoint) -> list[rewrites.NodeDef]:
+        return self._program.nodes_of(entry.fetches, entry.feeds)
+
     def function(self, entry: EntryPoint) -> Function:
         """Built on first use, since a model may have many signatures."""
         if entry.name not in self._functions:
@@ -188,7 +191,7 @@ class Model(LeaseObject):
         if len(feeds) < len(entry.inputs):
             raise InvalidModelError(f"signature {entry.name!r} feeds one tensor twice")
         function = self._executor.compile(feeds, entry.fetches, xla=self._options.xla)
-        if only_reads(self._program.nodes_of(entry.fetches, entry.feeds)):
+        if only_reads(self.nodes_of(entry)):
             return function
         variables = self.variables
 

@@ -44,7 +44,8 @@ type GRPCInferenceServiceClient interface {
 	// returns when it is warm. Versions that it replaces first finish their
 	// requests.
 	RepositoryModelLoad(ctx context.Context, in *RepositoryModelLoadRequest, opts ...grpc.CallOption) (*RepositoryModelLoadResponse, error)
-	// RepositoryModelUnload returns when the model's processes have ended.
+	// RepositoryModelUnload returns when the model's processes have ended, or
+	// after --call-grace if they are still finishing requests.
 	RepositoryModelUnload(ctx context.Context, in *RepositoryModelUnloadRequest, opts ...grpc.CallOption) (*RepositoryModelUnloadResponse, error)
 	// SystemSharedMemoryStatus lists the registered regions.
 	SystemSharedMemoryStatus(ctx context.Context, in *SystemSharedMemoryStatusRequest, opts ...grpc.CallOption) (*SystemSharedMemoryStatusResponse, error)
@@ -263,7 +264,8 @@ type GRPCInferenceServiceServer interface {
 	// returns when it is warm. Versions that it replaces first finish their
 	// requests.
 	RepositoryModelLoad(context.Context, *RepositoryModelLoadRequest) (*RepositoryModelLoadResponse, error)
-	// RepositoryModelUnload returns when the model's processes have ended.
+	// RepositoryModelUnload returns when the model's processes have ended, or
+	// after --call-grace if they are still finishing requests.
 	RepositoryModelUnload(context.Context, *RepositoryModelUnloadRequest) (*RepositoryModelUnloadResponse, error)
 	// SystemSharedMemoryStatus lists the registered regions.
 	SystemSharedMemoryStatus(context.Context, *SystemSharedMemoryStatusRequest) (*SystemSharedMemoryStatusResponse, error)

@@ -120,12 +120,12 @@ class Connection:
             raise errors.InvalidArgumentError("a token must be one line of ASCII text")
         self._headers: Headers = (("authorization", f"Bearer {token}"),) if token else ()
 
-    def call(self, request: Message, headers: Headers = ()) -> Any:
+    def call(self, request: Message, headers: Headers = (), retry: bool = True) -> Any:
         method = method_for(type(request))
         payload = request.SerializeToString()
         if len(payload) > wire.MAX_MESSAGE_BYTES:
             raise errors.LimitExceededError(f"the {method.name} request is too large; split it")
-        return self._retrying(lambda: self._await_reply(method, payload, headers))
+        return self._retrying(lambda: self._await_reply(method, payload, headers), retry)
 
     def send_stream(
         self, method: Method, messages: Callable[[], Iterator[bytes]], headers: Headers

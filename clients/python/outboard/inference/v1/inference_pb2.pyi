@@ -126,7 +126,7 @@ class ModelReadyRequest(google.protobuf.message.Message):
     name: builtins.str
     """The model."""
     version: builtins.str
-    """Empty: the newest that is ready."""
+    """Empty: the newest that is served."""
     def __init__(
         self,
         *,
@@ -198,7 +198,7 @@ class ModelMetadataRequest(google.protobuf.message.Message):
     name: builtins.str
     """The model."""
     version: builtins.str
-    """Empty: the newest that is ready."""
+    """Empty: the newest that is served."""
     def __init__(
         self,
         *,
@@ -510,12 +510,14 @@ class ModelInferRequest(google.protobuf.message.Message):
     model_name: builtins.str
     """The model."""
     model_version: builtins.str
-    """Empty: the newest that is ready."""
+    """Empty: the newest that is served."""
     id: builtins.str
     """Repeated in the response."""
     @property
     def parameters(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___InferParameter]:
-        """Ignored."""
+        """sequence_id, sequence_start and sequence_end keep the state of a model that
+        has any. A priority is refused, and others are ignored.
+        """
 
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___InferTensor]:
@@ -638,7 +640,7 @@ class ModelConfigRequest(google.protobuf.message.Message):
     name: builtins.str
     """The model."""
     version: builtins.str
-    """Empty: the newest that is ready."""
+    """Empty: the newest that is served."""
     def __init__(
         self,
         *,
@@ -674,13 +676,34 @@ class ModelConfig(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class ParametersEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> global___ModelParameter: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: global___ModelParameter | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     PLATFORM_FIELD_NUMBER: builtins.int
+    VERSION_POLICY_FIELD_NUMBER: builtins.int
     MAX_BATCH_SIZE_FIELD_NUMBER: builtins.int
     INPUT_FIELD_NUMBER: builtins.int
     OUTPUT_FIELD_NUMBER: builtins.int
     INSTANCE_GROUP_FIELD_NUMBER: builtins.int
     DYNAMIC_BATCHING_FIELD_NUMBER: builtins.int
+    SEQUENCE_BATCHING_FIELD_NUMBER: builtins.int
+    PARAMETERS_FIELD_NUMBER: builtins.int
     BACKEND_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The model."""
@@ -690,6 +713,10 @@ class ModelConfig(google.protobuf.message.Message):
     """Zero without batching. With it, dims leave out the first axis."""
     backend: builtins.str
     """"outboard"."""
+    @property
+    def version_policy(self) -> global___VersionPolicy:
+        """Read from a config, and not reported."""
+
     @property
     def input(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ModelInput]:
         """The inputs."""
@@ -706,20 +733,31 @@ class ModelConfig(google.protobuf.message.Message):
     def dynamic_batching(self) -> global___DynamicBatching:
         """Present when requests are batched."""
 
+    @property
+    def sequence_batching(self) -> global___SequenceBatching:
+        """Present for a model with state."""
+
+    @property
+    def parameters(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___ModelParameter]:
+        """Read from a config: TF_SIGNATURE_DEF chooses the signature."""
+
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         platform: builtins.str = ...,
+        version_policy: global___VersionPolicy | None = ...,
         max_batch_size: builtins.int = ...,
         input: collections.abc.Iterable[global___ModelInput] | None = ...,
         output: collections.abc.Iterable[global___ModelOutput] | None = ...,
         instance_group: collections.abc.Iterable[global___InstanceGroup] | None = ...,
         dynamic_batching: global___DynamicBatching | None = ...,
+        sequence_batching: global___SequenceBatching | None = ...,
+        parameters: collections.abc.Mapping[builtins.str, global___ModelParameter] | None = ...,
         backend: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["dynamic_batching", b"dynamic_batching"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["backend", b"backend", "dynamic_batching", b"dynamic_batching", "input", b"input", "instance_group", b"instance_group", "max_batch_size", b"max_batch_size", "name", b"name", "output", b"output", "platform", b"platform"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["dynamic_batching", b"dynamic_batching", "sequence_batching", b"sequence_batching", "version_policy", b"version_policy"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["backend", b"backend", "dynamic_batching", b"dynamic_batching", "input", b"input", "instance_group", b"instance_group", "max_batch_size", b"max_batch_size", "name", b"name", "output", b"output", "parameters", b"parameters", "platform", b"platform", "sequence_batching", b"sequence_batching", "version_policy", b"version_policy"]) -> None: ...
 
 global___ModelConfig = ModelConfig
 
@@ -785,17 +823,160 @@ class InstanceGroup(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    class _Kind:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _KindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[InstanceGroup._Kind.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        KIND_AUTO: InstanceGroup._Kind.ValueType  # 0
+        KIND_GPU: InstanceGroup._Kind.ValueType  # 1
+        KIND_CPU: InstanceGroup._Kind.ValueType  # 2
+        KIND_MODEL: InstanceGroup._Kind.ValueType  # 3
+
+    class Kind(_Kind, metaclass=_KindEnumTypeWrapper):
+        """Kind is where they run."""
+
+    KIND_AUTO: InstanceGroup.Kind.ValueType  # 0
+    KIND_GPU: InstanceGroup.Kind.ValueType  # 1
+    KIND_CPU: InstanceGroup.Kind.ValueType  # 2
+    KIND_MODEL: InstanceGroup.Kind.ValueType  # 3
+
     COUNT_FIELD_NUMBER: builtins.int
+    GPUS_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
     count: builtins.int
     """How many."""
+    kind: global___InstanceGroup.Kind.ValueType
+    """KIND_AUTO and KIND_MODEL: the worker's default device."""
+    @property
+    def gpus(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The GPU's number. Only the first is used."""
+
     def __init__(
         self,
         *,
         count: builtins.int = ...,
+        gpus: collections.abc.Iterable[builtins.int] | None = ...,
+        kind: global___InstanceGroup.Kind.ValueType = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["count", b"count"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "gpus", b"gpus", "kind", b"kind"]) -> None: ...
 
 global___InstanceGroup = InstanceGroup
+
+@typing.final
+class VersionPolicy(google.protobuf.message.Message):
+    """VersionPolicy chooses among the versions in the worker's folder."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Latest(google.protobuf.message.Message):
+        """Latest is the newest few."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        NUM_VERSIONS_FIELD_NUMBER: builtins.int
+        num_versions: builtins.int
+        """How many."""
+        def __init__(
+            self,
+            *,
+            num_versions: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["num_versions", b"num_versions"]) -> None: ...
+
+    @typing.final
+    class All(google.protobuf.message.Message):
+        """All is every version, up to the limit of the setting `versions`."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        def __init__(
+            self,
+        ) -> None: ...
+
+    @typing.final
+    class Specific(google.protobuf.message.Message):
+        """Specific is those that it lists."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        VERSIONS_FIELD_NUMBER: builtins.int
+        @property
+        def versions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+            """Their numbers."""
+
+        def __init__(
+            self,
+            *,
+            versions: collections.abc.Iterable[builtins.int] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["versions", b"versions"]) -> None: ...
+
+    LATEST_FIELD_NUMBER: builtins.int
+    ALL_FIELD_NUMBER: builtins.int
+    SPECIFIC_FIELD_NUMBER: builtins.int
+    @property
+    def latest(self) -> global___VersionPolicy.Latest:
+        """The newest few."""
+
+    @property
+    def all(self) -> global___VersionPolicy.All:
+        """Every version."""
+
+    @property
+    def specific(self) -> global___VersionPolicy.Specific:
+        """Those listed."""
+
+    def __init__(
+        self,
+        *,
+        latest: global___VersionPolicy.Latest | None = ...,
+        all: global___VersionPolicy.All | None = ...,
+        specific: global___VersionPolicy.Specific | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["all", b"all", "latest", b"latest", "policy_choice", b"policy_choice", "specific", b"specific"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["all", b"all", "latest", b"latest", "policy_choice", b"policy_choice", "specific", b"specific"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["policy_choice", b"policy_choice"]) -> typing.Literal["latest", "all", "specific"] | None: ...
+
+global___VersionPolicy = VersionPolicy
+
+@typing.final
+class SequenceBatching(google.protobuf.message.Message):
+    """SequenceBatching says how sequences are kept."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MAX_SEQUENCE_IDLE_MICROSECONDS_FIELD_NUMBER: builtins.int
+    max_sequence_idle_microseconds: builtins.int
+    """How long a sequence's state is kept between its requests."""
+    def __init__(
+        self,
+        *,
+        max_sequence_idle_microseconds: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["max_sequence_idle_microseconds", b"max_sequence_idle_microseconds"]) -> None: ...
+
+global___SequenceBatching = SequenceBatching
+
+@typing.final
+class ModelParameter(google.protobuf.message.Message):
+    """ModelParameter is one value of a ModelConfig's `parameters`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STRING_VALUE_FIELD_NUMBER: builtins.int
+    string_value: builtins.str
+    """The value."""
+    def __init__(
+        self,
+        *,
+        string_value: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["string_value", b"string_value"]) -> None: ...
+
+global___ModelParameter = ModelParameter
 
 @typing.final
 class DynamicBatching(google.protobuf.message.Message):
@@ -1093,7 +1274,9 @@ class ModelIndex(google.protobuf.message.Message):
     state: builtins.str
     """"READY", "LOADING" or "UNAVAILABLE"."""
     reason: builtins.str
-    """Why it is unavailable, or why newer files for a ready version did not load."""
+    """Why it is unavailable, or for a ready version, why newer files did not load
+    and which settings are not in force.
+    """
     def __init__(
         self,
         *,
@@ -1169,8 +1352,9 @@ class RepositoryModelLoadRequest(google.protobuf.message.Message):
     """The model."""
     @property
     def parameters(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___ModelRepositoryParameter]:
-        """"config": a ModelConfig as JSON, whose batching and instance counts are
-        used. "file:VERSION/NAME": a file, to load in place of those in the folder.
+        """"config": a ModelConfig as JSON, in place of config.pbtxt.
+        "file:VERSION/NAME": a file, to load in place of those in the folder. Both
+        hold until the next load.
         """
 
     def __init__(
@@ -1208,19 +1392,43 @@ global___RepositoryModelLoadResponse = RepositoryModelLoadResponse
 class RepositoryModelUnloadRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class ParametersEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> global___ModelRepositoryParameter: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: global___ModelRepositoryParameter | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     REPOSITORY_NAME_FIELD_NUMBER: builtins.int
     MODEL_NAME_FIELD_NUMBER: builtins.int
+    PARAMETERS_FIELD_NUMBER: builtins.int
     repository_name: builtins.str
     """KServe's client sends the model's name here. Otherwise ignored."""
     model_name: builtins.str
     """The model."""
+    @property
+    def parameters(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___ModelRepositoryParameter]:
+        """"version": unload that version alone."""
+
     def __init__(
         self,
         *,
         repository_name: builtins.str = ...,
         model_name: builtins.str = ...,
+        parameters: collections.abc.Mapping[builtins.str, global___ModelRepositoryParameter] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["model_name", b"model_name", "repository_name", b"repository_name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model_name", b"model_name", "parameters", b"parameters", "repository_name", b"repository_name"]) -> None: ...
 
 global___RepositoryModelUnloadRequest = RepositoryModelUnloadRequest
 

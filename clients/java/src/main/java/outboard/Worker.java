@@ -57,7 +57,7 @@ public final class Worker implements AutoCloseable {
     return next().call(method, request, Map.of(), endpoint.deadline());
   }
 
-  /** Runs the newest ready version of a published model, and returns its outputs in order. */
+  /** Runs the newest version of a published model, and returns its outputs in order. */
   public List<Tensor> infer(String model, Tensor... inputs) {
     return infer(model, "", List.of(inputs));
   }

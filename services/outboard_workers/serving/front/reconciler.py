@@ -1,0 +1,124 @@
+"""Makes the versions that serve a name those that its sources want. Nothing else changes them."""
+
+import logging
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+from outboard.errors import (
+    InvalidArgumentError,
+    InvalidModelError,
+    LeaseLostError,
+    OutboardError,
+    OutOfSpaceError,
+    UnsupportedError,
+)
+from outboard.v1.lease_pb2 import Quota
+from outboard_workers.core.front.calls import EXHAUSTED, explain
+from outboard_workers.core.front.process import Host
+from outboard_workers.serving.front import sources
+from outboard_workers.serving.front.deployment import Deployment
+from outboard_workers.serving.front.discovery import NO_MODEL
+from outboard_workers.serving.front.instance import VersionSpec
+from outboard_workers.serving.front.model import Failure, Model
+from outboard_workers.serving.front.sources import Version
+
+log = logging.getLogger(__name__)
+
+#: The first and the longest pause before a failed load is tried again, in seconds.
+_PAUSES = (0.5, 60.0)
+# A framework may blame the file for a passing cause, so even these get another try.
+_PAUSES_IF_INVALID = (30.0, 3600.0)
+_INVALID = (InvalidArgumentError, InvalidModelError, UnsupportedError)
+
+
+class Reconciler:
+    def __init__(self, host: Host, quota: Quota) -> None:
+        self._host = host
+        self._quota = quota
+
+    def reconcile(self, model: Model, retry: bool = False) -> None:
+        """The caller has the model's turn. With ``retry``, failed loads are tried at once."""
+        model.stale = False
+        requests, folder, serving = model.requests, model.folder, model.serving
+        wanted = sources.wanted(requests, folder)
+        chosen: dict[str, Deployment] = {}
+        failures: dict[str, Failure] = {}
+        if folder and folder.problem and not (requests.all_unloaded or requests.sent):
+            failures[""] = Failure(InvalidArgumentError(folder.problem))
+        past_unloaded = False
+        for number in sorted({*wanted, *map(int, serving), *requests.unloaded}, reverse=True):
+            if chosen and len(chosen) == next(iter(chosen.values())).spec.settings.versions:
+                break
+            key, version = str(number), wanted.get(number)
+            current = serving.get(key)
+            if number in requests.unloaded or (past_unloaded and not current):
+                past_unloaded = True  # An unload never brings an older version back.
+                continue
+            if version is None:  # Withdrawn, but it stays while what should replace it fails.
+                current = current if failures.keys() - {""} and not chosen else None
+            elif isinstance(version, str):
+                if current or not chosen or version != NO_MODEL:
+                    failures[key] = Failure(InvalidModelError(version))
+            elif not (current and current.origin == version):
+                outcome = self._attempt(model, number, version, retry)
+                if isinstance(outcome, Failure):
+                    failures[key] = outcome
+                else:
+                    current = outcome
+            if current:
+                chosen[key] = current
+        if failures and not chosen:
+            chosen = {k: each for k, each in serving.items() if int(k) not in requests.unloaded}
+        _log_new(model, failures)
+        model.swap(chosen)
+        model.failures, model.loading = failures, None
+        model.requests = requests.keeping(set(map(int, chosen)))
+
+    def _attempt(
+        self, model: Model, number: int, version: Version, retry: bool
+    ) -> Deployment | Failure:
+        last = model.failures.get(str(number))
+        last = last if last and last.version == version and not retry else None
+        if last and time.monotonic() < last.retry_at:
+            return last
+        model.loading = str(number)
+        try:
+            return self._deploy(model.name, number, version)
+        except Exception as cause:
+            first, longest = _PAUSES_IF_INVALID if isinstance(cause, _INVALID) else _PAUSES
+            pause = min(max(2 * last.pause if last else 0, first), longest)
+            return Failure(_explain(cause), version, pause, time.monotonic() + pause)
+
+    def _deploy(self, name: str, number: int, version: Version) -> Deployment:
+        folder = Path(tempfile.mkdtemp(dir=self._host.scratch))
+        try:
+            version.files.copy_to(folder)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        spec = VersionSpec(name, number, folder, version.config, self._host, self._quota)
+        deployment = Deployment(spec, version)
+        log.info("version %d of %r is ready", number, name)
+        for warning in deployment.warnings:
+            log.warning("version %d of %r: %s", number, name, warning)
+        return deployment
+
+
+def _explain(cause: Exception) -> OutboardError:
+    if isinstance(cause, LeaseLostError):  # The caller's lease is not what was lost.
+        return InvalidModelError(f"while the model loaded, {cause.message}")
+    if isinstance(cause, OSError) and cause.filename:
+        kind = OutOfSpaceError if cause.errno in EXHAUSTED else InvalidModelError
+        return kind(f"cannot copy {Path(cause.filename).name}: {cause.strerror}")
+    return explain(cause).copy()
+
+
+def _log_new(model: Model, failures: dict[str, Failure]) -> None:
+    for version, failure in failures.items():
+        last, message = model.failures.get(version), failure.error.message
+        if not (last and last.error.message == message):
+            log.error(
+                "%r cannot load%s: %s", model.name, version and f" version {version}", message
+            )
