@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import descriptor_pb2 as google_dot_protobuf_dot_descriptor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19outboard/v1/options.proto\x12\x0boutboard.v1\x1a google/protobuf/descriptor.proto:8\n\x0elease_optional\x12\x1e.google.protobuf.MethodOptions\x18\xe5\xc2\x03 \x01(\x08:?\n\x12inference_datatype\x12!.google.protobuf.EnumValueOptions\x18\xe9\xc2\x03 \x01(\tB\x10\x42\x0cOptionsProtoP\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19outboard/v1/options.proto\x12\x0boutboard.v1\x1a google/protobuf/descriptor.proto:8\n\x0elease_optional\x12\x1e.google.protobuf.MethodOptions\x18\xe5\xc2\x03 \x01(\x08:5\n\x0bout_of_band\x12\x1e.google.protobuf.MethodOptions\x18\xe6\xc2\x03 \x01(\x08:?\n\x12inference_datatype\x12!.google.protobuf.EnumValueOptions\x18\xe9\xc2\x03 \x01(\tB\x10\x42\x0cOptionsProtoP\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)

@@ -11,10 +11,15 @@ import google.protobuf.internal.extension_dict
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 LEASE_OPTIONAL_FIELD_NUMBER: builtins.int
+OUT_OF_BAND_FIELD_NUMBER: builtins.int
 INFERENCE_DATATYPE_FIELD_NUMBER: builtins.int
 lease_optional: google.protobuf.internal.extension_dict._ExtensionFieldDescriptor[google.protobuf.descriptor_pb2.MethodOptions, builtins.bool]
 """The method keeps no state, so it may be called with no `outboard-lease`
 header. It then runs in a pooled process and takes no handles.
+"""
+out_of_band: google.protobuf.internal.extension_dict._ExtensionFieldDescriptor[google.protobuf.descriptor_pb2.MethodOptions, builtins.bool]
+"""The method does not wait for the lease's running call to end, if that one
+reports its progress: it runs between two of its steps.
 """
 inference_datatype: google.protobuf.internal.extension_dict._ExtensionFieldDescriptor[google.protobuf.descriptor_pb2.EnumValueOptions, builtins.str]
 """A DataType's name in the Open Inference Protocol, if it has one there."""

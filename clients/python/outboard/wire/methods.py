@@ -23,6 +23,8 @@ class Method:
     client_streaming: bool
     server_streaming: bool
     lease_optional: bool
+    #: It may run between two responses of another call.
+    out_of_band: bool
     #: Running it twice does no harm, so it needs no sequence number.
     repeatable: bool
 
@@ -58,6 +60,7 @@ def methods_in(file: FileDescriptor) -> tuple[Method, ...]:
             client_streaming=method.client_streaming,
             server_streaming=method.server_streaming,
             lease_optional=method.GetOptions().Extensions[options_pb2.lease_optional],
+            out_of_band=method.GetOptions().Extensions[options_pb2.out_of_band],
             repeatable=method.GetOptions().idempotency_level != MethodOptions.IDEMPOTENCY_UNKNOWN,
         )
         for service in file.services_by_name.values()

@@ -5,6 +5,7 @@ mapped, so one buffer serves both directions and its pages are reused from call 
 
 A unary call is CALL, then REPLY or ERROR. In a stream, whoever wants a message sends NEXT and gets
 ITEM or END; the front may send ABORT instead. REPLY or ERROR ends a stream too.
+Before it answers an ITEM, the front may make unary calls of out-of-band methods.
 """
 
 import enum
@@ -24,8 +25,8 @@ from outboard.wire.sizes import format_size
 from outboard.wire.tensors import Bytes
 
 _FRAME = struct.Struct("=BiQ")
-# At the buffer's start: whether the running call is cancelled, and its sequence number.
-_CALL = struct.Struct("=?Q")
+# At the buffer's start: whether the running call is cancelled or asked to pause, and its number.
+_CALL = struct.Struct("=??Q")
 _PAYLOAD_START = mmap.PAGESIZE
 _BUFFER_BYTES = _PAYLOAD_START + wire.MAX_MESSAGE_BYTES
 # Pages past this are given back after use. Chunks and inline tensors stay below it.
@@ -117,12 +118,12 @@ class Link:
         return kind, self._payload[:length], number
 
     def begin_call(self, sequence: int) -> None:
-        _CALL.pack_into(self._memory, 0, False, sequence)
+        _CALL.pack_into(self._memory, 0, False, False, sequence)
 
     @property
     def sequence(self) -> int:
         """The running call's number, or 0."""
-        return int(_CALL.unpack_from(self._memory)[1])
+        return int(_CALL.unpack_from(self._memory)[2])
 
     @property
     def cancelled(self) -> bool:
@@ -132,6 +133,13 @@ class Link:
     @cancelled.setter
     def cancelled(self, value: bool) -> None:
         self._memory[0] = value
+
+    def ask_for_pause(self) -> None:
+        self._memory[1] = True
+
+    @property
+    def pause_wanted(self) -> bool:
+        return bool(self._memory[1])
 
     def shrink(self) -> None:
         """Give back the pages that an unusually large message touched. Only between calls."""

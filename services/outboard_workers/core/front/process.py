@@ -13,7 +13,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -74,7 +74,10 @@ class RuntimeProcess:
         self._host = host
         self._advice = _ADVICE if leased else ""
         self._max_physical_bytes = quota.max_physical_bytes
+        # A call holds its place in the queue until it ends, and the turn while it uses the link.
+        self._queue = threading.Lock()
         self._turn = threading.Lock()
+        self._out_of_band: list[Waiters] = []
         self._ending = threading.Lock()
         self._exited = self._disposed = False
         self._scratch = Path(tempfile.mkdtemp(dir=host.scratch))
@@ -104,6 +107,23 @@ class RuntimeProcess:
         return self.call(internal_number(type(request)), request.SerializeToString(), waiters)
 
     def call(self, method: int, request: bytes, waiters: Waiters) -> bytes:
+        self._acquire(self._queue, waiters)
+        try:
+            return self._call(method, request, waiters)
+        finally:
+            self._queue.release()
+
+    def call_out_of_band(self, method: int, request: bytes, waiters: Waiters) -> bytes:
+        """Ahead of the queue, and between two responses of a stream that is running."""
+        self._out_of_band.append(waiters)
+        try:
+            with suppress(ValueError):  # The process has ended, which the call will say.
+                self._link.ask_for_pause()
+            return self._call(method, request, waiters)
+        finally:
+            self._out_of_band.remove(waiters)
+
+    def _call(self, method: int, request: bytes, waiters: Waiters) -> bytes:
         self._take_turn(waiters)
         try:
             self._send(Kind.CALL, request, method)
@@ -121,6 +141,13 @@ class RuntimeProcess:
 
         The next chunk arrives while the runtime works on the last one.
         """
+        self._acquire(self._queue, waiters)
+        try:
+            yield from self._stream(method, requests, waiters)
+        finally:
+            self._queue.release()
+
+    def _stream(self, method: int, requests: Iterator[bytes], waiters: Waiters) -> Iterator[bytes]:
         self._take_turn(waiters)
         our_move = False
         ahead: list[bytes | None] = []
@@ -132,18 +159,25 @@ class RuntimeProcess:
                     return
                 if kind == Kind.ERROR:
                     raise link.unpack_error(payload)
-                if kind == Kind.ITEM:
+                if kind == Kind.ITEM and len(payload) > _CHUNK_AT_LEAST_BYTES:
                     self._send(Kind.NEXT)
                     yield payload
                     continue
                 our_move = True
+                if kind == Kind.ITEM:
+                    with self._lending_turn(waiters):
+                        yield payload
+                    self._send(Kind.NEXT)
+                    our_move = False
+                    continue
                 request = ahead.pop() if ahead else next(requests, None)
                 self._send(Kind.END if request is None else Kind.ITEM, request or b"")
                 our_move = False
                 if request and len(request) > _CHUNK_AT_LEAST_BYTES:
                     ahead.append(next(requests, None))
         except (CallerLeftError, GeneratorExit):
-            self._abort_stream(our_move)
+            if not self.failure:
+                self._abort_stream(our_move)
             raise
         finally:
             self._leave_turn()
@@ -196,18 +230,38 @@ class RuntimeProcess:
         self._readable = select.poll()
         self._readable.register(ours, select.POLLIN)
 
-    def _take_turn(self, waiters: Waiters) -> None:
-        if not self._turn.acquire(blocking=False):
+    def _acquire(self, lock: threading.Lock, waiters: Waiters) -> None:
+        if not lock.acquire(blocking=False):
             for pause in pauses():
-                if self._turn.acquire(timeout=pause):
+                if lock.acquire(timeout=pause):
                     break
                 self._check_wanted(waiters)
+
+    @contextmanager
+    def _lending_turn(self, waiters: Waiters) -> Iterator[None]:
+        """While a report is being sent, for however long its reader takes."""
+        self._turn.release()
+        try:
+            yield
+        finally:
+            self._turn.acquire()
+        if self.failure:
+            raise self.failure.copy()
+        self._begin_call(waiters)
+
+    def _begin_call(self, waiters: Waiters) -> None:
+        self._link.begin_call(waiters.sequence or 0)
+        if self._out_of_band:
+            self._link.ask_for_pause()
+
+    def _take_turn(self, waiters: Waiters) -> None:
+        self._acquire(self._turn, waiters)
         try:
             self._check_wanted(waiters)
         except OutboardError:
             self._leave_turn()
             raise
-        self._link.begin_call(waiters.sequence or 0)
+        self._begin_call(waiters)
 
     def _check_wanted(self, waiters: Waiters) -> None:
         if self.failure:

@@ -56,7 +56,8 @@ class Relay:
                 with lease.streaming(True, cast(StreamingCaller, caller).cancel) as stream:
                     (reply,) = process.stream(index, stream.requests(request), waiters)
                 return reply
-            return process.call(index, request, waiters)
+            call = process.call_out_of_band if method.out_of_band else process.call
+            return call(index, request, waiters)
 
         return self.on_lease(method, caller, run)
 

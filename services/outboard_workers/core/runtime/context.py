@@ -86,6 +86,11 @@ class Context:
         while self._chores:
             self._chores.pop()()
 
+    @property
+    def pause_wanted(self) -> bool:
+        """An out-of-band call is waiting, and will run when this one next responds."""
+        return self._front.pause_wanted
+
     def check_cancelled(self) -> None:
         """Long operations call this where they can stop cleanly."""
         if self._front.cancelled:

@@ -26,10 +26,12 @@ def serve(table: OperationTable, front: Link) -> NoReturn:
     front.send(Kind.REPLY, number=os.getpid())
     while True:
         _, request, number = front.receive()
-        _answer(table.methods[number], request, context, front)
+        _answer(table, table.methods[number], request, context, front)
 
 
-def _answer(method: Method, request: memoryview, context: Context, front: Link) -> None:
+def _answer(
+    table: OperationTable, method: Method, request: memoryview, context: Context, front: Link
+) -> None:
     context.begin_call()
     try:
         # An instance of a published model, which has a workspace, writes nothing once it is loaded.
@@ -38,7 +40,8 @@ def _answer(method: Method, request: memoryview, context: Context, front: Link) 
             scratch.ensure(Path(folder))
         if not method.one_to_one:
             for response in invoke(method, _requests(front), context):
-                _exchange(front, Kind.ITEM, response)
+                front.send(Kind.ITEM, response)
+                _answer_out_of_band(table, context, front)
             reply = b""
         else:
             reply = invoke(method, request, context)
@@ -52,15 +55,27 @@ def _answer(method: Method, request: memoryview, context: Context, front: Link) 
         front.send(Kind.ERROR, link.pack_error(as_outboard_error(error)))
 
 
+def _answer_out_of_band(table: OperationTable, context: Context, front: Link) -> None:
+    """Until the front wants the next response. These calls make no handles, and return little."""
+    while (frame := _receive(front))[0] == Kind.CALL:
+        _, request, number = frame
+        try:
+            front.send(Kind.REPLY, invoke(table.methods[number], request, context))
+        except Exception as error:
+            front.send(Kind.ERROR, link.pack_error(as_outboard_error(error)))
+
+
 def _requests(front: Link) -> Iterator[memoryview]:
     """Each request lasts until the next is asked for."""
-    while (request := _exchange(front, Kind.NEXT)) is not None:
+    while True:
+        front.send(Kind.NEXT)
+        kind, request, _ = _receive(front)
+        if kind != Kind.ITEM:
+            return
         yield request
 
 
-def _exchange(front: Link, kind: Kind, payload: bytes = b"") -> memoryview | None:
-    front.send(kind, payload)
-    answer, request, _ = front.receive()
-    if answer == Kind.ABORT:
+def _receive(front: Link) -> tuple[int, memoryview, int]:
+    if (frame := front.receive())[0] == Kind.ABORT:
         raise CancelledError("the stream broke off")
-    return request if answer == Kind.ITEM else None
+    return frame
