@@ -19,8 +19,12 @@ class Convertible(np.ndarray[Any, Any]):
     """A view of an array that the worker may convert to the type that it needs."""
 
 
+class Member(Convertible):
+    """One of the arrays of a file, which the worker passes over if no input takes it."""
+
+
 #: Python's own values have no dtype, so the worker gives them the one that it needs.
-UNTYPED = (list, tuple, range, bool, int, float, complex, Convertible)
+UNTYPED = (list, tuple, range, bool, int, float, complex, Convertible, Member)
 
 
 @dataclass(frozen=True)

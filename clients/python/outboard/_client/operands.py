@@ -14,7 +14,7 @@ from typing import Any, Self
 import numpy as np
 
 from outboard import wire
-from outboard._client.arrays import UNTYPED, Spec, as_array, to_numpy
+from outboard._client.arrays import UNTYPED, Member, Spec, as_array, to_numpy
 from outboard._client.files import FileSource, open_seekable
 from outboard._client.operation import Driver
 from outboard._client.resource import Resource
@@ -81,6 +81,8 @@ class Operands:
         data = tensors.encode(array)
         convert = type(value) in UNTYPED
         tensor = Tensor(name=name, dtype=dtype, shape=array.shape, convert=convert)
+        if type(value) is Member:
+            tensor.optional = True
         if self._budget.spend(len(data)):
             tensor.data = bytes(data)
         else:

@@ -11,9 +11,11 @@ from typing import Any, BinaryIO
 import click
 import numpy as np
 
+from outboard._client.arrays import Convertible, Member
 from outboard._client.files import reading
-from outboard.errors import InvalidArgumentError
-from outboard.wire.tensors import Array
+from outboard.cli import display
+from outboard.errors import InvalidArgumentError, UnsupportedError
+from outboard.wire.tensors import Array, dtype_code
 from outboard.wire.text import decode_text
 
 _JSON_OPENINGS = tuple('[{"-0123456789')
@@ -26,7 +28,12 @@ def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Any
     free = [name for name in names if name not in inputs]
     if len(unnamed) > len(free):
         raise InvalidArgumentError(f"there are too many inputs; the model takes {list(names)}")
-    return inputs | dict(zip(free, unnamed, strict=False))
+    inputs |= dict(zip(free, unnamed, strict=False))
+    spare = [name for name in inputs if isinstance(inputs[name], Member) and name not in names]
+    if spare and len(inputs) > len(names):
+        used = "one" if len(free) - len(unnamed) == 1 and len(inputs) == len(spare) else "none"
+        display.warn(f"the model takes {list(names)}, so it uses {used} of {spare}")
+    return inputs
 
 
 def read_arguments(arguments: Sequence[str]) -> tuple[dict[str, Any], list[Any]]:
@@ -42,6 +49,7 @@ def read_arguments(arguments: Sequence[str]) -> tuple[dict[str, Any], list[Any]]
             if name not in value:
                 raise InvalidArgumentError(f"{source} holds {list(value)}, and no {name!r}")
             value = value[name]
+        value = _for_any_model(value)
         if not (name or isinstance(value, dict)):
             unnamed.append(value)
             continue
@@ -60,16 +68,36 @@ def read_data(source: str) -> Any:
         if not file.peek(8).startswith(_NUMPY_MARKS):
             return _from_json(file.read(), source)
         try:
-            return _from_numpy(file)
+            return _from_numpy(file, source)
         except Exception as error:  # NumPy lets through those of its parsers, zipfile and malloc.
             raise InvalidArgumentError(f"cannot read {source}: {error}") from None
 
 
-def _from_numpy(file: BinaryIO) -> Any:
+def _for_any_model(value: Any) -> Any:
+    """Lets the worker convert a file's arrays, and pass over those that the model does not take."""
+    if isinstance(value, dict):
+        return {k: v.view(Member) if isinstance(v, np.ndarray) else v for k, v in value.items()}
+    return value.view(Convertible) if isinstance(value, np.ndarray) else value
+
+
+def _from_numpy(file: BinaryIO, source: str) -> Any:
     loaded = np.load(file, allow_pickle=False)
     if not isinstance(loaded, Mapping):
         return _checked(loaded)
-    arrays = {name: _checked(array) for name, array in loaded.items()}
+    arrays = {}
+    for name in loaded:
+        try:
+            array = _checked(loaded[name])
+            dtype_code(array.dtype)
+        except (ValueError, UnsupportedError) as error:
+            # Pickled objects, dates and records are common beside the arrays that matter.
+            if len(loaded) == 1 or not (
+                isinstance(error, UnsupportedError) or "pickle" in str(error)
+            ):
+                raise
+            display.warn(f"{name!r} in {source} is not read: it holds neither numbers nor text")
+        else:
+            arrays[name] = array
     return arrays["arr_0"] if list(arrays) == ["arr_0"] else arrays  # From np.savez(path, x).
 
 

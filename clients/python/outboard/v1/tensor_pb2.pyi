@@ -113,6 +113,7 @@ class Tensor(google.protobuf.message.Message):
     HANDLE_FIELD_NUMBER: builtins.int
     CONVERT_FIELD_NUMBER: builtins.int
     SHAPE_ONLY_FIELD_NUMBER: builtins.int
+    OPTIONAL_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name of a model's input or output. Inputs without one go by position."""
     dtype: global___DataType.ValueType
@@ -129,6 +130,12 @@ class Tensor(google.protobuf.message.Message):
     shape_only: builtins.bool
     """The tensor has a type and a shape but no elements. Only dry runs take and
     return these.
+    """
+    optional: builtins.bool
+    """Among a model's inputs: one of the arrays of a file, which is passed over
+    if no input has its name. A model with one input then takes the one called
+    "x", or else the only one that fits by `dtype` and `shape`. Those called
+    "arr_0", "arr_1" and so on go by position.
     """
     @property
     def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -155,9 +162,10 @@ class Tensor(google.protobuf.message.Message):
         handle: outboard.v1.handle_pb2.Handle | None = ...,
         convert: builtins.bool = ...,
         shape_only: builtins.bool = ...,
+        optional: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["handle", b"handle"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["convert", b"convert", "data", b"data", "dtype", b"dtype", "handle", b"handle", "name", b"name", "numbers", b"numbers", "shape", b"shape", "shape_only", b"shape_only"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["convert", b"convert", "data", b"data", "dtype", b"dtype", "handle", b"handle", "name", b"name", "numbers", b"numbers", "optional", b"optional", "shape", b"shape", "shape_only", b"shape_only"]) -> None: ...
 
 global___Tensor = Tensor
 

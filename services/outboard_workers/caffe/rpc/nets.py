@@ -9,7 +9,7 @@ from outboard.caffe.v1 import caffe_pb2 as pb
 from outboard.caffe.v1.schema_pb2 import LayerParameter, NetParameter
 from outboard.errors import InvalidArgumentError, InvalidModelError
 from outboard.v1.handle_pb2 import Handle
-from outboard.v1.tensor_pb2 import DATA_TYPE_FLOAT32, Shape, Tensor
+from outboard.v1.tensor_pb2 import DATA_TYPE_FLOAT32, Shape, Tensor, TensorSpec
 from outboard.wire.tensors import Array
 from outboard_workers.caffe.layers.normalization import BatchNorm
 from outboard_workers.caffe.messages import formats
@@ -32,6 +32,7 @@ from outboard_workers.caffe.tools.solver import read_solver, translate
 from outboard_workers.caffe.tools.svg import draw
 from outboard_workers.core.common.casting import convert
 from outboard_workers.core.common.inputs import listing
+from outboard_workers.core.common.named_arrays import select_inputs
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import operation
@@ -265,7 +266,8 @@ def _build(source: pb.NetSource, context: Context) -> Net:
 
 def _feeds(net: Net, context: Context, tensors: Sequence[Tensor]) -> dict[str, Array]:
     declared, inputs = list(net.inputs), {}
-    for place, tensor in enumerate(tensors):
+    specs = [TensorSpec(name=name, shape=blob.shape or ()) for name, blob in net.inputs.items()]
+    for place, tensor in enumerate(select_inputs(specs, tensors)):
         if not tensor.name and place >= len(declared):
             raise InvalidArgumentError(
                 f"the net has no input number {place + 1}; its inputs are {listing(declared)}"

@@ -31,7 +31,8 @@ def convert(array: Array, code: DataTypeCode, what: str) -> Array:
             array = array.astype(widest)
         converted = array.astype(numpy_dtype(code))
         if "float" in target or "complex" in target:
-            lost = np.isfinite(array) != np.isfinite(converted.astype(widest))
+            testable = converted if is_numpy_type(converted.dtype) else converted.astype(widest)
+            lost = np.isfinite(array) != np.isfinite(testable)
         else:
             lost = (converted.astype(array.dtype) != array) | (
                 (converted.astype(widest) < 0) != (array < 0)

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from outboard.errors import InvalidArgumentError
 from outboard.v1.tensor_pb2 import Tensor, TensorSpec
+from outboard_workers.core.common.named_arrays import select_inputs
 
 T = TypeVar("T")
 
@@ -15,7 +16,7 @@ def match_inputs(
     """The given tensors in the order of the specs."""
     positions = {**(aliases or {}), **{spec.name: index for index, spec in enumerate(specs)}}
     bound: dict[int, Tensor] = {}
-    for position, tensor in enumerate(given):
+    for position, tensor in enumerate(select_inputs(specs, given, aliases or ())):
         index = positions.get(tensor.name, -1) if tensor.name else position
         if not 0 <= index < len(specs):
             wanted = repr(tensor.name) if tensor.name else f"number {position + 1}"

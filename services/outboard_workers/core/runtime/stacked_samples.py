@@ -8,6 +8,7 @@ from outboard.v1.verification_pb2 import Sample
 from outboard.wire import tensors
 from outboard.wire.tensors import Array
 from outboard_workers.core.common.inputs import listing
+from outboard_workers.core.common.named_arrays import select_inputs
 from outboard_workers.core.runtime.context import Context
 
 _NHWC = (0, 2, 3, 1)
@@ -22,14 +23,15 @@ def calls_in(
             raise InvalidArgumentError("only a stacked sample can be channels_first")
         yield sample.inputs
         return
-    by_name, named = {spec.name: spec for spec in specs}, {each.name for each in sample.inputs}
+    given = select_inputs(specs, sample.inputs)
+    by_name, named = {spec.name: spec for spec in specs}, {each.name for each in given}
     unnamed = (spec.name for spec in specs if spec.name not in named)
-    names = [each.name or next(unnamed, "") for each in sample.inputs]
+    names = [each.name or next(unnamed, "") for each in given]
     if specs and "" in names:
         raise InvalidArgumentError(f"there are too many inputs; the model takes {listing(by_name)}")
     columns = [
         _cut(context.array(each, what=f"input {name!r}"), name, by_name.get(name))
-        for each, name in zip(sample.inputs, names, strict=True)
+        for each, name in zip(given, names, strict=True)
     ]
     if len(set(counts := [len(column) for column in columns])) > 1:
         raise InvalidArgumentError(
@@ -38,7 +40,7 @@ def calls_in(
     for arrays in zip(*columns, strict=True):
         yield [
             _like(each, name, a.transpose(_NHWC) if sample.channels_first and a.ndim == 4 else a)
-            for each, name, a in zip(sample.inputs, names, arrays, strict=True)
+            for each, name, a in zip(given, names, arrays, strict=True)
         ]
 
 
