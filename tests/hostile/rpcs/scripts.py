@@ -209,6 +209,9 @@ def _training(scene, model, x, classes):
         scene.add_stream("TrainStream", *steps)
         scene.add("Fit", optimizer=optimizer, data=data, validation=data, loss=loss, epochs=2)
         scene.add("Evaluate", model=model, data=data, loss=loss, batch_size=2)
+    arrays = {"arrays": [floats(2, 4, name="x"), floats(2, 3, name="y")], "target_name": "y"}
+    fit = {"optimizer": optimizer, "data": arrays, "loss": {"name": "auto"}, "epochs": 2}
+    scene.add("ContinueFit", fit=scene.do("StartFit", fit=fit).fit)
     scene.add("AssignOptions", optimizer=optimizer, group=1, options={"adam": {"lr": 0.01}})
     scene.add("SetLearningRate", optimizer=optimizer, lr=0.01, group=0)
     scene.add("Step", optimizer=optimizer, gradients=[floats(5, name="0.bias")])

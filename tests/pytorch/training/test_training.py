@@ -1,9 +1,11 @@
 import asyncio
+import itertools
 import json
 import subprocess
 import sys
 
 import numpy as np
+import psutil
 import pytest
 import safetensors.torch
 import torch
@@ -11,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 import outboard
-from outboard.pytorch import LBFGS, SGD, Adam, Loss, NamedArrays, layers, schedulers
+from outboard.pytorch import LBFGS, SGD, Adam, AdamW, Loss, Rprop, layers, schedulers
 from tests.faults.relay import Relay
 from tests.pytorch.conftest import assert_same_weights, exported, images, seed_both, step_in_process
 from tests.support import cli, fails, lacking
@@ -172,19 +174,6 @@ def test_epochs_equal_the_loop_in_process(ob, bundle, twin):
     assert remote.fit(x, y, batch_size=8, drop_last=True, **CE)[0].batches == 2
     with fails("INVALID_ARGUMENT", r"\[22, 10\]"):
         remote.fit(x, held_y, **CE)
-    with fails("INVALID_ARGUMENT", "progress callback"):
-        remote.fit(x, y, on_progress=lambda _: remote.get_lr(), **CE)
-
-
-def test_the_worker_assigns_named_arrays_and_chooses_the_loss(ob, bundle, twin):
-    model, remote, direct = pair(ob, bundle, twin)
-    x, y = images()
-    remote.fit(NamedArrays({"labels": y.int(), "pictures": x.double()}), loss="auto", shuffle=False)
-    step_in_process(twin, direct, x, y)
-    assert_same_weights(model, twin)
-    scores = NamedArrays({"input": x, "y": y, "scores": torch.randn(8, 3)}, target="scores")
-    choices = model.evaluate(scores, loss="auto").choices
-    assert (choices.loss, choices.inputs, choices.target) == ("mse", ["input"], "scores")
 
 
 @pytest.mark.parametrize(("hidden", "batches"), [([], 3), ([layers.BatchNorm()], 2)])
@@ -192,7 +181,7 @@ def test_a_last_batch_of_one_is_skipped_only_if_the_model_cannot_take_it(ob, hid
     model = ob.pytorch.build(3, [*hidden, layers.Linear(out_features=3)])
     x = torch.randn(9, 3)
     (epoch,) = ob.pytorch.optimizer(model, SGD()).fit(x, x, loss="mse", batch_size=4)
-    assert epoch.batches == batches
+    assert (epoch.batches, epoch.choices.skipped) == (batches, 3 - batches)
 
 
 def test_cancelling_epochs_stops_them_and_keeps_the_lease(workers, bundle):
@@ -237,6 +226,66 @@ def test_lbfgs_undoes_its_moves_when_a_later_evaluation_fails(ob):
     with fails("NOT_FINITE"):
         ob.pytorch.optimizer(model, LBFGS(lr=1e30)).train_step([[1, 2]], [[9]], loss="mse")
     np.testing.assert_equal(model.state_dict(), before)
+
+
+@pytest.mark.parametrize(
+    ("options", "accumulate"), [(Adam(), 1), (SGD(), 3), (LBFGS(max_iter=2), 1)], ids=str
+)
+def test_gradients_that_are_not_finite_change_nothing(ob, tmp_path, options, accumulate):
+    model = ob.pytorch.build(2, [layers.Linear(out_features=2), layers.Activation(name="tanh")])
+    optimizer = ob.pytorch.optimizer(model, options, accumulate=accumulate)
+    optimizer.train_step([[1, 2]], [0], **CE)
+    optimizer.save_checkpoint(tmp_path / "before")
+    with fails("NOT_FINITE", "gradient of '0.weight'"):
+        optimizer.train_step([[np.inf, 2]], [0], **CE)
+    optimizer.save_checkpoint(tmp_path / "after")
+    assert digest(tmp_path / "after") == digest(tmp_path / "before")
+
+
+def test_a_step_checks_what_backward_left_and_is_not_fooled_by_an_overflowing_sum(ob):
+    weights = ob.pytorch.zeros(4)
+    optimizer = ob.pytorch.optimizer([weights], SGD(lr=1e-38))
+    ob.pytorch.backward(ob.pytorch.op("sum", ob.pytorch.op("sqrt", weights)))
+    with fails("NOT_FINITE", "gradient"):
+        optimizer.step()
+    optimizer.step([[3e38] * 4])
+    np.testing.assert_allclose(weights.numpy(), -3, rtol=1e-5)
+
+
+def test_weights_that_overflow_replace_no_checkpoint(ob, tmp_path):
+    model = ob.pytorch.build(1, [layers.Linear(out_features=1)])
+    optimizer = ob.pytorch.optimizer(model, SGD(lr=1e38))
+    optimizer.save_checkpoint(path := tmp_path / "run")
+    good = path.read_bytes()
+    with fails("NOT_FINITE", "training has made"):
+        optimizer.fit([[1]], [[1000]], loss="mse")
+    with fails("NOT_FINITE", "training has made"):
+        optimizer.save_checkpoint(path)
+    assert path.read_bytes() == good
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
+@pytest.mark.parametrize("options", [AdamW(), Rprop(), Adam(foreach=True, amsgrad=True)], ids=str)
+def test_running_out_of_memory_applies_a_step_whole_or_not_at_all(ob, options):
+    size = 2900  # Past 32 MiB, so that the allocator maps each tensor by itself.
+    model = ob.pytorch.build(size, [layers.Linear(out_features=size)])
+    optimizer, x = ob.pytorch.optimizer(model, options), np.ones((1, size), np.float32)
+    ob.pytorch.optimizer(model, SGD(lr=0)).train_step(x, x, loss="mse")  # Starts the threads.
+    process, unlimited = psutil.Process(ob.pytorch.info().lease_pid), psutil.RLIM_INFINITY
+    for steps in (1, 2):
+        before = model.run(x)
+        for copies in itertools.count(0.5):
+            ob.pytorch.trim()
+            room = int(copies * 4 * size**2)
+            process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + room, unlimited))
+            try:
+                assert optimizer.train_step(x, x, loss="mse").steps == steps
+                break
+            except outboard.errors.OutOfSpaceError:
+                np.testing.assert_equal(model.run(x), before)
+            finally:
+                process.rlimit(psutil.RLIMIT_AS, (unlimited, unlimited))
+        assert copies > 1 or steps > 1  # The allocator may have kept enough for the second.
 
 
 def test_batch_norm_is_never_corrupted_in_silence(ob):
@@ -285,6 +334,26 @@ def test_a_checkpoint_resumes_on_another_worker_in_mid_accumulation(
         for optimizer in (first, resumed):
             optimizer.fit(*images(24), batch_size=8, epochs=2, **CE)
         assert_same_weights(resumed_model, model)
+
+
+@pytest.mark.parametrize("rate", [0.4, 0.1, None])
+def test_resuming_with_given_options_goes_on_with_the_schedule(ob, tmp_path, rate):
+    def make(**options):
+        warm_up = schedulers.ConstantLR(factor=0.5, total_iters=2)
+        schedule = schedulers.SequentialLR([warm_up, schedulers.ExponentialLR(gamma=0.5)], [2])
+        return ob.pytorch.optimizer([ob.pytorch.zeros(1)], Adam(**options), scheduler=schedule)
+
+    first = make(lr=0.4, eps=0.5, weight_decay=0.25)
+    first.step([[1]])
+    first.save_checkpoint(path := tmp_path / "run")
+    resumed = make(lr=rate, weight_decay=0.75)
+    resumed.load_checkpoint(path, keep_options=True)
+    assert (resumed.options().eps, resumed.options().weight_decay) == (0.5, 0.75)
+    for factor in (0.5, 1, 0.5):
+        assert resumed.get_lr() == (rate or 0.4) * factor
+        resumed.step([[1]])
+    with fails("INVALID_CHECKPOINT", "other state"):
+        make(amsgrad=True).load_checkpoint(path, keep_options=True)
 
 
 def test_a_damaged_or_foreign_checkpoint_is_refused_whole(ob, bundle, tmp_path):

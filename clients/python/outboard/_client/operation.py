@@ -50,6 +50,8 @@ _SLOTS = 24
 # For the lease, and for each published model, whose queue holds as many by default.
 _THREADS = 128
 
+_loop: contextvars.ContextVar[asyncio.AbstractEventLoop] = contextvars.ContextVar("outboard_loop")
+
 
 class Driver:
     """Runs operations on one lease, in one of the two forms."""
@@ -79,10 +81,11 @@ class Driver:
         forks.check()
         slots = None if out_of_band else self._slots
         threads = self._threads_of(out_of_band) if out_of_band else self._lease_threads
-        cancellation = deadlines.Cancellation(slots)
+        cancellation, loop = deadlines.Cancellation(slots), asyncio.get_running_loop()
 
         def work() -> R:
             deadlines.cancellation.set(cancellation)
+            _loop.set(loop)
             with slots or nullcontext():
                 cancellation.check()
                 return self.run(steps, bool(out_of_band))
@@ -166,6 +169,15 @@ class out_of_band(operation[P, R]):  # noqa: N801
         driver = owner._driver
         steps = self.steps(owner, *args, **kwargs)
         return driver.run_async(steps, owner) if driver.asynchronous else driver.run(steps, True)
+
+
+def call_back(callback: Callable[[R], object], report: R) -> None:
+    """From within an operation. In an asyncio client, it may be a coroutine function."""
+    if asyncio.iscoroutine(result := callback(report)):
+        if not (loop := _loop.get(None)):
+            result.close()
+            raise InvalidArgumentError("only an asyncio client can await a callback")
+        asyncio.run_coroutine_threadsafe(result, loop).result()
 
 
 def require_form(is_async: bool, *, used_async: bool) -> None:

@@ -7,19 +7,22 @@ from typing import Any
 
 from outboard._client.files import FilePath, FileSource
 from outboard._client.operands import Operands, batch_budget
-from outboard._client.operation import M, Steps, operation
+from outboard._client.operation import M, Steps, call_back, operation, out_of_band
 from outboard._client.resource import Resource
 from outboard._client.tensor import checked_arguments
 from outboard._client.transport import transfer
 from outboard.errors import InvalidArgumentError
-from outboard.pytorch._messages import Loss, data_set, loss_message
+from outboard.pytorch._messages import Loss, NamedArrays, data_set, loss_message
 from outboard.pytorch._options import OptimizerOptions
 from outboard.pytorch.v1 import training_pb2 as pb
 from outboard.wire.methods import method_for
 
 
 class Optimizer(Resource[M]):
-    """``loss`` is a name such as "mse", a ``Loss``, or None for the model's own."""
+    """``loss`` is a name such as "mse", a ``Loss``, or None for the model's own.
+
+    ``fit`` also takes "auto", which chooses from the targets and tells it in ``choices.loss``.
+    """
 
     @operation
     def train_step(
@@ -62,7 +65,7 @@ class Optimizer(Resource[M]):
             lease.collect_garbage()
             losses.append(reply.step.loss)
             if on_step:
-                on_step(reply.step)
+                call_back(on_step, reply.step)
 
         try:
             lease.converse(method_for(pb.TrainStreamRequest), requests(), on_reply)
@@ -82,24 +85,23 @@ class Optimizer(Resource[M]):
         batch_size: int = 32,
         shuffle: bool = True,
         drop_last: bool = False,
-        validation: tuple[Any, Any] | None = None,
+        validation: tuple[Any, Any] | NamedArrays | None = None,
         on_progress: Callable[[pb.FitResponse], object] | None = None,
     ) -> Steps[list[pb.FitResponse]]:
         """Train for whole epochs in one call. Returns each epoch's ``loss`` and ``validation``.
 
-        A deadline, a cancelled task or an exception from ``on_progress`` stops it between batches.
+        Training waits for ``on_progress``, which may use the lease, and stops right there if it
+        raises. A deadline or a cancelled task stops it between two batches.
         """
         yield from _outside_a_batch("fit")
 
-        def consume(messages: Iterator[bytes]) -> list[pb.FitResponse]:
-            finished = []
-            for progress in map(pb.FitResponse.FromString, messages):
-                if progress.batches_done == progress.batches:
-                    finished.append(progress)
-                if on_progress:
-                    on_progress(progress)
-            return finished
+        def whole_epochs(messages: Iterator[bytes]) -> list[pb.FitResponse]:
+            reports = map(pb.FitResponse.FromString, messages)
+            return [each for each in reports if each.batches_done == each.batches]
 
+        held_out: tuple[Any, Any] | None = (
+            (validation, None) if isinstance(validation, NamedArrays) else validation
+        )
         with Operands(self._driver) as operands:
             with checked_arguments():
                 request = pb.FitRequest(
@@ -110,9 +112,11 @@ class Optimizer(Resource[M]):
                     batch_size=batch_size,
                     shuffle=shuffle,
                     drop_last=drop_last,
-                    validation=validation and data_set(*validation, operands),
+                    validation=held_out and data_set(*held_out, operands),
                 )
-            return self._driver.lease.read_stream(request, consume)
+            if on_progress:
+                return (yield from self._fit_in_turns(request, on_progress))
+            return self._driver.lease.read_stream(request, whole_epochs)
 
     @operation
     def step(self, gradients: Mapping[str, Any] | Iterable[Any] = ()) -> Steps[pb.StepResponse]:
@@ -157,9 +161,9 @@ class Optimizer(Resource[M]):
     def get_lr(self, group: int = 0) -> Steps[float]:
         return (yield from self._group(group)).lr
 
-    @operation
+    @out_of_band
     def set_lr(self, lr: float, group: int | None = None) -> Steps[None]:
-        """For one group, or for all."""
+        """For one group, or for all. During a fit, it takes effect at the next step."""
         with checked_arguments():
             yield pb.SetLearningRateRequest(optimizer=self._handle, lr=lr, group=group)
 
@@ -170,10 +174,31 @@ class Optimizer(Resource[M]):
         transfer.save_file(self._driver.lease, reply.file, path)
 
     @operation
-    def load_checkpoint(self, file: FileSource) -> Steps[None]:
-        """Resume from a checkpoint of an optimizer that was made as this one was."""
+    def load_checkpoint(self, file: FileSource, *, keep_options: bool = False) -> Steps[None]:
+        """Resume from a checkpoint of an optimizer that was made as this one was.
+
+        The options become the checkpoint's, or with ``keep_options`` only those that this
+        optimizer was not given.
+        """
         with Operands(self._driver) as operands:
-            yield pb.LoadCheckpointRequest(optimizer=self._handle, file=operands.file(file))
+            yield pb.LoadCheckpointRequest(
+                optimizer=self._handle, file=operands.file(file), keep_options=keep_options
+            )
+
+    def _fit_in_turns(
+        self, request: pb.FitRequest, on_progress: Callable[[pb.FitResponse], object]
+    ) -> Steps[list[pb.FitResponse]]:
+        started: pb.StartFitResponse = yield pb.StartFitRequest(fit=request)
+        epochs: list[pb.FitResponse] = []
+        try:
+            while len(epochs) < request.epochs:
+                reply: pb.ContinueFitResponse = yield pb.ContinueFitRequest(fit=started.fit)
+                if reply.progress.batches_done == reply.progress.batches:
+                    epochs.append(reply.progress)
+                call_back(on_progress, reply.progress)
+        finally:
+            self._driver.lease.garbage.append(started.fit.id)
+        return epochs
 
     def _group(self, number: int) -> Steps[pb.GroupState]:
         reply = yield from Optimizer.state.steps(self)

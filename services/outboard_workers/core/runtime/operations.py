@@ -25,6 +25,8 @@ UnaryT = TypeVar("UnaryT", bound=Callable[[Any, Context], Message])
 
 _CORE_MODULES = ("batch", "devices", "memory", "shared_memory", "tensors", "transfer")
 _DISK_FULL = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
+# As PyTorch words it for the host and for a GPU, and as C++ does.
+_NO_MEMORY = ("can't allocate memory", "CUDA out of memory", "std::bad_alloc")
 _functions: dict[type[Message], Serialized] = {}
 
 
@@ -97,7 +99,7 @@ def failing_as(kind: type[OutboardError], what: str) -> Iterator[None]:
     except (OutboardError, MemoryError):
         raise
     except Exception as error:
-        if _is_disk_full(error):
+        if _quotes(error, _DISK_FULL + _NO_MEMORY):
             raise
         raise kind(f"{what}: {getattr(error, 'message', None) or error or repr(error)}") from error
 
@@ -105,18 +107,20 @@ def failing_as(kind: type[OutboardError], what: str) -> Iterator[None]:
 def as_outboard_error(error: Exception) -> OutboardError:
     if isinstance(error, OutboardError):
         return error
-    if isinstance(error, MemoryError):
-        return OutOfSpaceError("the worker's host is out of memory; release some handles")
-    if _is_disk_full(error):
+    if isinstance(error, MemoryError) or _quotes(error, _NO_MEMORY):
+        return OutOfSpaceError(
+            "the worker is out of memory; release some handles, or use smaller batches"
+        )
+    if _quotes(error, _DISK_FULL):
         return OutOfSpaceError("the worker's temporary folder is full; release some files")
     log.error("an operation failed", exc_info=error)
     return OutboardError(f"the worker failed with {error!r}; its log has the traceback")
 
 
-def _is_disk_full(error: BaseException | None) -> bool:
+def _quotes(error: BaseException | None, texts: tuple[str, ...]) -> bool:
     """A framework's error has no errno, but quotes its text or was raised while handling it."""
     while error:
-        if any(text in str(error) for text in _DISK_FULL):
+        if any(text in str(error) for text in texts):
             return True
         error = error.__context__
     return False

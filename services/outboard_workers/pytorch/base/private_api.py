@@ -82,3 +82,13 @@ def remember_guards(module: torch.nn.Module) -> None:
                 passed.add(key)
 
     vars(module)["_guards_fn"] = check
+
+
+def unprofiled_step(optimizer: Any, closure: Any) -> Any:
+    """``optimizer.step``, less its wrapper for the profiler, which a small model would notice."""
+    return type(optimizer).step.__wrapped__(optimizer, closure)
+
+
+def sparse_nbytes(tensor: torch.Tensor) -> int:
+    """The public accessors would coalesce it first."""
+    return tensor._values().nbytes + tensor._indices().nbytes

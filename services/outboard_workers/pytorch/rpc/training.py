@@ -1,6 +1,7 @@
 """TrainingService."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 
 import torch
 
@@ -14,9 +15,10 @@ from outboard_workers.pytorch.dispatch.mode_stack import STACK
 from outboard_workers.pytorch.model.model import Model
 from outboard_workers.pytorch.training import checkpoint, optimizer_options
 from outboard_workers.pytorch.training.datasets import Batch, DataSet
-from outboard_workers.pytorch.training.fit import evaluate, fit, objective_for
+from outboard_workers.pytorch.training.fit import Fit, evaluate
 from outboard_workers.pytorch.training.losses import Objective
 from outboard_workers.pytorch.training.optimizer import Optimizer
+from outboard_workers.pytorch.training.preflight import objective_for
 from outboard_workers.pytorch.training.step import dry_step, train_step
 
 REMEMBERED_BATCHES = 64
@@ -120,17 +122,33 @@ def train_stream(request: pb.TrainStreamRequest, context: Context) -> pb.TrainSt
 
 
 @progress_operation
-def fit_model(request: pb.FitRequest, context: Context) -> Iterator[pb.FitResponse]:
+def fit(request: pb.FitRequest, context: Context) -> Iterator[pb.FitResponse]:
+    with closing(_prepare_fit(request, context)) as run:
+        yield from iter(run.advance, None)
+
+
+@operation
+def start_fit(request: pb.StartFitRequest, context: Context) -> pb.StartFitResponse:
+    return pb.StartFitResponse(fit=context.handles.add(_prepare_fit(request.fit, context)))
+
+
+@operation
+def continue_fit(request: pb.ContinueFitRequest, context: Context) -> pb.ContinueFitResponse:
     STACK.refuse_dry_run()
-    return fit(context.handles.get(request.optimizer, Optimizer), request, context)
+    return pb.ContinueFitResponse(progress=context.handles.get(request.fit, Fit).advance())
+
+
+def _prepare_fit(request: pb.FitRequest, context: Context) -> Fit:
+    STACK.refuse_dry_run()
+    return Fit(context.handles.get(request.optimizer, Optimizer), request, context)
 
 
 @operation
 def evaluate_model(request: pb.EvaluateRequest, context: Context) -> pb.EvaluateResponse:
     STACK.refuse_dry_run()
     model = context.handles.get(request.model, Model)
-    data = DataSet(model, request.data, request.batch_size, context)
-    objective = objective_for(model, data, request.loss, context)
+    data = DataSet(model, request.data, request.loss, request.batch_size, context)
+    objective = objective_for(model, data, request.loss, context, learning=False)
     return pb.EvaluateResponse(metrics=evaluate(model, data, objective, context))
 
 
@@ -195,6 +213,8 @@ def save(request: pb.SaveCheckpointRequest, context: Context) -> pb.SaveCheckpoi
 @operation
 def load(request: pb.LoadCheckpointRequest, context: Context) -> pb.LoadCheckpointResponse:
     optimizer = context.handles.get(request.optimizer, Optimizer)
-    checkpoint.restore(optimizer, context.file(request.file, "the checkpoint"))
+    checkpoint.restore(
+        optimizer, context.file(request.file, "the checkpoint"), request.keep_options
+    )
     context.handles.remeasure(optimizer)
     return pb.LoadCheckpointResponse()

@@ -22,8 +22,8 @@ from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.pytorch.base import devices
 from outboard_workers.pytorch.model import weights
 from outboard_workers.pytorch.model.model import Model
-from outboard_workers.pytorch.training import optimizer_options
-from outboard_workers.pytorch.training.optimizer import Optimizer
+from outboard_workers.pytorch.training import optimizer_options, schedulers
+from outboard_workers.pytorch.training.optimizer import Optimizer, Window
 
 VERSION = 1
 _VERSION_KEY, _DOCUMENT_KEY, _DIGEST_KEY = (
@@ -32,24 +32,28 @@ _VERSION_KEY, _DOCUMENT_KEY, _DIGEST_KEY = (
     "outboard.sha256",
 )
 _PREFIX = "outboard/"
-_COUNTERS = ("steps", "batches", "epochs", "accumulated")
+_COUNTERS = ("steps", "batches", "epochs")
 
 
 def save(optimizer: Optimizer) -> StoredFile:
+    optimizer.check_weights()  # Or this would replace a checkpoint that is still of use.
     tensors = _weights_of(optimizer)
+    window = optimizer.window
     parameters = optimizer.parameters
     state = {
         "kind": optimizer.kind,
         "groups": optimizer.groups,
         "recipe": MessageToDict(optimizer.recipe, preserving_proto_field_name=True),
-        "counters": {name: getattr(optimizer, name) for name in _COUNTERS},
+        "counters": {name: getattr(optimizer, name) for name in _COUNTERS}
+        | {"accumulated": window.batches},
+        "window": [window.unit, window.weight],
         "options": [_without_params(group) for group in optimizer.native.param_groups],
         "state": {
             n: optimizer.native.state[p]
             for n, p in parameters.items()
             if p in optimizer.native.state
         },
-        "gradients": {n: p.grad for n, p in parameters.items() if optimizer.accumulated},
+        "gradients": {n: p.grad for n, p in parameters.items() if window.batches},
         "scheduler": optimizer.schedule and optimizer.schedule.native.state_dict(),
         "random": devices.get_random_state(optimizer.device),
     }
@@ -64,7 +68,8 @@ def save(optimizer: Optimizer) -> StoredFile:
     )
 
 
-def restore(optimizer: Optimizer, path: Path) -> None:
+def restore(optimizer: Optimizer, path: Path, keep_options: bool = False) -> None:
+    """With ``keep_options``, those that the optimizer was given beat the checkpoint's."""
     tensors, metadata = weights.read(path)
     if _VERSION_KEY not in metadata:
         raise InvalidCheckpointError(
@@ -75,8 +80,8 @@ def restore(optimizer: Optimizer, path: Path) -> None:
     with failing_as(InvalidCheckpointError, "the checkpoint's state is not valid"):
         saved = _unflatten(json.loads(metadata[_DOCUMENT_KEY]), tensors)
         for what, theirs, ours in (
-            ("kind of optimizer", saved["kind"], optimizer.kind),
-            ("grouping of parameters", saved["groups"], optimizer.groups),
+            (f"kind of optimizer, {saved['kind']}", saved["kind"], optimizer.kind),
+            ("choice or grouping of parameters", saved["groups"], optimizer.groups),
             (
                 "scheduler, clipping or accumulation",
                 ParseDict(saved["recipe"], Recipe()),
@@ -102,7 +107,8 @@ def restore(optimizer: Optimizer, path: Path) -> None:
             if name in saved["state"]
         }
         counters = {name: int(saved["counters"][name]) for name in _COUNTERS}
-        if min(counters.values()) < 0:
+        window = Window(int(saved["counters"]["accumulated"]), *map(float, saved.get("window", ())))
+        if min(*counters.values(), window.batches) < 0:
             raise ValueError("a counter is negative")
         gradients = {
             name: _gradient(saved["gradients"].get(name), parameter)
@@ -110,6 +116,8 @@ def restore(optimizer: Optimizer, path: Path) -> None:
         }
         if optimizer.schedule:
             _require_like(saved["scheduler"], optimizer.schedule.native.state_dict(), "scheduler")
+        if keep_options:
+            groups = _with_given_options(optimizer, saved, groups)
         devices.set_random_state(saved["random"], optimizer.device)  # The last step that can fail.
 
     weights.overwrite(targets, given)
@@ -123,7 +131,7 @@ def restore(optimizer: Optimizer, path: Path) -> None:
         optimizer.schedule.native.load_state_dict(saved["scheduler"])
     for name, parameter in optimizer.parameters.items():
         parameter.grad = gradients[name]
-    vars(optimizer).update(counters)
+    vars(optimizer).update(counters, window=window)
 
 
 def weights_in(
@@ -165,6 +173,33 @@ def _validated(optimizer: Optimizer, group: Mapping[str, Any]) -> optimizer_opti
         return optimizer_options.validate(optimizer.kind, arguments, optimizer.device)
     except InvalidArgumentError as error:
         raise ValueError(error.message) from None
+
+
+def _with_given_options(
+    optimizer: Optimizer, saved: dict[str, Any], before: list[optimizer_options.Options]
+) -> list[optimizer_options.Options]:
+    """Changes ``saved``. A schedule goes on from where it was, as if it began at the given rate."""
+    groups, factors = [], []
+    for number, theirs in enumerate(saved["options"]):
+        ours, factor = optimizer.group(number), 1.0
+        given = {name: ours[name] for name in optimizer.given_options}
+        if "base_momentum" in ours:  # The scheduler sets it.
+            given = {name: given[name] for name in given.keys() - {"momentum", "betas"}}
+        if "lr" in given and "initial_lr" in ours:
+            if not theirs["initial_lr"] and ours["initial_lr"]:
+                raise InvalidCheckpointError("the checkpoint's schedule is for a rate of 0")
+            factor = ours["initial_lr"] / (theirs["initial_lr"] or 1)
+            given |= {"lr": theirs["lr"] * factor, "initial_lr": ours["initial_lr"]}
+        theirs.update(given)
+        groups.append(_validated(optimizer, theirs))
+        factors.append(factor)
+        if saved["state"] and not groups[-1].can_follow(before[number]):
+            raise InvalidCheckpointError(
+                "these options need other state than the checkpoint has; leave them as they were"
+            )
+    if optimizer.schedule:
+        schedulers.scale_rates(saved["scheduler"], factors)
+    return groups
 
 
 def _gradient(saved: torch.Tensor | None, parameter: torch.Tensor) -> torch.Tensor | None:

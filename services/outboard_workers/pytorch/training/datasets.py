@@ -5,15 +5,23 @@ from dataclasses import dataclass
 
 import torch
 
-from outboard.errors import InvalidArgumentError
+from outboard.errors import InvalidArgumentError, NotFiniteError
 from outboard.pytorch.v1 import training_pb2 as pb
-from outboard.v1.tensor_pb2 import Tensor, TensorSpec
-from outboard_workers.core.common.inputs import check_shape, choose, match_inputs
+from outboard.pytorch.v1.autograd_pb2 import Loss
+from outboard.v1.tensor_pb2 import DATA_TYPE_STRING, DATA_TYPE_UNSPECIFIED, Tensor, TensorSpec
+from outboard_workers.core.common.casting import convert
+from outboard_workers.core.common.inputs import check_shape, choose, listing, match_inputs
+from outboard_workers.core.common.named_arrays import TARGET_NAMES, assign_arrays
 from outboard_workers.core.runtime.context import Context
-from outboard_workers.pytorch.base.tensors import operand
+from outboard_workers.core.runtime.objects import ResidentTensor
+from outboard_workers.pytorch.base.arrays import code_of, to_numpy, torch_dtype
+from outboard_workers.pytorch.base.tensors import is_finite, operand
 from outboard_workers.pytorch.model.model import Model
+from outboard_workers.pytorch.training.losses import AUTO
 
-TARGET_NAMES = ("y", "target", "targets", "labels", "label", "arr_1")
+# A data set is scanned in blocks of about this many elements, so that no check copies it whole.
+_BLOCK_ELEMENTS = 1 << 20
+_SAMPLE_ROWS = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,23 +30,40 @@ class Batch:
     target: torch.Tensor | None
 
     def __len__(self) -> int:
-        return len(self.inputs[0])
+        return next((len(each) for each in self.inputs if each.ndim), 1)
+
+
+@dataclass(frozen=True, slots=True)
+class _Input:
+    spec: TensorSpec
+    rows: torch.Tensor
+    #: Each batch is cast to this, so that the rows are held only once.
+    dtype: torch.dtype
 
 
 class DataSet:
     def __init__(
-        self, model: Model, message: pb.DataSet, batch_size: int, context: Context
+        self, model: Model, message: pb.DataSet, loss: Loss, batch_size: int, context: Context
     ) -> None:
-        self._model = model
-        given, target = _inputs_and_target(message, model)
+        self._device = model.device
+        #: The caller has left it to the worker to make the targets fit the model and the loss.
+        self.adapts = bool(message.arrays) or loss.name == AUTO
+        given, target = _inputs_and_target(model, message, bool(loss.name), context)
+        used = [*given, *([target] if target else [])]
+        names = {each.name for each in used}
         self.choices = pb.Choices(
-            inputs=[t.name for t in given], target=target.name if target else ""
+            inputs={spec.name: each.name for spec, each in zip(model.inputs, given, strict=True)},
+            target=target.name if target else "",
+            unused=[each.name for each in message.arrays if each.name not in names],
         )
+        self.resident = [_resident(each, context) for each in used if each.HasField("handle")]
         self._inputs = [
-            _column(tensor, spec, context) for spec, tensor in zip(model.inputs, given, strict=True)
+            _input(model, spec, each, context)
+            for spec, each in zip(model.inputs, given, strict=True)
         ]
         self.target = operand(target, context, "the target").detach() if target else None
-        columns = [*self._inputs, *([] if self.target is None else [self.target])]
+        columns = [each.rows for each in self._inputs]
+        columns += [] if self.target is None else [self.target]
         lengths = [len(column) if column.ndim else 0 for column in columns]
         if not self._inputs or len(set(lengths)) > 1 or not lengths[0]:
             raise InvalidArgumentError(
@@ -47,46 +72,113 @@ class DataSet:
         self.examples = lengths[0]
         self.batch_size = min(batch_size or self.examples, self.examples)
 
+    def __len__(self) -> int:
+        return self.examples
+
     def batches(self, count: int, shuffle: bool = False) -> Iterator[Batch]:
         """The first ``count`` examples, of a new order if ``shuffle``."""
-        for size in {self.batch_size, count % self.batch_size} - {0}:
-            for spec, column in zip(self._model.inputs, self._inputs, strict=True):
-                check_shape(spec, (size, *column.shape[1:]))
+        for size in {min(self.batch_size, count), count % self.batch_size} - {0}:
+            for each in self._inputs:
+                check_shape(each.spec, (size, *each.rows.shape[1:]))
         order = torch.randperm(self.examples) if shuffle else None
 
-        def rows(column: torch.Tensor, start: int) -> torch.Tensor:
-            span = slice(start, min(start + self.batch_size, count))
+        def rows(column: torch.Tensor, span: slice, dtype: torch.dtype) -> torch.Tensor:
             # A copy either way, because the model may write to its input.
-            picked = (
-                column[span].clone()
-                if order is None
-                else column.index_select(0, order[span].to(column.device))
-            )
-            return picked.to(self._model.device)
+            if order is None:
+                return column[span].to(self._device, dtype, copy=True)
+            return column.index_select(0, order[span].to(column.device)).to(self._device, dtype)
 
         for start in range(0, count, self.batch_size):
-            target = None if self.target is None else rows(self.target, start)
-            yield Batch([rows(column, start) for column in self._inputs], target)
+            span = slice(start, min(start + self.batch_size, count))
+            target = None if self.target is None else rows(self.target, span, self.target.dtype)
+            yield Batch([rows(each.rows, span, each.dtype) for each in self._inputs], target)
+
+    def sample(self) -> Batch:
+        """The first batch, or only its start if the model is known to take any batch size."""
+        dynamic = all(each.spec.shape[:1] == [-1] for each in self._inputs)
+        return next(
+            self.batches(min(self.batch_size, _SAMPLE_ROWS) if dynamic else self.batch_size)
+        )
+
+    def refuse_non_finite_target(self) -> None:
+        if self.target is not None and (cause := _non_finite(self.target, "the target")):
+            raise NotFiniteError(cause)
+
+    def non_finite_input(self) -> str:
+        """Which row holds a NaN or an infinity, if any. A model may well expect them."""
+        causes = (_non_finite(each.rows, f"input {each.spec.name!r}") for each in self._inputs)
+        return next(filter(None, causes), "")
 
 
-def _column(message: Tensor, spec: TensorSpec, context: Context) -> torch.Tensor:
-    column = operand(message, context, f"input {spec.name!r}", spec.dtype).detach()
-    untyped = message.convert and not spec.dtype and column.is_floating_point()
-    return column.float() if untyped else column
-
-
-def _inputs_and_target(message: pb.DataSet, model: Model) -> tuple[list[Tensor], Tensor | None]:
+def _inputs_and_target(
+    model: Model, message: pb.DataSet, needs_target: bool, context: Context
+) -> tuple[list[Tensor], Tensor | None]:
     target = message.target if message.HasField("target") else None
     if not (message.arrays or message.target_name):
         return match_inputs(model.inputs, message.inputs), target
     if message.inputs or target:
         raise InvalidArgumentError("a data set has named arrays, or inputs and a target, not both")
-    arrays, names = {each.name: each for each in message.arrays}, [s.name for s in model.inputs]
+    arrays = {each.name: each for each in message.arrays}
+    if len(arrays) < len(message.arrays):
+        raise InvalidArgumentError("each of a data set's arrays needs a name of its own")
     for each in message.arrays:
         each.convert = True
-    usual = (name for name in TARGET_NAMES if name in arrays and name not in names)
-    if target_name := message.target_name or next(usual, ""):
-        target = arrays.pop(choose(arrays, target_name, "array").name)
-    if len(arrays) == len(names) == 1:
-        names = list(arrays)
-    return [choose(arrays, name, "array") for name in names], target
+        if each.HasField("handle"):
+            held = _resident(each, context)
+            each.dtype, each.shape[:] = held.dtype, held.shape
+    if name := message.target_name or (_target_name(model, arrays) if needs_target else ""):
+        target = choose(arrays, name, "array")
+        if target.dtype == DATA_TYPE_STRING:
+            raise InvalidArgumentError(f"the labels {name!r} are text; number the classes from 0")
+        # An autoencoder's target is also its input.
+        if len(arrays) > 1 and all(spec.name != name for spec in model.inputs):
+            del arrays[name]
+    rows = target.shape[0] if target and target.shape else None
+    found = assign_arrays(model.inputs, arrays, rows)
+    if missing := [spec.name for spec in model.inputs if spec.name not in found]:
+        raise InvalidArgumentError(
+            f"the arrays are {listing(arrays)}, and the model needs {listing(missing)}"
+        )
+    return [found[spec.name] for spec in model.inputs], target
+
+
+def _target_name(model: Model, arrays: dict[str, Tensor]) -> str:
+    inputs = [spec.name for spec in model.inputs]
+    usual = [*TARGET_NAMES, f"arr_{len(inputs)}"]
+    found = [name for name in arrays if name not in inputs and name.lower() in usual]
+    return min(found, key=lambda name: usual.index(name.lower()), default="")
+
+
+def _resident(message: Tensor, context: Context) -> ResidentTensor:
+    return context.handles.get(message.handle, ResidentTensor)
+
+
+def _input(model: Model, spec: TensorSpec, message: Tensor, context: Context) -> _Input:
+    what = f"input {spec.name!r}"
+    by_batch = message.convert and message.HasField("handle")
+    rows = operand(
+        message, context, what, DATA_TYPE_UNSPECIFIED if by_batch else spec.dtype
+    ).detach()
+    dtype = torch_dtype(spec.dtype) if spec.dtype else rows.dtype
+    if by_batch and not spec.dtype and rows.is_floating_point():
+        weights = (each.dtype for each in model.parameters.values() if each.is_floating_point())
+        dtype = next(weights, torch.float32)
+    for block in _blocks(rows) if dtype != rows.dtype else ():
+        convert(to_numpy(block), code_of(dtype), what)  # Refuses a value that does not fit.
+    return _Input(spec, rows, dtype)
+
+
+def _blocks(column: torch.Tensor) -> Sequence[torch.Tensor]:
+    if not column.ndim or column.layout != torch.strided:
+        return [column]
+    return torch.split(column, max(_BLOCK_ELEMENTS // (column.shape[1:].numel() or 1), 1))
+
+
+def _non_finite(column: torch.Tensor, what: str) -> str:
+    start = 0
+    for block in _blocks(column) if column.is_floating_point() else ():
+        if not is_finite(block):
+            row = start + int(block.to_dense().double().isfinite().logical_not().nonzero()[0, 0])
+            return f"{what} holds a NaN or an infinity in row {row}"
+        start += len(block)
+    return ""

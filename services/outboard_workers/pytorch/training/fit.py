@@ -3,49 +3,46 @@
 import math
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
-from outboard.errors import ExecutionError
+from outboard.errors import ExecutionError, InvalidArgumentError, NotFiniteError, OutboardError
 from outboard.pytorch.v1 import training_pb2 as pb
 from outboard.pytorch.v1.autograd_pb2 import Loss
 from outboard_workers.core.runtime.context import Context
+from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.pytorch.model.model import Model
+from outboard_workers.pytorch.training import preflight
 from outboard_workers.pytorch.training.datasets import DataSet
-from outboard_workers.pytorch.training.losses import Objective
+from outboard_workers.pytorch.training.losses import AUTO, Objective
 from outboard_workers.pytorch.training.optimizer import Optimizer
 from outboard_workers.pytorch.training.step import train_step
 
 _PROGRESS_SECONDS = 0.2
 
 
-class _Average:
+class _DataSetLoss:
+    """Adds up batches' losses to what one batch of all their examples would have."""
+
     def __init__(self, objective: Objective) -> None:
         self._sums = objective.sums
-        self._total = 0.0
-        self._examples = 0
+        self._total = self._weight = 0.0
 
-    def add(self, loss: float, examples: int) -> None:
-        self._total += loss if self._sums else loss * examples
-        self._examples += examples
+    def add(self, loss: float, weight: float) -> None:
+        self._total += loss if self._sums or not weight else loss * weight
+        self._weight += weight
 
     @property
-    def loss(self) -> float:
-        return self._total if self._sums else self._total / self._examples
-
-
-def objective_for(model: Model, data: DataSet, loss: Loss, context: Context) -> Objective:
-    if loss.name == "auto" and data.target is None:
-        loss.name = ""
-    elif loss.name == "auto" and data.target is not None:
-        loss.name = "cross_entropy" if "int" in str(data.target.dtype) else "mse"
-    data.choices.loss = loss.name
-    return Objective(loss, context, model.device)
+    def value(self) -> float:
+        if self._sums:
+            return self._total
+        return self._total / self._weight if self._weight else math.nan
 
 
 def evaluate(model: Model, data: DataSet, objective: Objective, context: Context) -> pb.Metrics:
-    average, correct, counted = _Average(objective), 0, 0
+    loss, correct, counted = _DataSetLoss(objective), 0, 0
     with (
         failing_as(ExecutionError, "the evaluation failed"),
         model.transaction(learning=False, commit=False),
@@ -54,58 +51,121 @@ def evaluate(model: Model, data: DataSet, objective: Objective, context: Context
     ):
         for batch in data.batches(data.examples):
             context.check_cancelled()
-            outputs = model(batch.inputs, learning=False)
-            average.add(objective.of_outputs(outputs, batch.target).item(), len(batch))
-            hits, tries = objective.hits(outputs, batch.target)
+            prediction, target = objective.pair(model(batch.inputs, learning=False), batch.target)
+            weight = objective.weight(target, batch)
+            loss.add(objective.scalar(prediction, target, summed=not weight).item(), weight)
+            hits, tries = objective.hits(prediction, target)
             correct, counted = correct + hits, counted + tries
     accuracy = correct / counted if counted else None
     return pb.Metrics(
-        loss=average.loss, accuracy=accuracy, examples=data.examples, choices=data.choices
+        loss=loss.value, accuracy=accuracy, examples=data.examples, choices=data.choices
     )
 
 
-def _takes_one_example(model: Model, data: DataSet) -> bool:
-    """BatchNorm does not, unless each channel has several values."""
+class Fit(LeaseObject):
+    """Epochs of training, which run only while their next report is being asked for.
+
+    Mistakes in the request are found when it is made, before anything changes.
+    """
+
+    noun = "a fit"
+
+    def __init__(self, optimizer: Optimizer, request: pb.FitRequest, context: Context) -> None:
+        self._optimizer, self._request, self._context = optimizer, request, context
+        model = optimizer.model
+        data = self._data = DataSet(model, request.data, request.loss, request.batch_size, context)
+        data.refuse_non_finite_target()
+        self._objective = preflight.objective_for(model, data, request.loss, context, learning=True)
+        if not self._objective.weight(data.target, data):
+            raise InvalidArgumentError("every target is ignored, or of a class that weighs 0")
+        rest = data.examples % data.batch_size
+        if request.drop_last or (rest == 1 and not preflight.takes_one_example(model, data)):
+            data.choices.skipped = rest
+        self._validation = self._checked_validation() if request.HasField("validation") else None
+        resident = [*data.resident, *(self._validation.resident if self._validation else ())]
+        self.parents = [optimizer, *set(resident)]
+        self._reports = self._run()
+        self._failed = False
+
+    def nbytes(self) -> int:
+        return self._request.ByteSize()
+
+    def advance(self) -> pb.FitResponse | None:
+        """Train until the next report. None after the last."""
+        if self._failed:
+            raise InvalidArgumentError("this fit has failed; start another")
+        self._failed = True
+        report = next(self._reports, None)
+        self._failed = False
+        return report
+
+    def close(self) -> None:
+        self._reports = iter(())  # It refers back to this object.
+
+    def _checked_validation(self) -> DataSet:
+        """Evaluated once, so that no mistake in it costs an epoch."""
+        model, request, context = self._optimizer.model, self._request, self._context
+        chosen = Loss()
+        chosen.CopyFrom(request.loss)
+        chosen.name = self._objective.name
+        with _naming_the_validation_set():
+            data = DataSet(model, request.validation, chosen, request.batch_size, context)
+            data.adapts |= request.loss.name == AUTO
+            data.refuse_non_finite_target()
+            preflight.objective_for(model, data, chosen, context, learning=False)
+            loss = evaluate(model, data, self._objective, context).loss
+            if not math.isfinite(loss) and (cause := data.non_finite_input()):
+                raise NotFiniteError(f"the loss is {loss}, and {cause}")
+        return data
+
+    def _run(self) -> Iterator[pb.FitResponse]:
+        optimizer, data, context = self._optimizer, self._data, self._context
+        count = data.examples - data.choices.skipped
+        batches = math.ceil(count / data.batch_size)
+        report_at = time.monotonic() + _PROGRESS_SECONDS
+        for epoch in range(self._request.epochs):
+            loss = _DataSetLoss(self._objective)
+            for done, batch in enumerate(data.batches(count, self._request.shuffle), 1):
+                context.check_cancelled()
+                rate = optimizer.group(0)["lr"]
+                weight = self._objective.weight(batch.target, batch)
+                try:
+                    if weight or optimizer.recipe.accumulate > 1:
+                        loss.add(train_step(optimizer, batch, self._objective).loss, weight)
+                except NotFiniteError as error:
+                    if cause := data.non_finite_input():
+                        raise NotFiniteError(f"{cause}: {error.message}") from None
+                    raise
+                if done < batches and time.monotonic() < report_at and not context.pause_wanted:
+                    continue
+                yield pb.FitResponse(
+                    epoch=epoch,
+                    batches_done=done,
+                    batches=batches,
+                    loss=loss.value,
+                    lr=rate,
+                    validation=self._end_epoch(loss.value) if done == batches else None,
+                    choices=data.choices,
+                )
+                report_at = time.monotonic() + _PROGRESS_SECONDS
+
+    def _end_epoch(self, loss: float) -> pb.Metrics | None:
+        optimizer, metrics = self._optimizer, None
+        optimizer.check_weights()
+        if self._validation:
+            with _naming_the_validation_set():
+                metrics = evaluate(
+                    optimizer.model, self._validation, self._objective, self._context
+                )
+        optimizer.epochs += 1
+        if optimizer.schedule and optimizer.schedule.per_epoch:
+            optimizer.schedule.step(metrics.loss if metrics else loss)
+        return metrics
+
+
+@contextmanager
+def _naming_the_validation_set() -> Iterator[None]:
     try:
-        with model.transaction(learning=True, commit=False), model.autocast(), torch.no_grad():
-            model(next(data.batches(1)).inputs, learning=True)
-            model.check_statistics(learning=True)
-    except Exception:
-        return False
-    return True
-
-
-def fit(optimizer: Optimizer, request: pb.FitRequest, context: Context) -> Iterator[pb.FitResponse]:
-    model = optimizer.model
-    data, validation = DataSet(model, request.data, request.batch_size, context), None
-    objective = objective_for(model, data, request.loss, context)
-    objective.refuse_second_softmax(model)
-    if request.HasField("validation"):
-        validation = DataSet(model, request.validation, request.batch_size, context)
-        next(validation.batches(validation.examples))  # A mistake in it should not cost an epoch.
-    rest = data.examples % data.batch_size
-    dropped = request.drop_last or (rest == 1 and not _takes_one_example(model, data))
-    count = data.examples - rest * dropped
-    batches = math.ceil(count / data.batch_size)
-    report_at = time.monotonic() + _PROGRESS_SECONDS
-    for epoch in range(request.epochs):
-        average = _Average(objective)
-        for done, batch in enumerate(data.batches(count, request.shuffle), 1):
-            context.check_cancelled()
-            rate = optimizer.group(0)["lr"]
-            average.add(train_step(optimizer, batch, objective).loss, len(batch))
-            if done < batches and time.monotonic() < report_at:
-                continue
-            progress = pb.FitResponse(
-                epoch=epoch, batches_done=done, batches=batches, loss=average.loss, lr=rate
-            )
-            if done == batches:
-                optimizer.epochs += 1
-                if validation:
-                    progress.validation.CopyFrom(evaluate(model, validation, objective, context))
-                if optimizer.schedule and optimizer.schedule.per_epoch:
-                    optimizer.schedule.step(
-                        progress.validation.loss if validation else average.loss
-                    )
-            yield progress
-            report_at = time.monotonic() + _PROGRESS_SECONDS
+        yield
+    except OutboardError as error:
+        raise type(error)(f"in the validation set, {error.message}", error.metadata) from None

@@ -1,7 +1,7 @@
 """The named losses, and the model's own."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence, Sized
 from functools import cache
 from typing import Any
 
@@ -13,9 +13,11 @@ from outboard.pytorch.v1.autograd_pb2 import Loss
 from outboard.v1.tensor_pb2 import Tensor
 from outboard_workers.core.common.inputs import choose, listing
 from outboard_workers.core.runtime.context import Context
+from outboard_workers.pytorch.base.arrays import to_torch
 from outboard_workers.pytorch.base.tensors import operand
 from outboard_workers.pytorch.dispatch.mode_stack import STACK
 from outboard_workers.pytorch.model.model import Model
+from outboard_workers.pytorch.training import targets
 
 _FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     function.__name__.removesuffix("_loss"): function
@@ -36,7 +38,11 @@ _FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
         functional.hinge_embedding_loss,
     )
 }
+#: In place of a name: the loss that a data set's targets call for.
+AUTO = "auto"
 _TAKE_CLASSES = ("cross_entropy", "nll", "multi_margin")
+# The score above which each predicts a 1.
+_BINARY = {"binary_cross_entropy": 0.5, "binary_cross_entropy_with_logits": 0.0}
 _IGNORED_BY_DEFAULT = -100
 
 
@@ -44,6 +50,8 @@ class Objective:
     """A Loss message, checked once and applied to any number of batches."""
 
     def __init__(self, loss: Loss, context: Context, device: torch.device) -> None:
+        if loss.name == AUTO:
+            raise InvalidArgumentError("one batch is too little to choose a loss from; name one")
         self.name = loss.name.removesuffix("_loss")
         self._output = loss.output
         self._function = choose(_FUNCTIONS, self.name, "loss") if loss.name else None
@@ -59,6 +67,13 @@ class Objective:
                 operand(value, context, field.name).to(device) if is_tensor else value
             )
         self.sums = loss.reduction == "sum"
+        self.takes_classes, self.is_binary = self.name in _TAKE_CLASSES, self.name in _BINARY
+        #: The class index that adds no loss, for the losses that have one.
+        self.ignored: int | None = None
+        if "ignore_index" in _options_of(self.name):
+            self.ignored = self._options.get("ignore_index", _IGNORED_BY_DEFAULT)
+        #: The predictions are probabilities, so cross_entropy is to take their logarithms.
+        self.after_softmax = False
 
     def refuse_second_softmax(self, model: Model) -> None:
         if self.name != "cross_entropy" or not model.probabilities:
@@ -69,65 +84,107 @@ class Objective:
                 "the option logits, or pass --logits"
             )
 
-    def of_outputs(
+    def takes_as_probabilities(self, target: torch.Tensor, shape: Sequence[int]) -> bool:
+        """``shape`` is that of the prediction for one example."""
+        is_alike = target.is_floating_point() and target.shape[1:] == shape
+        return is_alike and self.name == "cross_entropy"
+
+    def pair(
         self, outputs: Mapping[str, torch.Tensor], target: torch.Tensor | None
-    ) -> torch.Tensor:
-        """The one number that a training call minimizes."""
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The output that the loss reads, and its target, in the forms that it takes."""
         if self._function and target is None:
             raise InvalidArgumentError(f"the {self.name} loss needs a target")
         if not self._function and target is not None:
             raise InvalidArgumentError("there is a target but no loss; name one, such as 'mse'")
-        picked = self._pick(outputs)
-        loss = picked if target is None else self.of(picked, target)
+        prediction = outputs[output_name(outputs, self._output, own=target is None)]
+        if target is not None:
+            return self._aligned(prediction, target)
+        if prediction.numel() != 1:
+            raise InvalidArgumentError(
+                f"the loss has shape {list(prediction.shape)}; name a loss, or one of "
+                f"{listing(outputs)}"
+            )
+        return prediction, None
+
+    def scalar(
+        self, prediction: torch.Tensor, target: torch.Tensor | None, summed: bool = False
+    ) -> torch.Tensor:
+        """The one number that a training call minimizes. A batch of no weight has only a sum."""
+        loss = prediction if target is None else self._apply(prediction, target, summed)
         if loss.numel() != 1:
-            advice = "reduce it" if self._function else f"name a loss, or one of {listing(outputs)}"
-            raise InvalidArgumentError(f"the loss has shape {list(loss.shape)}; {advice}")
+            raise InvalidArgumentError(f"the loss has shape {list(loss.shape)}; reduce it")
         return loss
 
     def of(self, prediction: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-        if not self._function:
-            raise InvalidArgumentError(f"name a loss: {listing(_FUNCTIONS)}")
-        # Under autocast the prediction is narrow, and the loss is computed in float32.
-        narrowed = torch.is_autocast_enabled(prediction.device.type)
-        real = (
-            torch.promote_types(prediction.dtype, torch.float32) if narrowed else prediction.dtype
-        )
-        if self._takes_classes(target):
-            prediction, target = _scores(prediction, target), target.long()
-        elif target.shape == prediction.shape:
-            target = target.to(real)
-        else:  # PyTorch would broadcast some of these, and train on the wrong thing.
-            classes = ", or be integer class indices" if self.name in _TAKE_CLASSES else ""
+        return self._apply(*self._aligned(prediction, target), summed=False)
+
+    def weight(self, target: torch.Tensor | None, examples: Sized) -> float:
+        """What a batch's mean divides by, up to a factor that is the same for all batches."""
+        if target is None or self._options.get("reduction") == "batchmean":
+            return len(examples)
+        if self.ignored is None or target.is_floating_point():
+            return target.numel()
+        counted = target != self.ignored
+        if (weights := self._options.get("weight")) is None:
+            return int(counted.count_nonzero())
+        return float(weights.detach()[target[counted].to(weights.device)].sum(dtype=torch.float64))
+
+    def hits(self, prediction: torch.Tensor, target: torch.Tensor | None) -> tuple[int, int]:
+        """How many targets were predicted, and how many counted. None count in a regression."""
+        if target is not None and self.is_binary:
+            return int(((prediction > _BINARY[self.name]) == (target > 0.5)).sum()), target.numel()
+        if target is None or not self.takes_classes:
+            return 0, 0
+        classes = target.argmax(dim=1) if target.is_floating_point() else target
+        counted = classes != (_IGNORED_BY_DEFAULT if self.ignored is None else self.ignored)
+        return int(((prediction.argmax(dim=1) == classes) & counted).sum()), int(counted.sum())
+
+    def _aligned(
+        self, prediction: torch.Tensor, target: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        shape = prediction.shape[1:]
+        if self.takes_classes and not self.takes_as_probabilities(target, shape):
+            if target.is_floating_point() or target.ndim not in (1, len(shape)):
+                indices = targets.class_indices(targets.values(target), shape, self.ignored)
+                target = to_torch(indices).to(target.device)
+            # A net that ends in a convolution has scores of shape [N, C, 1, 1].
+            if len(shape) > 1 and shape[1:].numel() == 1:
+                prediction, target = prediction.flatten(1), target.flatten()
+            return prediction, target.long()
+        if target.shape != prediction.shape:  # PyTorch would broadcast, and learn the wrong thing.
             raise InvalidArgumentError(
                 f"the target has shape {list(target.shape)}, and must have the output's "
-                f"{list(prediction.shape)}{classes}"
+                f"{list(prediction.shape)}"
             )
-        options = {k: v.to(real) if torch.is_tensor(v) else v for k, v in self._options.items()}
+        return prediction, target.to(_computed_in(prediction))
+
+    def _apply(self, prediction: torch.Tensor, target: torch.Tensor, summed: bool) -> torch.Tensor:
+        if not self._function:
+            raise InvalidArgumentError(f"name a loss: {listing(_FUNCTIONS)}")
+        options = {
+            name: value.to(_computed_in(prediction)) if torch.is_tensor(value) else value
+            for name, value in self._options.items()
+        }
+        if summed:
+            options["reduction"] = "sum"
         with STACK.active("loss"):
+            if self.after_softmax and self.name == "cross_entropy":
+                prediction = prediction.clamp_min(torch.finfo(prediction.dtype).tiny).log()
             return self._function(prediction, target, **options)
 
-    def hits(
-        self, outputs: Mapping[str, torch.Tensor], target: torch.Tensor | None
-    ) -> tuple[int, int]:
-        """How many targets were the highest score, and how many counted."""
-        if target is None or not self._takes_classes(target):
-            return 0, 0
-        counted = target != self._options.get("ignore_index", _IGNORED_BY_DEFAULT)
-        correct = (_scores(self._pick(outputs), target).argmax(dim=1) == target) & counted
-        return int(correct.sum()), int(counted.sum())
 
-    def _takes_classes(self, target: torch.Tensor) -> bool:
-        return self.name in _TAKE_CLASSES and not target.is_floating_point()
-
-    def _pick(self, outputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        default = "loss" if not self._function and "loss" in outputs else next(iter(outputs), "")
-        return choose(outputs, self._output or default, "output")
+def output_name(outputs: Mapping[str, torch.Tensor], given: str, own: bool) -> str:
+    """The output that a loss reads, or with ``own``, that is the loss."""
+    name = given or ("loss" if own and "loss" in outputs else next(iter(outputs), ""))
+    choose(outputs, name, "output")
+    return name
 
 
-def _scores(prediction: torch.Tensor, classes: torch.Tensor) -> torch.Tensor:
-    """A net that ends in a convolution has scores of shape [N, C, 1, 1], for one class an item."""
-    is_one_pixel = prediction.ndim > 2 and prediction.shape[2:].numel() == 1
-    return prediction.flatten(1) if is_one_pixel and classes.ndim == 1 else prediction
+def _computed_in(prediction: torch.Tensor) -> torch.dtype:
+    """Under autocast the prediction is narrow, and the loss is computed in float32."""
+    narrowed = torch.is_autocast_enabled(prediction.device.type)
+    return torch.promote_types(prediction.dtype, torch.float32) if narrowed else prediction.dtype
 
 
 @cache

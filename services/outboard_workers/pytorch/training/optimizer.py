@@ -1,8 +1,10 @@
 """An optimizer as an object of a lease: its groups, and the update with what surrounds it."""
 
+import cmath
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -15,14 +17,35 @@ from outboard.pytorch.v1.optimizers_pb2 import OptimizerOptions
 from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.core.runtime.operations import failing_as
+from outboard_workers.pytorch.base import private_api
+from outboard_workers.pytorch.base.tensors import is_finite
 from outboard_workers.pytorch.dispatch.mode_stack import STACK
 from outboard_workers.pytorch.model.model import Model, matching
 from outboard_workers.pytorch.training import optimizer_options
 from outboard_workers.pytorch.training.schedulers import Schedule
 
 _TAKE_SPARSE_GRADIENTS = ("sgd", "adagrad", "sparse_adam")
-# These decide on which device the state lives.
-_FIXED_ONCE_STEPPED = ("fused", "capturable")
+# For the small allocations of a step, and for the rounding of the large ones.
+_SPARE_BYTES = 2 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """The batches whose gradients have been added up since the last update.
+
+    Each counts by its weight, which is not known in all until the last. So they are added as
+    multiples of the first one's, and batches that weigh the same give exactly the plain mean.
+    """
+
+    batches: int = 0
+    unit: float = 0.0
+    weight: float = 0.0
+
+    def adding(self, weight: float) -> "Window":
+        if self.unit:
+            return Window(self.batches + 1, self.unit, self.weight + weight)
+        # Any earlier batches are from a checkpoint that does not tell their weights.
+        return Window(self.batches + 1, weight or 1.0, (weight or 1.0) * self.batches + weight)
 
 
 class Optimizer(LeaseObject):
@@ -51,8 +74,15 @@ class Optimizer(LeaseObject):
         self.kind = optimizer_options.kind_of(request.options)
         self.recipe = _checked(request.recipe, self.kind)
         self.steps = self.batches = self.epochs = 0
-        #: Batches whose gradients have been added up since the last update.
-        self.accumulated = 0
+        self.window = Window()
+        #: The options that the request named, and did not leave to their defaults.
+        self.given_options = {
+            field.name
+            for options in (request.options, *(group.options for group in request.groups))
+            for field, _ in getattr(options, self.kind).ListFields()
+        }
+        # A mask or a table of forbidden transitions is infinite from the start.
+        self._finite = {name: p for name, p in self.parameters.items() if is_finite(p)}
         #: For each recent training stream, its last replies by index.
         self.streams: dict[int, dict[int, pb.TrainStepResponse]] = {}
 
@@ -131,14 +161,11 @@ class Optimizer(LeaseObject):
         return group
 
     def assign(self, number: int, message: OptimizerOptions) -> None:
-        group = self.group(number)
+        self.group(number)
         new = optimizer_options.resolve(
             message, self.kind, optimizer_options.defaults_of(self.kind), self.device
         )
-        # SGD alone makes missing state when it finds that it needs it.
-        needs_more = self.kind != "sgd" and not new.state_keys <= self._options[number].state_keys
-        moved = any(bool(new.arguments.get(k)) != bool(group.get(k)) for k in _FIXED_ONCE_STEPPED)
-        if self.native.state and (needs_more or moved):
+        if self.native.state and not new.can_follow(self._options[number]):
             raise InvalidArgumentError(
                 "these options need other state than the optimizer has built up; make a new one"
             )
@@ -151,10 +178,10 @@ class Optimizer(LeaseObject):
     def zero_grad(self) -> None:
         for parameter in self.parameters.values():
             parameter.grad = None
-        self.accumulated = 0
+        self.window = Window()
 
     def update(
-        self, loss: float | None = None, closure: Callable[[], torch.Tensor] | None = None
+        self, loss: float | None = None, closure: Callable[[], float] | None = None
     ) -> float | None:
         """Clip, step, and advance the scheduler. Returns the gradients' norm if it was clipped."""
         stepped_too = self.schedule if self.schedule and not self.schedule.per_epoch else None
@@ -166,15 +193,60 @@ class Optimizer(LeaseObject):
             raise InvalidArgumentError("LBFGS evaluates the loss several times, so use TrainStep")
         with failing_as(ExecutionError, "the update failed"):
             trained = [] if closure else self._with_gradients()
+            if trained:
+                self.check_gradients()
+                self._reserve_memory()
             with STACK.active("optimizer"):
                 norm = self._clip(trained)
                 with self._decaying_by_sign() if self.recipe.l1_decay else nullcontext():
-                    searched_from = self.native.step(closure)
+                    searched_from = private_api.unprofiled_step(self.native, closure)
         self.steps += 1
-        self.accumulated = 0
+        self.window = Window()
         if stepped_too:
             stepped_too.step(loss if searched_from is None else float(searched_from))
         return norm
+
+    def check_gradients(self) -> None:
+        gradients = {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
+        with private_api.without_modes() if STACK.modes else nullcontext():
+            name = _first_non_finite(gradients)
+        if name:
+            raise NotFiniteError(
+                f"the gradient of {name!r} is not finite, so nothing was changed; look for NaN or "
+                "infinity in the batch, or run the step under the nan mode"
+            )
+
+    def check_weights(self) -> None:
+        """Finite gradients can still overflow the weights."""
+        with failing_as(ExecutionError, "the weights cannot be checked"):
+            name = _first_non_finite(self._finite)
+        if name:
+            raise NotFiniteError(
+                f"training has made {name!r} not finite; lower the rate, and go back to a "
+                "checkpoint or load the model again"
+            )
+
+    def _reserve_memory(self) -> None:
+        """Fail now if the step would run out: PyTorch allocates between its writes to weights.
+
+        The memory is never touched, and is free again for the step, so this costs microseconds.
+        """
+        kept = scratch = 0.0
+        for group, options in zip(self.native.param_groups, self._options, strict=True):
+            sizes = [0]
+            for parameter in group["params"]:
+                if (gradient := parameter.grad) is not None:
+                    sizes.append(
+                        private_api.sparse_nbytes(gradient)
+                        if gradient.is_sparse
+                        else parameter.nbytes
+                    )
+                    new = 0 if self.native.state.get(parameter) else options.state_copies
+                    kept += (new + self.recipe.l1_decay) * parameter.nbytes
+            at_once = sum(sizes) if options.updates_all_at_once else max(sizes)
+            scratch = max(scratch, options.scratch_copies * at_once)
+        if kept + scratch:
+            torch.empty(int(kept + scratch) + _SPARE_BYTES, dtype=torch.uint8, device=self.device)
 
     def _with_gradients(self) -> list[torch.Tensor]:
         """PyTorch checks each group as it comes to it, when it has already updated the earlier."""
@@ -222,6 +294,16 @@ class Optimizer(LeaseObject):
             raise NotFiniteError(f"the gradients' norm is {value}, so nothing was changed")
         utils.clip_grads_with_norm_(trained, self.recipe.clip_norm, norm)
         return value
+
+
+def _first_non_finite(tensors: Mapping[str, torch.Tensor]) -> str:
+    """A sum reads each element once and copies none. It can overflow, so it only clears them."""
+    sums = [each.detach().sum() for each in tensors.values()]
+    if sums and not sums[0].is_cpu:
+        sums = [sum(sums[1:], sums[0])]  # Each item() would wait for the device.
+    if cmath.isfinite(sum(each.item() for each in sums)):
+        return ""
+    return next((name for name, each in tensors.items() if not is_finite(each)), "")
 
 
 def _factors(multipliers: pb.Multipliers | None) -> tuple[float, float]:

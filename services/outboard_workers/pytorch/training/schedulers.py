@@ -3,6 +3,7 @@
 import inspect
 import math
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -67,6 +68,14 @@ class Schedule:
         # The error is OneCycleLR's past its end, where the rate should just stay.
         with warnings.catch_warnings(action="ignore"), suppress(ValueError):
             self.native.step(*[metric] * self.needs_metric)
+
+
+def scale_rates(state: dict[str, Any], factors: Sequence[float]) -> None:
+    """Multiply each group's rates in a scheduler's saved state."""
+    for key in state.keys() & {"base_lrs", "_last_lr"}:
+        state[key] = [rate * factor for rate, factor in zip(state[key], factors, strict=True)]
+    for nested in state.get("_schedulers", ()):
+        scale_rates(nested, factors)
 
 
 def _build(message: pb.Scheduler, optimizer: torch.optim.Optimizer, nested: bool) -> Any:

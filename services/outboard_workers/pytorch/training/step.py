@@ -10,7 +10,6 @@ from outboard.errors import ExecutionError, InvalidArgumentError, NotFiniteError
 from outboard.pytorch.v1 import training_pb2 as pb
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.pytorch.dispatch.mode_stack import STACK
-from outboard_workers.pytorch.model.model import Model
 from outboard_workers.pytorch.training.datasets import Batch
 from outboard_workers.pytorch.training.losses import Objective
 from outboard_workers.pytorch.training.optimizer import Optimizer
@@ -21,12 +20,24 @@ def train_step(optimizer: Optimizer, batch: Batch, objective: Objective) -> pb.T
     parameters = [each for each in optimizer.parameters.values() if each.requires_grad]
     if not parameters:
         raise InvalidArgumentError("all of the optimizer's parameters are frozen")
-    share = optimizer.recipe.accumulate
+    earlier = [parameter.grad for parameter in parameters]
+    window = optimizer.window
+    response = pb.TrainStepResponse()
 
-    def differentiate() -> torch.Tensor:
+    def differentiate() -> float:
+        nonlocal window
         for parameter in parameters:
             parameter.grad = None
-        loss = _training_loss(model, batch, objective)
+        with model.autocast():
+            prediction, target = objective.pair(model(batch.inputs, learning=True), batch.target)
+            if optimizer.recipe.accumulate == 1:
+                loss = part = objective.scalar(prediction, target)
+            else:
+                weight = objective.weight(target, batch)
+                loss = part = objective.scalar(prediction, target, summed=not weight)
+                window = window.adding(weight)
+                if not objective.sums:
+                    part = loss * ((weight or 1) / window.unit) / optimizer.recipe.accumulate
         if not math.isfinite(value := loss.item()):
             raise NotFiniteError(
                 f"the loss is {value}, so nothing was changed; look for NaN in the batch, lower "
@@ -34,11 +45,9 @@ def train_step(optimizer: Optimizer, batch: Batch, objective: Objective) -> pb.T
             )
         model.check_statistics(learning=True)
         with STACK.active("backward"):
-            (loss if share == 1 else loss / share).backward(inputs=parameters)
-        return loss
+            part.backward(inputs=parameters)
+        return value
 
-    earlier = [parameter.grad for parameter in parameters]
-    response = pb.TrainStepResponse()
     try:
         with (
             failing_as(ExecutionError, "the training step failed"),
@@ -47,14 +56,20 @@ def train_step(optimizer: Optimizer, batch: Batch, objective: Objective) -> pb.T
             if optimizer.kind == "lbfgs":
                 response.loss, response.updated = _search(optimizer, differentiate), True
             else:
-                response.loss = differentiate().item()
-                if optimizer.accumulated:
+                response.loss = differentiate()
+                if optimizer.window.batches:
                     _add_gradients(parameters, earlier)
-                response.updated = optimizer.accumulated + 1 >= share
-                if not response.updated:
-                    optimizer.accumulated += 1
-                elif (norm := optimizer.update(response.loss)) is not None:
-                    response.grad_norm = norm
+                if 0 < window.batches < optimizer.recipe.accumulate:
+                    optimizer.check_gradients()
+                    optimizer.window = window
+                elif window.batches and not window.weight:  # Every target was ignored.
+                    optimizer.zero_grad()
+                else:
+                    if window.batches and not objective.sums:
+                        _scale_gradients(parameters, window.unit * window.batches / window.weight)
+                    if (norm := optimizer.update(response.loss)) is not None:
+                        response.grad_norm = norm
+                    response.updated = True
     except BaseException:
         for parameter, gradient in zip(parameters, earlier, strict=True):
             parameter.grad = gradient
@@ -68,18 +83,16 @@ def dry_step(optimizer: Optimizer, batch: Batch, objective: Objective) -> pb.Tra
     model = optimizer.model
 
     def differentiate() -> None:
-        loss = _training_loss(model, batch, objective)
+        with model.autocast():
+            loss = objective.scalar(
+                *objective.pair(model(batch.inputs, learning=True), batch.target)
+            )
         with STACK.active("backward"):
             loss.backward()
 
     with failing_as(ExecutionError, "the dry run failed"):
         model.dry_run(True, differentiate)
     return pb.TrainStepResponse(loss=math.nan, steps=optimizer.steps)
-
-
-def _training_loss(model: Model, batch: Batch, objective: Objective) -> torch.Tensor:
-    with model.autocast():
-        return objective.of_outputs(model(batch.inputs, learning=True), batch.target)
 
 
 def _add_gradients(parameters: list[torch.Tensor], earlier: list[torch.Tensor | None]) -> None:
@@ -90,7 +103,13 @@ def _add_gradients(parameters: list[torch.Tensor], earlier: list[torch.Tensor | 
             parameter.grad = gradient.clone() if new is None else gradient + new
 
 
-def _search(optimizer: Optimizer, differentiate: Callable[[], torch.Tensor]) -> float:
+def _scale_gradients(parameters: list[torch.Tensor], factor: float) -> None:
+    for parameter in parameters if factor != 1 else ():
+        if parameter.grad is not None:
+            parameter.grad.mul_(factor)
+
+
+def _search(optimizer: Optimizer, differentiate: Callable[[], float]) -> float:
     """LBFGS moves the weights between evaluations, any of which may fail."""
     weights = {each: each.detach().clone() for each in optimizer.parameters.values()}
     # It adds to its lists and overwrites its tensors, but leaves the lists' tensors alone.
@@ -100,10 +119,10 @@ def _search(optimizer: Optimizer, differentiate: Callable[[], torch.Tensor]) -> 
     }
     losses: list[float] = []
 
-    def closure() -> torch.Tensor:
-        loss = differentiate().detach()
-        losses.append(loss.item())
-        return loss
+    def closure() -> float:
+        losses.append(differentiate())
+        optimizer.check_gradients()
+        return losses[-1]
 
     try:
         optimizer.update(closure=closure)

@@ -25,7 +25,8 @@ type TrainingServiceClient interface {
 	// AssignOptions replaces all options of one group, and keeps the optimizer's
 	// state.
 	AssignOptions(ctx context.Context, in *AssignOptionsRequest, opts ...grpc.CallOption) (*AssignOptionsResponse, error)
-	// SetLearningRate changes the rate alone.
+	// SetLearningRate changes the rate alone. During a fit it waits only for the
+	// running step, and the next step uses the new rate.
 	SetLearningRate(ctx context.Context, in *SetLearningRateRequest, opts ...grpc.CallOption) (*SetLearningRateResponse, error)
 	// TrainStep runs the forward pass, the loss, the backward pass and the
 	// update.
@@ -34,9 +35,17 @@ type TrainingServiceClient interface {
 	// way at once. Other calls may run between them. The first failure ends the
 	// stream, and later messages are not applied.
 	TrainStream(ctx context.Context, opts ...grpc.CallOption) (TrainingService_TrainStreamClient, error)
-	// Fit trains for whole epochs. Cancelling it stops it between two batches. It
-	// must not be retried blindly: GetOptimizerState tells how far it came.
+	// Fit trains for whole epochs, and does not wait for its reports to be read.
+	// Cancelling it stops it between two batches. It must not be retried blindly:
+	// GetOptimizerState tells how far it came.
 	Fit(ctx context.Context, in *FitRequest, opts ...grpc.CallOption) (TrainingService_FitClient, error)
+	// StartFit checks the same request, and trains nothing yet. Use it to act on
+	// each report before training goes on: to stop early, or to save the best
+	// epoch.
+	StartFit(ctx context.Context, in *StartFitRequest, opts ...grpc.CallOption) (*StartFitResponse, error)
+	// ContinueFit trains until the next report, and no further. Any other call
+	// may come between two of these. To stop, release the handle.
+	ContinueFit(ctx context.Context, in *ContinueFitRequest, opts ...grpc.CallOption) (*ContinueFitResponse, error)
 	// Evaluate measures a model on a data set and changes nothing.
 	Evaluate(ctx context.Context, in *EvaluateRequest, opts ...grpc.CallOption) (*EvaluateResponse, error)
 	// Step updates the parameters from their gradients, or from those that it is
@@ -47,7 +56,8 @@ type TrainingServiceClient interface {
 	// StepScheduler advances the scheduler once.
 	StepScheduler(ctx context.Context, in *StepSchedulerRequest, opts ...grpc.CallOption) (*StepSchedulerResponse, error)
 	// SaveCheckpoint returns all that a run needs to resume bit for bit: weights,
-	// optimizer, scheduler and random state.
+	// optimizer, scheduler and random state. It fails with NOT_FINITE if training
+	// has made a weight NaN or infinite.
 	SaveCheckpoint(ctx context.Context, in *SaveCheckpointRequest, opts ...grpc.CallOption) (*SaveCheckpointResponse, error)
 	// LoadCheckpoint restores that into an optimizer made in the same way. A
 	// damaged or mismatched checkpoint fails with INVALID_CHECKPOINT and changes
@@ -171,6 +181,24 @@ func (x *trainingServiceFitClient) Recv() (*FitResponse, error) {
 	return m, nil
 }
 
+func (c *trainingServiceClient) StartFit(ctx context.Context, in *StartFitRequest, opts ...grpc.CallOption) (*StartFitResponse, error) {
+	out := new(StartFitResponse)
+	err := c.cc.Invoke(ctx, "/outboard.pytorch.v1.TrainingService/StartFit", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *trainingServiceClient) ContinueFit(ctx context.Context, in *ContinueFitRequest, opts ...grpc.CallOption) (*ContinueFitResponse, error) {
+	out := new(ContinueFitResponse)
+	err := c.cc.Invoke(ctx, "/outboard.pytorch.v1.TrainingService/ContinueFit", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *trainingServiceClient) Evaluate(ctx context.Context, in *EvaluateRequest, opts ...grpc.CallOption) (*EvaluateResponse, error) {
 	out := new(EvaluateResponse)
 	err := c.cc.Invoke(ctx, "/outboard.pytorch.v1.TrainingService/Evaluate", in, out, opts...)
@@ -237,7 +265,8 @@ type TrainingServiceServer interface {
 	// AssignOptions replaces all options of one group, and keeps the optimizer's
 	// state.
 	AssignOptions(context.Context, *AssignOptionsRequest) (*AssignOptionsResponse, error)
-	// SetLearningRate changes the rate alone.
+	// SetLearningRate changes the rate alone. During a fit it waits only for the
+	// running step, and the next step uses the new rate.
 	SetLearningRate(context.Context, *SetLearningRateRequest) (*SetLearningRateResponse, error)
 	// TrainStep runs the forward pass, the loss, the backward pass and the
 	// update.
@@ -246,9 +275,17 @@ type TrainingServiceServer interface {
 	// way at once. Other calls may run between them. The first failure ends the
 	// stream, and later messages are not applied.
 	TrainStream(TrainingService_TrainStreamServer) error
-	// Fit trains for whole epochs. Cancelling it stops it between two batches. It
-	// must not be retried blindly: GetOptimizerState tells how far it came.
+	// Fit trains for whole epochs, and does not wait for its reports to be read.
+	// Cancelling it stops it between two batches. It must not be retried blindly:
+	// GetOptimizerState tells how far it came.
 	Fit(*FitRequest, TrainingService_FitServer) error
+	// StartFit checks the same request, and trains nothing yet. Use it to act on
+	// each report before training goes on: to stop early, or to save the best
+	// epoch.
+	StartFit(context.Context, *StartFitRequest) (*StartFitResponse, error)
+	// ContinueFit trains until the next report, and no further. Any other call
+	// may come between two of these. To stop, release the handle.
+	ContinueFit(context.Context, *ContinueFitRequest) (*ContinueFitResponse, error)
 	// Evaluate measures a model on a data set and changes nothing.
 	Evaluate(context.Context, *EvaluateRequest) (*EvaluateResponse, error)
 	// Step updates the parameters from their gradients, or from those that it is
@@ -259,7 +296,8 @@ type TrainingServiceServer interface {
 	// StepScheduler advances the scheduler once.
 	StepScheduler(context.Context, *StepSchedulerRequest) (*StepSchedulerResponse, error)
 	// SaveCheckpoint returns all that a run needs to resume bit for bit: weights,
-	// optimizer, scheduler and random state.
+	// optimizer, scheduler and random state. It fails with NOT_FINITE if training
+	// has made a weight NaN or infinite.
 	SaveCheckpoint(context.Context, *SaveCheckpointRequest) (*SaveCheckpointResponse, error)
 	// LoadCheckpoint restores that into an optimizer made in the same way. A
 	// damaged or mismatched checkpoint fails with INVALID_CHECKPOINT and changes
@@ -292,6 +330,12 @@ func (UnimplementedTrainingServiceServer) TrainStream(TrainingService_TrainStrea
 }
 func (UnimplementedTrainingServiceServer) Fit(*FitRequest, TrainingService_FitServer) error {
 	return status.Errorf(codes.Unimplemented, "method Fit not implemented")
+}
+func (UnimplementedTrainingServiceServer) StartFit(context.Context, *StartFitRequest) (*StartFitResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method StartFit not implemented")
+}
+func (UnimplementedTrainingServiceServer) ContinueFit(context.Context, *ContinueFitRequest) (*ContinueFitResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method ContinueFit not implemented")
 }
 func (UnimplementedTrainingServiceServer) Evaluate(context.Context, *EvaluateRequest) (*EvaluateResponse, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method Evaluate not implemented")
@@ -461,6 +505,42 @@ func (x *trainingServiceFitServer) Send(m *FitResponse) error {
 	return x.ServerStream.SendMsg(m)
 }
 
+func _TrainingService_StartFit_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(StartFitRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(TrainingServiceServer).StartFit(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/outboard.pytorch.v1.TrainingService/StartFit",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(TrainingServiceServer).StartFit(ctx, req.(*StartFitRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _TrainingService_ContinueFit_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ContinueFitRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(TrainingServiceServer).ContinueFit(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/outboard.pytorch.v1.TrainingService/ContinueFit",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(TrainingServiceServer).ContinueFit(ctx, req.(*ContinueFitRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _TrainingService_Evaluate_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(EvaluateRequest)
 	if err := dec(in); err != nil {
@@ -592,6 +672,14 @@ var _TrainingService_serviceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "TrainStep",
 			Handler:    _TrainingService_TrainStep_Handler,
+		},
+		{
+			MethodName: "StartFit",
+			Handler:    _TrainingService_StartFit_Handler,
+		},
+		{
+			MethodName: "ContinueFit",
+			Handler:    _TrainingService_ContinueFit_Handler,
 		},
 		{
 			MethodName: "Evaluate",

@@ -89,8 +89,8 @@ class Recipe(google.protobuf.message.Message):
     clip_norm.
     """
     accumulate: builtins.int
-    """Update once in this many batches, from the mean of their gradients. Zero
-    means 1.
+    """Update once in this many batches, from the gradient that one batch of all
+    their examples would have. Zero means 1.
     """
     l1_decay: builtins.bool
     """Weight decay adds weight_decay times each weight's sign to its gradient, in
@@ -167,8 +167,8 @@ class DataSet(google.protobuf.message.Message):
     ARRAYS_FIELD_NUMBER: builtins.int
     TARGET_NAME_FIELD_NUMBER: builtins.int
     target_name: builtins.str
-    """The array of targets. Empty: "y", "target", "targets", "labels", "label" or
-    "arr_1", if there is one.
+    """The array of targets. Empty: "y", "target", "targets", "labels" or "label"
+    in any case, or else the "arr_N" that follows the inputs.
     """
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.Tensor]:
@@ -183,7 +183,8 @@ class DataSet(google.protobuf.message.Message):
     @property
     def arrays(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.Tensor]:
         """In place of those two: named arrays, as in a .npz file, which are converted
-        to the model's types. Inputs go by name, or by any name if there is one.
+        to the model's types. The inputs are found as Tensor.optional describes, and
+        the target is reshaped to fit the model's output.
         """
 
     def __init__(
@@ -205,25 +206,51 @@ class Choices(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class InputsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     LOSS_FIELD_NUMBER: builtins.int
     INPUTS_FIELD_NUMBER: builtins.int
     TARGET_FIELD_NUMBER: builtins.int
+    UNUSED_FIELD_NUMBER: builtins.int
+    SKIPPED_FIELD_NUMBER: builtins.int
     loss: builtins.str
     """The name of the loss. Empty: the model's own."""
     target: builtins.str
     """The name of the target."""
+    skipped: builtins.int
+    """The examples that each epoch of training leaves out with its last batch."""
     @property
-    def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The name of the tensor that feeds each input of the model."""
+    def inputs(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """For each input of the model, by its name, the name of the array that feeds it."""
+
+    @property
+    def unused(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The named arrays that are neither."""
 
     def __init__(
         self,
         *,
         loss: builtins.str = ...,
-        inputs: collections.abc.Iterable[builtins.str] | None = ...,
+        inputs: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         target: builtins.str = ...,
+        unused: collections.abc.Iterable[builtins.str] | None = ...,
+        skipped: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "loss", b"loss", "target", b"target"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "loss", b"loss", "skipped", b"skipped", "target", b"target", "unused", b"unused"]) -> None: ...
 
 global___Choices = Choices
 
@@ -238,12 +265,12 @@ class Metrics(google.protobuf.message.Message):
     EXAMPLES_FIELD_NUMBER: builtins.int
     CHOICES_FIELD_NUMBER: builtins.int
     loss: builtins.float
-    """The mean of the batches' losses, weighted by their sizes; their sum under
-    the "sum" reduction.
+    """The loss that one batch of all the examples would have. A model's own is
+    taken to be a mean over examples.
     """
     accuracy: builtins.float
-    """The share of targets that were the highest score, where the targets are
-    class indices.
+    """The share of targets that were predicted, under a loss for classes or a
+    binary cross entropy.
     """
     examples: builtins.int
     """The size of the data set."""
@@ -650,7 +677,9 @@ class FitRequest(google.protobuf.message.Message):
 
     @property
     def validation(self) -> global___DataSet:
-        """Evaluated after each epoch. Optional."""
+        """Evaluated after each epoch, and once before training to find any mistake in
+        it. Optional.
+        """
 
     def __init__(
         self,
@@ -681,6 +710,7 @@ class FitResponse(google.protobuf.message.Message):
     LOSS_FIELD_NUMBER: builtins.int
     LR_FIELD_NUMBER: builtins.int
     VALIDATION_FIELD_NUMBER: builtins.int
+    CHOICES_FIELD_NUMBER: builtins.int
     epoch: builtins.int
     """The epoch of this call, from zero."""
     batches_done: builtins.int
@@ -695,6 +725,10 @@ class FitResponse(google.protobuf.message.Message):
     def validation(self) -> global___Metrics:
         """At the end of an epoch, if there is a validation set."""
 
+    @property
+    def choices(self) -> global___Choices:
+        """How the data set was read, and which loss is minimized."""
+
     def __init__(
         self,
         *,
@@ -704,11 +738,88 @@ class FitResponse(google.protobuf.message.Message):
         loss: builtins.float = ...,
         lr: builtins.float = ...,
         validation: global___Metrics | None = ...,
+        choices: global___Choices | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["validation", b"validation"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["batches", b"batches", "batches_done", b"batches_done", "epoch", b"epoch", "loss", b"loss", "lr", b"lr", "validation", b"validation"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["choices", b"choices", "validation", b"validation"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["batches", b"batches", "batches_done", b"batches_done", "choices", b"choices", "epoch", b"epoch", "loss", b"loss", "lr", b"lr", "validation", b"validation"]) -> None: ...
 
 global___FitResponse = FitResponse
+
+@typing.final
+class StartFitRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FIT_FIELD_NUMBER: builtins.int
+    @property
+    def fit(self) -> global___FitRequest:
+        """What to train, on what, and for how long."""
+
+    def __init__(
+        self,
+        *,
+        fit: global___FitRequest | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["fit", b"fit"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["fit", b"fit"]) -> None: ...
+
+global___StartFitRequest = StartFitRequest
+
+@typing.final
+class StartFitResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FIT_FIELD_NUMBER: builtins.int
+    @property
+    def fit(self) -> outboard.v1.handle_pb2.Handle:
+        """The fit, which keeps its optimizer and its data alive."""
+
+    def __init__(
+        self,
+        *,
+        fit: outboard.v1.handle_pb2.Handle | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["fit", b"fit"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["fit", b"fit"]) -> None: ...
+
+global___StartFitResponse = StartFitResponse
+
+@typing.final
+class ContinueFitRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FIT_FIELD_NUMBER: builtins.int
+    @property
+    def fit(self) -> outboard.v1.handle_pb2.Handle:
+        """From StartFit. One that has failed cannot be continued."""
+
+    def __init__(
+        self,
+        *,
+        fit: outboard.v1.handle_pb2.Handle | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["fit", b"fit"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["fit", b"fit"]) -> None: ...
+
+global___ContinueFitRequest = ContinueFitRequest
+
+@typing.final
+class ContinueFitResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PROGRESS_FIELD_NUMBER: builtins.int
+    @property
+    def progress(self) -> global___FitResponse:
+        """Absent when the last epoch has already been reported."""
+
+    def __init__(
+        self,
+        *,
+        progress: global___FitResponse | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["progress", b"progress"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["progress", b"progress"]) -> None: ...
+
+global___ContinueFitResponse = ContinueFitResponse
 
 @typing.final
 class EvaluateRequest(google.protobuf.message.Message):
@@ -920,11 +1031,15 @@ class LoadCheckpointRequest(google.protobuf.message.Message):
 
     OPTIMIZER_FIELD_NUMBER: builtins.int
     FILE_FIELD_NUMBER: builtins.int
+    KEEP_OPTIONS_FIELD_NUMBER: builtins.int
+    keep_options: builtins.bool
+    """The options that CreateOptimizer was given keep their values, and only the
+    rest come from the checkpoint. A scheduler goes on from where it was, as if
+    it had begun at the given rate.
+    """
     @property
     def optimizer(self) -> outboard.v1.handle_pb2.Handle:
-        """Of the same kind, parameters, groups and recipe as the one that was saved.
-        The groups' options come from the checkpoint.
-        """
+        """Of the same kind, parameters, groups and recipe as the one that was saved."""
 
     @property
     def file(self) -> outboard.v1.transfer_pb2.File:
@@ -935,9 +1050,10 @@ class LoadCheckpointRequest(google.protobuf.message.Message):
         *,
         optimizer: outboard.v1.handle_pb2.Handle | None = ...,
         file: outboard.v1.transfer_pb2.File | None = ...,
+        keep_options: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["file", b"file", "optimizer", b"optimizer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["file", b"file", "optimizer", b"optimizer"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["file", b"file", "keep_options", b"keep_options", "optimizer", b"optimizer"]) -> None: ...
 
 global___LoadCheckpointRequest = LoadCheckpointRequest
 

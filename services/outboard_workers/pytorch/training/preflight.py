@@ -1,0 +1,106 @@
+"""What is settled and checked before a pass over a data set, by trying the model on a few rows."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import torch
+
+from outboard.errors import ExecutionError, InvalidArgumentError, NotFiniteError
+from outboard.pytorch.v1.autograd_pb2 import Loss
+from outboard_workers.core.common.inputs import listing
+from outboard_workers.core.runtime.context import Context
+from outboard_workers.core.runtime.operations import failing_as
+from outboard_workers.pytorch.base.arrays import to_torch
+from outboard_workers.pytorch.dispatch.mode_stack import STACK, Stash
+from outboard_workers.pytorch.model.model import Model
+from outboard_workers.pytorch.training import targets
+from outboard_workers.pytorch.training.datasets import DataSet
+from outboard_workers.pytorch.training.losses import AUTO, Objective, output_name
+
+# The nodes of a backward graph that only rearrange their input.
+_REARRANGING = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Clone", "ToCopy")
+
+
+def objective_for(
+    model: Model, data: DataSet, loss: Loss, context: Context, *, learning: bool
+) -> Objective:
+    """The loss to use, chosen if it is "auto". The data set's target takes the form it needs."""
+    if loss.reduction == "none":
+        raise InvalidArgumentError("a data set's loss is one number, so it needs a reduction")
+    with (
+        failing_as(ExecutionError, "the model failed"),
+        _trial(model, learning),
+        torch.set_grad_enabled(data.adapts),
+    ):
+        batch = data.sample()
+        outputs = model(batch.inputs, learning=learning)
+    own = data.target is None and loss.name in ("", AUTO)
+    name = output_name(outputs, loss.output, own)
+    shape, last_op = outputs[name].shape[1:], _last_op(outputs[name])
+    chosen = Loss()
+    chosen.CopyFrom(loss)
+    if loss.name == AUTO and data.target is not None:
+        with failing_as(InvalidArgumentError, "the target cannot be read"):
+            chosen.name = targets.choose_loss(
+                targets.values(data.target), shape, last_op == "Sigmoid"
+            )
+    elif loss.name == AUTO:
+        if outputs[name].shape[:1] == (len(batch),) and name not in ("loss", loss.output):
+            raise InvalidArgumentError(
+                "the model computes no loss, and no array has a target's usual name, such as "
+                f"'y'; name the target among {listing(data.choices.unused)}"
+            )
+        chosen.name = ""
+    objective = Objective(chosen, context, model.device)
+    data.choices.loss = objective.name
+    if learning or data.adapts:
+        objective.refuse_second_softmax(model)
+    objective.after_softmax = data.adapts and last_op == "Softmax"
+    if data.target is not None:
+        with failing_as(InvalidArgumentError, "the target cannot be read"):
+            data.target = _conformed(data.target, data.adapts, shape, objective)
+    return objective
+
+
+def takes_one_example(model: Model, data: DataSet) -> bool:
+    """BatchNorm does not, unless each channel has several values."""
+    try:
+        with failing_as(ExecutionError, ""), _trial(model, learning=True), torch.no_grad():
+            model(next(data.batches(1)).inputs, learning=True)
+            model.check_statistics(learning=True)
+    except (ExecutionError, InvalidArgumentError, NotFiniteError):
+        return False
+    return True
+
+
+@contextmanager
+def _trial(model: Model, learning: bool) -> Iterator[None]:
+    """It changes nothing, compiles nothing, and is hidden from the dispatch modes."""
+    with (
+        closing(Stash(STACK.take(everything=True) if STACK.modes else [])),
+        torch.compiler.set_stance("force_eager"),
+        model.transaction(learning, commit=False),
+        model.autocast(),
+    ):
+        yield
+
+
+def _last_op(output: torch.Tensor) -> str:
+    """Such as "Softmax". The backward graph tells it in the same way for every format."""
+    node = output.grad_fn
+    while node and node.name().startswith(_REARRANGING):
+        node = node.next_functions[0][0]
+    return node.name().partition("Backward")[0] if node else ""
+
+
+def _conformed(
+    target: torch.Tensor, adapts: bool, shape: torch.Size, objective: Objective
+) -> torch.Tensor:
+    if objective.takes_as_probabilities(target, shape):
+        if not (adapts and targets.is_one_hot(targets.values(target), shape)):
+            return target
+    elif not objective.takes_classes:
+        if not adapts:
+            return target
+        return to_torch(targets.like_output(targets.values(target), shape, objective.is_binary))
+    return to_torch(targets.class_indices(targets.values(target), shape, objective.ignored))

@@ -1,0 +1,143 @@
+"""Arrays as people save them train as the clean ones do, or the error names the cause."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from outboard.pytorch import SGD, NamedArrays, layers
+from tests.support import fails
+
+X = np.random.default_rng(0).normal(size=(12, 5)).astype(np.float32)
+Y = np.arange(12) % 3
+B = Y % 2
+HOT = np.eye(3)[Y]
+
+
+def build(worker, scores, ending=None):
+    worker.seed(0)
+    last = [layers.Activation(name=ending)] if ending else []
+    return worker.build(5, [layers.Linear(out_features=scores), *last])
+
+
+def fitted(worker, scores, *data, loss="auto", ending=None):
+    model = build(worker, scores, ending)
+    (epoch,) = worker.optimizer(model, SGD(lr=0.5)).fit(*data, loss=loss, batch_size=5)
+    metrics = model.evaluate(*data, loss=loss)
+    assert metrics.choices.loss == epoch.choices.loss
+    return epoch.choices.loss, metrics.loss, metrics.accuracy, model.state_dict()
+
+
+def forms_of(labels, classes):
+    types = ("i1", "u1", "u2", ">i4", "u4", "u8", "f2", "f4", "f8")
+    yield from (labels.astype(each) for each in types)
+    yield from (labels[:, None], labels[:, None].astype(float))
+    yield from (np.eye(classes, dtype=each)[labels] for each in (float, "f4", int, bool))
+    yield np.asfortranarray(np.eye(classes)[labels])
+
+
+@pytest.mark.parametrize("loss", ["auto", "cross_entropy"])
+def test_every_form_of_class_labels(ob, loss):
+    clean = fitted(ob.pytorch, 3, X, Y, loss="cross_entropy")
+    for labels in forms_of(Y, 3):
+        got = fitted(ob.pytorch, 3, NamedArrays({"x": X, "y": labels}), loss=loss)
+        np.testing.assert_equal(got, clean)
+
+
+@pytest.mark.parametrize(
+    ("ending", "loss"),
+    [(None, "binary_cross_entropy_with_logits"), ("sigmoid", "binary_cross_entropy")],
+)
+def test_every_form_of_binary_labels_for_one_score(ob, ending, loss):
+    clean = fitted(ob.pytorch, 1, X, np.float32(B)[:, None], loss=loss, ending=ending)
+    assert clean[2] > 0.5
+    for labels in (B.astype(bool), *forms_of(B, 2)):
+        np.testing.assert_equal(fitted(ob.pytorch, 1, X, labels, ending=ending), clean)
+
+
+def test_single_steps_take_those_forms_too(ob):
+    optimizer = ob.pytorch.optimizer(build(ob.pytorch, 3), SGD(lr=0))
+    losses = [optimizer.train_step(X, each, loss="cross_entropy").loss for each in forms_of(Y, 3)]
+    assert losses == pytest.approx([losses[0]] * len(losses))
+    with fails("INVALID_ARGUMENT", "name one"):
+        optimizer.train_step(X, Y, loss="auto")
+
+
+@pytest.mark.parametrize(
+    ("scores", "target", "loss"),
+    [
+        (3, 0.9 * HOT + 0.1 / 3, "cross_entropy"),
+        (2, B.astype(bool), "cross_entropy"),
+        (3, X[:, :3] > 0, "binary_cross_entropy_with_logits"),
+        (3, X[:, :3], "mse"),
+        (1, X[:, 0], "mse"),
+        (1, np.arange(12), "mse"),
+    ],
+)
+def test_the_loss_follows_from_the_targets(ob, scores, target, loss):
+    assert fitted(ob.pytorch, scores, X, target)[0] == loss
+
+
+def test_a_final_softmax_is_not_applied_twice(ob):
+    _, *logits, weights = fitted(ob.pytorch, 3, X, Y)
+    _, *softmax, others = fitted(ob.pytorch, 3, X, Y, ending="softmax")
+    assert softmax == pytest.approx(logits)
+    np.testing.assert_allclose(others["0.weight"], weights["0.weight"], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        {"input": np.float64(X), "y": Y},
+        {"X": np.asfortranarray(X.astype(">f8")), "Y": Y},
+        {"arr_0": X, "arr_1": Y},
+        {"x": X, "x_noisy": X + 1, "y": Y, "labels": np.array(["a", "b", "c"])},
+        {"ids": np.arange(12), "mean": X[0], "version": np.array(2), "rows": X, "labels": Y},
+        {"held_out": X[:4], "rows": X, "names": X.astype(str), "target": Y},
+    ],
+    ids=lambda arrays: " ".join(arrays),
+)
+def test_the_worker_finds_the_input_and_the_target(ob, arrays):
+    clean = fitted(ob.pytorch, 3, X, Y)
+    resident = {name: ob.pytorch.tensor(each) for name, each in arrays.items()}
+    for given in (arrays, resident):
+        np.testing.assert_equal(fitted(ob.pytorch, 3, NamedArrays(given)), clean)
+    choices = build(ob.pytorch, 3).evaluate(NamedArrays(arrays), loss="auto").choices
+    assert sorted([choices.inputs["input"], choices.target, *choices.unused]) == sorted(arrays)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "f8"])
+def test_torchscript_and_pixels_are_cast_batch_by_batch(ob, tmp_path, dtype):
+    module, x = nn.Linear(5, 3), np.abs(X * 50).astype(dtype)
+    source = build(ob.pytorch, 3)
+    module.load_state_dict({k[2:]: torch.tensor(v) for k, v in source.state_dict().items()})
+    if dtype == "f8":
+        torch.jit.script(module).save(tmp_path / "net.pt")
+        source = ob.pytorch.load(tmp_path / "net.pt")
+    data = NamedArrays({"x": ob.pytorch.tensor(x), "y": Y})
+    (epoch,) = ob.pytorch.optimizer(source, SGD()).fit(data, loss="auto")
+    expected = functional.cross_entropy(module(torch.tensor(np.float32(x))), torch.tensor(Y))
+    assert epoch.loss == pytest.approx(expected.item())
+
+
+@pytest.mark.parametrize(
+    ("scores", "arrays", "cause"),
+    [
+        (3, {"y": Y + 1}, "from 1 to 3.*count from 0, so subtract 1"),
+        (3, {"y": Y - 1}, "from -1 to 1"),
+        (3, {"y": Y / 2}, "whole numbers, and one is 0.5"),
+        (3, {"y": np.eye(4)[Y + 1]}, r"shape \[12, 4\].*\[12, 3\]"),
+        (3, {"y": Y.astype(str)}, "are text"),
+        (1, {"y": B + 1}, "are 1 and 2"),
+        (3, {"species": Y}, "name the target among 'species'"),
+        (3, {"x": np.float64(X) * 1e300, "y": Y}, "cannot hold"),
+        (3, {"x": None, "a": X, "b": X, "y": Y}, "any of .'a', 'b'."),
+    ],
+)
+def test_what_is_ambiguous_is_named_before_any_step(ob, scores, arrays, cause):
+    optimizer = ob.pytorch.optimizer(build(ob.pytorch, scores), SGD())
+    given = {n: ob.pytorch.tensor(a) for n, a in ({"x": X} | arrays).items() if a is not None}
+    with fails("INVALID_ARGUMENT", cause):
+        optimizer.fit(NamedArrays(given), loss="auto", batch_size=1)
+    assert optimizer.state().steps == 0
