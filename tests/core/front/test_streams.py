@@ -82,3 +82,27 @@ def test_a_frozen_client_on_a_socket_leaves_no_process_or_file(workers, ob):
             eventually(lambda: is_gone(pid) and set(scratch.iterdir()) <= before)
         finally:
             client.send_signal(signal.SIGKILL)
+
+
+PAUSED = """
+import os, signal, sys, outboard
+ob = outboard.connect(tflite=sys.argv[1], options=outboard.Options(ttl=1))
+tensor, pauses = ob.tflite.zeros(16 << 20), [signal.SIGSTOP]
+print(ob.tflite.info().lease_pid, flush=True)
+try:
+    with outboard.transfer_progress(lambda *_: pauses and os.kill(os.getpid(), pauses.pop())):
+        tensor.numpy()
+except outboard.OutboardError as error:
+    print(error.reason)
+"""
+
+
+def test_a_client_that_wakes_up_learns_that_its_lease_expired(workers):
+    command = [sys.executable, "-c", PAUSED, workers.addresses["tflite"]]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as client:
+        try:
+            pid = int(client.stdout.readline())
+            eventually(lambda: is_gone(pid))
+        finally:
+            client.send_signal(signal.SIGCONT)
+        assert client.stdout.read() == "LEASE_EXPIRED\n"

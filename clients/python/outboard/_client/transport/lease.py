@@ -23,6 +23,7 @@ from outboard._client.transport.replicas import Replicas
 from outboard._client.transport.shared_memory import Staging
 from outboard.errors import (
     OUTCOME_UNKNOWN,
+    CancelledError,
     DeadlineExceededError,
     InvalidArgumentError,
     LeaseClosedError,
@@ -194,9 +195,13 @@ class Lease:
         except LeaseLostError as error:
             self._lose(error)
             raise
-        except (*OUTCOME_UNKNOWN, KeyboardInterrupt):
+        except (*OUTCOME_UNKNOWN, KeyboardInterrupt) as error:
             if sequence:
                 self._abandoned.append(sequence)
+            if isinstance(error, CancelledError) and method.shape != "unary_unary":
+                # The worker cancels the streams of a lease that expires, and cannot tell them why.
+                with suppress(*OUTCOME_UNKNOWN):
+                    self.call(lease_pb2.HeartbeatRequest())
             raise
 
     def _open(self) -> Headers:
