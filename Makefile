@@ -54,7 +54,7 @@ lint: install
 	$(BIN)/buf format --diff --exit-code
 
 generate: install $(GENERATOR)/.installed
-	scripts/generate.sh $(GENERATOR) clients/python services
+	scripts/generate.sh $(GENERATOR) clients/python
 	$(BIN)/python scripts/generate_errors.py
 	$(BIN)/python -m scripts.reference docs/reference
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Writes the Python messages: those of protos/, and the workers' internal ones.
-# Usage: scripts/generate.sh GENERATOR_VENV CLIENT_FOLDER SERVICES_FOLDER
+# Usage: scripts/generate.sh GENERATOR_VENV CLIENT_FOLDER [SERVICES_FOLDER]
 set -euo pipefail
 tools=$1/bin
 out=$2
@@ -13,5 +13,5 @@ compile() { # SOURCE_FOLDER OUTPUT_FOLDER
 }
 
 compile protos "$out"
-compile services "$3"
+compile services "${3:-services}"
 find "$out" -type d -name v1 -exec touch {}/__init__.py \;
