@@ -30,7 +30,7 @@ _DEFINITION, _WEIGHTS = ".prototxt", ".caffemodel"
 class _ServedNet:
     def __init__(self, net: Net, threads: int) -> None:
         cut = _whole(net)
-        self.stateful = False
+        self.stateful = bool(cut.states)
         freedom = Freedom(cut.steps, cut.inputs, batch=True, image=True)
         if _would_be_batched_wrongly(cut, freedom):
             freedom = Freedom(cut.steps, cut.inputs, batch=False, image=True)
@@ -41,8 +41,11 @@ class _ServedNet:
 
     def infer(self, inputs: Sequence[Array], state: State | None = None) -> Sequence[Array]:
         named = {spec.name: array for spec, array in zip(self.inputs, inputs, strict=True)}
-        self._runner.state = {}  # Callers must not see each other's.
-        return list(self._runner.run(named).values())
+        self._runner.state = dict(state or {})
+        results = self._runner.run(named)
+        if state is not None:
+            state.update(self._runner.state)
+        return list(results.values())
 
 
 def open_model(folder: Path, settings: ModelSettings) -> Servable:

@@ -50,6 +50,9 @@ def test_nothing_else_disturbs_or_shares_the_state(net, tmp_path):
     for other in (net.fold_batch_norm(), published := net.publish("recurrent"), published):
         assert_close(other.run(second)["y"], fresh, "a fresh net")
     assert_close(net.run(second)["y"], whole[2:], "y")
+    published.run(first, sequence_id=1, sequence_start=True)
+    assert_close(published.run(second, sequence_id=2, sequence_start=True)["y"], fresh, "another")
+    assert_close(published.run(second, sequence_id=1)["y"], whole[2:], "a sequence")
 
 
 def test_onnx_carries_the_state_or_says_that_it_does_not(net, tmp_path):
