@@ -12,6 +12,7 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/reflect/protoregistry"
 	"google.golang.org/protobuf/types/descriptorpb"
@@ -92,8 +93,11 @@ func askReplicas(
 func (l *Lease) Invoke(
 	ctx context.Context, method string, request, reply any, options ...grpc.CallOption,
 ) error {
-	if err := l.collect(ctx); err != nil {
-		return err
+	declared := optionsOf(method)
+	if !proto.GetExtension(declared, pb.E_OutOfBand).(bool) { // Or it would wait behind the release.
+		if err := l.collect(ctx); err != nil {
+			return err
+		}
 	}
 	request, uploads, err := l.spill(ctx, request)
 	defer l.release(uploads...)
@@ -101,7 +105,7 @@ func (l *Lease) Invoke(
 		return err
 	}
 	send := func(ctx context.Context) error { return l.send(ctx, method, request, reply, options...) }
-	if isRepeatable(method) {
+	if declared.GetIdempotencyLevel() != descriptorpb.MethodOptions_IDEMPOTENCY_UNKNOWN {
 		return send(ctx)
 	}
 	return l.numbered(ctx, send)
@@ -236,13 +240,13 @@ func (l *Lease) renewAnotherWay(ctx context.Context, timeout time.Duration) {
 	}
 }
 
-// isRepeatable reports whether running a method twice does no harm.
-func isRepeatable(method string) bool {
+// optionsOf returns what a method's proto declares, or nil.
+func optionsOf(method string) *descriptorpb.MethodOptions {
 	name := strings.ReplaceAll(strings.TrimPrefix(method, "/"), "/", ".")
 	found, err := protoregistry.GlobalFiles.FindDescriptorByName(protoreflect.FullName(name))
 	if err != nil {
-		return false
+		return nil
 	}
 	options, _ := found.Options().(*descriptorpb.MethodOptions)
-	return options.GetIdempotencyLevel() != descriptorpb.MethodOptions_IDEMPOTENCY_UNKNOWN
+	return options
 }

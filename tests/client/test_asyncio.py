@@ -75,3 +75,23 @@ def test_tasks_that_wait_for_events_leave_the_lease_to_others(connect):
                 assert all(await followers)
 
     asyncio.run(main())
+
+
+def test_callbacks_that_await_the_lease_do_not_starve_it(connect):
+    async def main():
+        async with connect() as ob:
+            loop, arrived = asyncio.get_running_loop(), asyncio.Barrier(24)
+
+            async def use_the_lease():
+                await arrived.wait()  # Every slot is now taken by an operation in its callback.
+                await ob.caffe.memory()
+
+            def report(done, total):
+                if done == total:
+                    asyncio.run_coroutine_threadsafe(use_the_lease(), loop).result()
+
+            tensor = await ob.caffe.zeros(1 << 18)
+            with outboard.deadline(60), outboard.transfer_progress(report):
+                await asyncio.gather(*(tensor.numpy() for _ in range(24)))
+
+    asyncio.run(main())

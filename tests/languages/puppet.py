@@ -3,7 +3,8 @@
 A puppet is a program that reads a command from each line of its input, runs it through its
 library's public interface, and answers on one line. Words are separated by tabs, and messages are
 in base64. An answer is "ok" and the results, or the fields of a Failure. "enter" is answered inside
-a new scope, and "leave" when that has closed.
+a new scope, and "leave" when that has closed. "stream" may end with a command for each reply, with
+spaces between its words, which the stream's reader runs.
 """
 
 import base64
@@ -71,6 +72,11 @@ def decode(kind, text):
 def _word(value):
     is_message = isinstance(value, Message)
     return base64.b64encode(value.SerializeToString()).decode() if is_message else str(value)
+
+
+def nested_call(request):
+    method = method_for(type(request))
+    return f"call {method.service}.{method.name} {_word(request)}"
 
 
 class Puppet:

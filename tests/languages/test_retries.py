@@ -18,7 +18,7 @@ from tests.languages.messages import (
     sgd,
     steps_taken,
 )
-from tests.languages.puppet import Failure, fails
+from tests.languages.puppet import Failure, fails, nested_call
 from tests.network import free_port
 from tests.support import eventually
 
@@ -135,4 +135,14 @@ def test_the_reader_of_a_stream_may_call_its_lease(puppet, served):
     """The stream is longer than gRPC buffers."""
     puppet.open(served["tflite"].address, timeout=60_000)
     request = transfer_pb2.DownloadRequest(handle={"id": puppet.hold("upload", noise(40 << 20))})
-    assert len(puppet.calls("stream", request, 2, "with a call after each")) == 2
+    assert len(puppet.calls("stream", request, 2, nested_call(CREATE))) == 2
+    assert puppet.live_handles == 2
+
+
+def test_the_reader_of_a_fit_sets_the_rate_even_while_a_release_waits(puppet, served):
+    puppet.open(served["pytorch"].address, timeout=60_000)
+    optimizer, held = sgd(puppet, linear_model(puppet)), puppet.hold("upload", SMALL)
+    slower = nested_call(training_pb2.SetLearningRateRequest(optimizer=optimizer, lr=0.5))
+    puppet.calls("stream", fit(optimizer, 10**9), 2, f"release {held}", slower)
+    state = puppet.call(training_pb2.GetOptimizerStateRequest(optimizer=optimizer))
+    assert state.groups[0].lr == 0.5

@@ -38,10 +38,8 @@ import outboard.Tls;
 import outboard.Worker;
 import outboard.v1.DataType;
 import outboard.v1.File;
-import outboard.v1.GetInfoRequest;
 import outboard.v1.Handle;
 import outboard.v1.Tensor;
-import outboard.v1.WorkerServiceGrpc;
 
 /** Does what tests/languages/puppet.py tells it to, through the library's public interface. */
 public final class Puppet {
@@ -175,8 +173,8 @@ public final class Puppet {
           request(words),
           reply -> {
             replies.addAll(encode(reply));
-            if (words.length > 4) {
-              lease.call(WorkerServiceGrpc.getGetInfoMethod(), GetInfoRequest.getDefaultInstance());
+            if (words.length > 3 + replies.size()) {
+              nested(words[3 + replies.size()]);
             }
             if (replies.size() == Integer.parseInt(words[3])) {
               throw new CancellationException();
@@ -186,6 +184,14 @@ public final class Puppet {
       // That is how a consumer stops.
     }
     return replies;
+  }
+
+  private void nested(String command) {
+    try {
+      run(null, command.split(" ", -1));
+    } catch (Exception e) {
+      throw new IllegalStateException(e);
+    }
   }
 
   private List<String> converse(String[] words) throws Exception {

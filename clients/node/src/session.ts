@@ -1,5 +1,5 @@
 import { setTimeout as sleep } from "node:timers/promises";
-import type { DescMethod } from "@bufbuild/protobuf";
+import { type DescMethod, getOption } from "@bufbuild/protobuf";
 import { type Duration, durationMs } from "@bufbuild/protobuf/wkt";
 import {
   type Call,
@@ -13,6 +13,7 @@ import { POLICY, PROTOCOL } from "./constants.js";
 import { closed, hasReason, LeaseLostError } from "./errors.js";
 import { HandleService } from "./gen/outboard/v1/handle_pb.js";
 import { LeaseService, type OpenLeaseResponse } from "./gen/outboard/v1/lease_pb.js";
+import { out_of_band } from "./gen/outboard/v1/options_pb.js";
 import { handleOf } from "./handles.js";
 import { OUTCOME_UNKNOWN } from "./reasons.js";
 
@@ -50,7 +51,7 @@ export class Session {
   }
 
   async unary<M extends DescMethod>(method: M, request: Request<M>, call: Call) {
-    await this.#collect(call);
+    if (!getOption(method, out_of_band)) await this.#collect(call); // Or it would wait behind that.
     const send = (each: Call) => this.#send(method, request, each);
     return method.idempotency ? send(call) : this.numbered(call, send);
   }

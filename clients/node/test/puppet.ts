@@ -83,7 +83,7 @@ async function call(
   text: string,
   limit = 1,
   signal?: AbortSignal,
-  nested = false,
+  nested: string[] = [],
 ): Promise<string[]> {
   const methods = SERVICES.flatMap((service) => service.methods);
   const method = methods.find((each) => `${each.parent.typeName}.${each.name}` === name);
@@ -93,9 +93,10 @@ async function call(
   const before = encode(method.input, request);
   const sent = method.methodKind === "bidi_streaming" ? Array(limit).fill(request) : request;
   const result = invoke(sent, { requestId: settings.request_id, signal });
-  const replies = [];
+  const replies: string[] = [];
   for await (const reply of method.methodKind === "unary" ? [result] : result) {
-    if (nested) await lease.client(WorkerService).getInfo({});
+    const command: string | undefined = nested[replies.length];
+    if (command) await run(undefined, command.split(" "));
     if (replies.push(encode(method.output, reply)) === limit) break;
   }
   if (encode(method.input, request) !== before) throw new Error("the call changed its request");
@@ -140,7 +141,7 @@ async function run(scope: outboard.Scope | undefined, words: string[]): Promise<
       return Promise.all(Array.from({ length: Number(third) }, () => call(lease, first, second)));
     case "stream":
     case "converse":
-      return call(lease, first, second, Number(third), undefined, words.length > 4);
+      return call(lease, first, second, Number(third), undefined, words.slice(4));
     case "own":
       return hold(lease.own(decode(HandleSchema, first)));
     case "upload": {

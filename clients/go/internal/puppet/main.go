@@ -201,8 +201,9 @@ func stream(ctx context.Context, args []string, requests int) (replies []string)
 			break
 		}
 		check(err)
-		if replies = append(replies, encode(reply)); len(args) > 3 {
-			must(pb.NewWorkerServiceClient(lease).GetInfo(ctx, &pb.GetInfoRequest{}))
+		if replies = append(replies, encode(reply)); len(args) > 2+len(replies) {
+			nested := strings.Split(args[2+len(replies)], " ")
+			run(ctx, nil, nested[0], nested[1:])
 		}
 	}
 	return replies

@@ -81,6 +81,8 @@ class Driver:
         forks.check()
         slots = None if out_of_band else self._slots
         threads = self._threads_of(out_of_band) if out_of_band else self._lease_threads
+        if deadlines.cancellation.get():  # From a callback, whose operation may wait for this one.
+            slots, threads = None, ThreadPoolExecutor(1, "outboard")
         cancellation, loop = deadlines.Cancellation(slots), asyncio.get_running_loop()
 
         def work() -> R:

@@ -8,7 +8,6 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
-from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -36,9 +35,6 @@ from outboard.v1 import handle_pb2, lease_pb2
 from outboard.wire.methods import Method, method_for
 
 T = TypeVar("T")
-
-
-_streaming: ContextVar["Lease | None"] = ContextVar("outboard_streaming", default=None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,17 +126,7 @@ class Lease:
 
     def read_stream(self, request: Message, consume: Callable[[Iterator[bytes]], T]) -> T:
         method = method_for(type(request))
-
-        def consume_alone(messages: Iterator[bytes]) -> T:
-            token = _streaming.set(self)
-            try:
-                return consume(messages)
-            finally:
-                _streaming.reset(token)
-
-        return self._within(
-            method, lambda h: self.connection.read_stream(request, consume_alone, h)
-        )
+        return self._within(method, lambda h: self.connection.read_stream(request, consume, h))
 
     def converse(
         self,
@@ -183,10 +169,6 @@ class Lease:
     def _within(self, method: Method, send: Callable[[Headers], T]) -> T:
         if self._lost:
             raise self._lost.copy()
-        if _streaming.get() is self:
-            raise InvalidArgumentError(
-                "a progress callback cannot use the lease, which its own call holds"
-            )
         headers = self._headers or self._open()
         if sequence := 0 if method.repeatable else next(self._sequence):
             headers = (*headers, (wire.SEQUENCE_HEADER, str(sequence)))

@@ -3,6 +3,7 @@ package outboard;
 import static outboard.Connection.POLICY;
 import static outboard.Connection.PROTOCOL;
 
+import com.google.protobuf.DescriptorProtos.MethodOptions;
 import com.google.protobuf.DescriptorProtos.MethodOptions.IdempotencyLevel;
 import io.grpc.Context;
 import io.grpc.Deadline;
@@ -29,6 +30,7 @@ import outboard.v1.HeartbeatRequest;
 import outboard.v1.HeartbeatResponse;
 import outboard.v1.LeaseServiceGrpc;
 import outboard.v1.OpenLeaseResponse;
+import outboard.v1.OptionsProto;
 import outboard.v1.ReleaseRequest;
 
 /** The protocol under a {@link Lease}: sequence numbers, heartbeats, releases and the end. */
@@ -70,9 +72,14 @@ final class Session {
   }
 
   <Q, R> R call(MethodDescriptor<Q, R> method, Q request, Deadline deadline) {
+    MethodOptions options = options(method);
+    if (!options.getExtension(OptionsProto.outOfBand)) { // Or it would wait behind the release.
+      collect(deadline);
+    }
     Function<Map<String, String>, R> send =
         headers -> connection.call(method, request, headers, deadline);
-    return inTurn(deadline, () -> isRepeatable(method) ? send.apply(named) : numbered(send));
+    boolean repeatable = options.getIdempotencyLevel() != IdempotencyLevel.IDEMPOTENCY_UNKNOWN;
+    return whileAlive(() -> repeatable ? send.apply(named) : numbered(send));
   }
 
   /** Gives each response of a server's stream to a consumer. Failures are left as gRPC's. */
@@ -240,10 +247,10 @@ final class Session {
     }
   }
 
-  private static boolean isRepeatable(MethodDescriptor<?, ?> method) {
+  private static MethodOptions options(MethodDescriptor<?, ?> method) {
     return method.getSchemaDescriptor() instanceof ProtoMethodDescriptorSupplier schema
-        && schema.getMethodDescriptor().getOptions().getIdempotencyLevel()
-            != IdempotencyLevel.IDEMPOTENCY_UNKNOWN;
+        ? schema.getMethodDescriptor().getOptions()
+        : MethodOptions.getDefaultInstance();
   }
 
   private static Duration duration(com.google.protobuf.Duration time) {
