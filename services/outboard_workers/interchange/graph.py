@@ -20,6 +20,7 @@ from outboard.errors import (
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.tensors import Array
 from outboard_workers.core.common.inputs import listing
+from outboard_workers.interchange.trainable import write as write_trainable
 from outboard_workers.interchange.values import attribute_value, spec_of
 
 #: Protobuf's limit, less room for the nodes.
@@ -70,6 +71,8 @@ class Graph:
     #: Which of the arrays were Constant nodes, and so are no weights.
     literals: frozenset[str] = frozenset()
     other_opsets: Mapping[str, int] = field(default_factory=dict)
+    #: Whether each array is a parameter to train, for those where the file says.
+    trainable: Mapping[str, bool] = field(default_factory=dict)
 
     @cached_property
     def specs(self) -> dict[str, TensorSpec]:
@@ -132,6 +135,8 @@ class Graph:
         ]
         model.graph.node.extend([*literals, *(node.proto for node in self.nodes)])
         model.graph.output.extend(self._inferred[value.name] for value in self.outputs)
+        if self.trainable:
+            write_trainable(model, self.trainable)
         return model
 
     def skeleton(self) -> tuple[onnx.ModelProto, dict[str, Array]]:

@@ -16,6 +16,7 @@ from outboard.errors import InvalidModelError, LimitExceededError, UnsupportedEr
 from outboard.wire.onnx_files import onnx_members
 from outboard_workers.core.common.archives import FREE_BYTES, check_expansion
 from outboard_workers.core.runtime.operations import failing_as
+from outboard_workers.interchange import trainable
 from outboard_workers.interchange.graph import Graph, Node, captured, in_order, op_name
 from outboard_workers.interchange.values import ExternalData, array_of, constant_value
 
@@ -32,7 +33,9 @@ def read(path: Path, outputs: Sequence[str] = (), *, folder: Path | None = None)
     a bare file's external data may be.
     """
     with _opened(path, folder) as (content, external):
-        graph = _graph(_parse(content), external).cut(outputs)
+        graph = _graph(model := _parse(content), external)
+        graph = replace(graph, trainable=trainable.read(model)).cut(outputs)
+        del model  # It holds the weights a second time.
     _check(graph)
     return _upgraded(graph) if graph.opset < OLDEST_OPSET else graph
 

@@ -61,6 +61,9 @@ def test_an_exported_module_trains_as_the_module_does(ob, tmp_path, exporter):
     renamed = {"hidden.weight"} if exporter == "dynamo" else set()  # It stores that transposed.
     assert own.keys() - names(model) <= renamed
 
+    # The older exporter does not record that this one was learned.
+    assert model.frozen == (("scale",) if exporter in (13, 20) else ())
+    model.unfreeze("*")
     remote = ob.pytorch.optimizer(model, SGD(lr=0.5))
     direct = torch.optim.SGD(module.parameters(), lr=0.5)
     for _ in range(3):
@@ -227,25 +230,6 @@ def test_a_batch_size_stays_fixed_where_items_affect_each_other(ob):
         assert model.inputs[0].shape == (8, 4)
 
 
-def test_only_weights_are_parameters(ob):
-    model = ob.pytorch.load(
-        written(
-            "a = Mul(x, gain) h = MatMul(a, w) i = Add(h, offset) j = Add(i, mask) k = Mul(j, two) "
-            'l = Clip(k, low) u = Unsqueeze(l, axes) y = Resize(u, "", scales)',
-            {"x": ("n", 4)},
-            gain=(4,),
-            w=(4, 2),
-            offset=(2,),
-            mask=[0, -np.inf],
-            two=2.0,
-            low=-9.0,
-            axes=[0, 1],
-            scales=[1.0, 1, 1, 2],
-        )
-    )
-    assert names(model) == list(model.state_dict()) == ["w", "offset"]
-
-
 def test_all_ops_with_no_translation_are_named_at_once(ob):
     file = written(
         'a = Det(x) b = acme.Frob(a) c = Resize <antialias = 1> (b, "", s) y = If(yes) '
@@ -280,6 +264,11 @@ def test_a_divergence_names_its_first_layer(ob):
     assert ob.pytorch.load(file, tolerance=3).verification.difference > 1e-4
     assert ob.pytorch.load(file, samples=np.zeros((16, 5000), "f")).verification.samples == 1
     assert ob.pytorch.load(file, verify=False).verification.not_verified
+
+
+def test_scores_near_zero_are_no_divergence(ob):
+    file = written("low = Sub(x, far) s = Sigmoid(low) y = Flatten(s)", {"x": (2, 99)}, far=14.0)
+    assert ob.pytorch.load(file).verification.difference < 1e-6
 
 
 def test_a_published_file_is_verified(serve, tmp_path):

@@ -23,6 +23,7 @@ from outboard_workers.caffe.model.net import Net
 from outboard_workers.caffe.model.nodes import Layer, Param, Version
 from outboard_workers.caffe.onnx.dynamic_shapes import Freedom
 from outboard_workers.core.common.inputs import listing
+from outboard_workers.interchange import trainable
 from outboard_workers.interchange.graph import MAX_FILE_BYTES
 
 
@@ -132,6 +133,8 @@ def convert(
     if graph.constant_bytes > MAX_FILE_BYTES:
         raise LimitExceededError("the net's weights pass the 2 GiB that an ONNX file can hold")
     model = graph.model()
+    blobs = {value.name for value in initializers.values()}
+    trainable.write(model, {each.name: each.name in blobs for each in model.graph.initializer})
     model.producer_name, model.producer_version = "outboard", __version__
     model.graph.name = as_text(net.source.definition.name) or "net"
     model.graph.input.extend(describe(values[v], freedom.labelled(v)) for v in inputs)

@@ -1,7 +1,7 @@
 """Holds a converted model to its source, by running both on the same inputs."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TypeAlias
 
@@ -57,8 +57,13 @@ class Verifier:
             calls = calls_in(sample, inputs, context)
             self.samples += map(bind or partial(_bind, inputs, context), calls)
 
-    def check(self, source: Run, converted: Run, layers: Layers) -> Verification:
-        """Compares the outputs that ``source`` gives. ``layers`` runs only if they diverge."""
+    def check(
+        self, source: Run, converted: Run, layers: Layers, scores: Collection[str] = ()
+    ) -> Verification:
+        """Compares the outputs that ``source`` gives. ``layers`` runs only if they diverge.
+
+        ``scores`` are outputs that range up to 1, and are measured against that.
+        """
         if self._skip:
             return Verification(not_verified="verification was skipped")
         try:
@@ -75,6 +80,9 @@ class Verifier:
             compare(name, [truth[name] for _, truth in truths], [each[name] for each in results])
             for name in truths[0][1]
         ]
+        for output in outputs:
+            if output.name in scores:
+                output.difference = output.max_absolute
         worst = max(outputs, key=lambda output: output.difference, default=OutputDifference())
         if worst.difference > self.tolerance:
             gaps = [

@@ -31,11 +31,11 @@ _NEUTRAL: dict[str, tuple[float, ...]] = {
 }
 
 
-def probabilities(graph: Graph) -> list[str]:
-    """The outputs that a Softmax makes."""
+def made_by(graph: Graph, op: str) -> list[str]:
+    """The outputs that this op makes."""
     draft = Draft(graph)
     ends = ((value.name, _under_reshaping(draft, value.name)) for value in graph.outputs)
-    return [name for name, path in ends if path and draft.nodes[path[-1]].op == "Softmax"]
+    return [name for name, path in ends if path and draft.nodes[path[-1]].op == op]
 
 
 def with_logits(graph: Graph) -> Graph:
@@ -89,6 +89,7 @@ def with_classes(
             elif position in numbers and array is not None and array.ndim and array.size == old:
                 shape = _resized(array, array.shape.index(old), classes)
                 new.append(draft.put(at, position, np.full(shape, numbers[position], array.dtype)))
+    draft.trainable.update(dict.fromkeys(new, True))
     draft.forget_sizes()
     return draft.finish(), new
 

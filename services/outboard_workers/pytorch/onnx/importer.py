@@ -56,11 +56,13 @@ class Imported(Graph):
             own = {name: graph.arrays[name].copy() for name in (*trainable, *self._statistics)}
             tensors = {name: to_torch(array).to(device) for name, array in own.items()}
             self.module = self._weights = _Weights(tensors, self._statistics)
+            for name, parameter in self._weights.named_parameters():
+                parameter.requires_grad_(trainable[name])
             self._program = Program(graph, device, list(own))
         # On the CPU, these arrays are the tensors' memory, so that the weights are held once.
         self._graph = replace(graph, arrays={**graph.arrays, **own})
         self.inputs, self.outputs = graph.input_specs, graph.output_specs
-        self.probabilities = classifier_head.probabilities(graph)
+        self.probabilities = classifier_head.made_by(graph, "Softmax")
         self._device = device
 
     def run(
@@ -78,11 +80,15 @@ class Imported(Graph):
     def as_onnx(self) -> OnnxGraph:
         """With its present weights."""
         weights = {name: to_numpy(value) for name, value in self.module.state_dict().items()}
-        return replace(self._graph, arrays={**self._graph.arrays, **weights})
+        trainable = dict.fromkeys(self._graph.arrays, False)
+        trainable.update((name, t.requires_grad) for name, t in self.module.named_parameters())
+        return replace(self._graph, arrays={**self._graph.arrays, **weights}, trainable=trainable)
 
     def verify(self, verifier: Verifier) -> Verification:
         ours = partial(self.infer, device=self._device)
-        return verifier.check(Reference(self.as_onnx()).run, ours, self.layers)
+        # onnxruntime approximates it, with an error that dwarfs a detector's scores for noise.
+        scores = classifier_head.made_by(self._graph, "Sigmoid")
+        return verifier.check(Reference(self.as_onnx()).run, ours, self.layers, scores)
 
     def layers(self, sample: Values) -> Iterator[tuple[str, Array, Array]]:
         """Each node's name, its value in onnxruntime, and its value here."""

@@ -1,8 +1,9 @@
-"""Tells a graph's parameters from its constants. ONNX stores both alike, so this goes by use."""
+"""Tells a graph's parameters from its constants, by the file's record or else by their use."""
 
 import re
 from collections.abc import Iterator
 
+from outboard.wire.tensors import Array
 from outboard_workers.interchange.graph import Graph, Node, reads
 from outboard_workers.pytorch.onnx.ops import OPS
 
@@ -10,6 +11,8 @@ from outboard_workers.pytorch.onnx.ops import OPS
 CAFFE_BLOB = re.compile(r".*\.\d+", re.S)
 _CAFFE_CONSTANT = re.compile(r".*/constant(_\d+)?", re.S)
 _PARAMETER_NAME = re.compile(r".*(weight|bias|gamma|beta)", re.S)
+#: As a layer calls its own, where a fixed ``class_weight`` or ``position_bias`` has more.
+_LAYER_PARAMETER_NAME = re.compile(r"(.*[./])?(weight|bias|gamma|beta)", re.S)
 #: Where a BatchNormalization takes its mean and its variance.
 STATISTICS = (3, 4)
 
@@ -27,24 +30,31 @@ _WEIGHTED = {
     "LayerNormalization": (1, 2),
     "RMSNormalization": (1,),
 }
-#: These take a weight only beside something learned: a bias, a layer scale, a class token.
+#: Beside something learned, these take a bias, a layer scale or a class token, or a fixed table.
 _MIXING = ("Add", "Mul", "Concat")
+_BIASED = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 _REARRANGING = (
     *("Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Tile"),
     *("Transpose", "Unsqueeze"),
 )
 
 
-def classify(graph: Graph) -> tuple[list[str], list[str]]:
-    """The names of the parameters, and of BatchNorm's statistics, in the file's order."""
+def classify(graph: Graph) -> tuple[dict[str, bool], list[str]]:
+    """Whether each parameter is trainable, and BatchNorm's statistics, in the file's order.
+
+    An array that may or may not have been learned is a frozen parameter, for the user to decide.
+    """
     floats = [name for name, array in graph.arrays.items() if "float" in array.dtype.name]
     # Some exporters write every weight as a Constant node.
     stored = [name for name in floats if name not in graph.literals] or floats
     #: For each value that is just one of those, rearranged: which.
     origins = {name: name for name in stored if not _CAFFE_CONSTANT.fullmatch(name)}
-    parameters: set[str] = set()
-    statistics: set[str] = set()
-    learned: set[str] = set()
+    #: Those that stand where a parameter could, and those that belong to a recognized layer.
+    possible, recognized, statistics = set[str](), set[str](), set[str]()
+    #: The values that depend on a possible parameter, and on the numbers in the inputs.
+    learned, fed = set[str](), {value.name for value in graph.inputs}
+    #: The outputs of layers that have no bias yet.
+    unbiased = set[str]()
     for node in graph.nodes:
         if node.op in _REARRANGING and node.inputs[0] in origins:
             origins.update(dict.fromkeys(node.outputs, origins[node.inputs[0]]))
@@ -56,15 +66,28 @@ def classify(graph: Graph) -> tuple[list[str], list[str]]:
         settings = {node.inputs[at] for at in OPS[node.op].settings if at < len(node.inputs)}
         data = (origins[name] for name in {*reads(node.proto)} - settings if name in origins)
         found.update(filter(_is_named_as_a_weight, data))
-        parameters |= found
-        if (found or not learned.isdisjoint(node.inputs)) and node.op not in ("Shape", "Size"):
-            learned.update(node.outputs)
+        possible |= found
+        own = {operands[at] for at in _WEIGHTED.get(node.op, ()) if at in operands}
+        if node.op == "Gather" and node.inputs[1] in fed:  # An embedding, not a table of positions.
+            own = found
+        elif node.op == "Add" and not unbiased.isdisjoint(node.inputs):
+            own = {name for name in found if _is_vector(graph.arrays[name])}
+        recognized |= own | {name for name in found if _is_layer_parameter(name, node, graph)}
+        if own and node.op in _BIASED and not any(node.inputs[2:]):
+            unbiased.update(node.outputs)
+        if node.op not in ("Shape", "Size"):
+            learned.update(node.outputs if found or not learned.isdisjoint(node.inputs) else ())
+            fed.update(() if fed.isdisjoint(reads(node.proto)) else node.outputs)
     outputs = (origins[value.name] for value in graph.outputs if value.name in origins)
-    parameters.update(filter(_is_named_as_a_weight, outputs))
-    return (
-        [name for name in stored if name in parameters and name not in statistics],
-        [name for name in stored if name in statistics],
-    )
+    possible.update(filter(_is_named_as_a_weight, outputs))
+    recorded = {name for name in origins if graph.trainable.get(name)}
+    wanted = (possible | recorded) - statistics
+    parameters = {
+        name: graph.trainable.get(name, name in recognized or bool(CAFFE_BLOB.fullmatch(name)))
+        for name in stored
+        if name in wanted
+    }
+    return parameters, [name for name in stored if name in statistics]
 
 
 def _weights(
@@ -84,3 +107,13 @@ def _weights(
 
 def _is_named_as_a_weight(name: str) -> bool:
     return bool(CAFFE_BLOB.fullmatch(name) or _PARAMETER_NAME.fullmatch(name))
+
+
+def _is_layer_parameter(name: str, node: Node, graph: Graph) -> bool:
+    """Of an embedding, or of a normalization that is spelt out in simpler ops."""
+    fits = node.op == "Gather" or (node.op in ("Add", "Mul") and _is_vector(graph.arrays[name]))
+    return fits and bool(_LAYER_PARAMETER_NAME.fullmatch(name))
+
+
+def _is_vector(array: Array) -> bool:
+    return bool(array.ndim) and array.size == max(array.shape)

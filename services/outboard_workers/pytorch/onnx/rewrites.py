@@ -1,5 +1,6 @@
 """Changes that make a graph, which was written for inference, fit to train."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -33,7 +34,7 @@ class Draft:
         self._graph = graph
         self.nodes, self.arrays = list(graph.nodes), dict(graph.arrays)
         self.inputs, self.outputs = list(graph.inputs), list(graph.outputs)
-        self.literals = set(graph.literals)
+        self.literals, self.trainable = set(graph.literals), dict(graph.trainable)
         self.makers = {name: at for at, node in enumerate(graph.nodes) for name in node.outputs}
         self.uses = Counter(name for node in graph.nodes for name in reads(node.proto))
         self.uses.update(value.name for value in graph.outputs)
@@ -50,6 +51,7 @@ class Draft:
         new = onnx.NodeProto(
             name=old.name,
             op_type=old.op_type,
+            metadata_props=old.metadata_props,
             input=old.input if inputs is None else inputs,
             output=old.output if outputs is None else outputs,
             attribute=[each for each in old.attribute if each.name not in attributes],
@@ -72,6 +74,8 @@ class Draft:
             self.rewrite(at, inputs)
             if old in self.literals:
                 self.literals.add(name)
+            if old in self.trainable:
+                self.trainable[name] = self.trainable[old]
         self.arrays[name] = array
         return name
 
@@ -85,20 +89,38 @@ class Draft:
             nodes=[node for node in self.nodes if self.arrays.keys().isdisjoint(node.outputs)],
             arrays=self.arrays,
             literals=frozenset(self.literals),
+            trainable=self.trainable,
             inputs=self.inputs,
             outputs=self.outputs,
         ).cut()
 
 
 def in_eval_form(graph: Graph) -> Graph:
-    """Without the train mode that an exporter may have built in. The model has both modes."""
-    draft = Draft(graph)
+    """Without the train mode that an exporter may have built in. The model has both modes.
+
+    A layer that is in eval mode while others are in train mode was pinned, and stays so.
+    """
+    draft, modes = Draft(graph), [_recorded_mode(node, graph) for node in graph.nodes]
+    pinned = [at for at, mode in enumerate(modes) if mode is False] if any(modes) else []
     for at, node in enumerate(graph.nodes):
         if node.op == "Dropout" and node.inputs[2:]:
             draft.rewrite(at, node.inputs[:2])
         elif node.op == "BatchNormalization" and not any(draft.uses[n] for n in node.outputs[1:]):
             draft.rewrite(at, outputs=node.outputs[:1], training_mode=None)
+    for at in pinned:
+        if graph.nodes[at].op == "BatchNormalization":
+            draft.rewrite(at, momentum=1.0)
+        elif graph.nodes[at].inputs[1]:
+            draft.put(at, 1, np.zeros((), np.float32))
     return draft.finish()
+
+
+def _recorded_mode(node: Node, graph: Graph) -> bool | None:
+    if node.op == "BatchNormalization":
+        return bool(node.attributes["training_mode"])
+    if node.op == "Dropout" and node.inputs[2:] and node.inputs[2] in graph.arrays:
+        return bool(graph.arrays[node.inputs[2]].any())
+    return None
 
 
 def untied(graph: Graph) -> Graph:
@@ -116,10 +138,28 @@ def untied(graph: Graph) -> Graph:
             draft.arrays[node.outputs[0]] = draft.arrays[node.inputs[0]]
             draft.uses[node.inputs[0]] -= 1
     for at, node in enumerate(graph.nodes):
+        inputs = [_own_parameter(node, name, graph) for name in node.inputs]
+        for own, name in zip(inputs, node.inputs, strict=True):
+            if own != name:
+                draft.arrays[own] = draft.arrays[name]
+                draft.uses[name] -= 1
+                draft.rewrite(at, inputs)
         for position in STATISTICS if node.op == "BatchNormalization" else ():
-            if is_stored(name := node.inputs[position]):
+            if is_stored(name := inputs[position]):
                 draft.put(at, position, draft.arrays[name])
     return draft.finish()
+
+
+def _own_parameter(node: Node, name: str, graph: Graph) -> str:
+    """torch.onnx.export's note of the original call shows where it merged two equal parameters."""
+    notes = {entry.key: entry.value for entry in node.proto.metadata_props}
+    scopes = re.findall("'(.*?)'", notes.get("pkg.torch.onnx.name_scopes", ""))
+    if not (scopes[1:] and name in graph.arrays):
+        return name
+    own = f"{scopes[-2]}.{name.rpartition('.')[2]}"
+    placeholder = rf"%p_{re.sub('[^a-z0-9]', '_', own.lower())}\b"
+    was_read = re.search(placeholder, notes.get("pkg.torch.onnx.fx_node", ""))
+    return own if was_read and own in graph.trainable and own not in graph.arrays else name
 
 
 def with_stored_shapes(graph: Graph) -> Graph:
