@@ -19,7 +19,7 @@ def load(
     device, options = find_device(request.options.device), request.options
     make_room = context.handles.make_room if context else lambda _: None
     if not holds_onnx(path):
-        graphs = formats.load(path, device, bool(options.autocast), make_room)
+        graphs = formats.load(path, device, bool(options.autocast), request.method, make_room)
         if (
             request.onnx.ByteSize()
             or request.verify.samples
@@ -32,6 +32,8 @@ def load(
 
     from outboard_workers.pytorch.onnx import importer
 
+    if request.method:
+        raise InvalidArgumentError("only TorchScript has methods, and this is an ONNX file")
     graph, new = importer.load(path, request.onnx, device, make_room, folder)
     model = Model({True: graph, False: graph}, device, options)
     return model, LoadModelResponse(

@@ -11,12 +11,12 @@ from outboard.pytorch.v1.pytorch_pb2 import LoadModelRequest, ModelOptions
 from outboard.v1.publish_pb2 import ModelSettings
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.tensors import Array
+from outboard_workers.core.common.optional_inputs import expected_inputs
 from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.core.runtime.servable import Servable, State, only_file, refuse_signature
 from outboard_workers.pytorch import SPEC, loader
 from outboard_workers.pytorch.base import private_api
-from outboard_workers.pytorch.base.arrays import to_numpy, to_torch
-from outboard_workers.pytorch.base.devices import CPU
+from outboard_workers.pytorch.base.arrays import to_numpy, to_value
 from outboard_workers.pytorch.model import weights
 from outboard_workers.pytorch.model.model import Model
 from outboard_workers.pytorch.model.modules import Graph
@@ -39,19 +39,23 @@ class Published:
         self._device = device
         self.inputs = graph.inputs
         self.outputs = graph.outputs
-        self._state = ModuleState(graph.module)
+        self._required = [spec.name for spec in graph.inputs if not spec.optional]
+        self._output_names = [spec.name for spec in graph.outputs]
+        self._state = ModuleState(graph.module, graph.method)
         self.stateful = bool(self._state)
 
-    def infer(self, inputs: Sequence[Array], state: State | None = None) -> Sequence[Array]:
-        tensors = list(map(to_torch, inputs))
-        if self._device is not CPU:
-            tensors = [tensor.to(self._device) for tensor in tensors]
+    def infer(
+        self, inputs: Sequence[Array], state: State | None = None, names: Sequence[str] = ()
+    ) -> Sequence[Array]:
+        keys = [s.name for s in expected_inputs(self.inputs, names)] if names else self._required
+        values = {key: to_value(x, self._device) for key, x in zip(keys, inputs, strict=True)}
         if self.stateful:
             self._state.restore(state)
-        results = self._graph.run(tensors, training=False)
+        results = self._graph.run(values, training=False)
         if self.stateful and state is not None:
             state.update(self._state.read())
-        if len(results) != len(self.outputs):  # TorchScript does not declare them.
+        if list(results) != self._output_names:  # TorchScript does not declare them.
+            self._output_names = list(results)
             self.outputs = [TensorSpec(name=name, unknown_rank=True) for name in results]
         return list(map(to_numpy, results.values()))
 

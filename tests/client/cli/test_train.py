@@ -77,7 +77,7 @@ def test_a_bad_row_replaces_no_file():
         ("-o out.bin", 2, "names no format"),
         ("-o data.npz", 1, "is an input"),
         ("-o run", 2, "a file of its own"),
-        ("-o out.pt", 1, "cannot be written as .pt"),
+        ("-o out.pt", 1, "name of a .pt file"),
     ],
 )
 def test_an_output_that_cannot_be_written_is_refused_before_training(flags, status, cause):

@@ -1,4 +1,5 @@
 import json
+import warnings
 
 import numpy as np
 import pytest
@@ -40,6 +41,13 @@ def test_the_private_names_that_the_worker_uses():
     }
     assert private_api.parse_schema("a::b(int c) -> ()").arguments[0].name == "c"
     assert not private_api.is_metadata_assertion(torch.ops.aten.neg.default)
+    assert not private_api.is_functional_batch_norm(torch.ops.aten.neg.default)
+    with warnings.catch_warnings(action="ignore"):
+        script = torch.jit.script(torch.nn.Tanh())
+        source = "def forward(self, x):\n    return -self.model.forward(x)\n"
+        assert private_api.script_wrapper(script, source, {})(x) == -x.tanh()
+    graph = private_api.script_methods(script)["forward"].inlined_graph
+    assert private_api.script_function(graph, script)(x) == x.tanh()
 
 
 def test_a_trace_sees_what_a_mode_in_process_sees(ob, bundle, twin):

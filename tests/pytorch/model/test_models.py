@@ -84,7 +84,7 @@ def test_an_optimizer_keeps_its_model_and_goes_with_it(ob):
 def test_leases_do_not_share_random_numbers(ob, workers):
     file, x = exported(nn.Dropout(), torch.ones(2, 99)), torch.ones(2, 99)
     with workers.new_client() as other:
-        masks = [client.pytorch.load(file).run(x)["output"] for client in (ob, other)]
+        masks = [client.pytorch.load(file).forward(x)["output"].numpy() for client in (ob, other)]
     assert (masks[0] != masks[1]).any()
 
 

@@ -34,11 +34,18 @@ class Spec:
     name: str
     dtype: str
     shape: tuple[int, ...] | None
+    #: A call may leave this input out. A "*" in its name stands for any key or index.
+    optional: bool = False
 
 
 def specs(messages: Sequence[TensorSpec]) -> tuple[Spec, ...]:
     return tuple(
-        Spec(m.name, tensors.dtype_name(m.dtype), None if m.unknown_rank else tuple(m.shape))
+        Spec(
+            m.name,
+            tensors.dtype_name(m.dtype),
+            None if m.unknown_rank else tuple(m.shape),
+            m.optional,
+        )
         for m in messages
     )
 

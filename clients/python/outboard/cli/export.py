@@ -1,6 +1,7 @@
 """``outboard export``."""
 
 import importlib
+import inspect
 import re
 import runpy
 import sys
@@ -27,7 +28,7 @@ _SHAPE = re.compile(r"(?:(?P<dtype>[a-z]\w*):)?(?P<dims>[0-9]{1,9}(?:[,x][0-9]{1
     multiple=True,
     required=True,
     metavar="[NAME=]EXAMPLE",
-    help="An example of one input: a shape such as 2,3,32,32 or int64:2,128, or a .npy file.",
+    help="An example input: a shape such as 2,3,32,32 or int64:2,128, or a .npy or .npz file.",
 )
 @click.option(
     "--weights",
@@ -51,7 +52,6 @@ def export(
         named = [_example(each) for each in examples]
         if len({bool(name) for name, _ in named}) > 1:
             raise click.UsageError("name every --input, or none")
-        example = dict(named) if named[0][0] else tuple(value for _, value in named)
         try:
             module = _find_module(source)
             if weights:
@@ -60,7 +60,9 @@ def export(
             raise
         except Exception as error:  # The user's own code can raise anything.
             raise InvalidModelError(f"cannot make the module {source}: {error!r}") from error
-        pytorch.export(module, example, output, dynamic_shapes=() if static else None)
+        pytorch.export(
+            module, _arguments(module, named), output, dynamic_shapes=() if static else None
+        )
     display.say(f"Wrote {output}, with {modes}.")
 
 
@@ -74,6 +76,24 @@ def _example(text: str) -> tuple[str, Any]:
     if not isinstance(dtype, torch.dtype):
         raise InvalidArgumentError(f"PyTorch has no type {shape['dtype']!r}")
     return name, torch.zeros([int(size) for size in re.split("[,x]", shape["dims"])], dtype=dtype)
+
+
+def _arguments(module: Any, named: list[tuple[str, Any]]) -> Any:
+    """A .npz file gives the arrays that the module has arguments for."""
+    if named[0][0]:
+        return {name: v.get(name, v) if isinstance(v, dict) else v for name, v in named}
+    if len(named) > 1 or not isinstance(arrays := named[0][1], dict):
+        return tuple(value for _, value in named)
+    parameters = inspect.signature(module.forward).parameters
+    if used := [name for name in arrays if name in parameters]:
+        example: Any = {name: arrays[name] for name in used}
+    elif "x" in arrays and "dict" not in str(list(parameters.values())[:1]).lower():
+        used, example = ["x"], arrays["x"]
+    else:
+        return arrays
+    if unused := [name for name in arrays if name not in used]:
+        display.warn(f"the module has no argument for {', '.join(unused)}, which is left out")
+    return example
 
 
 def _find_module(source: str) -> Any:

@@ -27,15 +27,21 @@ _file_argument = click.argument("file", type=click.Path(path_type=Path))
 _weights_option = click.option(
     "--weights", type=click.Path(path_type=Path), help="A Caffe net's .caffemodel."
 )
+_method_option = click.option(
+    "--method", default="", help="A TorchScript model's method to call, in place of forward."
+)
 
 
 @click.command()
 @_file_argument
 @_weights_option
+@_method_option
 @display.json_option
-def inspect(file: Path, weights: Path | None, as_json: bool) -> None:
+def inspect(file: Path, weights: Path | None, method: str, as_json: bool) -> None:
     """Describe a PyTorch model, a SavedModel, a TFLite model or a Caffe net."""
     worker, file = identify(file)
+    if method and worker != "pytorch":
+        raise click.UsageError(f"--method is not for a {worker} model")
     if worker == "caffe":
         caffe.inspect_net(NetFiles(file, weights), as_json)
         return
@@ -43,7 +49,8 @@ def inspect(file: Path, weights: Path | None, as_json: bool) -> None:
         raise click.UsageError("--weights goes only with a Caffe net")
     with client_for(worker) as client:
         # Describing a graph does not need the devices that it was pinned to.
-        options = {"clear_devices": True} if worker == "tensorflow" else {}
+        options: dict[str, object] = {"clear_devices": True} if worker == "tensorflow" else {}
+        options |= {"method": method} if method else {}
         options |= {"verify": False} if holds_onnx(file) else {}  # Nor does it run the graph.
         model = _load(client, worker, file, **options)
     if as_json:
@@ -63,6 +70,7 @@ def inspect(file: Path, weights: Path | None, as_json: bool) -> None:
 @_weights_option
 @click.option("--blob", "blobs", multiple=True, help="A blob of a Caffe net, to return.")
 @click.option("--signature", default="", help="The signature of a SavedModel or TFLite model.")
+@_method_option
 @click.option("--device", default="", help="Such as cuda:0 for PyTorch, or GPU:0 for a SavedModel.")
 @click.option("--clear-devices", is_flag=True, help="Ignore the devices in a TensorFlow graph.")
 @click.option("--resize", is_flag=True, help="Let a TFLite model take any shapes.")
@@ -77,6 +85,7 @@ def run(
     weights: Path | None,
     blobs: tuple[str, ...],
     signature: str,
+    method: str,
     device: str,
     clear_devices: bool,
     resize: bool,
@@ -90,6 +99,7 @@ def run(
         ("--weights", weights, worker == "caffe"),
         ("--blob", blobs, worker == "caffe"),
         ("--signature", signature, worker in ("tensorflow", "tflite")),
+        ("--method", method, worker == "pytorch"),
         ("--device", device, worker in ("pytorch", "tensorflow")),
         ("--clear-devices", clear_devices, worker == "tensorflow"),
         ("--resize", resize, worker == "tflite"),
@@ -101,7 +111,12 @@ def run(
         arrays_format(output)
         check_output(output, file, weights, *inputs)
     with client_for(worker) as client:
-        options = {"device": device, "weights": weights, "clear_devices": clear_devices}
+        options = {
+            "device": device,
+            "method": method,
+            "weights": weights,
+            "clear_devices": clear_devices,
+        }
         model = _load(client, worker, file, **{k: v for k, v in options.items() if v})
         arrays = data.read_inputs(inputs, input_names(model, signature))
         with display.working("Running"):
@@ -140,7 +155,8 @@ def input_names(model: Model, key: str) -> list[str]:
     if isinstance(model, tensorflow.Model):
         key = key or model.default_signature
     elif isinstance(model, pytorch.Model) or not key:
-        return [spec.name for spec in model.inputs]
+        # For a list of any length, one with no name is the first.
+        return [s.name.replace("*", "0") if s.optional else s.name for s in model.inputs]
     if key not in model.signatures:
         raise InvalidArgumentError(f"pick a --signature from {list(model.signatures)}, not {key!r}")
     return [spec.name for spec in model.signatures[key].inputs]

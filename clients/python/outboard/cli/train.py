@@ -73,6 +73,7 @@ def _setting(text: str) -> tuple[str, Any]:
 )
 @click.option("--logits", is_flag=True, help="ONNX: take the final Softmax off.")
 @click.option("--classes", type=click.IntRange(min=1), help="ONNX: replace the last layer.")
+@click.option("--method", default="", help="TorchScript: the method to call, in place of forward.")
 @click.option("--outputs", multiple=True, metavar="VALUE", help="ONNX: end the model here.")
 @click.option("--no-verify", is_flag=True, help="ONNX: do not compare with onnxruntime.")
 @click.option(
@@ -203,6 +204,7 @@ def _load(worker: pytorch.PyTorch, model_file: Path, given: Mapping[str, Any]) -
         model_file,
         device=given["device"],
         frozen=given["freeze"],
+        method=given["method"],
         outputs=given["outputs"],
         logits=given["logits"],
         classes=given["classes"],
@@ -272,10 +274,10 @@ def _sample(
 ) -> dict[str, Any]:
     """The first batch, to verify an export on."""
     sample = {}
-    for spec in model.inputs:
-        rows = examples.arrays[choices.inputs[spec.name]]
-        shape = (min(count, rows.shape[0]), *rows.shape[1:])
-        sample[spec.name] = rows.view(0, math.prod(shape), shape).numpy().view(Convertible)
+    for name in (spec.name for spec in model.inputs if spec.name in choices.inputs):
+        rows = examples.arrays[choices.inputs[name]]
+        shape = (min(count, rows.shape[0]), *rows.shape[1:]) if rows.shape else ()
+        sample[name] = rows.view(0, math.prod(shape), shape).numpy().view(Convertible)
     return sample
 
 

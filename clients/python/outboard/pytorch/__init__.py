@@ -65,8 +65,9 @@ __all__ = [
 def export(module: Any, example: Any, path: FilePath, *, dynamic_shapes: Any = None) -> None:
     """Write a module's train and eval graphs into one bundle. This alone imports PyTorch.
 
-    ``example`` is an input, a tuple of them, or a dict of them by argument name. The batch size is
-    left open; ``dynamic_shapes`` replaces that with torch.export's argument, or ``()`` for none.
+    ``example`` is an input, a tuple of them, or a dict of them by argument name, and each may be a
+    structure of tensors. The batch axis is dynamic; ``dynamic_shapes`` replaces that with
+    torch.export's argument, or ``()`` for none. A name that ends in .pt2 gets only the eval graph.
     """
     require_torch()
     from outboard.pytorch import _exporter

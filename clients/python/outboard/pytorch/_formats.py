@@ -5,18 +5,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from outboard._client.file_names import check_name
 from outboard._client.files import FilePath
 from outboard.errors import InvalidArgumentError
 from outboard.pytorch import bundle
 from outboard.wire.onnx_files import holds_onnx
 
-_FORMATS = {
-    **{f".{name}": name for name in ("bundle", "pt2", "pt", "onnx", "safetensors")},
-    ".pth": "pt",
-    # Nothing here writes these.
-    **{f".{name}": name for name in ("tflite", "keras", "h5", "pb", "caffemodel", "prototxt")},
-    **{f".{name}": name for name in ("npy", "npz", "pkl", "json", "zip")},
-}
 #: The member by which an archive's format is known.
 _MEMBERS = {
     bundle.MANIFEST: "bundle",
@@ -28,14 +22,11 @@ _MEMBERS = {
 
 def output_format(path: FilePath, writable: Sequence[str], what: str) -> str:
     """One of ``writable``: the first, for a name with no known suffix."""
-    path = Path(path)
-    wanted = _FORMATS.get(path.suffix.lower(), writable[0])
-    if wanted not in writable:
-        suffixes = " or ".join(f".{name}" for name in writable)
-        raise InvalidArgumentError(
-            f"{what} cannot be written as {path.suffix}; end the name {path.name!r} in {suffixes}"
-        )
-    if (existing := _format_of(path)) not in (None, wanted):
+    suffixes = {f".{name}": name for name in writable} | (
+        {".pth": "pt"} if "pt" in writable else {}
+    )
+    wanted = suffixes.get(check_name(path, what, *suffixes), writable[0])
+    if (existing := _format_of(Path(path))) not in (None, wanted):
         raise InvalidArgumentError(
             f"{path} is a {existing} file, and would be replaced by a {wanted} file; choose "
             "another name, or remove it first"
@@ -44,7 +35,7 @@ def output_format(path: FilePath, writable: Sequence[str], what: str) -> str:
 
 
 def exported_format(path: FilePath) -> str:
-    return output_format(path, ["bundle", "pt2"], "a module, until it is loaded,")
+    return output_format(path, ["bundle", "pt2"], "an exported module")
 
 
 def _format_of(path: Path) -> str | None:

@@ -39,6 +39,7 @@ class PyTorch(Worker[M]):
         frozen: str | Iterable[str] = (),
         autocast: Literal["bfloat16", "float16"] | None = None,
         compile: bool = False,
+        method: str = "",
         outputs: str | Iterable[str] = (),
         logits: bool = False,
         classes: int | None = None,
@@ -48,6 +49,7 @@ class PyTorch(Worker[M]):
     ) -> Steps[Model[M]]:
         """Load a bundle, a torch.export file, TorchScript or ONNX, on "cpu", "cuda:N" or "auto".
 
+        ``method`` is the TorchScript method to call, in place of ``forward``.
         The arguments from ``outputs`` on are for ONNX. ``outputs`` may name any values, ``logits``
         takes a final Softmax off, and ``classes`` replaces the last layer.
         """
@@ -58,6 +60,7 @@ class PyTorch(Worker[M]):
             reply: pb.LoadModelResponse = yield pb.LoadModelRequest(
                 file=operands.file(source),
                 options=options,
+                method=str(method),
                 onnx=changes,
                 verify=verify_options(operands, samples, tolerance, verify),
             )

@@ -26,7 +26,7 @@ from outboard.v1 import handle_pb2 as outboard_dot_v1_dot_handle__pb2
 from outboard.v1 import options_pb2 as outboard_dot_v1_dot_options__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18outboard/v1/tensor.proto\x12\x0boutboard.v1\x1a\x18outboard/v1/handle.proto\x1a\x19outboard/v1/options.proto\"\xc6\x01\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x05\x64type\x18\x02 \x01(\x0e\x32\x15.outboard.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x0f\n\x07numbers\x18\x05 \x03(\x01\x12#\n\x06handle\x18\x06 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\x0f\n\x07\x63onvert\x18\x07 \x01(\x08\x12\x12\n\nshape_only\x18\x08 \x01(\x08\x12\x10\n\x08optional\x18\t \x01(\x08\"e\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x05\x64type\x18\x02 \x01(\x0e\x32\x15.outboard.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x14\n\x0cunknown_rank\x18\x04 \x01(\x08\"\x15\n\x05Shape\x12\x0c\n\x04\x64ims\x18\x01 \x03(\x03\"q\n\x13\x43reateTensorRequest\x12&\n\x07\x63opy_of\x18\x01 \x01(\x0b\x32\x13.outboard.v1.TensorH\x00\x12(\n\x05zeros\x18\x02 \x01(\x0b\x32\x17.outboard.v1.TensorSpecH\x00\x42\x08\n\x06source\";\n\x14\x43reateTensorResponse\x12#\n\x06tensor\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Tensor\"8\n\x11ReadTensorRequest\x12#\n\x06tensor\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Tensor\"9\n\x12ReadTensorResponse\x12#\n\x06tensor\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Tensor\"\x8b\x01\n\x11ViewTensorRequest\x12#\n\x06tensor\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\x10\n\x08position\x18\x02 \x01(\x03\x12\x12\n\x05limit\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12!\n\x05shape\x18\x04 \x01(\x0b\x32\x12.outboard.v1.ShapeB\x08\n\x06_limit\"9\n\x12ViewTensorResponse\x12#\n\x06tensor\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Tensor\"\\\n\x11\x46illTensorRequest\x12#\n\x06tensor\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.outboard.v1.Tensor\"\x14\n\x12\x46illTensorResponse\"b\n\x11\x43opyTensorRequest\x12(\n\x0b\x64\x65stination\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12#\n\x06source\x18\x02 \x01(\x0b\x32\x13.outboard.v1.Tensor\"\x14\n\x12\x43opyTensorResponse\"^\n\x15\x43ompareTensorsRequest\x12!\n\x04left\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Tensor\x12\"\n\x05right\x18\x02 \x01(\x0b\x32\x13.outboard.v1.Tensor\"j\n\x16\x43ompareTensorsResponse\x12\r\n\x05\x65qual\x18\x01 \x01(\x08\x12\r\n\x05order\x18\x02 \x01(\x05\x12\x1d\n\x10\x66irst_difference\x18\x03 \x01(\x03H\x00\x88\x01\x01\x42\x13\n\x11_first_difference*\xde\x06\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x1c\n\x0e\x44\x41TA_TYPE_BOOL\x10\x01\x1a\x08\xca\x96\x1c\x04\x42OOL\x12\x1c\n\x0e\x44\x41TA_TYPE_INT8\x10\x02\x1a\x08\xca\x96\x1c\x04INT8\x12\x1e\n\x0f\x44\x41TA_TYPE_INT16\x10\x03\x1a\t\xca\x96\x1c\x05INT16\x12\x1e\n\x0f\x44\x41TA_TYPE_INT32\x10\x04\x1a\t\xca\x96\x1c\x05INT32\x12\x1e\n\x0f\x44\x41TA_TYPE_INT64\x10\x05\x1a\t\xca\x96\x1c\x05INT64\x12\x1e\n\x0f\x44\x41TA_TYPE_UINT8\x10\x06\x1a\t\xca\x96\x1c\x05UINT8\x12 \n\x10\x44\x41TA_TYPE_UINT16\x10\x07\x1a\n\xca\x96\x1c\x06UINT16\x12 \n\x10\x44\x41TA_TYPE_UINT32\x10\x08\x1a\n\xca\x96\x1c\x06UINT32\x12 \n\x10\x44\x41TA_TYPE_UINT64\x10\t\x1a\n\xca\x96\x1c\x06UINT64\x12\x1f\n\x11\x44\x41TA_TYPE_FLOAT16\x10\n\x1a\x08\xca\x96\x1c\x04\x46P16\x12 \n\x12\x44\x41TA_TYPE_BFLOAT16\x10\x0b\x1a\x08\xca\x96\x1c\x04\x42\x46\x31\x36\x12\x1f\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x0c\x1a\x08\xca\x96\x1c\x04\x46P32\x12\x1f\n\x11\x44\x41TA_TYPE_FLOAT64\x10\r\x1a\x08\xca\x96\x1c\x04\x46P64\x12\x17\n\x13\x44\x41TA_TYPE_COMPLEX64\x10\x0e\x12\x18\n\x14\x44\x41TA_TYPE_COMPLEX128\x10\x0f\x12\x1f\n\x10\x44\x41TA_TYPE_STRING\x10\x10\x1a\t\xca\x96\x1c\x05\x42YTES\x12\x17\n\x13\x44\x41TA_TYPE_COMPLEX32\x10\x11\x12\x1b\n\x17\x44\x41TA_TYPE_FLOAT8_E4M3FN\x10\x12\x12\x1d\n\x19\x44\x41TA_TYPE_FLOAT8_E4M3FNUZ\x10\x13\x12 \n\x1c\x44\x41TA_TYPE_FLOAT8_E4M3B11FNUZ\x10\x14\x12\x19\n\x15\x44\x41TA_TYPE_FLOAT8_E5M2\x10\x15\x12\x1d\n\x19\x44\x41TA_TYPE_FLOAT8_E5M2FNUZ\x10\x16\x12\x1c\n\x18\x44\x41TA_TYPE_FLOAT8_E8M0FNU\x10\x17\x12\x1b\n\x17\x44\x41TA_TYPE_FLOAT4_E2M1FN\x10\x18\x12\x12\n\x0e\x44\x41TA_TYPE_INT4\x10\x19\x12\x13\n\x0f\x44\x41TA_TYPE_UINT4\x10\x1a\x12\x12\n\x0e\x44\x41TA_TYPE_INT2\x10\x1b\x12\x13\n\x0f\x44\x41TA_TYPE_UINT2\x10\x1c\x32\x80\x04\n\rTensorService\x12S\n\x0c\x43reateTensor\x12 .outboard.v1.CreateTensorRequest\x1a!.outboard.v1.CreateTensorResponse\x12M\n\nReadTensor\x12\x1e.outboard.v1.ReadTensorRequest\x1a\x1f.outboard.v1.ReadTensorResponse\x12M\n\nViewTensor\x12\x1e.outboard.v1.ViewTensorRequest\x1a\x1f.outboard.v1.ViewTensorResponse\x12M\n\nFillTensor\x12\x1e.outboard.v1.FillTensorRequest\x1a\x1f.outboard.v1.FillTensorResponse\x12M\n\nCopyTensor\x12\x1e.outboard.v1.CopyTensorRequest\x1a\x1f.outboard.v1.CopyTensorResponse\x12^\n\x0e\x43ompareTensors\x12\".outboard.v1.CompareTensorsRequest\x1a#.outboard.v1.CompareTensorsResponse\"\x03\x90\x02\x01\x42\x0f\x42\x0bTensorProtoP\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18outboard/v1/tensor.proto\x12\x0boutboard.v1\x1a\x18outboard/v1/handle.proto\x1a\x19outboard/v1/options.proto\"\xc6\x01\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x05\x64type\x18\x02 \x01(\x0e\x32\x15.outboard.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x0f\n\x07numbers\x18\x05 \x03(\x01\x12#\n\x06handle\x18\x06 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\x0f\n\x07\x63onvert\x18\x07 \x01(\x08\x12\x12\n\nshape_only\x18\x08 \x01(\x08\x12\x10\n\x08optional\x18\t \x01(\x08\"w\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x05\x64type\x18\x02 \x01(\x0e\x32\x15.outboard.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x14\n\x0cunknown_rank\x18\x04 \x01(\x08\x12\x10\n\x08optional\x18\x05 \x01(\x08\"\x15\n\x05Shape\x12\x0c\n\x04\x64ims\x18\x01 \x03(\x03\"q\n\x13\x43reateTensorRequest\x12&\n\x07\x63opy_of\x18\x01 \x01(\x0b\x32\x13.outboard.v1.TensorH\x00\x12(\n\x05zeros\x18\x02 \x01(\x0b\x32\x17.outboard.v1.TensorSpecH\x00\x42\x08\n\x06source\";\n\x14\x43reateTensorResponse\x12#\n\x06tensor\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Tensor\"8\n\x11ReadTensorRequest\x12#\n\x06tensor\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Tensor\"9\n\x12ReadTensorResponse\x12#\n\x06tensor\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Tensor\"\x8b\x01\n\x11ViewTensorRequest\x12#\n\x06tensor\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\x10\n\x08position\x18\x02 \x01(\x03\x12\x12\n\x05limit\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12!\n\x05shape\x18\x04 \x01(\x0b\x32\x12.outboard.v1.ShapeB\x08\n\x06_limit\"9\n\x12ViewTensorResponse\x12#\n\x06tensor\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Tensor\"\\\n\x11\x46illTensorRequest\x12#\n\x06tensor\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.outboard.v1.Tensor\"\x14\n\x12\x46illTensorResponse\"b\n\x11\x43opyTensorRequest\x12(\n\x0b\x64\x65stination\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12#\n\x06source\x18\x02 \x01(\x0b\x32\x13.outboard.v1.Tensor\"\x14\n\x12\x43opyTensorResponse\"^\n\x15\x43ompareTensorsRequest\x12!\n\x04left\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Tensor\x12\"\n\x05right\x18\x02 \x01(\x0b\x32\x13.outboard.v1.Tensor\"j\n\x16\x43ompareTensorsResponse\x12\r\n\x05\x65qual\x18\x01 \x01(\x08\x12\r\n\x05order\x18\x02 \x01(\x05\x12\x1d\n\x10\x66irst_difference\x18\x03 \x01(\x03H\x00\x88\x01\x01\x42\x13\n\x11_first_difference*\xde\x06\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x1c\n\x0e\x44\x41TA_TYPE_BOOL\x10\x01\x1a\x08\xca\x96\x1c\x04\x42OOL\x12\x1c\n\x0e\x44\x41TA_TYPE_INT8\x10\x02\x1a\x08\xca\x96\x1c\x04INT8\x12\x1e\n\x0f\x44\x41TA_TYPE_INT16\x10\x03\x1a\t\xca\x96\x1c\x05INT16\x12\x1e\n\x0f\x44\x41TA_TYPE_INT32\x10\x04\x1a\t\xca\x96\x1c\x05INT32\x12\x1e\n\x0f\x44\x41TA_TYPE_INT64\x10\x05\x1a\t\xca\x96\x1c\x05INT64\x12\x1e\n\x0f\x44\x41TA_TYPE_UINT8\x10\x06\x1a\t\xca\x96\x1c\x05UINT8\x12 \n\x10\x44\x41TA_TYPE_UINT16\x10\x07\x1a\n\xca\x96\x1c\x06UINT16\x12 \n\x10\x44\x41TA_TYPE_UINT32\x10\x08\x1a\n\xca\x96\x1c\x06UINT32\x12 \n\x10\x44\x41TA_TYPE_UINT64\x10\t\x1a\n\xca\x96\x1c\x06UINT64\x12\x1f\n\x11\x44\x41TA_TYPE_FLOAT16\x10\n\x1a\x08\xca\x96\x1c\x04\x46P16\x12 \n\x12\x44\x41TA_TYPE_BFLOAT16\x10\x0b\x1a\x08\xca\x96\x1c\x04\x42\x46\x31\x36\x12\x1f\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x0c\x1a\x08\xca\x96\x1c\x04\x46P32\x12\x1f\n\x11\x44\x41TA_TYPE_FLOAT64\x10\r\x1a\x08\xca\x96\x1c\x04\x46P64\x12\x17\n\x13\x44\x41TA_TYPE_COMPLEX64\x10\x0e\x12\x18\n\x14\x44\x41TA_TYPE_COMPLEX128\x10\x0f\x12\x1f\n\x10\x44\x41TA_TYPE_STRING\x10\x10\x1a\t\xca\x96\x1c\x05\x42YTES\x12\x17\n\x13\x44\x41TA_TYPE_COMPLEX32\x10\x11\x12\x1b\n\x17\x44\x41TA_TYPE_FLOAT8_E4M3FN\x10\x12\x12\x1d\n\x19\x44\x41TA_TYPE_FLOAT8_E4M3FNUZ\x10\x13\x12 \n\x1c\x44\x41TA_TYPE_FLOAT8_E4M3B11FNUZ\x10\x14\x12\x19\n\x15\x44\x41TA_TYPE_FLOAT8_E5M2\x10\x15\x12\x1d\n\x19\x44\x41TA_TYPE_FLOAT8_E5M2FNUZ\x10\x16\x12\x1c\n\x18\x44\x41TA_TYPE_FLOAT8_E8M0FNU\x10\x17\x12\x1b\n\x17\x44\x41TA_TYPE_FLOAT4_E2M1FN\x10\x18\x12\x12\n\x0e\x44\x41TA_TYPE_INT4\x10\x19\x12\x13\n\x0f\x44\x41TA_TYPE_UINT4\x10\x1a\x12\x12\n\x0e\x44\x41TA_TYPE_INT2\x10\x1b\x12\x13\n\x0f\x44\x41TA_TYPE_UINT2\x10\x1c\x32\x80\x04\n\rTensorService\x12S\n\x0c\x43reateTensor\x12 .outboard.v1.CreateTensorRequest\x1a!.outboard.v1.CreateTensorResponse\x12M\n\nReadTensor\x12\x1e.outboard.v1.ReadTensorRequest\x1a\x1f.outboard.v1.ReadTensorResponse\x12M\n\nViewTensor\x12\x1e.outboard.v1.ViewTensorRequest\x1a\x1f.outboard.v1.ViewTensorResponse\x12M\n\nFillTensor\x12\x1e.outboard.v1.FillTensorRequest\x1a\x1f.outboard.v1.FillTensorResponse\x12M\n\nCopyTensor\x12\x1e.outboard.v1.CopyTensorRequest\x1a\x1f.outboard.v1.CopyTensorResponse\x12^\n\x0e\x43ompareTensors\x12\".outboard.v1.CompareTensorsRequest\x1a#.outboard.v1.CompareTensorsResponse\"\x03\x90\x02\x01\x42\x0f\x42\x0bTensorProtoP\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -64,38 +64,38 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DATATYPE'].values_by_name["DATA_TYPE_STRING"]._serialized_options = b'\312\226\034\005BYTES'
   _globals['_TENSORSERVICE'].methods_by_name['CompareTensors']._loaded_options = None
   _globals['_TENSORSERVICE'].methods_by_name['CompareTensors']._serialized_options = b'\220\002\001'
-  _globals['_DATATYPE']._serialized_start=1358
-  _globals['_DATATYPE']._serialized_end=2220
+  _globals['_DATATYPE']._serialized_start=1376
+  _globals['_DATATYPE']._serialized_end=2238
   _globals['_TENSOR']._serialized_start=95
   _globals['_TENSOR']._serialized_end=293
   _globals['_TENSORSPEC']._serialized_start=295
-  _globals['_TENSORSPEC']._serialized_end=396
-  _globals['_SHAPE']._serialized_start=398
-  _globals['_SHAPE']._serialized_end=419
-  _globals['_CREATETENSORREQUEST']._serialized_start=421
-  _globals['_CREATETENSORREQUEST']._serialized_end=534
-  _globals['_CREATETENSORRESPONSE']._serialized_start=536
-  _globals['_CREATETENSORRESPONSE']._serialized_end=595
-  _globals['_READTENSORREQUEST']._serialized_start=597
-  _globals['_READTENSORREQUEST']._serialized_end=653
-  _globals['_READTENSORRESPONSE']._serialized_start=655
-  _globals['_READTENSORRESPONSE']._serialized_end=712
-  _globals['_VIEWTENSORREQUEST']._serialized_start=715
-  _globals['_VIEWTENSORREQUEST']._serialized_end=854
-  _globals['_VIEWTENSORRESPONSE']._serialized_start=856
-  _globals['_VIEWTENSORRESPONSE']._serialized_end=913
-  _globals['_FILLTENSORREQUEST']._serialized_start=915
-  _globals['_FILLTENSORREQUEST']._serialized_end=1007
-  _globals['_FILLTENSORRESPONSE']._serialized_start=1009
-  _globals['_FILLTENSORRESPONSE']._serialized_end=1029
-  _globals['_COPYTENSORREQUEST']._serialized_start=1031
-  _globals['_COPYTENSORREQUEST']._serialized_end=1129
-  _globals['_COPYTENSORRESPONSE']._serialized_start=1131
-  _globals['_COPYTENSORRESPONSE']._serialized_end=1151
-  _globals['_COMPARETENSORSREQUEST']._serialized_start=1153
-  _globals['_COMPARETENSORSREQUEST']._serialized_end=1247
-  _globals['_COMPARETENSORSRESPONSE']._serialized_start=1249
-  _globals['_COMPARETENSORSRESPONSE']._serialized_end=1355
-  _globals['_TENSORSERVICE']._serialized_start=2223
-  _globals['_TENSORSERVICE']._serialized_end=2735
+  _globals['_TENSORSPEC']._serialized_end=414
+  _globals['_SHAPE']._serialized_start=416
+  _globals['_SHAPE']._serialized_end=437
+  _globals['_CREATETENSORREQUEST']._serialized_start=439
+  _globals['_CREATETENSORREQUEST']._serialized_end=552
+  _globals['_CREATETENSORRESPONSE']._serialized_start=554
+  _globals['_CREATETENSORRESPONSE']._serialized_end=613
+  _globals['_READTENSORREQUEST']._serialized_start=615
+  _globals['_READTENSORREQUEST']._serialized_end=671
+  _globals['_READTENSORRESPONSE']._serialized_start=673
+  _globals['_READTENSORRESPONSE']._serialized_end=730
+  _globals['_VIEWTENSORREQUEST']._serialized_start=733
+  _globals['_VIEWTENSORREQUEST']._serialized_end=872
+  _globals['_VIEWTENSORRESPONSE']._serialized_start=874
+  _globals['_VIEWTENSORRESPONSE']._serialized_end=931
+  _globals['_FILLTENSORREQUEST']._serialized_start=933
+  _globals['_FILLTENSORREQUEST']._serialized_end=1025
+  _globals['_FILLTENSORRESPONSE']._serialized_start=1027
+  _globals['_FILLTENSORRESPONSE']._serialized_end=1047
+  _globals['_COPYTENSORREQUEST']._serialized_start=1049
+  _globals['_COPYTENSORREQUEST']._serialized_end=1147
+  _globals['_COPYTENSORRESPONSE']._serialized_start=1149
+  _globals['_COPYTENSORRESPONSE']._serialized_end=1169
+  _globals['_COMPARETENSORSREQUEST']._serialized_start=1171
+  _globals['_COMPARETENSORSREQUEST']._serialized_end=1265
+  _globals['_COMPARETENSORSRESPONSE']._serialized_start=1267
+  _globals['_COMPARETENSORSRESPONSE']._serialized_end=1373
+  _globals['_TENSORSERVICE']._serialized_start=2241
+  _globals['_TENSORSERVICE']._serialized_end=2753
 # @@protoc_insertion_point(module_scope)

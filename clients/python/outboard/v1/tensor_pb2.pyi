@@ -179,12 +179,17 @@ class TensorSpec(google.protobuf.message.Message):
     DTYPE_FIELD_NUMBER: builtins.int
     SHAPE_FIELD_NUMBER: builtins.int
     UNKNOWN_RANK_FIELD_NUMBER: builtins.int
+    OPTIONAL_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name of a model's input or output."""
     dtype: global___DataType.ValueType
     """UNSPECIFIED for a type that has no elements to send, such as a resource."""
     unknown_rank: builtins.bool
     """The model takes any number of dimensions, and `shape` is empty."""
+    optional: builtins.bool
+    """A call may leave this input out. A `*` in its name then stands for any key
+    or index, so that `images_*` takes `images_0`, `images_1` and so on.
+    """
     @property
     def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """In a model's signature, -1 stands for any size."""
@@ -196,8 +201,9 @@ class TensorSpec(google.protobuf.message.Message):
         dtype: global___DataType.ValueType = ...,
         shape: collections.abc.Iterable[builtins.int] | None = ...,
         unknown_rank: builtins.bool = ...,
+        optional: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "name", b"name", "shape", b"shape", "unknown_rank", b"unknown_rank"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "name", b"name", "optional", b"optional", "shape", b"shape", "unknown_rank", b"unknown_rank"]) -> None: ...
 
 global___TensorSpec = TensorSpec
 

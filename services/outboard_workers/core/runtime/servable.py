@@ -38,6 +38,9 @@ class Servable(Protocol):
         last only until the next one.
 
         The model runs from ``state``, and updates it. With none, it runs as its file left it.
+
+        A model with optional inputs takes a third argument: the names of those that it is given,
+        which are a request's. Without that, it is given the required ones.
         """
 
 

@@ -2,9 +2,12 @@
 
 import importlib
 import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
+from torch._export.serde.serialize import GraphModuleDeserializer
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_modes
@@ -27,6 +30,15 @@ def preload() -> None:
         importlib.import_module(module)
 
 
+def allow_text_outputs() -> None:
+    """torch.export writes a string among a graph's results, and then cannot read it back."""
+    reader: Any = GraphModuleDeserializer
+    read = reader.deserialize_graph_output
+    reader.deserialize_graph_output = lambda self, output: (
+        output.value if output.type == "as_string" else read(self, output)
+    )
+
+
 def operator_names() -> list[str]:
     """Such as "aten::add.Tensor". The JIT's longer list would add ``aten::save``."""
     return [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
@@ -39,6 +51,32 @@ def schema_of(operator: Any) -> torch.FunctionSchema | None:
 
 def parse_schema(text: str) -> torch.FunctionSchema:
     return torch._C.parse_schema(text)
+
+
+def script_methods(module: Any) -> dict[str, Any]:
+    return {name: module._c._get_method(name) for name in module._c._method_names()}
+
+
+def script_function(graph: torch.Graph, module: Any) -> Callable[..., Any]:
+    """A copy of a method's graph, to call in its place."""
+    return partial(torch._C._create_function_from_graph("function", graph), module._c)
+
+
+def script_wrapper(module: torch.nn.Module, forward: str, scope: Mapping[str, Any]) -> Any:
+    """A scripted module with this source for its method, and ``module`` as its ``model``."""
+    # A class of its own, because modules of one class share their methods.
+    holder = type("Wrapper", (torch.nn.Module,), {})().eval()
+    holder.model = module
+    wrapper: Any = torch.jit.script(holder)
+    wrapper._c._define(wrapper._concrete_type, forward, scope.get)
+    return wrapper
+
+
+def is_functional_batch_norm(operator: Any) -> bool:
+    return operator in (
+        torch.ops.aten._native_batch_norm_legit_functional.default,
+        torch.ops.aten._batch_norm_with_update_functional.default,
+    )
 
 
 def is_metadata_assertion(operator: Any) -> bool:

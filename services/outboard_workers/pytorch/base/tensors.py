@@ -1,5 +1,7 @@
 """Resident tensors that are torch tensors, so that they have a device and a history."""
 
+from collections.abc import Mapping
+
 import torch
 
 from outboard.errors import InvalidArgumentError, NotFiniteError
@@ -56,21 +58,37 @@ def hold(array: Array) -> ResidentTensor:
 
 
 def operand(
-    message: Tensor, context: Context, what: str, dtype: DataTypeCode = DATA_TYPE_UNSPECIFIED
+    message: Tensor,
+    context: Context,
+    what: str,
+    dtype: DataTypeCode = DATA_TYPE_UNSPECIFIED,
+    float_type: torch.dtype = torch.float32,
 ) -> torch.Tensor:
-    """A request's tensor. A resident one is the tensor itself, history and all."""
+    """A request's tensor. A resident one is the tensor itself, history and all.
+
+    With no ``dtype``, floats that the caller left untyped become ``float_type``.
+    """
     if message.HasField("handle"):
         held = context.handles.get(message.handle, ResidentTensor)
         if isinstance(held, TorchTensor) and dtype in (DATA_TYPE_UNSPECIFIED, held.dtype):
             return held.tensor
     tensor = to_torch(context.array(message, dtype, what))
     untyped = not dtype and (message.convert or not message.dtype)
-    # As torch.tensor does with Python's floats.
-    return tensor.float() if untyped and tensor.dtype == torch.float64 else tensor
+    return tensor.to(float_type) if untyped and tensor.is_floating_point() else tensor
 
 
 def keep(tensor: torch.Tensor, context: Context, name: str = "") -> Tensor:
     return context.resident(TorchTensor(tensor), name)
+
+
+def keep_outputs(outputs: Mapping[str, torch.Tensor | Array], context: Context) -> list[Tensor]:
+    """Copies, because an output may be a view of an input or a weight."""
+    return [
+        keep(value.clone(), context, name)
+        if isinstance(value, torch.Tensor)
+        else context.result(value, name, keep=True)
+        for name, value in outputs.items()
+    ]
 
 
 def is_finite(tensor: torch.Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from outboard_workers.pytorch.base.structures import tensors_in
+from outboard_workers.pytorch.base.arrays import tensors_in
 
 _LABELLED = "outboard.module"
 

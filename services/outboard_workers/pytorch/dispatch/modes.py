@@ -17,9 +17,8 @@ from outboard.errors import UnsupportedError
 from outboard.pytorch.v1.modes_pb2 import ModeReport, OpRecord
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.tensors import dtype_name
-from outboard_workers.pytorch.base.arrays import code_of
+from outboard_workers.pytorch.base.arrays import code_of, tensors_in
 from outboard_workers.pytorch.base.private_api import TorchDispatchMode, without_modes
-from outboard_workers.pytorch.base.structures import tensors_in
 from outboard_workers.pytorch.dispatch.location import LOCATION
 
 # A foreach operator can take thousands.

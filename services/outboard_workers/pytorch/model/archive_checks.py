@@ -10,6 +10,7 @@ import json
 import re
 import zipfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -35,6 +36,7 @@ class Kind(enum.Enum):
 
 
 def screen(path: Path, make_room: Callable[[int], None]) -> Kind:
+    """A torch.export file must also pass ``screen_export``."""
     if not zipfile.is_zipfile(path):
         with path.open("rb") as file:
             head = file.read(9)
@@ -56,8 +58,6 @@ def screen(path: Path, make_room: Callable[[int], None]) -> Kind:
         roots = {name.partition("/")[0] for name in members}
         within = {name.partition("/")[2] for name in members}
         if "archive_format" in within and len(roots) == 1:
-            for name, member in members.items():
-                _screen_export_member(name, lambda: archive.read(member))  # noqa: B023
             return Kind.EXPORT
         if "constants.pkl" in within:
             # Its pickles go to TorchScript's own reader, which calls nothing in Python.
@@ -72,6 +72,12 @@ def screen(path: Path, make_room: Callable[[int], None]) -> Kind:
             "this was written by torch.save, as a pickle that would run code as it loads"
         )
     raise _refusal("this archive is no TorchScript file, nor one from a recent torch.export")
+
+
+def screen_export(path: Path) -> None:
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            _screen_export_member(member.filename.lower(), partial(archive.read, member))
 
 
 def _screen_export_member(name: str, read: Callable[[], bytes]) -> None:

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import warnings
 import zipfile
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -11,31 +10,37 @@ from pathlib import Path
 import torch
 from torch.export.passes import move_to_device_pass
 
-from outboard.errors import InvalidModelError
+from outboard.errors import InvalidArgumentError, InvalidModelError
 from outboard.pytorch import bundle
 from outboard.wire.chunks import split_file
 from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.pytorch.model.archive_checks import Kind, screen
-from outboard_workers.pytorch.model.modules import Exported, Graph, Scripted, named_state
+from outboard_workers.pytorch.base import private_api
+from outboard_workers.pytorch.model.archive_checks import Kind, screen, screen_export
+from outboard_workers.pytorch.model.export_classes import without_classes
+from outboard_workers.pytorch.model.modules import Exported, Graph, named_state
+from outboard_workers.pytorch.model.torchscript import Scripted
+
+private_api.allow_text_outputs()
 
 
 def load(
-    path: Path, device: torch.device, under_autocast: bool, make_room: Callable[[int], None]
+    path: Path,
+    device: torch.device,
+    under_autocast: bool,
+    method: str,
+    make_room: Callable[[int], None],
 ) -> dict[bool, Graph]:
     """The graph for each mode that the file has, by whether it is train mode."""
     with failing_as(InvalidModelError, "PyTorch cannot load this model"):
         kind = screen(path, make_room)
+        if method not in ("", "forward") and kind is not Kind.TORCHSCRIPT:
+            raise InvalidArgumentError("only TorchScript has methods other than forward")
         load_export = partial(_load_export, device=device, under_autocast=under_autocast)
         if kind is Kind.BUNDLE:
             return _load_bundle(path, load_export, make_room)
-        graph = load_export(path) if kind is Kind.EXPORT else _load_script(path, device)
+        graph = load_export(path) if kind is Kind.EXPORT else Scripted(path, device, method)
     return {mode: graph for mode in (True, False) if graph.training in (None, mode)}
-
-
-def _load_script(path: Path, device: torch.device) -> Graph:
-    with warnings.catch_warnings(action="ignore"):  # That TorchScript is deprecated.
-        return Scripted(torch.jit.load(path, map_location=device))
 
 
 def _load_bundle(
@@ -62,6 +67,9 @@ def _load_bundle(
 
 
 def _load_export(path: Path, device: torch.device, under_autocast: bool) -> Graph:
+    if plain := without_classes(path):
+        path = plain.path
+    screen_export(path)
     program = _read_program(path)
     # Tied weights load as two tensors on one storage, of which one would get no gradient.
     # They are found before the move, which gives each a storage of its own.

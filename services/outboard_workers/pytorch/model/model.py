@@ -12,16 +12,24 @@ import torch
 from outboard.errors import InvalidArgumentError, NotFiniteError, UnsupportedError
 from outboard.pytorch import bundle
 from outboard.pytorch.v1 import pytorch_pb2 as pb
-from outboard.v1.tensor_pb2 import DATA_TYPE_BFLOAT16, DATA_TYPE_FLOAT16, Tensor, TensorSpec
+from outboard.v1.tensor_pb2 import (
+    DATA_TYPE_BFLOAT16,
+    DATA_TYPE_FLOAT16,
+    DATA_TYPE_STRING,
+    Tensor,
+    TensorSpec,
+)
 from outboard.wire.tensors import element_count
 from outboard_workers.core.common.inputs import check_shape, listing, match_inputs
+from outboard_workers.core.common.optional_inputs import expected_inputs, find_input
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.pytorch.base import devices
 from outboard_workers.pytorch.base.arrays import spec_of, torch_dtype
 from outboard_workers.pytorch.base.tensors import operand
 from outboard_workers.pytorch.dispatch.mode_stack import STACK
-from outboard_workers.pytorch.model.modules import Graph, Layers, Scripted, Traceable
+from outboard_workers.pytorch.model.modules import Graph, Layers, Traceable, named_state
+from outboard_workers.pytorch.model.torchscript import Scripted
 
 T = TypeVar("T")
 
@@ -45,6 +53,11 @@ class Model(LeaseObject):
         self.inputs, self.outputs = self._main.inputs, self._main.outputs
         self.probabilities = self._main.probabilities
         self.parameters: dict[str, torch.Tensor] = dict(self.module.named_parameters())
+        #: For floats that come untyped, to an input that declares no type.
+        self.float_type = next(
+            (t.dtype for t in named_state(self.module).values() if t.is_floating_point()),
+            torch.float32,
+        )
         self._buffers = dict(self.module.named_buffers())
         self._statistics = {name: self._buffers[name] for name in self._main.statistics()}
         #: The mode that the client chose, or None to pick one for each call.
@@ -113,12 +126,22 @@ class Model(LeaseObject):
             if not unfreeze:
                 parameter.grad = None
 
-    def bind(self, given: Sequence[Tensor], context: Context) -> list[torch.Tensor]:
-        """A request's inputs, in order, checked, and on the model's device."""
-        inputs = []
-        for spec, message in zip(self.inputs, match_inputs(self.inputs, given), strict=True):
-            inputs.append(self.take(message, context, f"input {spec.name!r}", spec))
-            check_shape(spec, inputs[-1].shape)
+    def inputs_for(self, given: Iterable[Tensor]) -> Sequence[TensorSpec]:
+        """Its required inputs, and the optional ones that are among these tensors."""
+        names = [t.name for t in given if not t.optional or find_input(self.inputs, t.name)]
+        return expected_inputs(self.inputs, names)
+
+    def bind(self, given: Sequence[Tensor], context: Context) -> dict[str, Any]:
+        """A request's inputs by name, checked, and on the model's device."""
+        inputs: dict[str, Any] = {}
+        specs = self.inputs_for(given)
+        for spec, message in zip(specs, match_inputs(specs, given), strict=True):
+            what = f"input {spec.name!r}"
+            if spec.dtype == DATA_TYPE_STRING:
+                inputs[spec.name] = context.array(message, spec.dtype, what)
+            else:
+                inputs[spec.name] = self.take(message, context, what, spec)
+            check_shape(spec, inputs[spec.name].shape)
         return inputs
 
     def take(
@@ -131,18 +154,25 @@ class Model(LeaseObject):
                 return torch.empty(
                     tuple(message.shape), dtype=torch_dtype(message.dtype), device=self.device
                 )
-        tensor = operand(message, context, what, (spec or TensorSpec()).dtype).to(self.device)
+        types = (spec.dtype, self.float_type) if spec else ()
+        tensor = operand(message, context, what, *types).to(self.device)
         return fake.from_tensor(tensor) if fake else tensor
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self._autocast) if self._autocast else nullcontext()
 
-    def __call__(self, inputs: Sequence[torch.Tensor], learning: bool) -> dict[str, torch.Tensor]:
-        training = self._mode_for(learning)
+    def run(self, inputs: Mapping[str, Any], learning: bool) -> dict[str, Any]:
+        mode = self._mode_for(learning)
+        # Inference that only falls back on the train graph turns its Dropout and BatchNorm off.
+        training = mode and (learning or bool(self._training))
         if not STACK.modes:
-            return self._runners[training](inputs, training)
+            return self._runners[mode](inputs, training)
         with STACK.active("forward"):  # Never compiled, or the modes would see fused kernels.
-            return self._graphs[training].run(inputs, training, located=True)
+            return self._graphs[mode].run(inputs, training, located=True)
+
+    def __call__(self, inputs: Mapping[str, Any], learning: bool) -> dict[str, torch.Tensor]:
+        """The outputs that a loss can read, which text is not."""
+        return {n: v for n, v in self.run(inputs, learning).items() if isinstance(v, torch.Tensor)}
 
     @contextmanager
     def transaction(self, learning: bool, commit: bool = True) -> Iterator[None]:
@@ -168,7 +198,7 @@ class Model(LeaseObject):
                 restore(saved)
                 devices.set_random_state(random_state, self.device)
             elif not learning and self._training is None:
-                # Inference that only fell back on train mode must not learn its inputs' statistics.
+                # Inference that only fell back on the train graph must not count as a batch.
                 restore(name for name in saved if name.endswith(_STATISTICS))
 
     def check_statistics(self, learning: bool) -> None:

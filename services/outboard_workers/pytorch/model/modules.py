@@ -1,7 +1,11 @@
-"""Gives each kind of module the same flat signature: tensors in, named tensors out."""
+"""Gives each kind of module the same flat signature: named values in, and named values out.
 
+A value is a tensor, or a NumPy array of bytes for text.
+"""
+
+import copy
 import io
-import warnings
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,20 +13,20 @@ from typing import Any
 import torch
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
 
-from outboard.errors import InvalidModelError
-from outboard.v1 import tensor_pb2
 from outboard.v1.tensor_pb2 import TensorSpec
+from outboard.wire.structures import flatten
 from outboard.wire.tensors import Array
 from outboard_workers.pytorch.base import private_api
-from outboard_workers.pytorch.base.arrays import spec_of, to_numpy, to_torch, torch_dtype
-from outboard_workers.pytorch.base.structures import leaves
+from outboard_workers.pytorch.base.arrays import (
+    from_python,
+    spec_of,
+    to_numpy,
+    to_value,
+    torch_dtype,
+)
 from outboard_workers.pytorch.dispatch.location import LOCATION
+from outboard_workers.pytorch.model.recorded_mode import EVAL_ARGUMENTS, combined, mode_of
 
-_SCALAR_TYPES = {
-    "int": tensor_pb2.DATA_TYPE_INT64,
-    "float": tensor_pb2.DATA_TYPE_FLOAT64,
-    "bool": tensor_pb2.DATA_TYPE_BOOL,
-}
 _SYMBOL_STAND_INS = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 
 
@@ -30,6 +34,7 @@ class Graph(ABC):
     #: The suffix of the file that it is saved as, without the dot.
     format: str
     module: torch.nn.Module
+    method = "forward"
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
     #: True if train mode is built in, False if eval mode is, None if it does both.
@@ -39,9 +44,12 @@ class Graph(ABC):
 
     @abstractmethod
     def run(
-        self, inputs: Sequence[torch.Tensor], training: bool, located: bool = False
-    ) -> dict[str, torch.Tensor]:
-        """With ``located``, it keeps LOCATION up to date, which is slower."""
+        self, inputs: Mapping[str, Any], training: bool, located: bool = False
+    ) -> dict[str, Any]:
+        """With ``located``, it keeps LOCATION up to date, which is slower.
+
+        Without ``training``, a graph that has train mode built in runs its layers as in eval mode.
+        """
 
     @abstractmethod
     def serialize(self) -> bytes | memoryview:
@@ -57,9 +65,9 @@ class Graph(ABC):
 
     def infer(self, inputs: Mapping[str, Array], device: torch.device) -> dict[str, Array]:
         """In eval mode, on copies, because a model may write to its input."""
-        tensors = [to_torch(inputs[spec.name]).to(device, copy=True) for spec in self.inputs]
+        values = {name: to_value(array, device, copy=True) for name, array in inputs.items()}
         with torch.no_grad():
-            return {name: to_numpy(v) for name, v in self.run(tensors, training=False).items()}
+            return {name: to_numpy(v) for name, v in self.run(values, training=False).items()}
 
 
 class Traceable(Graph):
@@ -77,54 +85,59 @@ class Traceable(Graph):
 class Exported(Traceable):
     def __init__(self, program: torch.export.ExportedProgram, under_autocast: bool) -> None:
         self._program = program
+        signature, specs = program.graph_signature, program.call_spec
+        if not program.example_inputs:  # PyTorch checks inputs only if it has their structure.
+            program.example_inputs = specs.in_spec.unflatten([0] * specs.in_spec.num_leaves)
         self.module = self._module = program.module()
         private_api.unwrap_guards(self._module)
         examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
-        signature = program.graph_signature
-        self._arguments = [s.arg for s in signature.input_specs if s.kind == InputKind.USER_INPUT]
+
+        arguments = [s.arg for s in signature.input_specs if s.kind == InputKind.USER_INPUT]
+        names = _input_names(program) or [argument.name for argument in arguments]
+        self._arguments = list(zip(names, arguments, strict=True))
         self.inputs = [
-            _describe(argument.name, examples[argument.name])
-            for argument in self._arguments
+            _describe(name, examples[argument.name])
+            for name, argument in self._arguments
             if not isinstance(argument, ConstantArgument)
         ]
-        results = [
-            each.arg.value if isinstance(each.arg, ConstantArgument) else examples[each.arg.name]
-            for each in signature.output_specs
-            if each.kind == OutputKind.USER_OUTPUT
-        ]
-        numbered = [None if result is None else place for place, result in enumerate(results)]
-        self._places = name_outputs(program.call_spec.out_spec.unflatten(numbered))
-        self.outputs = [_describe(name, results[place]) for name, place in self._places.items()]
 
-        built_in = set()
-        for part in self._module.modules():
-            if isinstance(part, torch.fx.GraphModule):
-                for node in list(part.graph.nodes):
-                    if schema := private_api.schema_of(node.target):
-                        names = (argument.name for argument in schema.arguments)
-                        arguments = dict(zip(names, node.args, strict=False)) | node.kwargs
-                        built_in.add(_mode_of(schema.name, arguments))
-                    if under_autocast and private_api.is_metadata_assertion(node.target):
-                        part.graph.erase_node(node)  # It insists on the types seen at export.
-                part.recompile()
-        self.training = _combined(built_in)
+        results = [s.arg for s in signature.output_specs if s.kind == OutputKind.USER_OUTPUT]
+        fixed = {at: r.value for at, r in enumerate(results) if isinstance(r, ConstantArgument)}
+        numbered = [None if fixed.get(at, at) is None else at for at in range(len(results))]
+        self._places = flatten(specs.out_spec.unflatten(numbered))
+        #: The outputs whose values export has fixed.
+        self.constants = {
+            n: from_python(fixed[at]) for n, at in self._places.items() if at in fixed
+        }
+        self.outputs = [
+            _describe(name, fixed[at] if at in fixed else examples[results[at].name])
+            for name, at in self._places.items()
+        ]
+
+        for name, part in list(self._module.named_children()):
+            if isinstance(part, torch.fx.GraphModule):  # The program, which is saved, has it too.
+                setattr(self._module, name, copy.deepcopy(part))
+        self._parts = [m for m in self._module.modules() if isinstance(m, torch.fx.GraphModule)]
         # Flat arguments, which spares packing and unpacking them on every call.
         self._module.graph.set_codegen(torch.fx.graph.CodeGen())
-        self._module.recompile()
+        self.training = combined([_prepare(part, under_autocast) for part in self._parts])
 
     def run(
-        self, inputs: Sequence[torch.Tensor], training: bool, located: bool = False
-    ) -> dict[str, torch.Tensor]:
-        given = iter(inputs)
+        self, inputs: Mapping[str, Any], training: bool, located: bool = False
+    ) -> dict[str, Any]:
+        if self.training and self._module.training != training:
+            for part in self._parts:
+                part.training = training
         flat: list[Any] = []
-        for argument in self._arguments:
-            if isinstance(argument, ConstantArgument):
+        for name, argument in self._arguments:
+            if isinstance(argument, TensorArgument):
+                flat.append(inputs[name])
+            elif isinstance(argument, ConstantArgument):
                 flat.append(argument.value)  # Export fixed it, so the caller does not send it.
             else:
-                tensor = next(given)
-                flat.append(tensor if isinstance(argument, TensorArgument) else tensor.item())
+                flat.append(inputs[name].item())
         results = (_Locating(self._module).run if located else self._module.forward)(*flat)
-        return {name: _as_tensor(results[place]) for name, place in self._places.items()}
+        return {name: from_python(results[at]) for name, at in self._places.items()}
 
     def program(self, training: bool = False) -> torch.export.ExportedProgram:
         # Tying and sharing have replaced some of the module's tensors since it was made.
@@ -132,6 +145,49 @@ class Exported(Traceable):
         for stored in (self._program.state_dict, self._program.constants):
             stored.update({name: state[name] for name in stored.keys() & state.keys()})
         return self._program
+
+
+def _input_names(program: torch.export.ExportedProgram) -> list[str]:
+    """As the module spells them. The graph's own are in lower case, and may be numbered."""
+    call, structure = program.module_call_graph[0].signature, program.call_spec.in_spec
+    if not (call and call.forward_arg_names):
+        return []
+    args, kwargs = structure.unflatten(range(structure.num_leaves))
+    return list(flatten(dict(zip(call.forward_arg_names, (*args, *kwargs.values()), strict=True))))
+
+
+def _prepare(module: torch.fx.GraphModule, under_autocast: bool) -> bool | None:
+    """Edits the graph so that it trains and infers. Returns the mode that it was recorded in."""
+    graph, modes = module.graph, []
+    module.training = True
+    for node in list(graph.nodes):
+        if not (schema := private_api.schema_of(node.target)):
+            continue
+        if under_autocast and private_api.is_metadata_assertion(node.target):
+            graph.erase_node(node)  # It insists on the types seen at export.
+            continue
+        names = [argument.name for argument in schema.arguments]
+        arguments = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+        modes.append(mode_of(schema.name, arguments))
+        edits = {}
+        with graph.inserting_before(node):
+            for name in EVAL_ARGUMENTS.keys() & arguments.keys() if modes[-1] else ():
+                flag = graph.create_node("get_attr", "training")
+                is_rate = name == "dropout_p"
+                edits[name] = (
+                    graph.call_function(operator.mul, (arguments[name], flag)) if is_rate else flag
+                )
+            if private_api.is_functional_batch_norm(node.target):
+                # The graph ends by overwriting them, and the backward pass wants them unchanged.
+                for name in ("running_mean", "running_var"):
+                    edits[name] = graph.call_function(torch.clone, (arguments[name],))
+        for name, value in edits.items():
+            if name in node.kwargs:
+                node.update_kwarg(name, value)
+            else:
+                node.update_arg(names.index(name), value)
+    module.recompile()
+    return combined(modes)
 
 
 class _Locating(torch.fx.Interpreter):
@@ -146,63 +202,17 @@ class _Locating(torch.fx.Interpreter):
         return result
 
 
-class Scripted(Graph):
-    format = "pt"
-
-    def __init__(self, module: Any) -> None:
-        self.module = module
-        self.inputs, self.outputs = [], []
-        self._scalars = set()
-        for argument in module.forward.schema.arguments[1:]:
-            kind = str(argument.type)
-            if argument.has_default_value():
-                continue
-            if kind in _SCALAR_TYPES:
-                self._scalars.add(argument.name)
-                self.inputs.append(TensorSpec(name=argument.name, dtype=_SCALAR_TYPES[kind]))
-            elif kind in ("Tensor", "Optional[Tensor]"):
-                self.inputs.append(TensorSpec(name=argument.name, unknown_rank=True))
-            else:
-                raise InvalidModelError(
-                    f"the model's argument {argument.name!r} is a {kind}, and only tensors and "
-                    "numbers can be sent; wrap the model in one that takes those"
-                )
-        graph = module.inlined_graph
-        # A scripted module reads its flag. A traced one has the flag's value in its operators.
-        if not hasattr(module, "training"):  # It was frozen, which only eval mode can be.
-            self.training = False
-        elif 'name="training"' not in str(graph):
-            self.training = _combined(set(map(_mode_of_node, graph.nodes())))
-
-    def run(
-        self, inputs: Sequence[torch.Tensor], training: bool, located: bool = False
-    ) -> dict[str, torch.Tensor]:
-        if self.training is None and self.module.training != training:
-            self.module.train(training)
-        arguments = {
-            spec.name: tensor.item() if spec.name in self._scalars else tensor
-            for spec, tensor in zip(self.inputs, inputs, strict=True)
-        }
-        outputs = name_outputs(self.module(**arguments))
-        return {name: _as_tensor(value) for name, value in outputs.items()}
-
-    def serialize(self) -> memoryview:
-        with warnings.catch_warnings(action="ignore"):  # That TorchScript is deprecated.
-            torch.jit.save(self.module, saved := io.BytesIO())
-        return saved.getbuffer()
-
-
 class Layers(Traceable):
     def __init__(self, module: torch.nn.Sequential, takes: TensorSpec, gives: TensorSpec) -> None:
         self.module = self._layers = module
         self.inputs, self.outputs = [takes], [gives]
 
     def run(
-        self, inputs: Sequence[torch.Tensor], training: bool, located: bool = False
-    ) -> dict[str, torch.Tensor]:
+        self, inputs: Mapping[str, Any], training: bool, located: bool = False
+    ) -> dict[str, Any]:
         if self.module.training != training:
             self.module.train(training)
-        (value,) = inputs
+        (value,) = inputs.values()
         for position, layer in enumerate(self._layers):
             if located:
                 LOCATION.module = str(position)
@@ -230,44 +240,5 @@ def named_state(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     return dict(parameters) | dict(module.named_buffers(remove_duplicate=False))
 
 
-def name_outputs(result: Any) -> dict[str, Any]:
-    """The leaves of a module's result, in order, less those that are None."""
-    named = {}
-    for path, leaf in leaves(result):
-        keyed = path and isinstance(path[0], str)
-        named["_".join(map(str, path if keyed else ("output", *path)))] = leaf
-    return named
-
-
-def _as_tensor(value: Any) -> torch.Tensor:
-    return value if isinstance(value, torch.Tensor) else torch.as_tensor(value)
-
-
 def _describe(name: str, example: Any) -> TensorSpec:
-    return spec_of(name, _as_tensor(_SYMBOL_STAND_INS.get(type(example), example)))
-
-
-def _mode_of(operator: str, arguments: Mapping[str, Any]) -> bool | None:
-    """The mode that a call was recorded in, if it would differ in the other."""
-    if operator.endswith("no_training"):
-        return False
-    if arguments.get("dropout_p"):
-        return True
-    if any(arguments.get(name, True) in (0, None) for name in ("p", "dropout", "running_mean")):
-        return None
-    flags = (arguments.get(name) for name in ("train", "training", "use_input_stats"))
-    return next((flag for flag in flags if isinstance(flag, bool)), None)
-
-
-def _mode_of_node(node: torch.Node) -> bool | None:
-    if not node.kind().startswith("aten::"):
-        return None
-    names = (argument.name for argument in private_api.parse_schema(node.schema()).arguments)
-    values = (v.toIValue() if v.node().kind() == "prim::Constant" else v for v in node.inputs())
-    constants = (object() if isinstance(v, torch.Tensor) else v for v in values)
-    return _mode_of(node.kind(), dict(zip(names, constants, strict=False)))
-
-
-def _combined(modes: set[bool | None]) -> bool | None:
-    """A graph for training may hold some layers in eval mode, but not the other way round."""
-    return True if True in modes else False if False in modes else None
+    return spec_of(name, from_python(_SYMBOL_STAND_INS.get(type(example), example)))

@@ -1,33 +1,43 @@
 """Writes a model's eval mode as an ONNX file, and checks that against the model."""
 
+import copy
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
+from torch.export.graph_signature import ConstantArgument
 
-from outboard.errors import InvalidArgumentError, LimitExceededError, UnsupportedError
+from outboard.errors import (
+    ExecutionError,
+    InvalidArgumentError,
+    LimitExceededError,
+    UnsupportedError,
+)
 from outboard.v1.verification_pb2 import Verification
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.core.runtime.verification import Layers, Values, Verifier
-from outboard_workers.interchange import reading
+from outboard_workers.interchange import reading, trainable
 from outboard_workers.interchange.graph import MAX_FILE_BYTES
 from outboard_workers.interchange.reference import Reference, open_session
 from outboard_workers.pytorch.base import private_api
 from outboard_workers.pytorch.base.arrays import to_numpy, to_torch
 from outboard_workers.pytorch.model.modules import (
+    Exported,
     Graph,
-    Scripted,
     Traceable,
     module_of,
     named_state,
 )
+from outboard_workers.pytorch.model.torchscript import Scripted
+from outboard_workers.pytorch.onnx import script_exporter
 from outboard_workers.pytorch.onnx.importer import Imported
 
 OPSET = 18
@@ -37,6 +47,7 @@ _REFUSAL = "PyTorch cannot export this model to ONNX"
 def export(graph: Graph, device: torch.device, verifier: Verifier, path: Path) -> Verification:
     if sum(tensor.nbytes for tensor in named_state(graph.module).values()) > MAX_FILE_BYTES:
         raise LimitExceededError("the weights pass the 2 GiB that an ONNX file can hold")
+    names = [spec.name for spec in graph.outputs]
     layers: Layers = lambda _: ()  # noqa: E731 - TorchScript does not show its inner values.
     if isinstance(graph, Imported):
         path.write_bytes(graph.serialize())
@@ -45,26 +56,29 @@ def export(graph: Graph, device: torch.device, verifier: Verifier, path: Path) -
         layers = _export_program(graph, device, path)
     else:
         assert isinstance(graph, Scripted)
-        _export_script(graph, device, verifier.samples, path)
+        names = _export_script(graph, device, verifier.samples, path)
 
     session = cache(lambda: open_session(path.read_bytes()))
 
     def run_file(sample: Values) -> Values:
         feeds = {each.name: sample[each.name] for each in session().get_inputs()}
-        names = [each.name for each in session().get_outputs()]
         return dict(zip(names, session().run(None, feeds), strict=True))
 
     return verifier.check(partial(graph.infer, device=device), run_file, layers)
 
 
 def _export_program(graph: Traceable, device: torch.device, path: Path) -> Layers:
+    inputs = [spec.name for spec in graph.inputs]
+    outputs = _output_names([spec.name for spec in graph.outputs], inputs)
+    constants = graph.constants if isinstance(graph, Exported) else {}
+    _refuse_text(constants)
     with _quietly(), failing_as(UnsupportedError, _REFUSAL):
-        program = graph.program()
+        program = _without_constant_outputs(graph.program()) if constants else graph.program()
         try:
             result = torch.onnx.export(
                 program,
-                input_names=[spec.name for spec in graph.inputs],
-                output_names=[spec.name for spec in graph.outputs],
+                input_names=inputs,
+                output_names=[new for name, new in outputs.items() if name not in constants],
                 opset_version=OPSET,
                 verbose=False,
             )
@@ -73,8 +87,21 @@ def _export_program(graph: Traceable, device: torch.device, path: Path) -> Layer
             raise UnsupportedError(f"{_REFUSAL}: {_first_cause(error)}") from error
         assert result
         model = result.model_proto
-    for node in model.graph.node:
-        del node.metadata_props[:]  # Stack traces, with the paths of whoever exported the module.
+    for at, (name, new) in enumerate(outputs.items()):
+        if name in constants:
+            value = onnx.numpy_helper.from_array(to_numpy(constants[name]))
+            model.graph.node.append(onnx.helper.make_node("Constant", [], [new], value=value))
+            model.graph.output.insert(
+                at, onnx.helper.make_tensor_value_info(new, value.data_type, ())
+            )
+    for node in script_exporter.all_nodes(model.graph):
+        # They have the paths of whoever exported the module.
+        for entry in [entry for entry in node.metadata_props if entry.key.endswith("stack_trace")]:
+            node.metadata_props.remove(entry)
+    frozen = [
+        name for name, tensor in named_state(graph.module).items() if not tensor.requires_grad
+    ]
+    trainable.write(model, trainable.from_torch_export(model, frozen))
     path.write_bytes(model.SerializeToString())
 
     def layers(sample: Values) -> Iterator[tuple[str, Array, Array]]:
@@ -95,40 +122,50 @@ def _export_program(graph: Traceable, device: torch.device, path: Path) -> Layer
     return layers
 
 
+def _without_constant_outputs(
+    program: torch.export.ExportedProgram,
+) -> torch.export.ExportedProgram:
+    """With None in place of each number, on which the exporter would fail."""
+    program = copy.deepcopy(program, {id(tensor): tensor for tensor in program.state_dict.values()})
+    output: Any = program.graph.output_node()
+    output.args = (tuple(v if isinstance(v, torch.fx.Node) else None for v in output.args[0]),)
+    for spec in program.graph_signature.output_specs:
+        if isinstance(spec.arg, ConstantArgument):
+            spec.arg.value = None
+    program.graph_module.recompile()
+    return program
+
+
 def _export_script(
     graph: Scripted, device: torch.device, samples: Sequence[Values], path: Path
-) -> None:
+) -> list[str]:
+    """The file takes the optional inputs that the sample has. Returns the model's outputs."""
     if not samples:
         raise InvalidArgumentError(
-            "TorchScript declares no shapes, so give a sample to export with"
+            "TorchScript declares no shapes, so give a sample to export it to ONNX with"
         )
-    inputs = {spec.name: to_torch(samples[0][spec.name]).to(device) for spec in graph.inputs}
-    outputs = graph.infer(samples[0], device)
-    batch = next((len(each) for each in inputs.values() if each.ndim), None)
-    named: dict[str, Any] = {**inputs, **outputs}
+    with failing_as(ExecutionError, "the model failed on the sample"):
+        outputs = graph.infer(samples[0], device)
+    _refuse_text({**samples[0], **outputs})
+    inputs = {name: to_torch(array).to(device) for name, array in samples[0].items()}
     with _quietly(), failing_as(UnsupportedError, _REFUSAL):
-        torch.onnx.export(
-            graph.module,
-            tuple(inputs.values()),
-            path,
-            input_names=list(inputs),
-            output_names=list(outputs),
-            dynamic_axes={n: {0: "batch"} for n, v in named.items() if v.shape[:1] == (batch,)},
-            opset_version=OPSET,
-            dynamo=False,
-            # An op that it lacks is then written as it is, so that all can be named.
-            operator_export_type=torch.onnx.OperatorExportTypes.ONNX_FALLTHROUGH,
-        )
-    nodes = onnx.ModelProto.FromString(path.read_bytes()).graph.node
-    _refuse([f"{node.domain.rpartition('.')[2]}::{node.op_type}" for node in _foreign(nodes)])
+        names = _output_names(outputs, inputs)
+        model = script_exporter.export(graph, inputs, list(names.values()), OPSET)
+    foreign = (node for node in script_exporter.all_nodes(model.graph) if node.domain)
+    _refuse([f"{node.domain.rpartition('.')[2]}::{node.op_type}" for node in foreign])
+    path.write_bytes(model.SerializeToString())
+    return list(outputs)
 
 
-def _foreign(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        if node.domain:
-            yield node
-        for attribute in node.attribute:
-            yield from _foreign(attribute.g.node)
+def _output_names(outputs: Iterable[str], inputs: Collection[str]) -> dict[str, str]:
+    """In ONNX, an output cannot have an input's name."""
+    return {name: f"{name}_output" if name in inputs else name for name in outputs}
+
+
+def _refuse_text(values: Mapping[str, object]) -> None:
+    for name, value in values.items():
+        if isinstance(value, np.ndarray) and value.dtype.hasobject:
+            raise UnsupportedError(f"{_REFUSAL}, because {name!r} is text")
 
 
 def _refuse(ops: Sequence[str]) -> None:

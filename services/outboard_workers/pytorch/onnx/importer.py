@@ -66,9 +66,10 @@ class Imported(Graph):
         self._device = device
 
     def run(
-        self, inputs: Sequence[torch.Tensor], training: bool, located: bool = False
-    ) -> dict[str, torch.Tensor]:
-        results = self._program.run(inputs, self._weights.tensors(), training, located)
+        self, inputs: Mapping[str, Any], training: bool, located: bool = False
+    ) -> dict[str, Any]:
+        ordered = [inputs[spec.name] for spec in self.inputs]
+        results = self._program.run(ordered, self._weights.tensors(), training, located)
         return {spec.name: value for spec, value in zip(self.outputs, results, strict=True)}
 
     def statistics(self) -> list[str]:

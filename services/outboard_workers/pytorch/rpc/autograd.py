@@ -16,6 +16,7 @@ from outboard_workers.pytorch.base.tensors import (
     gradient_for,
     is_finite,
     keep,
+    keep_outputs,
     operand,
 )
 from outboard_workers.pytorch.dispatch import call_op
@@ -42,10 +43,9 @@ def forward(request: pb.ForwardRequest, context: Context) -> pb.ForwardResponse:
     inputs = model.bind(request.inputs, context)
     with failing_as(ExecutionError, "the model failed"), model.transaction(learning=True):
         with model.autocast():
-            outputs = model(inputs, learning=True)
+            outputs = model.run(inputs, learning=True)
         model.check_statistics(learning=True)
-        # Copied, because an output may be a view of an input or a weight.
-        return pb.ForwardResponse(outputs=[keep(v.clone(), context, n) for n, v in outputs.items()])
+        return pb.ForwardResponse(outputs=keep_outputs(outputs, context))
 
 
 @operation

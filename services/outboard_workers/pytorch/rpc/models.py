@@ -14,7 +14,7 @@ from outboard_workers.core.runtime.verification import Verifier
 from outboard_workers.pytorch import loader
 from outboard_workers.pytorch.base.arrays import code_of, to_numpy
 from outboard_workers.pytorch.base.devices import find_device
-from outboard_workers.pytorch.base.tensors import keep, operand
+from outboard_workers.pytorch.base.tensors import keep_outputs, operand
 from outboard_workers.pytorch.dispatch.mode_stack import STACK
 from outboard_workers.pytorch.model import sequential, weights
 from outboard_workers.pytorch.model.model import Model
@@ -72,11 +72,11 @@ def run_model(request: pb.RunModelRequest, context: Context) -> pb.RunModelRespo
                 ]
             )
         with model.transaction(learning=False):
-            outputs = model(inputs, learning=False)
+            outputs = model.run(inputs, learning=False)
             model.check_statistics(learning=False)
-    if request.keep_outputs:  # Copied, because an output may be a view of an input or a weight.
-        kept = [keep(value.detach().clone(), context, name) for name, value in outputs.items()]
-        return pb.RunModelResponse(outputs=kept)
+    if request.keep_outputs:
+        with torch.no_grad():
+            return pb.RunModelResponse(outputs=keep_outputs(outputs, context))
     return pb.RunModelResponse(
         outputs=context.results((n, to_numpy(v)) for n, v in outputs.items())
     )
@@ -127,7 +127,8 @@ def _to_onnx(model: Model, verify: VerifyOptions, context: Context) -> pb.Export
             "the model has train mode built in, and an ONNX file is for inference; export the "
             "module in eval mode or with 'outboard export', and load these weights into that"
         )
-    verifier, stored = Verifier(verify, model.inputs, context), StoredFile()
+    inputs = model.inputs_for(verify.samples[0].inputs if verify.samples else ())
+    verifier, stored = Verifier(verify, inputs, context), StoredFile()
     verification = exporter.export(model.eval_graph, model.device, verifier, stored.path)
     return pb.ExportToOnnxResponse(file=context.file_result(stored), verification=verification)
 

@@ -1,7 +1,8 @@
 """A data set's tensors, and their batches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -9,6 +10,7 @@ from outboard.errors import InvalidArgumentError, NotFiniteError
 from outboard.pytorch.v1 import training_pb2 as pb
 from outboard.pytorch.v1.autograd_pb2 import Loss
 from outboard.v1.tensor_pb2 import DATA_TYPE_STRING, DATA_TYPE_UNSPECIFIED, Tensor, TensorSpec
+from outboard.wire.tensors import Array
 from outboard_workers.core.common.casting import convert
 from outboard_workers.core.common.inputs import check_shape, choose, listing, match_inputs
 from outboard_workers.core.common.named_arrays import TARGET_NAMES, assign_arrays
@@ -26,11 +28,12 @@ _SAMPLE_ROWS = 32
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    inputs: Sequence[torch.Tensor]
+    #: By name. Text is an array of bytes.
+    inputs: Mapping[str, Any]
     target: torch.Tensor | None
 
     def __len__(self) -> int:
-        return next((len(each) for each in self.inputs if each.ndim), 1)
+        return next((len(each) for each in self.inputs.values() if each.ndim), 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +42,11 @@ class _Input:
     rows: torch.Tensor
     #: Each batch is cast to this, so that the rows are held only once.
     dtype: torch.dtype
+    #: For text, which no tensor can hold: the strings, of which ``rows`` has the indices.
+    text: Array | None = None
+
+    def value(self, picked: torch.Tensor) -> Any:
+        return picked if self.text is None else self.text.ravel()[to_numpy(picked), ...]
 
 
 class DataSet:
@@ -49,23 +57,22 @@ class DataSet:
         #: The caller has left it to the worker to make the targets fit the model and the loss.
         self.adapts = bool(message.arrays) or loss.name == AUTO
         given, target = _inputs_and_target(model, message, bool(loss.name), context)
-        used = [*given, *([target] if target else [])]
+        used = [*(each for _, each in given), *([target] if target else [])]
         names = {each.name for each in used}
         self.choices = pb.Choices(
-            inputs={spec.name: each.name for spec, each in zip(model.inputs, given, strict=True)},
+            inputs={spec.name: each.name for spec, each in given},
             target=target.name if target else "",
             unused=[each.name for each in message.arrays if each.name not in names],
         )
         self.resident = [_resident(each, context) for each in used if each.HasField("handle")]
-        self._inputs = [
-            _input(model, spec, each, context)
-            for spec, each in zip(model.inputs, given, strict=True)
-        ]
+        self._inputs = [_input(model, spec, each, context) for spec, each in given]
         self.target = operand(target, context, "the target").detach() if target else None
-        columns = [each.rows for each in self._inputs]
+        # A scalar input, such as a temperature, goes to every batch.
+        self._batched = [each for each in self._inputs if each.rows.ndim]
+        columns = [each.rows for each in self._batched]
         columns += [] if self.target is None else [self.target]
         lengths = [len(column) if column.ndim else 0 for column in columns]
-        if not self._inputs or len(set(lengths)) > 1 or not lengths[0]:
+        if not self._batched or len(set(lengths)) > 1 or not lengths[0]:
             raise InvalidArgumentError(
                 f"a data set's tensors need one number of examples, above 0, and have {lengths}"
             )
@@ -79,23 +86,24 @@ class DataSet:
         """The first ``count`` examples, of a new order if ``shuffle``."""
         for size in {min(self.batch_size, count), count % self.batch_size} - {0}:
             for each in self._inputs:
-                check_shape(each.spec, (size, *each.rows.shape[1:]))
+                check_shape(each.spec, (size, *each.rows.shape[1:]) if each.rows.ndim else ())
         order = torch.randperm(self.examples) if shuffle else None
 
         def rows(column: torch.Tensor, span: slice, dtype: torch.dtype) -> torch.Tensor:
             # A copy either way, because the model may write to its input.
-            if order is None:
-                return column[span].to(self._device, dtype, copy=True)
+            if order is None or not column.ndim:
+                return (column[span] if column.ndim else column).to(self._device, dtype, copy=True)
             return column.index_select(0, order[span].to(column.device)).to(self._device, dtype)
 
         for start in range(0, count, self.batch_size):
             span = slice(start, min(start + self.batch_size, count))
             target = None if self.target is None else rows(self.target, span, self.target.dtype)
-            yield Batch([rows(each.rows, span, each.dtype) for each in self._inputs], target)
+            inputs = {e.spec.name: e.value(rows(e.rows, span, e.dtype)) for e in self._inputs}
+            yield Batch(inputs, target)
 
     def sample(self) -> Batch:
         """The first batch, or only its start if the model is known to take any batch size."""
-        dynamic = all(each.spec.shape[:1] == [-1] for each in self._inputs)
+        dynamic = all(each.spec.shape[:1] == [-1] for each in self._batched)
         return next(
             self.batches(min(self.batch_size, _SAMPLE_ROWS) if dynamic else self.batch_size)
         )
@@ -112,38 +120,40 @@ class DataSet:
 
 def _inputs_and_target(
     model: Model, message: pb.DataSet, needs_target: bool, context: Context
-) -> tuple[list[Tensor], Tensor | None]:
+) -> tuple[list[tuple[TensorSpec, Tensor]], Tensor | None]:
     target = message.target if message.HasField("target") else None
     if not (message.arrays or message.target_name):
-        return match_inputs(model.inputs, message.inputs), target
+        specs = model.inputs_for(message.inputs)
+        return list(zip(specs, match_inputs(specs, message.inputs), strict=True)), target
     if message.inputs or target:
         raise InvalidArgumentError("a data set has named arrays, or inputs and a target, not both")
     arrays = {each.name: each for each in message.arrays}
     if len(arrays) < len(message.arrays):
         raise InvalidArgumentError("each of a data set's arrays needs a name of its own")
     for each in message.arrays:
-        each.convert = True
+        each.convert = each.optional = True
         if each.HasField("handle"):
             held = _resident(each, context)
             each.dtype, each.shape[:] = held.dtype, held.shape
-    if name := message.target_name or (_target_name(model, arrays) if needs_target else ""):
+    specs = model.inputs_for(message.arrays)
+    if name := message.target_name or (_target_name(specs, arrays) if needs_target else ""):
         target = choose(arrays, name, "array")
         if target.dtype == DATA_TYPE_STRING:
             raise InvalidArgumentError(f"the labels {name!r} are text; number the classes from 0")
         # An autoencoder's target is also its input.
-        if len(arrays) > 1 and all(spec.name != name for spec in model.inputs):
+        if len(arrays) > 1 and all(spec.name != name for spec in specs):
             del arrays[name]
     rows = target.shape[0] if target and target.shape else None
-    found = assign_arrays(model.inputs, arrays, rows)
-    if missing := [spec.name for spec in model.inputs if spec.name not in found]:
+    found = assign_arrays(specs, arrays, rows)
+    if missing := [spec.name for spec in specs if spec.name not in found]:
         raise InvalidArgumentError(
             f"the arrays are {listing(arrays)}, and the model needs {listing(missing)}"
         )
-    return [found[spec.name] for spec in model.inputs], target
+    return [(spec, found[spec.name]) for spec in specs], target
 
 
-def _target_name(model: Model, arrays: dict[str, Tensor]) -> str:
-    inputs = [spec.name for spec in model.inputs]
+def _target_name(specs: Sequence[TensorSpec], arrays: dict[str, Tensor]) -> str:
+    inputs = [spec.name for spec in specs]
     usual = [*TARGET_NAMES, f"arr_{len(inputs)}"]
     found = [name for name in arrays if name not in inputs and name.lower() in usual]
     return min(found, key=lambda name: usual.index(name.lower()), default="")
@@ -155,14 +165,16 @@ def _resident(message: Tensor, context: Context) -> ResidentTensor:
 
 def _input(model: Model, spec: TensorSpec, message: Tensor, context: Context) -> _Input:
     what = f"input {spec.name!r}"
+    if spec.dtype == DATA_TYPE_STRING:
+        text = context.array(message, spec.dtype, what)
+        return _Input(spec, torch.arange(text.size).view(text.shape), torch.int64, text)
     by_batch = message.convert and message.HasField("handle")
     rows = operand(
-        message, context, what, DATA_TYPE_UNSPECIFIED if by_batch else spec.dtype
+        message, context, what, DATA_TYPE_UNSPECIFIED if by_batch else spec.dtype, model.float_type
     ).detach()
     dtype = torch_dtype(spec.dtype) if spec.dtype else rows.dtype
     if by_batch and not spec.dtype and rows.is_floating_point():
-        weights = (each.dtype for each in model.parameters.values() if each.is_floating_point())
-        dtype = next(weights, torch.float32)
+        dtype = model.float_type
     for block in _blocks(rows) if dtype != rows.dtype else ():
         convert(to_numpy(block), code_of(dtype), what)  # Refuses a value that does not fit.
     return _Input(spec, rows, dtype)

@@ -9,6 +9,7 @@ from outboard.v1.tensor_pb2 import DATA_TYPE_STRING, Tensor, TensorSpec
 from outboard.wire import tensors
 from outboard.wire.datatypes import datatype_name
 from outboard_workers.core.common.inputs import check_shape, choose, match_inputs
+from outboard_workers.core.common.optional_inputs import expected_inputs
 from outboard_workers.serving.front.messages import Header, Input, Request
 
 
@@ -17,7 +18,8 @@ class Binding(NamedTuple):
     order: tuple[int, ...]
     #: The bytes that each input of the request must have. None for strings.
     sizes: tuple[int | None, ...]
-    #: The length of the inputs' first axis, or zero if they share none.
+    #: The length of the inputs' first axis, or zero if they share none. Also zero with an optional
+    #: input, since rows were shown to be independent only without.
     rows: int
     #: Requests for which this is equal can be joined.
     kind: Hashable
@@ -27,6 +29,7 @@ class Signature:
     def __init__(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> None:
         self.inputs = inputs
         self.outputs = outputs
+        self._required = sum(not spec.optional for spec in inputs)
         self._binding = lru_cache(64)(self._work_out)
 
     def bind(self, request: Request) -> Binding:
@@ -42,8 +45,9 @@ class Signature:
         given = header.inputs
         # Each stand-in's one size is its position.
         stand_ins = [Tensor(name=each.name, shape=[at]) for at, each in enumerate(given)]
-        order = tuple(each.shape[0] for each in match_inputs(self.inputs, stand_ins))
-        for spec, at in zip(self.inputs, order, strict=True):
+        specs = expected_inputs(self.inputs, [each.name for each in given])
+        order = tuple(each.shape[0] for each in match_inputs(specs, stand_ins))
+        for spec, at in zip(specs, order, strict=True):
             if spec.dtype and spec.dtype != given[at].dtype:
                 raise InvalidArgumentError(
                     f"input {spec.name!r} must be {datatype_name(spec.dtype)}, not "
@@ -56,7 +60,7 @@ class Signature:
         return Binding(
             order,
             tuple(map(_size, given)),
-            rows=first.pop() if len(first) == 1 else 0,
+            rows=first.pop() if len(first) == 1 and len(specs) == self._required else 0,
             kind=tuple((given[at].dtype, given[at].shape[1:]) for at in order),
         )
 

@@ -28,7 +28,7 @@ _HALF_PRECISION = 2e-2
 
 def why_not_batched(model: Servable, specs: Sequence[TensorSpec], settings: ModelSettings) -> str:
     """Empty if requests may be joined."""
-    if not (trials := _run_alone(model, specs, settings)):
+    if not (trials := _run_alone(model, [spec for spec in specs if not spec.optional], settings)):
         return (
             "the model ran on no random inputs, so its rows could not be checked; give each "
             "input's dtype and warm_up_shape"

@@ -31,13 +31,10 @@ class _Routine(NamedTuple):
     #: Views of the workspace, as are the outputs, each of which has its position in the results.
     inputs: list[Array]
     outputs: list[tuple[int, Array]]
-    result_count: int
     answer: bytes
 
     def deliver(self, results: Sequence[Array]) -> bool:
         """False if the results are not of the types and shapes that they were last time."""
-        if len(results) != self.result_count:
-            return False
         for position, destination in self.outputs:
             result = results[position]
             if result.shape != destination.shape or result.dtype != destination.dtype:
@@ -51,7 +48,9 @@ class Executor:
         self.sequences = sequences
         self._model = model
         self._workspace = workspace
+        self._outputs = model.outputs
         self._names = [spec.name for spec in model.outputs]
+        self._takes_names = any(spec.optional for spec in model.inputs)
         #: Outputs go after the inputs, since an output may be a view of one.
         self._free = 0
         self._routines: dict[bytes, _Routine] = {}
@@ -63,13 +62,13 @@ class Executor:
                 results = self._infer(known.inputs)
             except Exception as error:
                 return Batch(parts=[_failure(error)]).SerializeToString()
-            if known.deliver(results):
+            if self._routines and known.deliver(results):
                 return known.answer
         parts = Batch.FromString(batch).parts
         inputs = (each for part in parts for each in part.inputs if not each.key)
         self._free = max((after(each.offset, each.size) for each in inputs), default=0)
         answers = [self._answer(parts[0], results)] if known else self._run_or_halve(parts)
-        if len(parts) == 1 and not parts[0].HasField("step"):
+        if len(parts) == 1 and not (parts[0].HasField("step") or self._takes_names):
             self._learn(batch, parts[0], answers[0])
         return Batch(parts=answers).SerializeToString()
 
@@ -82,7 +81,6 @@ class Executor:
         self._routines[key] = _Routine(
             inputs=list(map(self._read, request.inputs)),
             outputs=[(self._names.index(each.name), self._read(each)) for each in answer.outputs],
-            result_count=len(self._names),
             answer=Batch(parts=[answer]).SerializeToString(),
         )
 
@@ -98,25 +96,30 @@ class Executor:
 
     def _run_together(self, batch: Sequence[Part]) -> list[Sequence[Array]]:
         inputs = [list(map(self._read, part.inputs)) for part in batch]
+        names = [[each.name for each in batch[0].inputs]] if self._takes_names else []
         if batch[0].HasField("step"):
             with self.sequences.state_for(batch[0].step) as state:
-                return [self._infer(inputs[0], state)]
+                return [self._infer(inputs[0], state, *names)]
         if len(batch) == 1:
-            return [self._infer(inputs[0])]
+            return [self._infer(inputs[0], None, *names)]
         results = self._infer([np.concatenate(each) for each in zip(*inputs, strict=True)])
         bounds = list(accumulate((len(each[0]) for each in inputs), initial=0))
         if any(result.shape[:1] != (bounds[-1],) for result in results):
             raise ExecutionError("an output does not have a row for each row of the inputs")
         return [[result[start:end] for result in results] for start, end in pairwise(bounds)]
 
-    def _infer(self, inputs: Sequence[Array], state: State | None = None) -> Sequence[Array]:
+    def _infer(
+        self, inputs: Sequence[Array], state: State | None = None, *names: Sequence[str]
+    ) -> Sequence[Array]:
         try:
-            results = self._model.infer(inputs, state)
+            results = self._model.infer(inputs, state, *names)
         except Exception:
             with failing_as(ExecutionError, "the model failed"):  # Too slow to enter every time.
                 raise
-        if len(results) != len(self._names):  # Some models learn their outputs only by running.
-            self._names = [spec.name for spec in self._model.outputs]
+        if self._model.outputs is not self._outputs:  # Some models learn them only by running.
+            self._outputs = self._model.outputs
+            self._names = [spec.name for spec in self._outputs]
+            self._routines.clear()
         return results
 
     def _read(self, tensor: Placed) -> Array:

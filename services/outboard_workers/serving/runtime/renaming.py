@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from copy import copy
 
 from outboard.v1.tensor_pb2 import TensorSpec
-from outboard_workers.core.runtime.servable import Servable
+from outboard.wire.tensors import Array
+from outboard_workers.core.runtime.servable import Servable, State
 
 
 class Renamed:
@@ -12,15 +13,24 @@ class Renamed:
         self, model: Servable, inputs: Mapping[str, int], outputs: Mapping[str, int]
     ) -> None:
         self._model = model
-        self._outputs = dict(outputs)
+        self._positions = dict(outputs)
+        self._outputs = model.outputs, _renamed(model.outputs, outputs)
         self.inputs = _renamed(model.inputs, inputs)
         self.stateful = model.stateful
-        self.infer = model.infer
+        self._own_names = {a.name: b.name for a, b in zip(self.inputs, model.inputs, strict=True)}
 
     @property
     def outputs(self) -> Sequence[TensorSpec]:
         """Some models learn theirs only by running."""
-        return _renamed(self._model.outputs, self._outputs)
+        if (own := self._model.outputs) is not self._outputs[0]:
+            self._outputs = own, _renamed(own, self._positions)
+        return self._outputs[1]
+
+    def infer(
+        self, inputs: Sequence[Array], state: State | None = None, *names: Sequence[str]
+    ) -> Sequence[Array]:
+        own = ([self._own_names.get(name, name) for name in each] for each in names)
+        return self._model.infer(inputs, state, *own)
 
 
 def _renamed(specs: Sequence[TensorSpec], positions: Mapping[str, int]) -> list[TensorSpec]:

@@ -26,7 +26,7 @@ _RUNS = 3
 def warm(model: Servable, settings: ModelSettings) -> PublishResponse:
     """The model's inputs and outputs."""
     inputs = _refined(model.inputs, settings)
-    results = _first_results(model, inputs, settings)
+    results = _first_results(model, [spec for spec in inputs if not spec.optional], settings)
     signature = PublishResponse(inputs=inputs, outputs=model.outputs)
     for spec, result in zip(signature.outputs, results, strict=False):
         spec.dtype = spec.dtype or tensors.dtype_code(result.dtype)
@@ -39,6 +39,7 @@ def warm(model: Servable, settings: ModelSettings) -> PublishResponse:
         if (
             settings.max_batch_size
             and spec.shape[:1] != [-1]
+            and not spec.optional
             and not (spec.unknown_rank and spec in signature.outputs)
         ):
             raise InvalidModelError(

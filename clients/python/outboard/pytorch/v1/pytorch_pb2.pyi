@@ -113,7 +113,10 @@ class ModelInfo(google.protobuf.message.Message):
 
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.TensorSpec]:
-        """The arguments of its forward method. TorchScript gives no types or shapes."""
+        """The arguments of its method. What is inside a dict, tuple or list has its
+        key or index after the argument's name, as in "batch_mask" or "state_0".
+        TorchScript gives tensors no types or shapes.
+        """
 
     @property
     def outputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.TensorSpec]:
@@ -209,6 +212,11 @@ class LoadModelRequest(google.protobuf.message.Message):
     OPTIONS_FIELD_NUMBER: builtins.int
     ONNX_FIELD_NUMBER: builtins.int
     VERIFY_FIELD_NUMBER: builtins.int
+    METHOD_FIELD_NUMBER: builtins.int
+    method: builtins.str
+    """Only for TorchScript: the method to call. Empty: the one that SaveModel
+    recorded, or "forward", or the only one.
+    """
     @property
     def file(self) -> outboard.v1.transfer_pb2.File:
         """The model."""
@@ -232,9 +240,10 @@ class LoadModelRequest(google.protobuf.message.Message):
         options: global___ModelOptions | None = ...,
         onnx: global___OnnxOptions | None = ...,
         verify: outboard.v1.verification_pb2.VerifyOptions | None = ...,
+        method: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["file", b"file", "onnx", b"onnx", "options", b"options", "verify", b"verify"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["file", b"file", "onnx", b"onnx", "options", b"options", "verify", b"verify"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["file", b"file", "method", b"method", "onnx", b"onnx", "options", b"options", "verify", b"verify"]) -> None: ...
 
 global___LoadModelRequest = LoadModelRequest
 
