@@ -313,7 +313,8 @@ class Skips(nn.Module):
 def test_an_unused_input_of_torchscript_keeps_its_place_in_onnx(ob, tmp_path):
     inputs = dict(zip(("query", "unused", "key"), torch.rand(3, 2), strict=True))
     model = ob.pytorch.load(scripted(torch.jit.script, Skips()))
-    model.to_onnx(path := tmp_path / "net.onnx", samples=[inputs])
+    untyped = {name: value.tolist() for name, value in inputs.items()}
+    model.to_onnx(path := tmp_path / "net.onnx", samples=[untyped])
     assert_close(in_onnxruntime(path, *inputs.values()), [Skips()(**inputs)])
 
 
@@ -326,6 +327,9 @@ def test_a_recurrent_state_has_its_batch_second(ob, tmp_path):
     x, (h, c) = example(7)
     got = ob.pytorch.load(tmp_path / "lstm.pt2").run({"input": x, "hx_0": h, "hx_1": c})
     assert_close([got["output_0"]], [module(x, (h, c))[0]])
+    # Scripted, its forward method is overloaded.
+    model = ob.pytorch.load(scripted(torch.jit.script, module))
+    assert_close([model.run(x)["output_0"]], [module(x)[0]])
 
 
 def test_the_command_takes_examples_as_numpy_users_save_them(ob, tmp_path):

@@ -96,12 +96,14 @@ def _choose_method(module: torch.nn.Module, wanted: str) -> str:
         raise InvalidArgumentError(
             f"the model has no method {wanted!r}; its methods are {listing(methods)}"
         )
-    if not wanted and "forward" not in methods and len(methods) != 1:
+    # A recurrent layer's forward is overloaded, and the first form takes tensors.
+    usual = [name for name in ("forward", "forward__0") if name in methods]
+    if not (wanted or usual or len(methods) == 1):
         raise InvalidModelError(
             f"the model has no forward method, and its methods are {listing(methods)}; load it "
             "with one of those as the method, and save that to keep the choice in the file"
         )
-    return wanted or ("forward" if "forward" in methods else methods[0])
+    return wanted or (usual or methods)[0]
 
 
 def _was_traced_in_train_mode(module: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import onnx
 import torch
 
+from outboard.errors import UnsupportedError
 from outboard.wire.structures import batch_axes
 from outboard_workers.interchange import trainable
 from outboard_workers.pytorch.base import private_api
@@ -62,9 +63,11 @@ def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
 def _flat_module(graph: Scripted, inputs: Mapping[str, torch.Tensor]) -> Any:
     """Compiled, not traced, which would fix the numbers among the inputs and the results."""
 
-    def read(kind: Any, source: str, _: str) -> str:
-        is_number = (spec := leaf_spec(kind)) and spec.dtype and not spec.shape
-        return _Source(f"{python_type(kind).__name__}({source})" if is_number else source)
+    def read(kind: Any, source: str, name: str) -> str:
+        if kind.kind() == "ListType":
+            raise UnsupportedError(f"ONNX cannot take {name!r}, which is a list of numbers")
+        is_tensor = kind.kind() == "TensorType"
+        return _Source(source if is_tensor else f"{python_type(kind).__name__}({source})")
 
     sources = {name: _Source(f"x{at}") for at, name in enumerate(inputs)}
     arguments = graph.signature.arguments(sources, read)

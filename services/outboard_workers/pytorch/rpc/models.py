@@ -1,11 +1,14 @@
 """PyTorchService."""
 
+from collections.abc import Sequence
+
 import torch
 
 from outboard.errors import ExecutionError, InvalidArgumentError, UnsupportedError
 from outboard.pytorch.v1 import pytorch_pb2 as pb
 from outboard.v1.tensor_pb2 import Tensor
 from outboard.v1.verification_pb2 import VerifyOptions
+from outboard.wire.tensors import Array
 from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.objects import StoredFile
@@ -128,7 +131,14 @@ def _to_onnx(model: Model, verify: VerifyOptions, context: Context) -> pb.Export
             "module in eval mode or with 'outboard export', and load these weights into that"
         )
     inputs = model.inputs_for(verify.samples[0].inputs if verify.samples else ())
-    verifier, stored = Verifier(verify, inputs, context), StoredFile()
+
+    def bind(given: Sequence[Tensor]) -> dict[str, Array]:
+        """As a run would, which gives TorchScript's untyped floats the model's type."""
+        return {name: to_numpy(value) for name, value in model.bind(given, context).items()}
+
+    if verify.samples:
+        STACK.refuse_dry_run()
+    verifier, stored = Verifier(verify, inputs, context, bind=bind), StoredFile()
     verification = exporter.export(model.eval_graph, model.device, verifier, stored.path)
     return pb.ExportToOnnxResponse(file=context.file_result(stored), verification=verification)
 
