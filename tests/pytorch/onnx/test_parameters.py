@@ -15,6 +15,7 @@ from tests.pytorch.conftest import step_in_process
 from tests.pytorch.model.test_files import scripted
 from tests.pytorch.model.test_models import Tied
 from tests.pytorch.onnx_models import assert_close, traced, written
+from tests.support import fails
 
 
 class WithTables(nn.Module):
@@ -101,3 +102,25 @@ def test_a_caffe_net_records_its_blobs(ob, tmp_path):
     recorded = json.loads(entry.value)
     assert recorded.pop("s.0")
     assert set(recorded.values()) == {False}
+
+
+def test_a_checkpoint_that_trained_a_frozen_table_goes_on_training_it(ob, tmp_path):
+    file = written("h = MatMul(x, w) y = Add(h, table)", {"x": (2, 3)}, w=(3, 4), table=(2, 4))
+    x, y, path = np.ones((2, 3), "f"), np.arange(2), tmp_path / "run.safetensors"
+
+    def optimizer_of(model):
+        return ob.pytorch.optimizer(model, SGD(lr=0.1, momentum=0.9))
+
+    first, second = ob.pytorch.load(file), ob.pytorch.load(file)
+    assert list(second.frozen) == ["table"]
+    first.unfreeze("*")
+    undisturbed, resumed = optimizer_of(first), optimizer_of(second)
+    undisturbed.train_step(x, y, loss="cross_entropy")
+    undisturbed.save_checkpoint(path)
+    resumed.load_checkpoint(path)
+    for optimizer in (undisturbed, resumed):
+        optimizer.train_step(x, y, loss="cross_entropy")
+    np.testing.assert_equal(second.state_dict(), first.state_dict())
+
+    with fails("INVALID_CHECKPOINT", "choice or grouping"):  # The user's own choice stands.
+        optimizer_of(ob.pytorch.load(file, frozen="table")).load_checkpoint(path)

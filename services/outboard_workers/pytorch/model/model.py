@@ -69,6 +69,8 @@ class Model(LeaseObject):
             mode: torch.compile(graph.run) if options.compile else graph.run
             for mode, graph in graphs.items()
         }
+        #: The parameters that came frozen, and that the user has not frozen or unfrozen since.
+        self.frozen_by_file = {name for name, p in self.parameters.items() if not p.requires_grad}
         self.freeze(options.frozen)
 
     def nbytes(self) -> int:
@@ -119,6 +121,7 @@ class Model(LeaseObject):
 
     def freeze(self, patterns: Iterable[str], unfreeze: bool = False) -> None:
         for name in matching(self.parameters, patterns):
+            self.frozen_by_file.discard(name)
             parameter = self.parameters[name]
             parameter.requires_grad_(
                 unfreeze and (parameter.is_floating_point() or parameter.is_complex())

@@ -5,6 +5,7 @@ The weights are under their own names, so plain PyTorch can load them. Every oth
 SHA-256 of the document and all tensors.
 """
 
+import glob
 import hashlib
 import json
 from collections import Counter
@@ -79,6 +80,9 @@ def restore(optimizer: Optimizer, path: Path, keep_options: bool = False) -> Non
     weights.compare(targets, given)
     with failing_as(InvalidCheckpointError, "the checkpoint's state is not valid"):
         saved = _unflatten(json.loads(metadata[_DOCUMENT_KEY]), tensors)
+        original = optimizer
+        if unfrozen := _trained_though_frozen(optimizer, saved):
+            optimizer = optimizer.with_parameters(unfrozen)
         for what, theirs, ours in (
             (f"kind of optimizer, {saved['kind']}", saved["kind"], optimizer.kind),
             ("choice or grouping of parameters", saved["groups"], optimizer.groups),
@@ -131,7 +135,9 @@ def restore(optimizer: Optimizer, path: Path, keep_options: bool = False) -> Non
         optimizer.schedule.native.load_state_dict(saved["scheduler"])
     for name, parameter in optimizer.parameters.items():
         parameter.grad = gradients[name]
-    vars(optimizer).update(counters, window=window)
+    vars(original).update(vars(optimizer), **counters, window=window)
+    if unfrozen:
+        optimizer.model.freeze(map(glob.escape, unfrozen), unfreeze=True)
 
 
 def weights_in(
@@ -147,6 +153,13 @@ def weights_in(
         if metadata.get(_DIGEST_KEY) != _digest(metadata.get(_DOCUMENT_KEY, ""), tensors):
             raise InvalidCheckpointError("the checkpoint is damaged: its checksum does not match")
     return {name: tensor for name, tensor in tensors.items() if not name.startswith(_PREFIX)}
+
+
+def _trained_though_frozen(optimizer: Optimizer, saved: Mapping[str, Any]) -> set[str]:
+    """A run goes on as it began, even with arrays that the model's file leaves frozen."""
+    owner = optimizer.parents[0]
+    frozen = owner.frozen_by_file if isinstance(owner, Model) else set()
+    return frozen.intersection(name for group in saved["groups"] for name in group)
 
 
 def _weights_of(optimizer: Optimizer) -> dict[str, torch.Tensor]:

@@ -2,7 +2,7 @@
 
 import cmath
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import islice
@@ -57,7 +57,7 @@ class Optimizer(LeaseObject):
         named: Mapping[str, torch.Tensor],
         request: pb.CreateOptimizerRequest,
     ) -> None:
-        self.parents = parents
+        self.parents, self._request = parents, request
         self.parameters = {name: named[name] for name in matching(named, request.only) or named}
         multipliers = request.recipe.multipliers
         if multipliers and named and named.keys().isdisjoint(multipliers):
@@ -145,6 +145,12 @@ class Optimizer(LeaseObject):
         if not isinstance(self.parents[0], Model):
             raise InvalidArgumentError("this optimizer trains tensors, not a model; use Step")
         return self.parents[0]
+
+    def with_parameters(self, names: Collection[str]) -> "Optimizer":
+        """A new optimizer, made as this one was, that also trains these of the model's."""
+        named = self.model.parameters.items()
+        wanted = {name: p for name, p in named if name in names or name in self.parameters}
+        return Optimizer(self.parents, wanted, self._request)
 
     def nbytes(self) -> int:
         """The gradients and the state, counted from the start although they come with a step."""
