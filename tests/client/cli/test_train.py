@@ -7,10 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
+import torch
+from torch import nn
 
 from outboard.cli import train as command
 from outboard.pytorch import layers
 from outboard_examples import make_caffe_net
+from tests.pytorch.conftest import exported
 from tests.support import cli
 
 X = np.random.default_rng(0).normal(size=(30, 4)).astype(np.float32)
@@ -61,6 +64,12 @@ def test_resuming_takes_the_flags_that_are_given_and_keeps_the_rest():
     assert rate("--epochs 2 --lr 0.25") == [(2, 0.25)]
     assert rate("--epochs 3") == [(3, 0.25)]
     assert "another kind of optimizer, sgd" in train("--checkpoint run", status=1).stderr
+
+
+def test_a_model_that_cannot_take_the_last_row_is_still_evaluated_and_saved():
+    Path("net.bundle").write_bytes(exported(nn.Linear(4, 3), torch.zeros(29, 4), dynamic=False))
+    assert "skipped its last batch" in train("--batch-size 29 -o out.safetensors").stderr
+    assert Path("out.safetensors").exists()
 
 
 def test_a_bad_row_replaces_no_file():

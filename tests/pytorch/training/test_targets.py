@@ -79,6 +79,21 @@ def test_the_loss_follows_from_the_targets(ob, scores, target, loss):
     assert fitted(ob.pytorch, scores, X, target)[0] == loss
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("how", ["script", "trace"])
+@pytest.mark.parametrize(("ending", "scores"), [(nn.Sigmoid(), 1), (nn.Softmax(1), 2)], ids=str)
+def test_torchscripts_last_op_is_still_known_once_it_is_optimized(
+    ob, tmp_path, how, ending, scores
+):
+    module, x = nn.Sequential(nn.Linear(5, scores), ending, nn.Flatten()), torch.tensor(X)
+    saved = torch.jit.script(module) if how == "script" else torch.jit.trace(module, x)
+    saved.save(tmp_path / "net.pt")
+    model = ob.pytorch.load(tmp_path / "net.pt")
+    ob.pytorch.optimizer(model, SGD(lr=0)).fit(X, B, loss="auto", epochs=5)
+    expected = functional.binary_cross_entropy(module(x)[:, -1], torch.tensor(B).float())
+    assert model.evaluate(X, B, loss="auto").loss == pytest.approx(expected.item(), rel=1e-5)
+
+
 def test_a_final_softmax_is_not_applied_twice(ob):
     _, *logits, weights = fitted(ob.pytorch, 3, X, Y)
     _, *softmax, others = fitted(ob.pytorch, 3, X, Y, ending="softmax")
@@ -130,7 +145,7 @@ def test_torchscript_and_pixels_are_cast_batch_by_batch(ob, tmp_path, dtype):
         (3, {"y": np.eye(4)[Y + 1]}, r"shape \[12, 4\].*\[12, 3\]"),
         (3, {"y": Y.astype(str)}, "are text"),
         (1, {"y": B + 1}, "are 1 and 2"),
-        (3, {"species": Y}, "name the target among 'species'"),
+        (3, {"species": Y}, "name the target .*'species'"),
         (3, {"x": np.float64(X) * 1e300, "y": Y}, "cannot hold"),
         (3, {"x": None, "a": X, "b": X, "y": Y}, "any of .'a', 'b'."),
     ],

@@ -193,6 +193,7 @@ def test_cancelling_epochs_stops_them_and_keeps_the_lease(workers, bundle):
             task = asyncio.create_task(optimizer.fit(*images(), epochs=10**9, **report, **CE))
             await started.wait()
             task.cancel()
+            await asyncio.wait([task])
             stopped_at = (await optimizer.state()).steps
             assert (await optimizer.train_step(*images(), **CE)).steps == stopped_at + 1
 

@@ -180,6 +180,8 @@ def call_back(callback: Callable[[R], object], report: R) -> None:
             result.close()
             raise InvalidArgumentError("only an asyncio client can await a callback")
         asyncio.run_coroutine_threadsafe(result, loop).result()
+    if cancellation := deadlines.cancellation.get():
+        cancellation.check()  # Or the next request would go out first.
 
 
 def require_form(is_async: bool, *, used_async: bool) -> None:

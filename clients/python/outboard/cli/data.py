@@ -95,7 +95,7 @@ def _from_numpy(file: BinaryIO, source: str) -> Any:
                 isinstance(error, UnsupportedError) or "pickle" in str(error)
             ):
                 raise
-            display.warn(f"{name!r} in {source} is not read: it holds neither numbers nor text")
+            display.warn(f"{name!r} in {source} is not read: it holds objects, dates or records")
         else:
             arrays[name] = array
     return arrays["arr_0"] if list(arrays) == ["arr_0"] else arrays  # From np.savez(path, x).

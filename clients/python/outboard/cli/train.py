@@ -147,20 +147,20 @@ def train(model_file: Path, data_file: Path, **given: Any) -> None:
         )
         show(description="Evaluating", total=None)
         evaluated = validation or examples
-        if validation and history:
-            final = history[-1].validation
-        else:
-            final = model.evaluate(evaluated, loss=loss, batch_size=batch_size)
-        show(description="Saving", total=None)
         with (
             _rescuing_weights(model, needed=bool(formats) and not checkpoint),
             all_or_none(*formats),
         ):
+            if validation and history:
+                final = history[-1].validation
+            else:
+                final = _evaluate(model, evaluated, loss, batch_size, history)
             if not math.isfinite(final.loss):
                 raise NotFiniteError(f"the trained model's loss is {final.loss}; lower the rate")
+            show(description="Saving", total=None)
             for path, kind in formats.items():
                 if kind == "onnx":
-                    sample = _sample(model, evaluated, final.choices, batch_size)
+                    sample = _sample(evaluated, final.choices, batch_size)
                     model.to_onnx(path, samples=[sample], verify=verify)
                 elif kind == "safetensors":
                     model.save_weights(path)
@@ -269,16 +269,35 @@ def _resident(worker: pytorch.PyTorch, array: Any) -> Tensor:
     return tensor
 
 
-def _sample(
-    model: pytorch.Model, examples: pytorch.NamedArrays, choices: Choices, count: int
-) -> dict[str, Any]:
+def _evaluate(
+    model: pytorch.Model,
+    examples: pytorch.NamedArrays,
+    loss: str | None,
+    batch_size: int,
+    history: Sequence[FitResponse],
+) -> Metrics:
+    """With the loss that training chose, on the rows that it used."""
+    if history:
+        choices = history[-1].choices
+        loss, arrays = choices.loss, dict(examples.arrays)
+        for name in {*choices.inputs.values(), choices.target} if choices.skipped else ():
+            if name and (shape := arrays[name].shape):
+                arrays[name] = _first_rows(arrays[name], shape[0] - choices.skipped)
+        examples = replace(examples, arrays=arrays)
+    return model.evaluate(examples, loss=loss, batch_size=batch_size)
+
+
+def _first_rows(rows: Tensor, count: int) -> Tensor:
+    shape = (min(count, rows.shape[0]), *rows.shape[1:]) if rows.shape else ()
+    return rows.view(0, math.prod(shape), shape)
+
+
+def _sample(examples: pytorch.NamedArrays, choices: Choices, count: int) -> dict[str, Any]:
     """The first batch, to verify an export on."""
-    sample = {}
-    for name in (spec.name for spec in model.inputs if spec.name in choices.inputs):
-        rows = examples.arrays[choices.inputs[name]]
-        shape = (min(count, rows.shape[0]), *rows.shape[1:]) if rows.shape else ()
-        sample[name] = rows.view(0, math.prod(shape), shape).numpy().view(Convertible)
-    return sample
+    return {
+        name: _first_rows(examples.arrays[array], count).numpy().view(Convertible)
+        for name, array in choices.inputs.items()
+    }
 
 
 @contextmanager

@@ -51,7 +51,7 @@ class Model(LeaseObject):
         self._main = graphs.get(False) or graphs[True]
         self.module = self._main.module
         self.inputs, self.outputs = self._main.inputs, self._main.outputs
-        self.probabilities = self._main.probabilities
+        self.probabilities, self.last_op = self._main.probabilities, self._main.last_op
         self.parameters: dict[str, torch.Tensor] = dict(self.module.named_parameters())
         #: For floats that come untyped, to an input that declares no type.
         self.float_type = next(

@@ -41,6 +41,8 @@ class Graph(ABC):
     training: bool | None = None
     #: The outputs that are known to be a Softmax's.
     probabilities: Sequence[str] = ()
+    #: "Softmax" or "Sigmoid" if that makes its only output, and the backward graph may hide it.
+    last_op = ""
 
     @abstractmethod
     def run(

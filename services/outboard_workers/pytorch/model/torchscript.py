@@ -20,6 +20,7 @@ from outboard_workers.pytorch.model.script_signature import Signature, packed
 
 #: A member of the archive, which names the method that was chosen before it was saved.
 _METHOD_FILE = "outboard.method"
+_REARRANGING = ("aten::view", "aten::reshape", "aten::flatten", "aten::squeeze", "aten::unsqueeze")
 
 
 class Scripted(Graph):
@@ -35,6 +36,7 @@ class Scripted(Graph):
         graph = self._method.inlined_graph
         self.signature = Signature(self._method.schema, graph)
         self.inputs, self.outputs = self.signature.inputs, []
+        self.last_op = _last_op(next(graph.outputs()))
         #: None for a frozen module, which only eval mode can be.
         self._saved_mode: bool | None = getattr(module, "training", None)
         #: Saved in eval mode inside a module in train mode, as a frozen BatchNorm is.
@@ -88,6 +90,16 @@ class Scripted(Graph):
 def _call_in_order(function: Callable[..., Any], schema: Any, /, **given: Any) -> Any:
     """A function that is made from a graph has no names or defaults."""
     return function(*(given.get(each.name, each.default_value) for each in schema.arguments[1:]))
+
+
+def _last_op(value: Any) -> str:
+    """After a few runs, the JIT joins operators into one node of the backward graph."""
+    while (node := value.node()).kind() in _REARRANGING:
+        value = node.inputsAt(0)
+    if node.kind() == "prim::If":  # F.softmax has such a branch.
+        first, second = (_last_op(list(each.outputs())[value.offset()]) for each in node.blocks())
+        return first if first == second else ""
+    return {"aten::softmax": "Softmax", "aten::sigmoid": "Sigmoid"}.get(node.kind(), "")
 
 
 def _choose_method(module: torch.nn.Module, wanted: str) -> str:

@@ -82,7 +82,7 @@ class Fit(LeaseObject):
         if request.drop_last or (rest == 1 and not preflight.takes_one_example(model, data)):
             data.choices.skipped = rest
         self._validation = self._checked_validation() if request.HasField("validation") else None
-        resident = [*data.resident, *(self._validation.resident if self._validation else ())]
+        resident = [*data.resident, *(self._validation[0].resident if self._validation else ())]
         self.parents = [optimizer, *set(resident)]
         self._reports = self._run()
         self._failed = False
@@ -102,7 +102,7 @@ class Fit(LeaseObject):
     def close(self) -> None:
         self._reports = iter(())  # It refers back to this object.
 
-    def _checked_validation(self) -> DataSet:
+    def _checked_validation(self) -> tuple[DataSet, Objective]:
         """Evaluated once, so that no mistake in it costs an epoch."""
         model, request, context = self._optimizer.model, self._request, self._context
         chosen = Loss()
@@ -112,11 +112,12 @@ class Fit(LeaseObject):
             data = DataSet(model, request.validation, chosen, request.batch_size, context)
             data.adapts |= request.loss.name == AUTO
             data.refuse_non_finite_target()
-            preflight.objective_for(model, data, chosen, context, learning=False)
-            loss = evaluate(model, data, self._objective, context).loss
+            # Its own, because some models end in a Softmax only in eval mode.
+            objective = preflight.objective_for(model, data, chosen, context, learning=False)
+            loss = evaluate(model, data, objective, context).loss
             if not math.isfinite(loss) and (cause := data.non_finite_input()):
                 raise NotFiniteError(f"the loss is {loss}, and {cause}")
-        return data
+        return data, objective
 
     def _run(self) -> Iterator[pb.FitResponse]:
         optimizer, data, context = self._optimizer, self._data, self._context
@@ -154,9 +155,7 @@ class Fit(LeaseObject):
         optimizer.check_weights()
         if self._validation:
             with _naming_the_validation_set():
-                metrics = evaluate(
-                    optimizer.model, self._validation, self._objective, self._context
-                )
+                metrics = evaluate(optimizer.model, *self._validation, self._context)
         optimizer.epochs += 1
         if optimizer.schedule and optimizer.schedule.per_epoch:
             optimizer.schedule.step(metrics.loss if metrics else loss)

@@ -36,7 +36,7 @@ def objective_for(
         outputs = model(batch.inputs, learning=learning)
     own = data.target is None and loss.name in ("", AUTO)
     name = output_name(outputs, loss.output, own)
-    shape, last_op = outputs[name].shape[1:], _last_op(outputs[name])
+    shape, last_op = outputs[name].shape[1:], model.last_op or _last_op(outputs[name])
     chosen = Loss()
     chosen.CopyFrom(loss)
     if loss.name == AUTO and data.target is not None:
@@ -48,7 +48,7 @@ def objective_for(
         if outputs[name].shape[:1] == (len(batch),) and name not in ("loss", loss.output):
             raise InvalidArgumentError(
                 "the model computes no loss, and no array has a target's usual name, such as "
-                f"'y'; name the target among {listing(data.choices.unused)}"
+                f"'y'; name the target (unused arrays: {listing(data.choices.unused)})"
             )
         chosen.name = ""
     objective = Objective(chosen, context, model.device)
@@ -86,7 +86,7 @@ def _trial(model: Model, learning: bool) -> Iterator[None]:
 
 
 def _last_op(output: torch.Tensor) -> str:
-    """Such as "Softmax". The backward graph tells it in the same way for every format."""
+    """Such as "Softmax". The backward graph tells it, whatever the model's format."""
     node = output.grad_fn
     while node and node.name().startswith(_REARRANGING):
         node = node.next_functions[0][0]

@@ -24,7 +24,7 @@ def values(target: torch.Tensor) -> Array:
 
 def choose_loss(target: Array, shape: Sequence[int], after_sigmoid: bool) -> str:
     binary = "binary_cross_entropy" if after_sigmoid else "binary_cross_entropy_with_logits"
-    whole = target.dtype.kind in "biu"
+    are_labels = after_sigmoid or target.dtype.kind in "biu"
     if _is_one_hot_pair(target, shape):
         return binary
     if _squeezed(target.shape[1:]) != _squeezed(shape):
@@ -34,9 +34,9 @@ def choose_loss(target: Array, shape: Sequence[int], after_sigmoid: bool) -> str
         totals = target.reshape(len(target), *shape).sum(1, np.float64)
         if np.allclose(totals, 1, atol=_SUM_TOLERANCE):
             return "cross_entropy"
-    if (whole or low < high) and _holds_only(target, 0, 1):
+    if (are_labels or low < high) and _holds_only(target, 0, 1):
         return binary
-    if whole and (low, high) in ((1, 2), (-1, 1)) and _holds_only(target, low, high):
+    if are_labels and (low, high) in ((1, 2), (-1, 1)) and _holds_only(target, low, high):
         raise InvalidArgumentError(
             f"the labels are {low} and {high}, but two classes count from 0; make them 0 and 1, "
             "or name the mse loss if they are quantities"
