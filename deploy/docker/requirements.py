@@ -11,16 +11,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 EXTRAS_OF_EVERY_IMAGE = ("otel",)
-#: For each framework and variant, its builds. "{}" is the version in constraints.txt.
+#: For each worker and variant, the builds of a package. "{}" is its version in constraints.txt.
 BUILDS = {
     # The plain name is the CUDA build. Naming +cpu fails where the other would be slipped in.
-    ("torch", "cpu"): ["torch=={}+cpu"],
-    ("torch", "cuda"): ["torch==={}"],
-    ("tensorflow", "cpu"): [
+    ("pytorch", "cpu", "torch"): ["torch=={}+cpu"],
+    ("pytorch", "cuda", "torch"): ["torch==={}"],
+    # It uses the CUDA and cuDNN libraries that come with PyTorch.
+    ("pytorch", "cuda", "onnxruntime"): ["onnxruntime-gpu=={}"],
+    ("tensorflow", "cpu", "tensorflow"): [
         "tensorflow-cpu=={}; platform_machine == 'x86_64'",
         "tensorflow=={}; platform_machine != 'x86_64'",
     ],
-    ("tensorflow", "cuda"): ["tensorflow[and-cuda]=={}"],
+    ("tensorflow", "cuda", "tensorflow"): ["tensorflow[and-cuda]=={}"],
 }
 
 
@@ -40,7 +42,7 @@ def requirements(worker: str, variant: str) -> Iterator[str]:
     for extra in (worker, *EXTRAS_OF_EVERY_IMAGE):
         for requirement in expand(extra, project["optional-dependencies"]):
             name = re.split(r"[^\w.-]", requirement)[0]
-            if builds := BUILDS.get((name, variant)):
+            if builds := BUILDS.get((worker, variant, name)):
                 yield from (build.format(pins[name]) for build in builds)
             else:
                 yield requirement

@@ -95,6 +95,19 @@ def test_each_variant_names_its_build_of_the_framework(arguments, build):
     assert re.fullmatch(build, framework)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "build"),
+    [
+        (("pytorch", "cuda"), "onnxruntime-gpu"),
+        (("pytorch", "cpu"), "onnxruntime"),
+        (("tensorflow", "cuda"), "onnxruntime"),
+    ],
+)
+def test_only_pytorchs_cuda_variant_has_onnxruntime_for_cuda(arguments, build):
+    lines = run(sys.executable, "deploy/docker/requirements.py", *arguments).splitlines()
+    assert [Requirement(line).name for line in lines if "onnxruntime" in line] == [build]
+
+
 def test_a_worker_with_no_cuda_variant_says_so():
     complaint = run(sys.executable, "deploy/docker/requirements.py", "caffe", "cuda", fails=True)
     assert "no cuda variant" in complaint
