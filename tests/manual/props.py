@@ -107,6 +107,11 @@ def _(ob):
     return {"batches": batches, "make_optimizer": make_optimizer, "optimizer": make_optimizer(ob)}
 
 
+@setting("engines.md")
+def _(ob):
+    return {"model": ob.pytorch.build(2, [layers.Linear(out_features=3)])}
+
+
 @setting("serving.md")
 def _(ob):
     bundle("models/classifier.bundle")

@@ -26,18 +26,20 @@ MAX_NODES = 100_000  # Limit: Nodes in an ONNX graph (LIMIT_EXCEEDED)
 _Part = TypeVar("_Part", onnx.NodeProto, onnx.ValueInfoProto)
 
 
-def read(path: Path, outputs: Sequence[str] = (), *, folder: Path | None = None) -> Graph:
+def read(
+    path: Path, outputs: Sequence[str] = (), *, folder: Path | None = None, upgrade: bool = True
+) -> Graph:
     """The part of a model that ``outputs`` depend on, which may be any of its values.
 
     ``path`` is an ONNX file, or a zip archive of one and its external data. ``folder`` is where
-    a bare file's external data may be.
+    a bare file's external data may be. Without ``upgrade``, the graph keeps the file's opset.
     """
     with _opened(path, folder) as (content, external):
-        graph = _graph(model := _parse(content), external)
+        graph = _graph(model := parse(content), external)
         graph = replace(graph, trainable=trainable.read(model)).cut(outputs)
         del model  # It holds the weights a second time.
     _check(graph)
-    return _upgraded(graph) if graph.opset < OLDEST_OPSET else graph
+    return _upgraded(graph) if upgrade and graph.opset < OLDEST_OPSET else graph
 
 
 def subgraph(body: onnx.GraphProto, opset: int) -> Graph:
@@ -88,7 +90,7 @@ def _external(open_file: Callable[[str], IO[bytes]], stored_bytes: int) -> Exter
     return data
 
 
-def _parse(content: bytes) -> onnx.ModelProto:
+def parse(content: bytes) -> onnx.ModelProto:
     try:
         model = onnx.ModelProto.FromString(content)
     except DecodeError:

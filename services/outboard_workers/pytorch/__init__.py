@@ -9,7 +9,7 @@ SPEC = WorkerSpec(
     tuple(each.DESCRIPTOR for each in (pytorch_pb2, autograd_pb2, training_pb2, modes_pb2)),
     requires=("torch", "safetensors", "pynvml", "onnxscript", *interchange.REQUIRES),
     model_suffixes=(".pt2", ".bundle", ".pt", ".pth", ".onnx"),
-    weight_suffixes=(".safetensors", ".ckpt", ".onnx.data"),
+    weight_suffixes=(".safetensors", ".ckpt", ".onnx.data", ".onnx_data"),
     # By default, idle OpenMP threads spin for milliseconds, on cores that the front needs.
     environment={"GOMP_SPINCOUNT": "10000", **interchange.ENVIRONMENT},
 )

@@ -1,79 +1,88 @@
-"""PyTorch models, published. See ``core.runtime.servable``."""
+"""PyTorch and ONNX models, published. See ``core.runtime.servable``."""
 
-from collections.abc import Sequence
+import gc
+import logging
+import tempfile
 from pathlib import Path
 
 import torch
-from google.protobuf import json_format
 
-from outboard.errors import InvalidArgumentError, InvalidCheckpointError, InvalidModelError
+from outboard.errors import (
+    InvalidArgumentError,
+    InvalidCheckpointError,
+    InvalidModelError,
+    OutboardError,
+    UnsupportedError,
+)
 from outboard.pytorch.v1.pytorch_pb2 import LoadModelRequest, ModelOptions
 from outboard.v1.publish_pb2 import ModelSettings
-from outboard.v1.tensor_pb2 import TensorSpec
-from outboard.wire.tensors import Array
-from outboard_workers.core.common.optional_inputs import expected_inputs
+from outboard.v1.verification_pb2 import VerifyOptions
+from outboard.wire.onnx_files import holds_onnx
+from outboard_workers.core.common import allocator
+from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.runtime.handles import LeaseObject
-from outboard_workers.core.runtime.servable import Servable, State, only_file, refuse_signature
+from outboard_workers.core.runtime.operations import failing_as
+from outboard_workers.core.runtime.servable import Refine, Servable, only_file, refuse_signature
 from outboard_workers.pytorch import SPEC, loader
 from outboard_workers.pytorch.base import private_api
-from outboard_workers.pytorch.base.arrays import to_numpy, to_value
+from outboard_workers.pytorch.base.devices import find_device
+from outboard_workers.pytorch.engines import AUTO, EAGER, ONNXRUNTIME
+from outboard_workers.pytorch.engines.choice import Choice, exported_file
+from outboard_workers.pytorch.engines.eager import Eager
 from outboard_workers.pytorch.model import weights
 from outboard_workers.pytorch.model.model import Model
-from outboard_workers.pytorch.model.modules import Graph
-from outboard_workers.pytorch.model.state import ModuleState
 from outboard_workers.pytorch.training import checkpoint
 
-#: Beside an ONNX file, VerifyOptions as JSON, such as {"tolerance": 0.01}.
-_VERIFY_OPTIONS = "verify.json"
+log = logging.getLogger(__name__)
+
 #: Only safetensors can be read. The others are here to be refused, and not passed over.
 _WEIGHTS = (".safetensors", ".ckpt", "pytorch_model.bin")
 _TRAIN_ONLY = (
     "the model has train mode built in, so its answers would be random or depend on other "
     "requests; export it in eval mode, or write both modes with 'outboard export'"
 )
-
-
-class Published:
-    def __init__(self, graph: Graph, device: torch.device) -> None:
-        self._graph = graph
-        self._device = device
-        self.inputs = graph.inputs
-        self.outputs = graph.outputs
-        self._required = [spec.name for spec in graph.inputs if not spec.optional]
-        self._output_names = [spec.name for spec in graph.outputs]
-        self._state = ModuleState(graph.module, graph.method)
-        self.stateful = bool(self._state)
-
-    def infer(
-        self, inputs: Sequence[Array], state: State | None = None, names: Sequence[str] = ()
-    ) -> Sequence[Array]:
-        keys = [s.name for s in expected_inputs(self.inputs, names)] if names else self._required
-        values = {key: to_value(x, self._device) for key, x in zip(keys, inputs, strict=True)}
-        if self.stateful:
-            self._state.restore(state)
-        results = self._graph.run(values, training=False)
-        if self.stateful and state is not None:
-            state.update(self._state.read())
-        if list(results) != self._output_names:  # TorchScript does not declare them.
-            self._output_names = list(results)
-            self.outputs = [TensorSpec(name=name, unknown_rank=True) for name in results]
-        return list(map(to_numpy, results.values()))
+_CUT_SHORT = "the trial of onnxruntime ended its process, or passed load_timeout_seconds"
 
 
 def open_model(folder: Path, settings: ModelSettings) -> Servable:
-    refuse_signature(settings, "a PyTorch model")
-    if settings.threads:
-        torch.set_num_threads(settings.threads)
-    request = LoadModelRequest(options=ModelOptions(device=settings.device))
-    if (options := folder / _VERIFY_OPTIONS).exists():
-        json_format.Parse(options.read_bytes(), request.verify)
-    model, _ = loader.load(only_file(folder, SPEC.model_suffixes), request, None, folder)
-    if not model.eval_graph:
-        raise InvalidModelError(_TRAIN_ONLY)
-    _load_weights(model, folder)
-    private_api.remember_guards(model.eval_graph.module)
-    torch.set_grad_enabled(False)  # The process does nothing else.
-    return Published(model.eval_graph, model.device)
+    if holds_onnx(file := _model_file(folder, settings)):
+        return _open_onnx(file, settings)
+    choice = Choice.read(folder) if settings.engine in (AUTO, ONNXRUNTIME) else None
+    if choice and choice.engine == ONNXRUNTIME:
+        from outboard_workers.pytorch.engines.onnx_session import Export
+
+        device = find_device(settings.device)
+        export = Export(exported_file(folder), _open_eager(file), choice, device, settings.threads)
+        gc.collect()  # The module was loaded only for its signature.
+        allocator.trim()
+        return export
+    model = _open_eager(file, settings.device, settings.threads)
+    unchosen = "the settings name it" if settings.engine else "it is the default"
+    model.properties["engine_reason"] = choice.reason if choice else unchosen
+    return model
+
+
+def choose_engine(folder: Path, settings: ModelSettings, refine: Refine) -> None:
+    file = _model_file(folder, settings)
+    if settings.engine == EAGER or holds_onnx(file) or Choice.read(folder):
+        return
+    Choice(EAGER, _CUT_SHORT).write(folder)
+    from outboard_workers.pytorch.engines import trial
+
+    eager, exported = _open_eager(file, settings.device, settings.threads), exported_file(folder)
+    specs = refine(eager.inputs)
+    try:
+        with failing_as(UnsupportedError, "its export failed"):
+            choice = trial.run(eager, specs, settings, exported)
+    except (OutboardError, MemoryError, OSError) as error:
+        cause = getattr(error, "message", None) or repr(error)
+        choice = Choice(EAGER, f"onnxruntime cannot serve the model: {cause}")
+        if settings.engine != AUTO:
+            raise UnsupportedError(choice.reason) from None
+    if choice.engine == EAGER:
+        exported.unlink(missing_ok=True)
+    choice.write(folder)
+    log.info("a model chose the engine %s: %s", choice.engine, choice.reason)
 
 
 def save_model(held: LeaseObject, folder: Path) -> None:
@@ -82,17 +91,55 @@ def save_model(held: LeaseObject, folder: Path) -> None:
     if not held.eval_graph:
         raise InvalidModelError(_TRAIN_ONLY)
     held.save(folder / f"model.{held.eval_graph.format}")
-    if held.eval_graph.format == "onnx":  # The lease verified it, as its caller asked.
-        (folder / _VERIFY_OPTIONS).write_text('{"skip": true}')
 
 
-def _load_weights(model: Model, folder: Path) -> None:
+def _model_file(folder: Path, settings: ModelSettings) -> Path:
+    refuse_signature(settings, "a PyTorch model")
+    if settings.engine not in ("", *(engines := (AUTO, EAGER, ONNXRUNTIME))):
+        raise InvalidArgumentError(
+            f"there is no engine {settings.engine!r}; the choices are {listing(engines)}"
+        )
+    return only_file(folder, SPEC.model_suffixes)
+
+
+def _open_eager(file: Path, device: str = "", threads: int = 0) -> Eager:
+    if threads:
+        torch.set_num_threads(threads)
+    model = _load(file, LoadModelRequest(options=ModelOptions(device=device)))
+    if not model.eval_graph:
+        raise InvalidModelError(_TRAIN_ONLY)
+    private_api.remember_guards(model.eval_graph.module)
+    torch.set_grad_enabled(False)  # The process does nothing else.
+    return Eager(model.eval_graph, model.device)
+
+
+def _open_onnx(file: Path, settings: ModelSettings) -> Servable:
+    from outboard_workers.pytorch.engines.onnx_session import open_file
+
+    if settings.engine == EAGER:
+        raise InvalidArgumentError("only onnxruntime serves ONNX files; leave out the engine")
+    device = find_device(settings.device)
+    if not _has_weights(file.parent):
+        return open_file(file, device, settings.threads)
+    with tempfile.TemporaryDirectory() as folder:  # They are named as on a lease.
+        model = _load(file, LoadModelRequest(verify=VerifyOptions(skip=True)))
+        model.save(tuned := Path(folder, "model.onnx"))
+        return open_file(tuned, device, settings.threads)
+
+
+def _has_weights(folder: Path) -> bool:
+    return any(path.name.lower().endswith(_WEIGHTS) for path in folder.iterdir())
+
+
+def _load(file: Path, request: LoadModelRequest) -> Model:
     """Weights that lie beside a model are meant to replace its own."""
-    if any(path.name.lower().endswith(_WEIGHTS) for path in folder.iterdir()):
-        file = only_file(folder, _WEIGHTS)
+    model, _ = loader.load(file, request, None, file.parent)
+    if _has_weights(file.parent):
+        beside = only_file(file.parent, _WEIGHTS)
         targets = model.module.state_dict(keep_vars=True)
         try:
-            weights.compare(targets, given := checkpoint.weights_in(*weights.read(file)))
+            weights.compare(targets, given := checkpoint.weights_in(*weights.read(beside)))
         except InvalidCheckpointError as error:
-            raise InvalidModelError(f"{file.name} cannot be used: {error.message}") from None
+            raise InvalidModelError(f"{beside.name} cannot be used: {error.message}") from None
         weights.overwrite(targets, given)
+    return model

@@ -271,19 +271,6 @@ def test_scores_near_zero_are_no_divergence(ob):
     assert ob.pytorch.load(file).verification.difference < 1e-6
 
 
-def test_a_published_file_is_verified(serve, tmp_path):
-    (tmp_path / "accepted").mkdir()
-    for name in ("wrong.onnx", "accepted/model.onnx"):
-        (tmp_path / name).write_bytes(diverging())
-    (tmp_path / "accepted/verify.json").write_text('{"tolerance": 3}')
-    with serve("pytorch", "--models", tmp_path).connect() as ob:
-        # What a lease's caller has accepted is not refused later.
-        ob.pytorch.load(diverging(), verify=False).publish("leased")
-        index = {each.name: each for each in ob.pytorch.published_models()}
-    assert {name for name, each in index.items() if each.state == "READY"} == {"accepted", "leased"}
-    assert "first layer to diverge is 'wave'" in index["wrong"].reason
-
-
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

@@ -24,6 +24,8 @@ class PublishedInfo:
     versions: tuple[int, ...]
     inputs: tuple[Spec, ...]
     outputs: tuple[Spec, ...]
+    #: Such as "engine" and "engine_reason".
+    properties: Mapping[str, str]
 
 
 class Published(Remote[M]):
@@ -78,7 +80,9 @@ class Published(Remote[M]):
     def info(self) -> Steps[PublishedInfo]:
         reply = yield from self._ask(pb.ModelMetadataRequest, version=self._version)
         versions = tuple(map(int, reply.versions))
-        return PublishedInfo(versions, _specs(reply.inputs), _specs(reply.outputs))
+        return PublishedInfo(
+            versions, _specs(reply.inputs), _specs(reply.outputs), dict(reply.properties)
+        )
 
     @out_of_band
     def is_ready(self) -> Steps[bool]:

@@ -26,7 +26,7 @@ from outboard.v1 import handle_pb2 as outboard_dot_v1_dot_handle__pb2
 from outboard.v1 import tensor_pb2 as outboard_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19outboard/v1/publish.proto\x12\x0boutboard.v1\x1a\x18outboard/v1/handle.proto\x1a\x18outboard/v1/tensor.proto\"\xb1\x03\n\rModelSettings\x12\x11\n\tinstances\x18\x01 \x01(\r\x12\x16\n\x0emax_batch_size\x18\x02 \x01(\r\x12\x18\n\x0bmax_wait_ms\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x11\n\tmax_queue\x18\x04 \x01(\r\x12\x10\n\x08versions\x18\x05 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x06 \x01(\t\x12\x0f\n\x07threads\x18\x07 \x01(\r\x12\x1c\n\x14load_timeout_seconds\x18\x08 \x01(\x01\x12\x36\n\x06inputs\x18\t \x03(\x0b\x32&.outboard.v1.ModelSettings.InputsEntry\x12\x11\n\tsignature\x18\n \x01(\t\x12\x1b\n\x13run_timeout_seconds\x18\x0b \x01(\x01\x12\x15\n\rmax_sequences\x18\x0c \x01(\r\x12\x1d\n\x15sequence_idle_seconds\x18\r \x01(\x01\x1aI\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.outboard.v1.InputSettings:\x02\x38\x01\x42\x0e\n\x0c_max_wait_ms\"D\n\rInputSettings\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x15\n\rwarm_up_shape\x18\x03 \x03(\x03\"p\n\x0ePublishRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\x0c\n\x04name\x18\x02 \x01(\t\x12,\n\x08settings\x18\x03 \x01(\x0b\x32\x1a.outboard.v1.ModelSettings\"\x87\x01\n\x0fPublishResponse\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\'\n\x06inputs\x18\x02 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12(\n\x07outputs\x18\x03 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x10\n\x08warnings\x18\x04 \x03(\t2V\n\x0ePublishService\x12\x44\n\x07Publish\x12\x1b.outboard.v1.PublishRequest\x1a\x1c.outboard.v1.PublishResponseB\x10\x42\x0cPublishProtoP\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19outboard/v1/publish.proto\x12\x0boutboard.v1\x1a\x18outboard/v1/handle.proto\x1a\x18outboard/v1/tensor.proto\"\xc1\x03\n\rModelSettings\x12\x11\n\tinstances\x18\x01 \x01(\r\x12\x16\n\x0emax_batch_size\x18\x02 \x01(\r\x12\x18\n\x0bmax_wait_ms\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x11\n\tmax_queue\x18\x04 \x01(\r\x12\x10\n\x08versions\x18\x05 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x06 \x01(\t\x12\x0f\n\x07threads\x18\x07 \x01(\r\x12\x1c\n\x14load_timeout_seconds\x18\x08 \x01(\x01\x12\x36\n\x06inputs\x18\t \x03(\x0b\x32&.outboard.v1.ModelSettings.InputsEntry\x12\x11\n\tsignature\x18\n \x01(\t\x12\x1b\n\x13run_timeout_seconds\x18\x0b \x01(\x01\x12\x15\n\rmax_sequences\x18\x0c \x01(\r\x12\x1d\n\x15sequence_idle_seconds\x18\r \x01(\x01\x12\x0e\n\x06\x65ngine\x18\x0e \x01(\t\x1aI\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.outboard.v1.InputSettings:\x02\x38\x01\x42\x0e\n\x0c_max_wait_ms\"D\n\rInputSettings\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x15\n\rwarm_up_shape\x18\x03 \x03(\x03\"p\n\x0ePublishRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\x0c\n\x04name\x18\x02 \x01(\t\x12,\n\x08settings\x18\x03 \x01(\x0b\x32\x1a.outboard.v1.ModelSettings\"\x87\x01\n\x0fPublishResponse\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\'\n\x06inputs\x18\x02 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12(\n\x07outputs\x18\x03 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x10\n\x08warnings\x18\x04 \x03(\t2V\n\x0ePublishService\x12\x44\n\x07Publish\x12\x1b.outboard.v1.PublishRequest\x1a\x1c.outboard.v1.PublishResponseB\x10\x42\x0cPublishProtoP\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,15 +37,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MODELSETTINGS_INPUTSENTRY']._loaded_options = None
   _globals['_MODELSETTINGS_INPUTSENTRY']._serialized_options = b'8\001'
   _globals['_MODELSETTINGS']._serialized_start=95
-  _globals['_MODELSETTINGS']._serialized_end=528
-  _globals['_MODELSETTINGS_INPUTSENTRY']._serialized_start=439
-  _globals['_MODELSETTINGS_INPUTSENTRY']._serialized_end=512
-  _globals['_INPUTSETTINGS']._serialized_start=530
-  _globals['_INPUTSETTINGS']._serialized_end=598
-  _globals['_PUBLISHREQUEST']._serialized_start=600
-  _globals['_PUBLISHREQUEST']._serialized_end=712
-  _globals['_PUBLISHRESPONSE']._serialized_start=715
-  _globals['_PUBLISHRESPONSE']._serialized_end=850
-  _globals['_PUBLISHSERVICE']._serialized_start=852
-  _globals['_PUBLISHSERVICE']._serialized_end=938
+  _globals['_MODELSETTINGS']._serialized_end=544
+  _globals['_MODELSETTINGS_INPUTSENTRY']._serialized_start=455
+  _globals['_MODELSETTINGS_INPUTSENTRY']._serialized_end=528
+  _globals['_INPUTSETTINGS']._serialized_start=546
+  _globals['_INPUTSETTINGS']._serialized_end=614
+  _globals['_PUBLISHREQUEST']._serialized_start=616
+  _globals['_PUBLISHREQUEST']._serialized_end=728
+  _globals['_PUBLISHRESPONSE']._serialized_start=731
+  _globals['_PUBLISHRESPONSE']._serialized_end=866
+  _globals['_PUBLISHSERVICE']._serialized_start=868
+  _globals['_PUBLISHSERVICE']._serialized_end=954
 # @@protoc_insertion_point(module_scope)

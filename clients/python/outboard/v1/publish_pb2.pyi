@@ -53,6 +53,7 @@ class ModelSettings(google.protobuf.message.Message):
     RUN_TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
     MAX_SEQUENCES_FIELD_NUMBER: builtins.int
     SEQUENCE_IDLE_SECONDS_FIELD_NUMBER: builtins.int
+    ENGINE_FIELD_NUMBER: builtins.int
     instances: builtins.int
     """Processes for each version. Zero: one."""
     max_batch_size: builtins.int
@@ -85,6 +86,12 @@ class ModelSettings(google.protobuf.message.Message):
     """For a model with state, the sequences that one instance may hold. Zero: 64."""
     sequence_idle_seconds: builtins.float
     """How long a sequence's state is kept between its requests. Zero: 60."""
+    engine: builtins.str
+    """What runs a PyTorch model: "eager", "onnxruntime", or "auto" for the faster
+    of the two. onnxruntime runs an export of the model, once that has been
+    checked against eager PyTorch. Empty: "eager", or for an ONNX file,
+    "onnxruntime". Other workers refuse it.
+    """
     @property
     def inputs(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___InputSettings]:
         """By the name of the input."""
@@ -105,9 +112,10 @@ class ModelSettings(google.protobuf.message.Message):
         run_timeout_seconds: builtins.float = ...,
         max_sequences: builtins.int = ...,
         sequence_idle_seconds: builtins.float = ...,
+        engine: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_wait_ms", b"_max_wait_ms", "max_wait_ms", b"max_wait_ms"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_wait_ms", b"_max_wait_ms", "device", b"device", "inputs", b"inputs", "instances", b"instances", "load_timeout_seconds", b"load_timeout_seconds", "max_batch_size", b"max_batch_size", "max_queue", b"max_queue", "max_sequences", b"max_sequences", "max_wait_ms", b"max_wait_ms", "run_timeout_seconds", b"run_timeout_seconds", "sequence_idle_seconds", b"sequence_idle_seconds", "signature", b"signature", "threads", b"threads", "versions", b"versions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_wait_ms", b"_max_wait_ms", "device", b"device", "engine", b"engine", "inputs", b"inputs", "instances", b"instances", "load_timeout_seconds", b"load_timeout_seconds", "max_batch_size", b"max_batch_size", "max_queue", b"max_queue", "max_sequences", b"max_sequences", "max_wait_ms", b"max_wait_ms", "run_timeout_seconds", b"run_timeout_seconds", "sequence_idle_seconds", b"sequence_idle_seconds", "signature", b"signature", "threads", b"threads", "versions", b"versions"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_max_wait_ms", b"_max_wait_ms"]) -> typing.Literal["max_wait_ms"] | None: ...
 
 global___ModelSettings = ModelSettings

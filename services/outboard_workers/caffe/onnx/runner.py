@@ -15,7 +15,7 @@ from outboard_workers.caffe.onnx.dynamic_shapes import Freedom
 from outboard_workers.caffe.onnx.exporter import Cut, convert
 from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.interchange.reference import open_session
+from outboard_workers.interchange.session import open_session
 
 _MAX_SESSIONS = 3  # Each holds its own copy of the weights.
 _MAX_REMEMBERED_SHAPES = 256

@@ -56,6 +56,46 @@ class SaveModelRequest(google.protobuf.message.Message):
 global___SaveModelRequest = SaveModelRequest
 
 @typing.final
+class ChooseEngineRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class InputPositionsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    FOLDER_FIELD_NUMBER: builtins.int
+    SETTINGS_FIELD_NUMBER: builtins.int
+    INPUT_POSITIONS_FIELD_NUMBER: builtins.int
+    folder: builtins.str
+    @property
+    def settings(self) -> outboard.v1.publish_pb2.ModelSettings: ...
+    @property
+    def input_positions(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        folder: builtins.str = ...,
+        settings: outboard.v1.publish_pb2.ModelSettings | None = ...,
+        input_positions: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["folder", b"folder", "input_positions", b"input_positions", "settings", b"settings"]) -> None: ...
+
+global___ChooseEngineRequest = ChooseEngineRequest
+
+@typing.final
 class OpenModelRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -124,16 +164,35 @@ global___OpenModelRequest = OpenModelRequest
 class OpenModelResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class PropertiesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     INPUTS_FIELD_NUMBER: builtins.int
     OUTPUTS_FIELD_NUMBER: builtins.int
     STATEFUL_FIELD_NUMBER: builtins.int
     WHY_NOT_BATCHED_FIELD_NUMBER: builtins.int
+    PROPERTIES_FIELD_NUMBER: builtins.int
     stateful: builtins.bool
     why_not_batched: builtins.str
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.TensorSpec]: ...
     @property
     def outputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.TensorSpec]: ...
+    @property
+    def properties(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
     def __init__(
         self,
         *,
@@ -141,8 +200,9 @@ class OpenModelResponse(google.protobuf.message.Message):
         outputs: collections.abc.Iterable[outboard.v1.tensor_pb2.TensorSpec] | None = ...,
         stateful: builtins.bool = ...,
         why_not_batched: builtins.str = ...,
+        properties: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "outputs", b"outputs", "stateful", b"stateful", "why_not_batched", b"why_not_batched"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "outputs", b"outputs", "properties", b"properties", "stateful", b"stateful", "why_not_batched", b"why_not_batched"]) -> None: ...
 
 global___OpenModelResponse = OpenModelResponse
 

@@ -3,9 +3,12 @@
 The module has two functions. ``open_model(folder, settings) -> Servable`` takes a version's folder,
 and honours or refuses the device, threads and signature. ``save_model(held, folder)`` fills an
 empty folder with what ``open_model`` reads back.
+
+A worker with several engines also has ``choose_engine(folder, settings, refine)``, which adds its
+choice to the folder. A Servable may have ``properties``, which are text for the model's metadata.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
@@ -17,6 +20,8 @@ from outboard.wire.wrong_files import HEAD_BYTES, refuse_wrong_file
 
 #: What a model keeps between the requests of one sequence, in a form of its own. It starts empty.
 State: TypeAlias = dict[str, Any]
+#: Adds to a model's inputs what its settings say of them.
+Refine: TypeAlias = Callable[[Sequence[TensorSpec]], Sequence[TensorSpec]]
 
 
 class Servable(Protocol):

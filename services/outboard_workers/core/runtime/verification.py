@@ -52,8 +52,7 @@ class Verifier:
         #: The caller's.
         self.samples: list[Values] = []
         for sample in options.samples:
-            if not context:
-                raise InvalidArgumentError("samples can be given only on a lease")
+            assert context, "only a lease's request has samples"
             calls = calls_in(sample, inputs, context)
             self.samples += map(bind or partial(_bind, inputs, context), calls)
 

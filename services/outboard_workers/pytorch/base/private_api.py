@@ -97,18 +97,23 @@ def without_onnx_form(program: torch.export.ExportedProgram) -> list[str]:
     ]
 
 
+def guards_of(module: torch.nn.Module) -> Any:
+    """An exported module's checks of its flat inputs, or None."""
+    return getattr(module, "_guards_fn", None)
+
+
 def unwrap_guards(module: torch.nn.Module) -> None:
     """Keep an exported module's checks of its inputs, without their wrapper for the compiler.
 
     Entering and leaving that takes longer than a small model does.
     """
-    if guards := getattr(module, "_guards_fn", None):
+    if guards := guards_of(module):
         guards.forward = inspect.unwrap(guards.forward)
 
 
 def remember_guards(module: torch.nn.Module) -> None:
     """Check each set of input shapes once. Only for a module that will not be traced or saved."""
-    if not (guards := getattr(module, "_guards_fn", None)):
+    if not (guards := guards_of(module)):
         return
     passed: set[tuple[Any, ...]] = set()
 

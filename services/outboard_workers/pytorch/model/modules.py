@@ -7,7 +7,7 @@ import copy
 import io
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -59,6 +59,10 @@ class Graph(ABC):
 
         In memory, because PyTorch's writers abort on a full disk.
         """
+
+    def guard(self) -> Callable[[Mapping[str, Any]], object]:
+        """A function, free of the weights, that refuses inputs that the graph was not made for."""
+        return lambda _: None
 
     def statistics(self) -> list[str]:
         """The names of BatchNorm's means and variances."""
@@ -130,16 +134,13 @@ class Exported(Traceable):
         if self.training and self._module.training != training:
             for part in self._parts:
                 part.training = training
-        flat: list[Any] = []
-        for name, argument in self._arguments:
-            if isinstance(argument, TensorArgument):
-                flat.append(inputs[name])
-            elif isinstance(argument, ConstantArgument):
-                flat.append(argument.value)  # Export fixed it, so the caller does not send it.
-            else:
-                flat.append(inputs[name].item())
+        flat = _flat_arguments(self._arguments, inputs)
         results = (_Locating(self._module).run if located else self._module.forward)(*flat)
         return {name: from_python(results[at]) for name, at in self._places.items()}
+
+    def guard(self) -> Callable[[Mapping[str, Any]], object]:
+        guards, arguments = private_api.guards_of(self._module), self._arguments
+        return lambda inputs: guards and guards(*_flat_arguments(arguments, inputs))
 
     def program(self, training: bool = False) -> torch.export.ExportedProgram:
         # Tying and sharing have replaced some of the module's tensors since it was made.
@@ -147,6 +148,18 @@ class Exported(Traceable):
         for stored in (self._program.state_dict, self._program.constants):
             stored.update({name: state[name] for name in stored.keys() & state.keys()})
         return self._program
+
+
+def _flat_arguments(arguments: Sequence[tuple[str, Any]], inputs: Mapping[str, Any]) -> list[Any]:
+    flat: list[Any] = []
+    for name, argument in arguments:
+        if isinstance(argument, TensorArgument):
+            flat.append(inputs[name])
+        elif isinstance(argument, ConstantArgument):
+            flat.append(argument.value)  # Export fixed it, so the caller does not send it.
+        else:
+            flat.append(inputs[name].item())
+    return flat
 
 
 def _input_names(program: torch.export.ExportedProgram) -> list[str]:

@@ -26,7 +26,8 @@ from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.core.runtime.verification import Layers, Values, Verifier
 from outboard_workers.interchange import reading, trainable
 from outboard_workers.interchange.graph import MAX_FILE_BYTES
-from outboard_workers.interchange.reference import Reference, open_session
+from outboard_workers.interchange.reference import Reference
+from outboard_workers.interchange.session import open_session
 from outboard_workers.pytorch.base import private_api
 from outboard_workers.pytorch.base.arrays import to_numpy, to_torch
 from outboard_workers.pytorch.model.modules import (
@@ -45,6 +46,27 @@ _REFUSAL = "PyTorch cannot export this model to ONNX"
 
 
 def export(graph: Graph, device: torch.device, verifier: Verifier, path: Path) -> Verification:
+    names, layers = write(graph, device, verifier.samples, path)
+    session = cache(lambda: open_session(path.read_bytes()))
+
+    def run_file(sample: Values) -> Values:
+        feeds = {each.name: sample[each.name] for each in session().get_inputs()}
+        return dict(zip(names, session().run(None, feeds), strict=True))
+
+    return verifier.check(partial(graph.infer, device=device), run_file, layers)
+
+
+def write(
+    graph: Graph,
+    device: torch.device,
+    samples: Sequence[Values],
+    path: Path,
+    dynamic_axes: Mapping[str, Sequence[int]] | None = None,
+) -> tuple[list[str], Layers]:
+    """The names of the model's outputs, and how to compare its layers with the file's.
+
+    Only TorchScript needs a sample and ``dynamic_axes``, without which the batch is dynamic.
+    """
     if sum(tensor.nbytes for tensor in named_state(graph.module).values()) > MAX_FILE_BYTES:
         raise LimitExceededError("the weights pass the 2 GiB that an ONNX file can hold")
     names = [spec.name for spec in graph.outputs]
@@ -56,15 +78,8 @@ def export(graph: Graph, device: torch.device, verifier: Verifier, path: Path) -
         layers = _export_program(graph, device, path)
     else:
         assert isinstance(graph, Scripted)
-        names = _export_script(graph, device, verifier.samples, path)
-
-    session = cache(lambda: open_session(path.read_bytes()))
-
-    def run_file(sample: Values) -> Values:
-        feeds = {each.name: sample[each.name] for each in session().get_inputs()}
-        return dict(zip(names, session().run(None, feeds), strict=True))
-
-    return verifier.check(partial(graph.infer, device=device), run_file, layers)
+        names = _export_script(graph, device, samples, path, dynamic_axes)
+    return names, layers
 
 
 def _export_program(graph: Traceable, device: torch.device, path: Path) -> Layers:
@@ -137,7 +152,11 @@ def _without_constant_outputs(
 
 
 def _export_script(
-    graph: Scripted, device: torch.device, samples: Sequence[Values], path: Path
+    graph: Scripted,
+    device: torch.device,
+    samples: Sequence[Values],
+    path: Path,
+    dynamic_axes: Mapping[str, Sequence[int]] | None,
 ) -> list[str]:
     """The file takes the optional inputs that the sample has. Returns the model's outputs."""
     if not samples:
@@ -150,7 +169,7 @@ def _export_script(
     inputs = {name: to_torch(array).to(device) for name, array in samples[0].items()}
     with _quietly(), failing_as(UnsupportedError, _REFUSAL):
         names = _output_names(outputs, inputs)
-        model = script_exporter.export(graph, inputs, list(names.values()), OPSET)
+        model = script_exporter.export(graph, inputs, list(names.values()), OPSET, dynamic_axes)
     foreign = (node for node in script_exporter.all_nodes(model.graph) if node.domain)
     _refuse([f"{node.domain.rpartition('.')[2]}::{node.op_type}" for node in foreign])
     path.write_bytes(model.SerializeToString())

@@ -117,7 +117,7 @@ def in_eval_form(graph: Graph) -> Graph:
 
 def _recorded_mode(node: Node, graph: Graph) -> bool | None:
     if node.op == "BatchNormalization":
-        return bool(node.attributes["training_mode"])
+        return bool(node.attributes.get("training_mode"))
     if node.op == "Dropout" and node.inputs[2:] and node.inputs[2] in graph.arrays:
         return bool(graph.arrays[node.inputs[2]].any())
     return None

@@ -25,7 +25,11 @@ class _Source(str):
 
 
 def export(
-    graph: Scripted, inputs: Mapping[str, torch.Tensor], names: Sequence[str], opset: int
+    graph: Scripted,
+    inputs: Mapping[str, torch.Tensor],
+    names: Sequence[str],
+    opset: int,
+    dynamic_axes: Mapping[str, Sequence[int]] | None,
 ) -> onnx.ModelProto:
     """``names`` are for the outputs. An op with no translation is left as it is."""
     flat = _flat_module(graph, inputs)
@@ -33,13 +37,17 @@ def export(
         outputs = flat(*(each.clone() for each in inputs.values()))
     named = {**inputs, **dict(zip(names, outputs, strict=True))}
     axes = dict(zip(named, batch_axes([each.shape for each in named.values()]), strict=True))
+    labels = {name: {axis: "batch"} for name, axis in axes.items() if axis is not None}
+    if dynamic_axes is not None:  # Any axis of an output may then follow from them.
+        each = {name: dynamic_axes.get(name, range(x.ndim)) for name, x in named.items()}
+        labels = {name: {axis: f"{name}_{axis}" for axis in each[name]} for name in each}
     torch.onnx.export(
         flat,
         tuple(inputs.values()),
         file := io.BytesIO(),  # type: ignore[arg-type]
         input_names=list(inputs),
         output_names=list(names),
-        dynamic_axes={name: {axis: "batch"} for name, axis in axes.items() if axis is not None},
+        dynamic_axes=labels,
         opset_version=opset,
         dynamo=False,
         do_constant_folding=False,  # It would rename parameters, and make two of a tied one.

@@ -52,6 +52,7 @@ class Deployment:
             raise
         self.signature = Signature(opened.inputs, opened.outputs)
         self.stateful = opened.stateful
+        self.properties = dict(opened.properties)
         if opened.why_not_batched:
             self.warnings.append(f"requests are not batched, because {opened.why_not_batched}")
             self.scheduler.max_rows = 0

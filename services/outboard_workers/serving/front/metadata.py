@@ -17,6 +17,7 @@ def metadata(
         platform=worker,
         inputs=map(_tensor, deployment.signature.inputs),
         outputs=map(_tensor, deployment.signature.outputs),
+        properties=deployment.properties,
     )
 
 
@@ -28,6 +29,7 @@ def config(deployment: Deployment, worker: str) -> pb.ModelConfig:
         backend="outboard",
         max_batch_size=settings.max_batch_size or deployment.spec.config.max_rows,
         instance_group=[pb.InstanceGroup(count=settings.instances)],
+        parameters={k: pb.ModelParameter(string_value=v) for k, v in deployment.properties.items()},
     )
     batched = bool(described.max_batch_size)
     if deployment.stateful:

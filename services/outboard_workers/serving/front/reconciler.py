@@ -20,6 +20,7 @@ from outboard_workers.core.front.process import Host
 from outboard_workers.serving.front import sources
 from outboard_workers.serving.front.deployment import Deployment
 from outboard_workers.serving.front.discovery import NO_MODEL
+from outboard_workers.serving.front.engines import choose_engine
 from outboard_workers.serving.front.instance import VersionSpec
 from outboard_workers.serving.front.model import Failure, Model
 from outboard_workers.serving.front.sources import Version
@@ -95,6 +96,7 @@ class Reconciler:
         folder = Path(tempfile.mkdtemp(dir=self._host.scratch))
         try:
             version.files.copy_to(folder)
+            choose_engine(folder, version.config, self._host, self._quota)
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise

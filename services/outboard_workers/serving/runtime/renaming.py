@@ -14,8 +14,8 @@ class Renamed:
     ) -> None:
         self._model = model
         self._positions = dict(outputs)
-        self._outputs = model.outputs, _renamed(model.outputs, outputs)
-        self.inputs = _renamed(model.inputs, inputs)
+        self._outputs = model.outputs, renamed(model.outputs, outputs)
+        self.inputs = renamed(model.inputs, inputs)
         self.stateful = model.stateful
         self._own_names = {a.name: b.name for a, b in zip(self.inputs, model.inputs, strict=True)}
 
@@ -23,7 +23,7 @@ class Renamed:
     def outputs(self) -> Sequence[TensorSpec]:
         """Some models learn theirs only by running."""
         if (own := self._model.outputs) is not self._outputs[0]:
-            self._outputs = own, _renamed(own, self._positions)
+            self._outputs = own, renamed(own, self._positions)
         return self._outputs[1]
 
     def infer(
@@ -33,11 +33,11 @@ class Renamed:
         return self._model.infer(inputs, state, *own)
 
 
-def _renamed(specs: Sequence[TensorSpec], positions: Mapping[str, int]) -> list[TensorSpec]:
-    renamed = list(map(copy, specs))
+def renamed(specs: Sequence[TensorSpec], positions: Mapping[str, int]) -> list[TensorSpec]:
+    result = list(map(copy, specs))
     # A config that uses any of the model's own names means them, whatever their order.
     if not positions.keys() & {spec.name for spec in specs}:
         for name, at in positions.items():
             if at < len(specs):
-                renamed[at].name = name
-    return renamed
+                result[at].name = name
+    return result

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from outboard.errors import InvalidModelError, UnsupportedError
+from outboard.errors import InvalidArgumentError, InvalidModelError, UnsupportedError
 from outboard_workers.core.common import allocator
 from outboard_workers.core.common import internal_pb2 as pb
 from outboard_workers.core.runtime.context import Context
@@ -15,9 +15,9 @@ from outboard_workers.core.runtime.operations import failing_as, operation, seri
 from outboard_workers.serving import shared_memory
 from outboard_workers.serving.runtime.batching import why_not_batched
 from outboard_workers.serving.runtime.executor import Executor
-from outboard_workers.serving.runtime.renaming import Renamed
+from outboard_workers.serving.runtime.renaming import Renamed, renamed
 from outboard_workers.serving.runtime.sequences import Sequences
-from outboard_workers.serving.runtime.warm_up import warm
+from outboard_workers.serving.runtime.warm_up import refined, warm
 
 #: An instance has one model for all its life.
 _executor: Executor
@@ -32,16 +32,35 @@ def save_model(request: pb.SaveModelRequest, context: Context) -> pb.Done:
 
 
 @operation
+def choose_engine(request: pb.ChooseEngineRequest, context: Context) -> pb.Done:
+    if not (choose := getattr(_worker(context), "choose_engine", None)):
+        raise InvalidArgumentError(
+            f"the {context.spec.name} worker has no engines to choose from; leave out the setting"
+        )
+    with failing_as(InvalidModelError, "the model cannot be opened"):
+        choose(
+            Path(request.folder),
+            request.settings,
+            lambda specs: refined(renamed(specs, request.input_positions), request.settings),
+        )
+    return pb.Done()
+
+
+@operation
 def open_model(request: pb.OpenModelRequest, context: Context) -> pb.OpenModelResponse:
     global _executor
     settings = request.settings
     with failing_as(InvalidModelError, "the model cannot be opened"):
         model = _worker(context).open_model(Path(request.folder), settings)
+    properties = getattr(model, "properties", {})
     if request.input_positions or request.output_positions:
         model = Renamed(model, request.input_positions, request.output_positions)
     signature = warm(model, settings)
     opened = pb.OpenModelResponse(
-        inputs=signature.inputs, outputs=signature.outputs, stateful=model.stateful
+        inputs=signature.inputs,
+        outputs=signature.outputs,
+        stateful=model.stateful,
+        properties=properties,
     )
     if request.check_batching and settings.max_batch_size > 1:
         opened.why_not_batched = why_not_batched(model, opened.inputs, settings)

@@ -25,7 +25,7 @@ _RUNS = 3
 
 def warm(model: Servable, settings: ModelSettings) -> PublishResponse:
     """The model's inputs and outputs."""
-    inputs = _refined(model.inputs, settings)
+    inputs = refined(model.inputs, settings)
     results = _first_results(model, [spec for spec in inputs if not spec.optional], settings)
     signature = PublishResponse(inputs=inputs, outputs=model.outputs)
     for spec, result in zip(signature.outputs, results, strict=False):
@@ -49,7 +49,7 @@ def warm(model: Servable, settings: ModelSettings) -> PublishResponse:
     return signature
 
 
-def _refined(declared: Sequence[TensorSpec], settings: ModelSettings) -> list[TensorSpec]:
+def refined(declared: Sequence[TensorSpec], settings: ModelSettings) -> list[TensorSpec]:
     specs = {spec.name: TensorSpec.FromString(spec.SerializeToString()) for spec in declared}
     for name, given in settings.inputs.items():
         spec = choose(specs, name, "input")

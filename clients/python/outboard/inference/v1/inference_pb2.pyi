@@ -213,11 +213,28 @@ global___ModelMetadataRequest = ModelMetadataRequest
 class ModelMetadataResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class PropertiesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     VERSIONS_FIELD_NUMBER: builtins.int
     PLATFORM_FIELD_NUMBER: builtins.int
     INPUTS_FIELD_NUMBER: builtins.int
     OUTPUTS_FIELD_NUMBER: builtins.int
+    PROPERTIES_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The model."""
     platform: builtins.str
@@ -234,6 +251,12 @@ class ModelMetadataResponse(google.protobuf.message.Message):
     def outputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TensorMetadata]:
         """Empty if the file does not declare them and the model has not been warmed."""
 
+    @property
+    def properties(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """On the PyTorch worker, "engine" is what runs the model, and "engine_reason"
+        says why. "classes.OUTPUT" has a classifier's labels, as a JSON list.
+        """
+
     def __init__(
         self,
         *,
@@ -242,8 +265,9 @@ class ModelMetadataResponse(google.protobuf.message.Message):
         platform: builtins.str = ...,
         inputs: collections.abc.Iterable[global___TensorMetadata] | None = ...,
         outputs: collections.abc.Iterable[global___TensorMetadata] | None = ...,
+        properties: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "name", b"name", "outputs", b"outputs", "platform", b"platform", "versions", b"versions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "name", b"name", "outputs", b"outputs", "platform", b"platform", "properties", b"properties", "versions", b"versions"]) -> None: ...
 
 global___ModelMetadataResponse = ModelMetadataResponse
 
@@ -739,7 +763,9 @@ class ModelConfig(google.protobuf.message.Message):
 
     @property
     def parameters(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___ModelParameter]:
-        """Read from a config: TF_SIGNATURE_DEF chooses the signature."""
+        """Read from a config: TF_SIGNATURE_DEF chooses the signature. Reported: the
+        metadata's properties, which Triton's client does not read there.
+        """
 
     def __init__(
         self,

@@ -1,0 +1,32 @@
+"""Which engine runs a version. It is kept with the version's files, so that it is chosen once."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+_FOLDER = "outboard-engine"
+
+
+@dataclass(frozen=True)
+class Choice:
+    engine: str
+    reason: str
+    #: The model's names for the outputs of the exported file.
+    outputs: list[str] = field(default_factory=list)
+
+    @staticmethod
+    def read(folder: Path) -> "Choice | None":
+        return Choice(**json.loads(path.read_bytes())) if (path := _path(folder)).exists() else None
+
+    def write(self, folder: Path) -> None:
+        (path := _path(folder)).parent.mkdir(exist_ok=True)
+        (draft := path.with_name(".draft")).write_text(json.dumps(asdict(self)))
+        draft.replace(path)
+
+
+def exported_file(folder: Path) -> Path:
+    return folder / _FOLDER / "model.onnx"
+
+
+def _path(folder: Path) -> Path:
+    return folder / _FOLDER / "choice.json"

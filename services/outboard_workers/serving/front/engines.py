@@ -1,0 +1,36 @@
+"""Has a version's engine chosen, once, before any instance starts."""
+
+import logging
+import time
+from pathlib import Path
+
+from outboard.errors import InvalidModelError, LeaseClosedError, LeaseLostError
+from outboard.v1.lease_pb2 import Quota
+from outboard_workers.core.common.internal_pb2 import ChooseEngineRequest
+from outboard_workers.core.front.calls import Waiters
+from outboard_workers.core.front.process import Host, RuntimeProcess
+from outboard_workers.serving.front.settings import Config
+
+log = logging.getLogger(__name__)
+
+
+def choose_engine(folder: Path, config: Config, host: Host, quota: Quota) -> None:
+    """The choice goes into the folder, unless that has one.
+
+    It takes a process of its own, because an exporter may crash or hang, and keeps much memory.
+    """
+    if not (settings := config.settings).engine:
+        return
+    request = ChooseEngineRequest(
+        folder=str(folder), settings=settings, input_positions=config.input_positions
+    )
+    process = RuntimeProcess(host, quota, leased=False)
+    try:
+        waiters = Waiters([], waits_until=time.monotonic() + settings.load_timeout_seconds, grace=0)
+        process.call_internal(request, waiters)
+    except LeaseLostError as error:
+        if settings.engine != "auto":
+            raise InvalidModelError(f"while the model was exported, {error.message}") from None
+        log.warning("a model keeps its first engine, as the trial of another was lost: %s", error)
+    finally:
+        process.end(LeaseClosedError("the engine is chosen"))
