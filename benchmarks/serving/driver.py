@@ -18,7 +18,7 @@ from tritonclient.utils import shared_memory
 
 from benchmarks.serving.plan import Figures, Target, Trial
 
-_THROUGHPUT_ROUNDS = 5
+_THROUGHPUT_ROUNDS = 9
 _THROUGHPUT_SECONDS = 0.6
 
 

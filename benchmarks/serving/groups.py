@@ -39,11 +39,11 @@ def serving() -> Iterator[Row]:
         raise SystemExit(f"the comparison needs {_CNN}")
     with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
         folder = Path(name)
-        _make_models("identity", folder)
+        make_model("identity", folder)
         shutil.copy(_CNN, folder / "cnn.tflite")
         (folder / "cnn.toml").write_text("instances = 2")
-        identity = {OURS: stack.enter_context(_published("pytorch", folder, "identity"))}
-        cnn = {OURS: stack.enter_context(_published("tflite", folder, "cnn"))}
+        identity = {OURS: stack.enter_context(published("pytorch", folder, "identity"))}
+        cnn = {OURS: stack.enter_context(published("tflite", folder, "cnn"))}
         for rival in servers.RIVALS:
             address, pid = stack.enter_context(servers.rival(rival, folder, _CNN))
             identity[rival], cnn[rival] = (
@@ -52,11 +52,11 @@ def serving() -> Iterator[Row]:
         large = Trial(identity, (1, 16 << 20), rounds=3, calls=1, clients=0)
         sharing = {name: identity[name] for name in (OURS, "Triton")}
         results = {  # The CNN is first, before large messages have grown anyone's heap.
-            _REAL: _drive(Trial(cnn, (1, 224, 224, 3), rounds=20, calls=15)),
-            _SMALL: _drive(Trial(identity, (1, 16), rounds=40, calls=100)),
-            _IMAGE: _drive(Trial(identity, (1, 3 * 224 * 224), rounds=20, calls=20)),
-            _LARGE: _drive(large),
-            _SHARED: _drive(replace(large, targets=sharing, rounds=15, shared_memory=True)),
+            _REAL: drive(Trial(cnn, (1, 224, 224, 3), rounds=20, calls=15)),
+            _SMALL: drive(Trial(identity, (1, 16), rounds=40, calls=100)),
+            _IMAGE: drive(Trial(identity, (1, 3 * 224 * 224), rounds=20, calls=20)),
+            _LARGE: drive(large),
+            _SHARED: drive(replace(large, targets=sharing, rounds=15, shared_memory=True)),
         }
     report.write(results, servers.ROOT / "dist/bench")
     for work, rival, least in _TARGETS:
@@ -68,17 +68,20 @@ def serving() -> Iterator[Row]:
             )
         else:
             yield Row(f"{work}, speed-up over {rival}", detail, theirs / ours, "at least", least)
+    ours, theirs = results[_REAL][OURS].throughput, results[_REAL]["Triton"].throughput
+    detail = f"{ours:.0f} against {theirs:.0f} calls a second"
+    yield Row("A TFLite CNN, throughput over Triton's", detail, ours / theirs, "at least", 1)
 
 
 def batching() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        _make_models("wide", folder)
+        make_model("wide", folder)
         shutil.copy(folder / "wide.pt2", folder / "batched.pt2")
         (folder / "batched.toml").write_text("max_batch_size = 16\nmax_wait_ms = 20")
-        with _published("pytorch", folder, "wide") as off:
+        with published("pytorch", folder, "wide") as off:
             targets = {"on": replace(off, model="batched"), "off": off}
-            measured = _drive(Trial(targets, (1, 256), rounds=1, calls=1, clients=16))
+            measured = drive(Trial(targets, (1, 256), rounds=1, calls=1, clients=16))
     on_rate, off_rate = measured["on"].throughput, measured["off"].throughput
     detail = f"{on_rate:.0f} against {off_rate:.0f} calls a second"
     yield Row(
@@ -90,13 +93,13 @@ def batching() -> Iterator[Row]:
     )
 
 
-def _make_models(kind: Literal["identity", "wide"], folder: Path) -> None:
+def make_model(kind: Literal["identity", "wide", "resnet50"], folder: Path) -> None:
     command = [sys.executable, "-m", "benchmarks.serving.models", kind, folder / f"{kind}.pt2"]
     subprocess.run(list(map(str, command)), check=True)
 
 
 @contextmanager
-def _published(worker: str, folder: Path, model: str) -> Iterator[Target]:
+def published(worker: str, folder: Path, model: str) -> Iterator[Target]:
     with (
         tcp_worker(worker, f"--models={folder}", "--shared-memory") as endpoint,
         outboard.connect(token=endpoint.token, **{worker: endpoint.address}) as ob,  # type: ignore[arg-type]
@@ -109,7 +112,7 @@ def _published(worker: str, folder: Path, model: str) -> Iterator[Target]:
         yield Target(endpoint.address, pid, model, endpoint.token or "", *names)
 
 
-def _drive(trial: Trial) -> dict[str, Figures]:
+def drive(trial: Trial) -> dict[str, Figures]:
     python = servers.ROOT / ".tools/inference-clients/bin/python"
     command = [str(python), "-m", "benchmarks.serving.driver"]
     answer = subprocess.check_output(

@@ -9,7 +9,8 @@ import sys
 import sysconfig
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -24,6 +25,8 @@ input {{ name: "x" data_type: TYPE_FP32 dims: {} }}
 output {{ name: "output" data_type: TYPE_FP32 dims: [-1, -1] }}
 instance_group {{ count: {} kind: KIND_CPU }}
 """
+#: The rank of each one's input, and its instances.
+_TRITON_MODELS = {"identity": (2, 1), "cnn": (4, 2), "resnet50": (4, 1)}
 
 Launch = tuple[Sequence[str | Path], dict[str, str]]
 
@@ -32,7 +35,7 @@ def environment(name: str) -> Path:
     return (ROOT / ".tools/rivals" / name).resolve()
 
 
-def _triton(folder: Path, port: int) -> Launch:
+def _triton(folder: Path, port: int, models: Sequence[str] = ("identity", "cnn")) -> Launch:
     version = sysconfig.get_python_version()
     packages = environment("triton") / f"lib/python{version}/site-packages"
     home = packages / "pytriton/tritonserver"
@@ -40,10 +43,11 @@ def _triton(folder: Path, port: int) -> Launch:
         home / f"python_backend_stubs/{version}/triton_python_backend_stub",
         home / "backends/python",
     )
-    for name, dims, copies in (("identity", [-1] * 2, 1), ("cnn", [-1] * 4, 2)):
+    for name in models:
+        rank, copies = _TRITON_MODELS[name]
         (model := folder / name / "1").mkdir(parents=True)
         shutil.copy(_RIVALS / "for_triton.py", model / "model.py")
-        (model.parent / "config.pbtxt").write_text(_TRITON_CONFIG.format(dims, copies))
+        (model.parent / "config.pbtxt").write_text(_TRITON_CONFIG.format([-1] * rank, copies))
     libraries = [packages / "nvidia_pytriton.libs", sysconfig.get_config_var("LIBDIR")]
     command = [
         str(home / "bin/tritonserver"),
@@ -99,12 +103,29 @@ RIVALS: dict[str, Callable[[Path, int], Launch]] = {
 }
 
 
-@contextmanager
-def rival(name: str, folder: Path, cnn: Path) -> Iterator[tuple[str, int]]:
+def rival(name: str, folder: Path, cnn: Path) -> AbstractContextManager[tuple[str, int]]:
     """Its address and process id."""
+    return _running(name, RIVALS[name], folder, BENCHMARK_CNN=str(cnn))
+
+
+def triton_with_pytorch(folder: Path, threads: int) -> AbstractContextManager[tuple[str, int]]:
+    """With the model "resnet50" in place of those."""
+    return _running(
+        "Triton",
+        partial(_triton, models=["resnet50"]),
+        folder,
+        BENCHMARK_PACKAGES=sysconfig.get_path("platlib"),
+        OMP_NUM_THREADS=str(threads),
+    )
+
+
+@contextmanager
+def _running(
+    name: str, launch: Callable[[Path, int], Launch], folder: Path, **extra: str
+) -> Iterator[tuple[str, int]]:
     (home := folder / name).mkdir()
-    command, variables = RIVALS[name](home, port := _free_port())
-    variables = {**os.environ, **ALLOCATOR, "BENCHMARK_CNN": str(cnn), **variables}
+    command, variables = launch(home, port := _free_port())
+    variables = {**os.environ, **ALLOCATOR, **extra, **variables}
     variables["PYTHONPATH"] = os.pathsep.join(
         filter(None, (variables.get("PYTHONPATH"), str(ROOT)))
     )
