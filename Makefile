@@ -4,7 +4,7 @@ GENERATOR := .tools/generator
 PYTEST := PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.tools/conda/bin" $(BIN)/pytest \
 	--numprocesses 2 --dist loadfile
 RIVALS := $(patsubst %,.tools/rivals/%/.installed,triton kserve mlserver)
-CONDA_TOOLS := grpcurl=1.9.3 mesa-lavapipe=26.2.3 libvulkan-loader=1.4.357.0
+CONDA_TOOLS := grpcurl=1.9.3 mesa-lavapipe=26.2.3 libvulkan-loader=1.4.357.0 seaweedfs=4.18
 
 # Folders of tests that have a target of their own.
 APART := manual faults hostile

@@ -41,8 +41,8 @@ const (
 	LeaseRequired Reason = "LEASE_REQUIRED"
 	// The call would pass the lease's quota of bytes or handles. Release handles.
 	QuotaExceeded Reason = "QUOTA_EXCEEDED"
-	// The worker's host has run out of memory or disk, or the client's disk has no room for an
-	// output.
+	// The worker's host has run out of memory or disk, its store is full, or the client's disk has
+	// no room for an output.
 	OutOfSpace Reason = "OUT_OF_SPACE"
 	// The request or its reply is past a fixed limit.
 	LimitExceeded Reason = "LIMIT_EXCEEDED"
@@ -82,6 +82,11 @@ const (
 	RuntimeUnresponsive Reason = "RUNTIME_UNRESPONSIVE"
 	// The runtime process outgrew its physical memory quota and was killed.
 	MemoryLimitExceeded Reason = "MEMORY_LIMIT_EXCEEDED"
+	// The store cannot be reached, is too slow, or refuses the worker's credentials. Models that
+	// are loaded go on serving.
+	StoreUnavailable Reason = "STORE_UNAVAILABLE"
+	// Something in the store is missing or fails its checksum, and was not used.
+	StoreDamaged Reason = "STORE_DAMAGED"
 )
 
 func (r Reason) endsLease() bool {

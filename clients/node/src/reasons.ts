@@ -40,8 +40,8 @@ export type Reason =
   | "LEASE_REQUIRED"
   // The call would pass the lease's quota of bytes or handles. Release handles.
   | "QUOTA_EXCEEDED"
-  // The worker's host has run out of memory or disk, or the client's disk has no room for an
-  // output.
+  // The worker's host has run out of memory or disk, its store is full, or the client's disk
+  // has no room for an output.
   | "OUT_OF_SPACE"
   // The request or its reply is past a fixed limit.
   | "LIMIT_EXCEEDED"
@@ -80,7 +80,12 @@ export type Reason =
   // A call went on too long after its caller had left, so its process was killed.
   | "RUNTIME_UNRESPONSIVE"
   // The runtime process outgrew its physical memory quota and was killed.
-  | "MEMORY_LIMIT_EXCEEDED";
+  | "MEMORY_LIMIT_EXCEEDED"
+  // The store cannot be reached, is too slow, or refuses the worker's credentials. Models that
+  // are loaded go on serving.
+  | "STORE_UNAVAILABLE"
+  // Something in the store is missing or fails its checksum, and was not used.
+  | "STORE_DAMAGED";
 
 export const LEASE_ENDINGS: readonly Reason[] = [
   "LEASE_CLOSED",

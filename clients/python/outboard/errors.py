@@ -36,6 +36,8 @@ __all__ = [
     "RuntimeCrashedError",
     "RuntimeUnresponsiveError",
     "SequenceExpiredError",
+    "StoreDamagedError",
+    "StoreUnavailableError",
     "TooManyLeasesError",
     "UnauthenticatedError",
     "UnsupportedError",
@@ -146,8 +148,8 @@ class QuotaExceededError(OutboardError):
 
 
 class OutOfSpaceError(OutboardError):
-    """The worker's host has run out of memory or disk, or the client's disk has no room for an
-    output."""
+    """The worker's host has run out of memory or disk, its store is full, or the client's disk has
+    no room for an output."""
 
     reason, code = "OUT_OF_SPACE", StatusCode.RESOURCE_EXHAUSTED
 
@@ -264,6 +266,19 @@ class MemoryLimitExceededError(LeaseLostError):
     """The runtime process outgrew its physical memory quota and was killed."""
 
     reason, code = "MEMORY_LIMIT_EXCEEDED", StatusCode.RESOURCE_EXHAUSTED
+
+
+class StoreUnavailableError(OutboardError):
+    """The store cannot be reached, is too slow, or refuses the worker's credentials. Models that
+    are loaded go on serving."""
+
+    reason, code = "STORE_UNAVAILABLE", StatusCode.UNAVAILABLE
+
+
+class StoreDamagedError(OutboardError):
+    """Something in the store is missing or fails its checksum, and was not used."""
+
+    reason, code = "STORE_DAMAGED", StatusCode.DATA_LOSS
 
 
 TRANSPORT_ERRORS: dict[StatusCode, type[OutboardError]] = {

@@ -72,8 +72,8 @@ class _ErrorReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     ERROR_REASON_QUOTA_EXCEEDED: _ErrorReason.ValueType  # 17
     """The call would pass the lease's quota of bytes or handles. Release handles."""
     ERROR_REASON_OUT_OF_SPACE: _ErrorReason.ValueType  # 18
-    """The worker's host has run out of memory or disk, or the client's disk has
-    no room for an output.
+    """The worker's host has run out of memory or disk, its store is full, or the
+    client's disk has no room for an output.
     """
     ERROR_REASON_LIMIT_EXCEEDED: _ErrorReason.ValueType  # 19
     """The request or its reply is past a fixed limit."""
@@ -121,6 +121,12 @@ class _ErrorReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """
     ERROR_REASON_MEMORY_LIMIT_EXCEEDED: _ErrorReason.ValueType  # 37
     """The runtime process outgrew its physical memory quota and was killed."""
+    ERROR_REASON_STORE_UNAVAILABLE: _ErrorReason.ValueType  # 38
+    """The store cannot be reached, is too slow, or refuses the worker's
+    credentials. Models that are loaded go on serving.
+    """
+    ERROR_REASON_STORE_DAMAGED: _ErrorReason.ValueType  # 39
+    """Something in the store is missing or fails its checksum, and was not used."""
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
     """ErrorReason says why a call failed. It travels by name, without the prefix,
@@ -175,8 +181,8 @@ ERROR_REASON_LEASE_REQUIRED: ErrorReason.ValueType  # 16
 ERROR_REASON_QUOTA_EXCEEDED: ErrorReason.ValueType  # 17
 """The call would pass the lease's quota of bytes or handles. Release handles."""
 ERROR_REASON_OUT_OF_SPACE: ErrorReason.ValueType  # 18
-"""The worker's host has run out of memory or disk, or the client's disk has
-no room for an output.
+"""The worker's host has run out of memory or disk, its store is full, or the
+client's disk has no room for an output.
 """
 ERROR_REASON_LIMIT_EXCEEDED: ErrorReason.ValueType  # 19
 """The request or its reply is past a fixed limit."""
@@ -224,6 +230,12 @@ killed.
 """
 ERROR_REASON_MEMORY_LIMIT_EXCEEDED: ErrorReason.ValueType  # 37
 """The runtime process outgrew its physical memory quota and was killed."""
+ERROR_REASON_STORE_UNAVAILABLE: ErrorReason.ValueType  # 38
+"""The store cannot be reached, is too slow, or refuses the worker's
+credentials. Models that are loaded go on serving.
+"""
+ERROR_REASON_STORE_DAMAGED: ErrorReason.ValueType  # 39
+"""Something in the store is missing or fails its checksum, and was not used."""
 global___ErrorReason = ErrorReason
 
 GRPC_CODE_FIELD_NUMBER: builtins.int

@@ -75,8 +75,8 @@ public enum Reason {
    */
   QUOTA_EXCEEDED(false, false),
   /**
-   * The worker's host has run out of memory or disk, or the client's disk has no room for an
-   * output.
+   * The worker's host has run out of memory or disk, its store is full, or the client's disk
+   * has no room for an output.
    */
   OUT_OF_SPACE(false, false),
   /**
@@ -155,6 +155,15 @@ public enum Reason {
    * The runtime process outgrew its physical memory quota and was killed.
    */
   MEMORY_LIMIT_EXCEEDED(true, false),
+  /**
+   * The store cannot be reached, is too slow, or refuses the worker's credentials. Models that
+   * are loaded go on serving.
+   */
+  STORE_UNAVAILABLE(false, false),
+  /**
+   * Something in the store is missing or fails its checksum, and was not used.
+   */
+  STORE_DAMAGED(false, false),
   /** From a newer worker. {@link OutboardException#reasonName} has its name. */
   UNRECOGNIZED(false, false);
 
