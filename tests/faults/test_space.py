@@ -111,7 +111,7 @@ def test_a_workers_full_disk_fails_the_call_and_leaves_no_trace(cramped, disks, 
             assert_same(loaded.run(INPUTS[name]), site.expected)
         published = try_out(lambda: model.publish("another"))
         assert_same(published.run(INPUTS[name]), site.expected)
-        published.unload()
+        published.remove()
 
 
 def write_outputs(name, address, files, folder):

@@ -33,6 +33,7 @@ from tests.support import ROOT, fails
 #: For each limit: a worker, and a function of it and the limit's value that goes past it.
 EXCESSES = []
 ELSEWHERE = {
+    "Seconds for one request to the store": "store/test_catalog.py",
     "Calls running or waiting in a lease": "core/front/test_crashes.py",
     "Calls of one kind running or waiting": "faults/test_overload.py",
     "Calls running or waiting with no lease": "faults/test_overload.py",
@@ -319,6 +320,11 @@ def long_name(tflite, most):
     tflite.load(packed(chain_of_nodes(1))).publish("a" * (most + 1))
 
 
+@past("Characters in a version's author or source", "tflite")
+def long_source(tflite, most):
+    tflite.load(packed(chain_of_nodes(1))).publish("described", source="a" * (most + 1))
+
+
 @past("The path of a file sent with a load request", "tflite")
 def long_path(tflite, most):
     files = {f"file:{'1/'.ljust(most + 1, 'a')}": {"bytes_param": b"model"}}
@@ -331,7 +337,7 @@ def large_response(caffe, most):
     try:
         caffe.published("large").run(np.ones((1, 1, 1, 1), np.float32))
     finally:
-        caffe.published("large").unload()
+        caffe.published("large").remove()
 
 
 @past("Characters in a `sequence_id`", "tflite")

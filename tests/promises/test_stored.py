@@ -13,7 +13,7 @@ from outboard_workers.pytorch.training import checkpoint
 from outboard_workers.tflite.pieces import pieces
 from tests.promises.storing import X, optimizer_of, train
 
-FOLDERS = sorted((Path(__file__).parent / "stored").iterdir())
+FOLDERS = sorted(path.parent for path in Path(__file__).parent.glob("stored/*/expected.npz"))
 each_set = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 
 

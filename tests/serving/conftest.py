@@ -38,11 +38,11 @@ def threads():
 
 @pytest.fixture
 def name(ob, request):
-    """A name to publish under, which is unloaded afterwards from the shared workers."""
+    """A name to publish under, which is removed afterwards from the shared workers."""
     yield request.node.name
     for worker in (ob.pytorch, ob.tensorflow, ob.tflite, ob.caffe):
         if any(each.name == request.node.name for each in worker.published_models()):
-            worker.published(request.node.name).unload()
+            worker.published(request.node.name).remove()
 
 
 def instances(worker):

@@ -14,7 +14,9 @@ from outboard_workers.core.settings import Settings
 from outboard_workers.serving.front.inference import Inference
 from outboard_workers.serving.front.messages import Header, Input, Request
 from outboard_workers.serving.front.repository import Repository
+from outboard_workers.serving.front.stored import Stored
 from outboard_workers.serving.shared_memory import Regions
+from outboard_workers.store.objects import temporary_store
 from outboard_workers.tflite import SPEC
 from tests.serving.test_repository import X, direct
 from tests.support import fails
@@ -28,8 +30,9 @@ def inference(shelf, tmp_path):
     spawner = Spawner(SPEC, settings.runtime_variables(), scratch, lambda: None)
     spawner.start()
     host = Host(spawner, scratch, call_grace=30, shares_memory=False)
-    repository = Repository(shelf.folder, SPEC, host, Quota(), lambda: None)
-    repository.start(0)
+    stored = Stored(temporary_store(scratch), SPEC.name)
+    repository = Repository(shelf.folder, stored, 0, SPEC, host, Quota(), lambda: None)
+    repository.start(0, 1)
     yield Inference(repository, Regions(enabled=False), Access(settings))
     repository.close()
     spawner.stop()

@@ -1,6 +1,7 @@
 """The rule of precedence among the folder, publishes, loads and unloads, and what never unloads."""
 
 import shutil
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import outboard
 from outboard.caffe import schema
+from outboard.errors import ModelNotFoundError
 from outboard.inference.v1 import inference_pb2 as pb
 from tests.serving.conftest import instances, states
 from tests.support import Raw, Served, eventually, fails, is_gone, refused, scrape
@@ -37,31 +39,37 @@ def answer(model):
 
 
 @pytest.fixture(scope="module")
-def worker(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    served = Served(
-        "caffe",
-        "--models",
-        folder,
-        "--models-poll",
-        0.05,
-        "--call-grace",
-        0.3,
-        "--metrics-listen=127.0.0.1:0",
-    )
-    served.folder = folder
-    yield served
-    served.stop()
+def running():
+    yield (workers := [])
+    for each in workers:
+        each.stop()
 
 
 @pytest.fixture
-def caffe(worker):
+def worker(running, tmp_path_factory):
+    """Shared until a test publishes, since a store never gives a version's number again."""
+    if not running:
+        folder = tmp_path_factory.mktemp("models")
+        flags = ("--models-poll", 0.05, "--call-grace", 0.3, "--metrics-listen=127.0.0.1:0")
+        running.append(Served("caffe", "--models", folder, *flags))
+        running[0].folder = folder
+    return running[0]
+
+
+@pytest.fixture
+def caffe(worker, running):
     with worker.connect(retry_for=0) as ob:
         yield ob.caffe
         for path in worker.folder.iterdir():
             shutil.rmtree(path) if path.is_dir() else path.unlink()
-        eventually(lambda: not states(ob.caffe) or ob.caffe.published("m").unload())
+        if published := "published version" in worker.log:
+            ob.caffe.published("m").remove()
+        with suppress(ModelNotFoundError):  # A poll may have seen that its files are gone.
+            ob.caffe.published("m").unload()
+        eventually(lambda: not states(ob.caffe))
     eventually(lambda: not instances(worker))
+    if published:
+        running.pop().stop()
 
 
 @pytest.fixture
@@ -109,7 +117,7 @@ def test_one_version_unloads_alone_and_its_number_is_not_used_again(caffe, home)
     model.unload()
     assert net.publish("m").info().versions == (6,)
     model.load()
-    assert model.info().versions == (3, 6)
+    assert model.info().versions == (5, 6)
 
 
 def test_sent_files_stand_in_for_the_folder_until_the_next_load(worker, caffe, home):

@@ -10,6 +10,7 @@ Cancelling a task cancels its call.
 from collections.abc import Sequence
 
 from outboard._client.client import Client, find_workers, start_workers
+from outboard._client.files import FilePath
 from outboard._client.launch.containers import Docker
 from outboard._client.operation import Async
 from outboard._client.transport.connection import Tls
@@ -34,7 +35,8 @@ def local(
     options: Options | None = None,
     flags: Sequence[str] = (),
     docker: bool | Docker = False,
+    store: FilePath | None = None,
 ) -> Client[Async]:
     """Like ``outboard.local``. ``async with`` waits for the workers to be ready."""
-    owned = start_workers(workers, flags, docker)
+    owned = start_workers(workers, flags, docker, store)
     return Client(owned.endpoints, options, asynchronous=True, owned=owned)

@@ -80,6 +80,24 @@ class Settings:
     models_poll: float = _setting(
         5.0, "How often to poll the models folder. 0: never.", **_SECONDS_OR_ZERO
     )
+    models_memory: int = _setting(
+        0,
+        "The memory for published models, past which stored ones load on their next call. 0: half "
+        "of a container's limit, or a quarter of the machine's memory.",
+        **_SIZE,
+    )
+    store: str = _setting(
+        "",
+        "Keep published models in this folder, or s3://, gs:// or az://BUCKET/PREFIX, which "
+        "replicas share. The default is a temporary folder, which ends with the worker.",
+        metavar="FOLDER|URL",
+    )
+    store_poll: float = _setting(
+        1.0, "How often to look in the store for other replicas' changes.", **_SECONDS
+    )
+    keep_versions: int = _setting(
+        10, "The versions of each model that the store keeps for rollbacks.", **_COUNT
+    )
     shared_memory: bool = _setting(
         False, "Let clients on this host pass tensors in shared memory.", is_flag=True
     )
@@ -113,6 +131,8 @@ def resolve(context: click.Context) -> Settings:
     for name in _ACCESS:
         if os.getenv(_variable(name)) == "" and name not in flags:
             log.warning("%s is empty, and counts as unset", _variable(name))
+    if "store" in flags and not values["store"].strip():
+        raise InvalidArgumentError("--store is empty")
     for token in ("token", "inference_token"):
         # As a script leaves it when its own variable is unset.
         if (token in flags or values[token]) and not values[token].strip():

@@ -27,6 +27,7 @@ _CORE_REQUIRES = (
     "grpc_health",
     "grpc_reflection",
     "ml_dtypes",
+    "obstore",
     "prometheus_client",
     "psutil",
 )

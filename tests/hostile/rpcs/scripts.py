@@ -90,7 +90,10 @@ def _serving(scene, stage, model):
     port, output = described.inputs[0], described.outputs[0].name
     value = floats(*map(abs, port.shape))
     assert value.dtype == datatype_code(port.datatype)
-    scene.add("Publish", model=model, name="copy")
+    publish = scene.add("Publish", model=model, name="copy", author="a", source="s")
+    scene.add("RollBackModel", name=PUBLISHED, version=1, request_id="once")
+    scene.add("RemoveModel", name="copy", prelude=publish)
+    scene.add("ListModels", name=PUBLISHED)
     shapes = {"shape": value.shape, "warm_up_shape": value.shape, "dtype": "float32"}
     scene.add("Publish", model=model, name="copy", settings={"inputs": {port.name: shapes}})
 

@@ -19,7 +19,7 @@ from tests.support import SEED
 #: These start a process or a converter, and so get fewer tries.
 COSTLY = frozenset(
     {"Publish", "RepositoryModelLoad", "RepositoryModelUnload", "ConvertToTfLite", "ExportToOnnx"}
-    | {"OpenLease", "CloseLease", "ConfigureDevices"}
+    | {"RollBackModel", "RemoveModel", "OpenLease", "CloseLease", "ConfigureDevices"}
 )
 #: A valid request can ask these to go on for years. They must stop when the caller leaves.
 _OPEN_ENDED = frozenset({"Fit", "TimePieces", "WaitEvent", "WatchEvents", "RunBatch"})
@@ -116,6 +116,7 @@ class Trial:
             self._stage.caller(**{wire.LEASE_HEADER: outcome.responses[0].lease_id}).__exit__()
         elif example.method.name in COSTLY:
             for model in ask("RepositoryIndex").responses[0].models:
+                ask("RemoveModel", name=model.name)
                 if model.name != scripts.PUBLISHED:
                     ask("RepositoryModelUnload", model_name=model.name)
             ask("RepositoryModelLoad", model_name=scripts.PUBLISHED)

@@ -17,10 +17,18 @@ const _ = grpc.SupportPackageIsVersion7
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 type PublishServiceClient interface {
-	// Publish serves a copy of the model, with its present weights, as the next
-	// version of a name. It returns when the copy is warm. The copy outlives the
-	// lease, but not this replica. It cannot be a step of a batch.
+	// Publish stores a copy of a lease's model, with its present weights, as the
+	// next version of a name, and makes that the live version. It returns when
+	// the copy has loaded and is durable. One that fails to load is not stored.
 	Publish(ctx context.Context, in *PublishRequest, opts ...grpc.CallOption) (*PublishResponse, error)
+	// RollBackModel makes another version the live one, on every replica. It
+	// returns when that version has loaded, and changes nothing if it cannot.
+	RollBackModel(ctx context.Context, in *RollBackModelRequest, opts ...grpc.CallOption) (*RollBackModelResponse, error)
+	// RemoveModel deletes one version, or all, from the store. If the live
+	// version goes, the one that was live before it takes over.
+	RemoveModel(ctx context.Context, in *RemoveModelRequest, opts ...grpc.CallOption) (*RemoveModelResponse, error)
+	// ListModels describes the published models, as this replica sees them.
+	ListModels(ctx context.Context, in *ListModelsRequest, opts ...grpc.CallOption) (*ListModelsResponse, error)
 }
 
 type publishServiceClient struct {
@@ -40,14 +48,49 @@ func (c *publishServiceClient) Publish(ctx context.Context, in *PublishRequest, 
 	return out, nil
 }
 
+func (c *publishServiceClient) RollBackModel(ctx context.Context, in *RollBackModelRequest, opts ...grpc.CallOption) (*RollBackModelResponse, error) {
+	out := new(RollBackModelResponse)
+	err := c.cc.Invoke(ctx, "/outboard.v1.PublishService/RollBackModel", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *publishServiceClient) RemoveModel(ctx context.Context, in *RemoveModelRequest, opts ...grpc.CallOption) (*RemoveModelResponse, error) {
+	out := new(RemoveModelResponse)
+	err := c.cc.Invoke(ctx, "/outboard.v1.PublishService/RemoveModel", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *publishServiceClient) ListModels(ctx context.Context, in *ListModelsRequest, opts ...grpc.CallOption) (*ListModelsResponse, error) {
+	out := new(ListModelsResponse)
+	err := c.cc.Invoke(ctx, "/outboard.v1.PublishService/ListModels", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // PublishServiceServer is the server API for PublishService service.
 // All implementations must embed UnimplementedPublishServiceServer
 // for forward compatibility
 type PublishServiceServer interface {
-	// Publish serves a copy of the model, with its present weights, as the next
-	// version of a name. It returns when the copy is warm. The copy outlives the
-	// lease, but not this replica. It cannot be a step of a batch.
+	// Publish stores a copy of a lease's model, with its present weights, as the
+	// next version of a name, and makes that the live version. It returns when
+	// the copy has loaded and is durable. One that fails to load is not stored.
 	Publish(context.Context, *PublishRequest) (*PublishResponse, error)
+	// RollBackModel makes another version the live one, on every replica. It
+	// returns when that version has loaded, and changes nothing if it cannot.
+	RollBackModel(context.Context, *RollBackModelRequest) (*RollBackModelResponse, error)
+	// RemoveModel deletes one version, or all, from the store. If the live
+	// version goes, the one that was live before it takes over.
+	RemoveModel(context.Context, *RemoveModelRequest) (*RemoveModelResponse, error)
+	// ListModels describes the published models, as this replica sees them.
+	ListModels(context.Context, *ListModelsRequest) (*ListModelsResponse, error)
 	mustEmbedUnimplementedPublishServiceServer()
 }
 
@@ -57,6 +100,15 @@ type UnimplementedPublishServiceServer struct {
 
 func (UnimplementedPublishServiceServer) Publish(context.Context, *PublishRequest) (*PublishResponse, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method Publish not implemented")
+}
+func (UnimplementedPublishServiceServer) RollBackModel(context.Context, *RollBackModelRequest) (*RollBackModelResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method RollBackModel not implemented")
+}
+func (UnimplementedPublishServiceServer) RemoveModel(context.Context, *RemoveModelRequest) (*RemoveModelResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method RemoveModel not implemented")
+}
+func (UnimplementedPublishServiceServer) ListModels(context.Context, *ListModelsRequest) (*ListModelsResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method ListModels not implemented")
 }
 func (UnimplementedPublishServiceServer) mustEmbedUnimplementedPublishServiceServer() {}
 
@@ -89,6 +141,60 @@ func _PublishService_Publish_Handler(srv interface{}, ctx context.Context, dec f
 	return interceptor(ctx, in, info, handler)
 }
 
+func _PublishService_RollBackModel_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RollBackModelRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(PublishServiceServer).RollBackModel(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/outboard.v1.PublishService/RollBackModel",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(PublishServiceServer).RollBackModel(ctx, req.(*RollBackModelRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _PublishService_RemoveModel_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RemoveModelRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(PublishServiceServer).RemoveModel(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/outboard.v1.PublishService/RemoveModel",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(PublishServiceServer).RemoveModel(ctx, req.(*RemoveModelRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _PublishService_ListModels_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListModelsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(PublishServiceServer).ListModels(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/outboard.v1.PublishService/ListModels",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(PublishServiceServer).ListModels(ctx, req.(*ListModelsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 var _PublishService_serviceDesc = grpc.ServiceDesc{
 	ServiceName: "outboard.v1.PublishService",
 	HandlerType: (*PublishServiceServer)(nil),
@@ -96,6 +202,18 @@ var _PublishService_serviceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Publish",
 			Handler:    _PublishService_Publish_Handler,
+		},
+		{
+			MethodName: "RollBackModel",
+			Handler:    _PublishService_RollBackModel_Handler,
+		},
+		{
+			MethodName: "RemoveModel",
+			Handler:    _PublishService_RemoveModel_Handler,
+		},
+		{
+			MethodName: "ListModels",
+			Handler:    _PublishService_ListModels_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

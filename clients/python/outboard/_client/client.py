@@ -1,11 +1,13 @@
 """The client: one lease on each of the workers that it knows."""
 
 import asyncio
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar
 
 from outboard import wire
 from outboard._client import forks
+from outboard._client.files import FilePath
 from outboard._client.launch import discovery
 from outboard._client.launch.containers import ContainedWorkers, Docker
 from outboard._client.launch.launcher import LocalWorkers, OwnedWorkers, check_names
@@ -140,9 +142,11 @@ def find_workers(
 
 
 def start_workers(
-    workers: Sequence[str], flags: Sequence[str], docker: bool | Docker
+    workers: Sequence[str], flags: Sequence[str], docker: bool | Docker, store: FilePath | None
 ) -> OwnedWorkers:
     workers = workers or tuple(wire.WORKERS)
+    if store is not None:
+        flags = ["--store", os.fspath(store), *flags]
     if not docker:
         return LocalWorkers(workers, flags)
     return ContainedWorkers(workers, flags, docker if isinstance(docker, Docker) else Docker())
@@ -168,12 +172,14 @@ def local(
     options: Options | None = None,
     flags: Sequence[str] = (),
     docker: bool | Docker = False,
+    store: FilePath | None = None,
 ) -> Client:
     """Start the named workers, or all, on this machine. They stop when the client is closed.
 
     ``flags`` are those of ``outboard serve``, such as ``["--max-leases", "4"]``. With ``docker``,
-    they run in containers, so that no framework need be installed here.
+    they run in containers, so that no framework need be installed here. What they publish ends
+    with them, unless ``store`` names a folder or a bucket to keep it in.
     """
-    owned = start_workers(workers, flags, docker)
+    owned = start_workers(workers, flags, docker, store)
     owned.await_ready()
     return Client(owned.endpoints, options, asynchronous=False, owned=owned)

@@ -1,18 +1,24 @@
 """Published models, which belong to the worker and need no lease."""
 
+import getpass
+import os
+import socket
+import uuid
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import PurePath
+from typing import Any, Self
 
 from google.protobuf.message import Message
 
 from outboard._client.arrays import Spec, as_array, to_numpy
+from outboard._client.files import FileSource
 from outboard._client.operation import Driver, M, Remote, Steps, operation, out_of_band
 from outboard._client.resource import Resource
 from outboard._client.tensor import checked_arguments
 from outboard.inference.v1 import inference_pb2 as pb
-from outboard.v1.publish_pb2 import ModelSettings, PublishRequest, PublishResponse
+from outboard.v1 import publish_pb2
 from outboard.wire import tensors
 from outboard.wire.datatypes import datatype_code, datatype_name
 from outboard.wire.tensors import Array
@@ -96,8 +102,32 @@ class Published(Remote[M]):
         return list(reply.model_stats)
 
     @out_of_band
+    def rollback(self, version: int | None = None) -> Steps[int]:
+        """Make a version the live one on every replica, and return its number.
+
+        With none, that is this object's version, or else the highest below the live one.
+        """
+        chosen = self.version if version is None else version
+        reply = yield from self._ask(
+            publish_pb2.RollBackModelRequest, version=chosen, request_id=uuid.uuid4().hex
+        )
+        return int(reply.version)
+
+    @out_of_band
+    def remove(self, version: int | None = None) -> Steps[tuple[int, ...]]:
+        """Delete a version from the store for good, and return the numbers of those deleted.
+
+        With none, that is this object's version, or else every version.
+        """
+        chosen = self.version if version is None else version
+        reply = yield from self._ask(
+            publish_pb2.RemoveModelRequest, version=chosen, request_id=uuid.uuid4().hex
+        )
+        return tuple(reply.versions)
+
+    @out_of_band
     def load(self) -> Steps[None]:
-        """Read the model again from the worker's folder. Returns when it is warm."""
+        """On one replica, undo an unload and read the folder again. Returns when it is warm."""
         yield from self._ask(pb.RepositoryModelLoadRequest, "model_name")
 
     @out_of_band
@@ -129,22 +159,62 @@ class Publisher(Remote[M]):
         yield from ()
         return list(self._driver.lease.connection.call(pb.RepositoryIndexRequest()).models)
 
+    @out_of_band
+    def list_models(self, name: str = "") -> Steps[publish_pb2.ListModelsResponse]:
+        """Every model, or one: its versions, their states, provenance and calls, on one replica."""
+        yield from ()
+        with checked_arguments():
+            request = publish_pb2.ListModelsRequest(name=name)
+        reply: publish_pb2.ListModelsResponse = self._driver.lease.connection.call(request)
+        return reply
+
 
 class Publishable(Resource[M]):
+    #: What a published version records as its source, unless the caller says.
+    _source = ""
+
+    def _loaded_from(self, *files: FileSource | None) -> Self:
+        paths = (os.fsdecode(each) for each in files if isinstance(each, str | os.PathLike))
+        self._source = ", ".join(PurePath(path).name for path in paths)
+        return self
+
     @operation
-    def publish(self, /, name: str, **settings: Any) -> Steps[Published[M]]:
-        """Serve a copy, with the present weights, as the next version of ``name``.
+    def publish(
+        self,
+        /,
+        name: str,
+        *,
+        source: str = "",
+        author: str = "",
+        request_id: str = "",
+        **settings: Any,
+    ) -> Steps[Published[M]]:
+        """Store a copy, with the present weights, as the next version of ``name``, and serve it.
 
         The settings are the fields of ModelSettings, such as ``instances`` and ``max_batch_size``.
-        With none, those of the last version carry over.
+        With none, those of the live version carry over. ``source`` and ``author`` are recorded
+        with the version. Calls with the same ``request_id``, from any client, make one version.
         """
         with checked_arguments():
-            chosen = ModelSettings(**settings) if settings else None
-            request = PublishRequest(model=self._handle, name=name, settings=chosen)
-        reply: PublishResponse = yield request
+            request = publish_pb2.PublishRequest(
+                model=self._handle,
+                name=name,
+                settings=publish_pb2.ModelSettings(**settings) if settings else None,
+                request_id=request_id,
+                author=author or _this_user(),
+                source=source or self._source.encode(errors="replace").decode(),
+            )
+        reply: publish_pb2.PublishResponse = yield request
         for warning in reply.warnings:
             warnings.warn(f"{name!r} is published, but {warning}", stacklevel=2)
         return Published(self._driver, name, reply.version)
+
+
+def _this_user() -> str:
+    try:
+        return f"{getpass.getuser()}@{socket.gethostname()}"
+    except (KeyError, OSError):  # A container's user may have no name.
+        return socket.gethostname()
 
 
 def _specs(described: Sequence[pb.TensorMetadata]) -> tuple[Spec, ...]:

@@ -65,7 +65,7 @@ class Caffe(Worker[M]):
         with Operands(self._driver) as operands, checked_arguments():
             source = _source(operands, definition, weights, input_shapes, phase, level, stages)
             reply: pb.LoadNetResponse = yield pb.LoadNetRequest(source=source, threads=threads)
-        return Net(self._driver, reply.handle, reply.net)
+        return Net[M](self._driver, reply.handle, reply.net)._loaded_from(definition, weights)
 
     @operation
     def check(

@@ -68,7 +68,7 @@ class PyTorch(Worker[M]):
         model.new_parameters = tuple(reply.new_parameters)
         if reply.HasField("verification"):
             model.verification = verification(reply.verification)
-        return model
+        return model._loaded_from(file)
 
     @operation
     def build(

@@ -93,7 +93,7 @@ class TensorFlow(Worker[M]):
                 channels_last=channels_last,
                 verify=verify_options(operands, samples, tolerance, verify),
             )
-        return Model(self._driver, reply)
+        return Model[M](self._driver, reply)._loaded_from(model)
 
     def context(self, device: str | Device = "CPU:0") -> DeviceContext[M]:
         """A device's default context, for copies and ops. Makes no call."""

@@ -169,7 +169,7 @@ class TfLite(Worker[M]):
             reply: pb.LoadModelResponse = yield pb.LoadModelRequest(
                 file=operands.file(file), options=options
             )
-        return Model(self._driver, reply)
+        return Model[M](self._driver, reply)._loaded_from(file)
 
     @operation
     def load_pieces(

@@ -7,12 +7,80 @@ import builtins
 import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import google.protobuf.timestamp_pb2
 import outboard.v1.handle_pb2
 import outboard.v1.tensor_pb2
+import sys
 import typing
 
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
+
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+class _VersionState:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _VersionStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_VersionState.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    VERSION_STATE_UNSPECIFIED: _VersionState.ValueType  # 0
+    VERSION_STATE_READY: _VersionState.ValueType  # 1
+    """It is loaded, and answers."""
+    VERSION_STATE_LOADING: _VersionState.ValueType  # 2
+    """It is being loaded."""
+    VERSION_STATE_STANDBY: _VersionState.ValueType  # 3
+    """It is not in memory, and loads on its next call."""
+    VERSION_STATE_RETAINED: _VersionState.ValueType  # 4
+    """It is older than the versions that are served. A rollback makes it live."""
+    VERSION_STATE_UNAVAILABLE: _VersionState.ValueType  # 5
+    """It failed to load, is restarting, or was unloaded. The reason says which."""
+
+class VersionState(_VersionState, metaclass=_VersionStateEnumTypeWrapper):
+    """VersionState says whether a replica answers calls to a version."""
+
+VERSION_STATE_UNSPECIFIED: VersionState.ValueType  # 0
+VERSION_STATE_READY: VersionState.ValueType  # 1
+"""It is loaded, and answers."""
+VERSION_STATE_LOADING: VersionState.ValueType  # 2
+"""It is being loaded."""
+VERSION_STATE_STANDBY: VersionState.ValueType  # 3
+"""It is not in memory, and loads on its next call."""
+VERSION_STATE_RETAINED: VersionState.ValueType  # 4
+"""It is older than the versions that are served. A rollback makes it live."""
+VERSION_STATE_UNAVAILABLE: VersionState.ValueType  # 5
+"""It failed to load, is restarting, or was unloaded. The reason says which."""
+global___VersionState = VersionState
+
+class _VersionOrigin:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _VersionOriginEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_VersionOrigin.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    VERSION_ORIGIN_UNSPECIFIED: _VersionOrigin.ValueType  # 0
+    VERSION_ORIGIN_STORE: _VersionOrigin.ValueType  # 1
+    """It was published."""
+    VERSION_ORIGIN_FOLDER: _VersionOrigin.ValueType  # 2
+    """It is in the models folder."""
+    VERSION_ORIGIN_LOAD_REQUEST: _VersionOrigin.ValueType  # 3
+    """It came with a RepositoryModelLoad, and only this replica has it."""
+
+class VersionOrigin(_VersionOrigin, metaclass=_VersionOriginEnumTypeWrapper):
+    """VersionOrigin says where a version's files are."""
+
+VERSION_ORIGIN_UNSPECIFIED: VersionOrigin.ValueType  # 0
+VERSION_ORIGIN_STORE: VersionOrigin.ValueType  # 1
+"""It was published."""
+VERSION_ORIGIN_FOLDER: VersionOrigin.ValueType  # 2
+"""It is in the models folder."""
+VERSION_ORIGIN_LOAD_REQUEST: VersionOrigin.ValueType  # 3
+"""It came with a RepositoryModelLoad, and only this replica has it."""
+global___VersionOrigin = VersionOrigin
 
 @typing.final
 class ModelSettings(google.protobuf.message.Message):
@@ -157,15 +225,27 @@ class PublishRequest(google.protobuf.message.Message):
     MODEL_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
     SETTINGS_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    AUTHOR_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Printable text of at most 128 characters."""
+    request_id: builtins.str
+    """Any text that is unique to this change. A request that repeats it, on any
+    lease or replica, gets the first one's version. Empty: only the lease's
+    sequence number tells a retry from a new request.
+    """
+    author: builtins.str
+    """Who is publishing, for the record. Empty: the caller's user agent."""
+    source: builtins.str
+    """What the model was made from, for the record, such as a file or a commit."""
     @property
     def model(self) -> outboard.v1.handle_pb2.Handle:
         """A model or net of this lease."""
 
     @property
     def settings(self) -> global___ModelSettings:
-        """Absent: those of the name's newest version, or else the defaults."""
+        """Absent: those of the name's live version, or else the defaults."""
 
     def __init__(
         self,
@@ -173,9 +253,12 @@ class PublishRequest(google.protobuf.message.Message):
         model: outboard.v1.handle_pb2.Handle | None = ...,
         name: builtins.str = ...,
         settings: global___ModelSettings | None = ...,
+        request_id: builtins.str = ...,
+        author: builtins.str = ...,
+        source: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["model", b"model", "settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["model", b"model", "name", b"name", "settings", b"settings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["author", b"author", "model", b"model", "name", b"name", "request_id", b"request_id", "settings", b"settings", "source", b"source"]) -> None: ...
 
 global___PublishRequest = PublishRequest
 
@@ -188,7 +271,7 @@ class PublishResponse(google.protobuf.message.Message):
     OUTPUTS_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
     version: builtins.int
-    """One more than the highest version that the name has, served or not."""
+    """One more than the highest version that the name has ever had."""
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.TensorSpec]:
         """What requests must send."""
@@ -212,3 +295,263 @@ class PublishResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "outputs", b"outputs", "version", b"version", "warnings", b"warnings"]) -> None: ...
 
 global___PublishResponse = PublishResponse
+
+@typing.final
+class RollBackModelRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """A published model."""
+    version: builtins.int
+    """A version in the store or the models folder. Zero: the highest one below
+    the live version.
+    """
+    request_id: builtins.str
+    """As in PublishRequest. Empty: a repeated request is applied again."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        version: builtins.int = ...,
+        request_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "request_id", b"request_id", "version", b"version"]) -> None: ...
+
+global___RollBackModelRequest = RollBackModelRequest
+
+@typing.final
+class RollBackModelResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: builtins.int
+    version: builtins.int
+    """The version that this request made live."""
+    def __init__(
+        self,
+        *,
+        version: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["version", b"version"]) -> None: ...
+
+global___RollBackModelResponse = RollBackModelResponse
+
+@typing.final
+class RemoveModelRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """A published model."""
+    version: builtins.int
+    """Absent: every version in the store. No later version gets a removed one's number."""
+    request_id: builtins.str
+    """As in PublishRequest. Empty: a repeated request gets MODEL_NOT_FOUND."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        version: builtins.int | None = ...,
+        request_id: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_version", b"_version", "version", b"version"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_version", b"_version", "name", b"name", "request_id", b"request_id", "version", b"version"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_version", b"_version"]) -> typing.Literal["version"] | None: ...
+
+global___RemoveModelRequest = RemoveModelRequest
+
+@typing.final
+class RemoveModelResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSIONS_FIELD_NUMBER: builtins.int
+    @property
+    def versions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Those that were removed, lowest first."""
+
+    def __init__(
+        self,
+        *,
+        versions: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["versions", b"versions"]) -> None: ...
+
+global___RemoveModelResponse = RemoveModelResponse
+
+@typing.final
+class ListModelsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """Empty: every model."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+
+global___ListModelsRequest = ListModelsRequest
+
+@typing.final
+class ListModelsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODELS_FIELD_NUMBER: builtins.int
+    STORE_FIELD_NUMBER: builtins.int
+    STORE_PROBLEM_FIELD_NUMBER: builtins.int
+    store: builtins.str
+    """The store's folder or URL. Empty: it is temporary, and ends with the worker."""
+    store_problem: builtins.str
+    """Why the store cannot be read now. The list is then from its last reading."""
+    @property
+    def models(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ListedModel]:
+        """In the order of their names."""
+
+    def __init__(
+        self,
+        *,
+        models: collections.abc.Iterable[global___ListedModel] | None = ...,
+        store: builtins.str = ...,
+        store_problem: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["models", b"models", "store", b"store", "store_problem", b"store_problem"]) -> None: ...
+
+global___ListModelsResponse = ListModelsResponse
+
+@typing.final
+class ListedModel(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    LIVE_VERSION_FIELD_NUMBER: builtins.int
+    VERSIONS_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """What callers name."""
+    live_version: builtins.int
+    """The version that a call with no version goes to. Absent: there is none."""
+    reason: builtins.str
+    """What is wrong with the model as a whole, such as its settings file."""
+    @property
+    def versions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ListedVersion]:
+        """Lowest first."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        live_version: builtins.int | None = ...,
+        versions: collections.abc.Iterable[global___ListedVersion] | None = ...,
+        reason: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_live_version", b"_live_version", "live_version", b"live_version"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_live_version", b"_live_version", "live_version", b"live_version", "name", b"name", "reason", b"reason", "versions", b"versions"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_live_version", b"_live_version"]) -> typing.Literal["live_version"] | None: ...
+
+global___ListedModel = ListedModel
+
+@typing.final
+class ListedVersion(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    ORIGIN_FIELD_NUMBER: builtins.int
+    PROVENANCE_FIELD_NUMBER: builtins.int
+    CALLS_FIELD_NUMBER: builtins.int
+    FAILED_CALLS_FIELD_NUMBER: builtins.int
+    QUEUE_SECONDS_FIELD_NUMBER: builtins.int
+    COMPUTE_SECONDS_FIELD_NUMBER: builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    version: builtins.int
+    """Its number."""
+    state: global___VersionState.ValueType
+    """On this replica."""
+    reason: builtins.str
+    """Why it is unavailable, or else any warnings."""
+    origin: global___VersionOrigin.ValueType
+    """Where its files are."""
+    calls: builtins.int
+    """Calls that this replica has answered since it began to serve the version."""
+    failed_calls: builtins.int
+    """And those that failed."""
+    queue_seconds: builtins.float
+    """The time that all the answered calls together waited for an instance."""
+    compute_seconds: builtins.float
+    """The time that they spent in the model."""
+    memory_bytes: builtins.int
+    """The memory that its instances share with no other process."""
+    @property
+    def provenance(self) -> global___Provenance:
+        """Only for a version in the store."""
+
+    def __init__(
+        self,
+        *,
+        version: builtins.int = ...,
+        state: global___VersionState.ValueType = ...,
+        reason: builtins.str = ...,
+        origin: global___VersionOrigin.ValueType = ...,
+        provenance: global___Provenance | None = ...,
+        calls: builtins.int = ...,
+        failed_calls: builtins.int = ...,
+        queue_seconds: builtins.float = ...,
+        compute_seconds: builtins.float = ...,
+        memory_bytes: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["provenance", b"provenance"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["calls", b"calls", "compute_seconds", b"compute_seconds", "failed_calls", b"failed_calls", "memory_bytes", b"memory_bytes", "origin", b"origin", "provenance", b"provenance", "queue_seconds", b"queue_seconds", "reason", b"reason", "state", b"state", "version", b"version"]) -> None: ...
+
+global___ListedVersion = ListedVersion
+
+@typing.final
+class Provenance(google.protobuf.message.Message):
+    """Provenance says who published a version, when, and from what."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    AUTHOR_FIELD_NUMBER: builtins.int
+    PUBLISH_TIME_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    HOST_FIELD_NUMBER: builtins.int
+    OUTBOARD_VERSION_FIELD_NUMBER: builtins.int
+    DIGEST_FIELD_NUMBER: builtins.int
+    SIZE_BYTES_FIELD_NUMBER: builtins.int
+    author: builtins.str
+    """As the caller gave it. The worker cannot check it."""
+    source: builtins.str
+    """As the caller gave it."""
+    host: builtins.str
+    """The host name of that replica."""
+    outboard_version: builtins.str
+    """The release of Outboard that it ran."""
+    digest: builtins.str
+    """A SHA-256 over the names and checksums of the version's files, in hex."""
+    size_bytes: builtins.int
+    """Of those files together."""
+    @property
+    def publish_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """By the clock of the replica that stored it."""
+
+    def __init__(
+        self,
+        *,
+        author: builtins.str = ...,
+        publish_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        source: builtins.str = ...,
+        host: builtins.str = ...,
+        outboard_version: builtins.str = ...,
+        digest: builtins.str = ...,
+        size_bytes: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["publish_time", b"publish_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["author", b"author", "digest", b"digest", "host", b"host", "outboard_version", b"outboard_version", "publish_time", b"publish_time", "size_bytes", b"size_bytes", "source", b"source"]) -> None: ...
+
+global___Provenance = Provenance

@@ -198,6 +198,11 @@ class RuntimeProcess:
             return 0 if self.failure else psutil.Process(self.pid).memory_info().rss
         return 0
 
+    def private_bytes(self) -> int:
+        with suppress(psutil.Error):  # Some systems tell only root.
+            return 0 if self.failure else psutil.Process(self.pid).memory_full_info().uss
+        return self.physical_bytes()
+
     def notice_death(self) -> None:
         if not self.failure and self._turn.acquire(blocking=False):
             try:

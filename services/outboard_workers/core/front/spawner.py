@@ -18,7 +18,11 @@ log = logging.getLogger(__name__)
 
 _RESTART_PAUSE_SECONDS = 1.0
 # Models are code, and have no business with these variables.
-_SECRETS = ("OUTBOARD_TOKEN", "OUTBOARD_INFERENCE_TOKEN", "OTEL_EXPORTER_")
+_SECRETS = (
+    *("OUTBOARD_TOKEN", "OUTBOARD_INFERENCE_TOKEN", "OTEL_EXPORTER_", "OUTBOARD_STORE"),
+    # The store's credentials.
+    *("AWS_", "GOOGLE_", "SERVICE_ACCOUNT", "AZURE_", "IDENTITY_", "MSI_"),
+)
 
 
 class Spawner:

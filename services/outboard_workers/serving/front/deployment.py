@@ -56,6 +56,8 @@ class Deployment:
         if opened.why_not_batched:
             self.warnings.append(f"requests are not batched, because {opened.why_not_batched}")
             self.scheduler.max_rows = 0
+        #: When it was loaded for a caller. Zero if it was loaded ahead of any.
+        self.wanted_at = time.time()
         for slot in self._instances:
             threading.Thread(target=self._keep, args=(slot,), name="keeper", daemon=True).start()
 
@@ -66,6 +68,20 @@ class Deployment:
 
     def physical_bytes(self) -> int:
         return sum(each.process.physical_bytes() for each in list(self._instances.values()))
+
+    def private_bytes(self) -> int:
+        """What stopping it would free. The rest is the fork server's, and shared."""
+        return sum(each.process.private_bytes() for each in list(self._instances.values()))
+
+    @property
+    def used_at(self) -> float:
+        return max(self.wanted_at, self.statistics.last_at)
+
+    @property
+    def idle(self) -> bool:
+        """It has no request, and no sequence's state."""
+        forgotten_at = self.statistics.last_at + self.spec.settings.sequence_idle_seconds
+        return self.scheduler.drained and not (self.stateful and time.time() < forgotten_at)
 
     def retire(self) -> None:
         """Finish the requests already taken. Each instance's watch ends one that hangs."""

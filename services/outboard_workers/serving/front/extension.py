@@ -19,19 +19,35 @@ from outboard_workers.core.front.server import Front
 from outboard_workers.serving.front.inference import Inference
 from outboard_workers.serving.front.repository import Repository
 from outboard_workers.serving.front.rpc import Service
+from outboard_workers.serving.front.stored import Stored
 from outboard_workers.serving.shared_memory import Regions
+from outboard_workers.store.objects import open_store, temporary_store
 
 #: The protocol's own name for the package.
 _PACKAGE = "inference"
-_SERIALIZED = (pb.ModelInferRequest, publish_pb2.PublishRequest)
+_SERIALIZED = (
+    pb.ModelInferRequest,
+    pb.ModelMetadataRequest,
+    pb.ModelConfigRequest,
+    publish_pb2.PublishRequest,
+)
 
 
 class Serving:
     def __init__(self, front: Front) -> None:
         self.descriptors = _under_protocol_name()
         self._settings = settings = front.settings
+        store = (
+            open_store(settings.store) if settings.store else temporary_store(front.host.scratch)
+        )
         self._repository = Repository(
-            settings.models, front.spec, front.host, default_quota(settings), front.report_health
+            settings.models,
+            Stored(store, front.spec.name),
+            settings.models_memory,
+            front.spec,
+            front.host,
+            default_quota(settings),
+            front.report_health,
         )
         inference = Inference(self._repository, Regions(settings.shared_memory), front.access)
         self.limit = inference.limit
@@ -50,7 +66,7 @@ class Serving:
         return not self._repository.folder_failed
 
     def start(self) -> None:
-        self._repository.start(self._settings.models_poll)
+        self._repository.start(self._settings.models_poll, self._settings.store_poll)
 
     def close(self) -> None:
         self._repository.close()
@@ -66,7 +82,7 @@ class Serving:
                 ({**label, "outcome": "success"}, successes),
                 ({**label, "outcome": "failure"}, failures),
             ]
-        yield Reading("model_ready", "1 if the model's newest version can take a request.", ready)
+        yield Reading("model_ready", "1 if the model's live version can take a request.", ready)
         yield Reading("model_queue_depth", "Requests waiting for an instance.", depth)
         yield Reading("model_requests", "Finished requests to the model.", requests, "counter")
 

@@ -4,9 +4,15 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from outboard.errors import OutboardError, PermissionDeniedError
+from outboard.errors import (
+    ModelNotFoundError,
+    ModelNotReadyError,
+    OutboardError,
+    PermissionDeniedError,
+)
 from outboard_workers.core.front.auth import Access, Role
-from outboard_workers.core.front.calls import Caller, ConcurrencyLimit, header
+from outboard_workers.core.front.calls import Caller, ConcurrencyLimit, Waiters, header
+from outboard_workers.serving.front.deployment import Deployment
 from outboard_workers.serving.front.instance import Job
 from outboard_workers.serving.front.messages import Header, Request, Response
 from outboard_workers.serving.front.repository import Repository
@@ -34,7 +40,9 @@ class Inference:
         with self.limit:
             places = self._locate(asked, caller) if asked.slices else {}
             while True:
-                deployment = self.repository.model(asked.model).find(asked.version)
+                deployment = self._loaded(asked.model, asked.version) or self.repository.wake(
+                    asked.model, asked.version, Waiters([caller])
+                )
                 started = time.perf_counter_ns()
                 try:
                     step = request.step if deployment.stateful else None
@@ -49,6 +57,19 @@ class Inference:
                 except OutboardError:
                     deployment.statistics.count_failure(time.perf_counter_ns() - started)
                     raise
+
+    def find(self, name: str, version: str, caller: Caller) -> Deployment:
+        """A version on standby is loaded first."""
+        if deployment := self._loaded(name, version):
+            return deployment
+        with self.limit:
+            return self.repository.wake(name, version, Waiters([caller]))
+
+    def _loaded(self, name: str, version: str) -> Deployment | None:
+        try:
+            return self.repository.model(name).find(version)
+        except (ModelNotFoundError, ModelNotReadyError):
+            return None
 
     def _locate(self, asked: Header, caller: Caller) -> dict[object, Place]:
         token = header(caller.invocation_metadata(), "authorization")

@@ -12,6 +12,7 @@ from outboard.errors import (
     LeaseLostError,
     OutboardError,
     OutOfSpaceError,
+    StoreUnavailableError,
     UnsupportedError,
 )
 from outboard.v1.lease_pb2 import Quota
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 _PAUSES = (0.5, 60.0)
 # A framework may blame the file for a passing cause, so even these get another try.
 _PAUSES_IF_INVALID = (30.0, 3600.0)
+_PAUSES_FOR_THE_STORE = (0.5, 2.0)
 _INVALID = (InvalidArgumentError, InvalidModelError, UnsupportedError)
 
 
@@ -39,22 +41,33 @@ class Reconciler:
         self._host = host
         self._quota = quota
 
-    def reconcile(self, model: Model, retry: bool = False) -> None:
-        """The caller has the model's turn. With ``retry``, failed loads are tried at once."""
+    def reconcile(self, model: Model, retry: bool = False, load: str | None = None) -> None:
+        """The caller has the model's turn. With ``retry``, failed versions do not wait for theirs.
+
+        A stored version is put on standby, unless ``load`` names it ("" is the live one), or it
+        replaces a live version that is in memory.
+        """
         model.stale = False
-        requests, folder, serving = model.requests, model.folder, model.serving
-        wanted = sources.wanted(requests, folder)
-        chosen: dict[str, Deployment] = {}
+        requests, folder, stored = model.requests, model.folder, model.stored
+        wanted = sources.wanted(requests, folder, stored)
+        # A removal is no accident, so what it took does not stay even if all else fails.
+        serving = {
+            key: each
+            for key, each in model.serving.items()
+            if not each.origin.stored or int(key) in stored.versions
+        }
+        live, standby = model.live, model.standby
+        chosen: dict[str, Deployment | None] = {}
         failures: dict[str, Failure] = {}
         if folder and folder.problem and not (requests.all_unloaded or requests.sent):
             failures[""] = Failure(InvalidArgumentError(folder.problem))
-        past_unloaded = False
-        for number in sorted({*wanted, *map(int, serving), *requests.unloaded}, reverse=True):
-            if chosen and len(chosen) == next(iter(chosen.values())).spec.settings.versions:
+        past_unloaded, most = False, 0
+        for number in sources.ranked({*wanted, *map(int, serving), *requests.unloaded}, stored):
+            if chosen and len(chosen) == most:
                 break
             key, version = str(number), wanted.get(number)
             current = serving.get(key)
-            if number in requests.unloaded or (past_unloaded and not current):
+            if number in requests.unloaded or (past_unloaded and not (current or key in standby)):
                 past_unloaded = True  # An unload never brings an older version back.
                 continue
             if version is None:  # Withdrawn, but it stays while what should replace it fails.
@@ -63,19 +76,36 @@ class Reconciler:
                 if current or not chosen or version != NO_MODEL:
                     failures[key] = Failure(InvalidModelError(version))
             elif not (current and current.origin == version):
-                outcome = self._attempt(model, number, version, retry)
-                if isinstance(outcome, Failure):
-                    failures[key] = outcome
-                else:
+                first = not chosen
+                needed = not version.stored or load == key or (first and (live or load == ""))
+                outcome = model.take_prepared(number, version) or (
+                    self._attempt(model, number, version, retry)
+                    if needed
+                    else model.failures.get(key)
+                )
+                if isinstance(outcome, Deployment):
                     current = outcome
+                elif outcome and (needed or not retry):
+                    failures[key] = outcome
+                # If it failed, only a version that was live a moment ago may answer in its place.
+                if version.stored and not current and not (first and live in serving.values()):
+                    chosen[key], most = None, most or version.config.settings.versions
             if current:
-                chosen[key] = current
+                chosen[key], most = current, most or current.spec.settings.versions
         if failures and not chosen:
             chosen = {k: each for k, each in serving.items() if int(k) not in requests.unloaded}
         _log_new(model, failures)
+        model.failures = failures
         model.swap(chosen)
-        model.failures, model.loading = failures, None
+        model.loading = None
         model.requests = requests.keeping(set(map(int, chosen)))
+
+    def prepare(self, name: str, number: int, version: Version) -> Deployment:
+        """Load a version that no source wants yet. It serves only if a model takes it."""
+        try:
+            return self._deploy(name, number, version)
+        except Exception as cause:
+            raise _explain(cause) from None
 
     def _attempt(
         self, model: Model, number: int, version: Version, retry: bool
@@ -89,6 +119,8 @@ class Reconciler:
             return self._deploy(model.name, number, version)
         except Exception as cause:
             first, longest = _PAUSES_IF_INVALID if isinstance(cause, _INVALID) else _PAUSES
+            if isinstance(cause, StoreUnavailableError):
+                first, longest = _PAUSES_FOR_THE_STORE
             pause = min(max(2 * last.pause if last else 0, first), longest)
             return Failure(_explain(cause), version, pause, time.monotonic() + pause)
 

@@ -20,22 +20,24 @@ from outboard.errors import (
     OutboardError,
 )
 from outboard.v1.lease_pb2 import Quota
-from outboard.v1.publish_pb2 import ModelSettings
 from outboard_workers.core.common.inputs import listing
+from outboard_workers.core.front.calls import CallerLeftError, Waiters, pauses
 from outboard_workers.core.front.process import Host
 from outboard_workers.core.spec import WorkerSpec
 from outboard_workers.serving.front.deployment import Deployment
-from outboard_workers.serving.front.discovery import Files
+from outboard_workers.serving.front.engines import choose_engine
 from outboard_workers.serving.front.folder import Folder
+from outboard_workers.serving.front.memory import Budget, weight_bytes
 from outboard_workers.serving.front.model import Model
 from outboard_workers.serving.front.reconciler import Reconciler
 from outboard_workers.serving.front.settings import Config
-from outboard_workers.serving.front.sources import Offer, Requests, Version
+from outboard_workers.serving.front.sources import Requests, Version
+from outboard_workers.serving.front.stored import Stored
 from outboard_workers.serving.front.unpacking import unpack
 
 log = logging.getLogger(__name__)
 
-MAX_MODELS = 256  # Limit: Published models (LIMIT_EXCEEDED)
+MAX_MODELS = 1024  # Limit: Published models (LIMIT_EXCEEDED)
 _MAX_NAME_LENGTH = 128  # Limit: Characters in a model's name (INVALID_ARGUMENT)
 _LOADS_AT_ONCE = 4
 _TICK_SECONDS = 0.5
@@ -45,14 +47,19 @@ class Repository:
     def __init__(
         self,
         folder: Path | None,
+        stored: Stored,
+        memory: int,
         spec: WorkerSpec,
         host: Host,
         quota: Quota,
         on_change: Callable[[], None],
     ) -> None:
+        self.stored = stored
+        self.budget = Budget(memory, self.models, stored)
         self._folder = Folder(folder, spec)
         self._spec = spec
         self._host = host
+        self._quota = quota
         self._reconciler = Reconciler(host, quota)
         self._on_change = on_change
         self._lock = threading.Lock()
@@ -74,8 +81,9 @@ class Repository:
         expected = [model for model in self.models() if model.expected_from_folder]
         return any(m.failures for m in expected) and not any(m.serving for m in expected)
 
-    def start(self, poll_seconds: float) -> None:
-        """Returns when every model in the folder is ready or has failed."""
+    def start(self, poll_seconds: float, store_poll_seconds: float) -> None:
+        """Returns when every model in the folder is ready or has failed. The store's load later."""
+        self.stored.start(store_poll_seconds, self._follow_store)
         try:
             self._poll(at_once=True)
         except OSError as error:
@@ -88,9 +96,11 @@ class Repository:
         threading.Thread(
             target=self._run, args=(poll_seconds,), name="reconcile", daemon=True
         ).start()
+        threading.Thread(target=self._keep_budget, name="budget", daemon=True).start()
 
     def close(self) -> None:
         self._closed.set()
+        self.stored.close()
         for model in self.models():
             for deployment in (*model.serving.values(), *model.retiring):
                 deployment.stop()
@@ -106,29 +116,59 @@ class Repository:
             raise ModelNotFoundError(f"no model {name!r} is published; this worker has {others}")
         return model
 
-    def publish(
-        self, name: str, save: Callable[[Path], None], given: ModelSettings | None
-    ) -> Deployment:
-        with self._changing(name) as model, self._staging() as folder:
-            newest, before = model.newest, model.requests
-            if given is None and newest:
-                config = replace(newest.spec.config, pinned=None)
-            else:
-                config = Config().updated(given or ModelSettings())
-            save(folder)
-            offers = filter(None, (before.published, before.sent, model.folder))
-            number = 1 + max(
-                *(o.highest for o in offers), *map(int, model.serving), *before.unloaded, 0
-            )
-            versions = {
-                **before.published.versions,
-                number: Version(Files.in_scratch(folder), config),
-            }
-            self._ask(model, replace(before, published=Offer(versions, number)))
-            if failure := model.failures.get(str(number)):
-                self._ask(model, before)
-                raise failure.error.copy()
-            return model.serving[str(number)]
+    def wake(self, name: str, version: str, waiters: Waiters) -> Deployment:
+        """Find a version that is not in memory: on standby, or just published elsewhere."""
+        self.stored.catch_up()
+        model = self.model(name)
+        if not (self._started and (version or not model.live) and model.stored.order):
+            return model.find(version)
+        if not (model.stale or model.standby or model.turn.locked()):
+            return model.find(version)
+        with self.using(name) as model:
+            for pause in pauses():
+                if model.turn.acquire(timeout=pause):
+                    break
+                if not waiters.present():
+                    raise CallerLeftError("the caller left while the model was loading")
+            try:
+                if model.stale:
+                    self._reconciler.reconcile(model)
+                if (key := version or next(iter(model.served), "")) in model.standby:
+                    self._load_standby(model, key)
+                return model.find(version)
+            finally:
+                model.turn.release()
+
+    def choose_engine(self, folder: Path, config: Config) -> None:
+        choose_engine(folder, config, self._host, self._quota)
+
+    @contextmanager
+    def preparing(self, model: Model, number: int, version: Version) -> Iterator[Deployment]:
+        """Load a version, which serves only if the store makes it live during the block."""
+        if (loaded := model.served.get(str(number))) and loaded.origin == version:
+            yield loaded
+            return
+        self.budget.make_room(version)
+        model.prepared = loaded = self._reconciler.prepare(model.name, number, version)
+        try:
+            yield loaded
+        finally:
+            with model.turn:
+                unused, model.prepared = model.prepared, None
+            if unused:
+                unused.stop()
+
+    def settle(self, model: Model, live: int | None = None) -> None:
+        """Serve what this replica has just written to the store."""
+        self.stored.follow()
+        with self._changing(model.name):
+            if live in (before := model.requests).unloaded or (
+                live is not None and live not in model.stored.versions
+            ):
+                unloaded = before.unloaded - {live}
+                model.requests = replace(before, unloaded=unloaded, all_unloaded=False)
+            self._reconciler.reconcile(model, load=None if live is None else str(live))
+        self.budget.make_room()
 
     def load(self, name: str, triton_config: str, files: Mapping[str, bytes]) -> None:
         """Lift any unload, and read the folder again, or take these files in its place."""
@@ -139,20 +179,21 @@ class Repository:
                 except OSError as error:
                     raise ModelNotReadyError(self._unreadable(error)) from None
                 self._follow(name)
-            if not (self.model(name).folder or (self.model(name).serving and not triton_config)):
+            known = self.model(name)
+            if not (
+                known.folder or ((known.served or known.stored.versions) and not triton_config)
+            ):
                 raise ModelNotFoundError(f"{name!r} has no files in the worker's folder to load")
-        with self._changing(name) as model, self._staging() as folder:
+        with self._changing(name) as model, self.staging() as folder:
             before = model.requests
             sent = None if model.folder else before.sent
             if files:
                 sent = unpack(files, folder, self._spec, triton_config)
-                if taken := sent.versions.keys() & before.published.versions.keys():
+                if taken := sent.versions.keys() & model.stored.versions.keys():
                     raise AlreadyExistsError(
-                        f"a client published version {max(taken)} of {name!r}; unload it first"
+                        f"a client published version {max(taken)} of {name!r}; remove it first"
                     )
-            self._ask(
-                model, Requests(before.published, sent, "" if files else triton_config), retry=True
-            )
+            self._ask(model, Requests(sent, "" if files else triton_config), load=True)
             if failure := next(iter(model.failures.values()), None):
                 if files or triton_config:
                     self._ask(model, before)
@@ -162,18 +203,19 @@ class Repository:
         self.model(name)
         with self._changing(name) as model:
             before = model.requests
-            if version and version not in (*model.serving, *map(str, before.unloaded)):
+            if version and version not in (*model.served, *map(str, before.unloaded)):
                 raise ModelNotFoundError(f"{name!r} serves no version {version!r}")
-            unloaded = before.unloaded.union(map(int, [version] if version else model.serving))
+            every = (*map(int, model.served), *model.stored.versions)
+            unloaded = before.unloaded.union([int(version)] if version else every)
             whole = before.all_unloaded or not version
             self._ask(model, replace(before, unloaded=unloaded, all_unloaded=whole))
 
-    def _ask(self, model: Model, requests: Requests, retry: bool = False) -> None:
+    def _ask(self, model: Model, requests: Requests, load: bool = False) -> None:
         before, model.requests = model.requests, requests
         if requests.config != before.config:
             with self._reading_folder:
                 self._follow(model.name)
-        self._reconciler.reconcile(model, retry)
+        self._reconciler.reconcile(model, retry=load, load="" if load else None)
 
     def _run(self, poll_seconds: float) -> None:
         polled_at = time.monotonic()
@@ -199,17 +241,59 @@ class Repository:
 
     def _follow(self, name: str) -> None:
         """Pass on what the folder now states."""
-        known = self._models.get(name) or Model(name)
+        known = self._models.get(name) or Model(name, self.stored.offer(name))
         offer = self._folder.offer(name, known.requests.config, known.folder)
         if offer or known.folder:
-            with self._using(name) as model:
+            with self.using(name) as model:
                 model.folder, model.stale = offer, True
+
+    def _follow_store(self, names: list[str]) -> None:
+        for name in names:
+            if name in self._models or self.stored.offer(name).versions:
+                with self.using(name) as model:
+                    model.stored, model.stale = self.stored.offer(name), True
+
+    def _load_standby(self, model: Model, key: str) -> None:
+        """The caller has the model's turn."""
+        if key not in model.failures and isinstance(
+            version := model.stored.versions.get(int(key)), Version
+        ):
+            self.budget.make_room(version)
+        with self._loaders:
+            self._reconciler.reconcile(model, load=key)
+        self.budget.make_room()
+
+    def _keep_budget(self) -> None:
+        """Evict as models grow, and load live versions ahead of their calls while they fit."""
+        while not self._closed.wait(_TICK_SECONDS):
+            try:
+                self.budget.make_room()
+                self._load_ahead()
+            except Exception:  # If this thread ended, nothing would be evicted again.
+                log.exception("the memory budget was not checked")
+
+    def _load_ahead(self) -> None:
+        spare = None
+        for model in self.models():
+            key = next(iter(model.served), "")
+            if not key or model.live or key in model.failures or key in model.evicted:
+                continue
+            spare = self.budget.spare() if spare is None else spare
+            version = model.stored.versions.get(int(key))
+            if not isinstance(version, Version) or weight_bytes(version) > spare:
+                continue
+            with self.using(model.name) as model, model.turn:
+                if key in model.standby and not self._closed.is_set():
+                    self._reconciler.reconcile(model, load=key)
+                    if loaded := model.served.get(key):
+                        loaded.wanted_at = 0.0
+            spare = None
 
     def _reconcile_due(self) -> list[threading.Thread]:
         """Each model on a thread of its own, so that a slow one holds up no other."""
 
         def reconcile(name: str) -> None:
-            with self._using(name) as model, self._loaders, model.turn:
+            with self.using(name) as model, model.turn, self._loaders:
                 if model.due:
                     self._reconciler.reconcile(model)
 
@@ -222,7 +306,7 @@ class Repository:
     @contextmanager
     def _changing(self, name: str) -> Iterator[Model]:
         """For a client, who then waits a while for the versions that it displaced to end."""
-        with self._using(name) as model:
+        with self.using(name) as model:
             with model.turn:
                 earlier = model.retiring
                 yield model
@@ -231,28 +315,29 @@ class Repository:
                 deployment.stopped.wait(give_up_at - time.monotonic())
 
     @contextmanager
-    def _using(self, name: str) -> Iterator[Model]:
+    def using(self, name: str) -> Iterator[Model]:
         """Afterwards a name that serves nothing, and has no files, is forgotten."""
         if not (0 < len(name) <= _MAX_NAME_LENGTH and name.isprintable()):
             raise InvalidArgumentError(
                 f"a model needs a name of 1 to {_MAX_NAME_LENGTH} printable characters"
             )
         with self._lock:
-            if name not in self._models and len(self._models) >= MAX_MODELS:
+            stored = self.stored.offer(name)
+            if name not in self._models and len(self._models) >= MAX_MODELS and not stored.versions:
                 raise LimitExceededError(f"the worker already has {MAX_MODELS} models")
-            model = self._models.setdefault(name, Model(name))
+            model = self._models.setdefault(name, Model(name, stored))
             self._users[name] += 1
         try:
             yield model
         finally:
             with self._lock:
                 self._users[name] -= 1
-                if not (self._users[name] or model.serving or model.folder):
+                if not (self._users[name] or model.served or model.folder or model.stored.versions):
                     del self._models[name], self._users[name]
             self._on_change()
 
     @contextmanager
-    def _staging(self) -> Iterator[Path]:
+    def staging(self) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(dir=self._host.scratch) as folder:
             yield Path(folder)
 

@@ -7,15 +7,16 @@ from pathlib import Path
 from outboard import __version__
 from outboard.errors import InvalidArgumentError, ModelNotFoundError, ModelNotReadyError
 from outboard.inference.v1 import inference_pb2 as pb
-from outboard.v1.publish_pb2 import PublishRequest, PublishResponse
+from outboard.v1 import publish_pb2
 from outboard.wire.methods import method_for
 from outboard_workers.core.common.internal_pb2 import SaveModelRequest
-from outboard_workers.core.front.calls import Caller, ConcurrencyLimit, Waiters, explain
+from outboard_workers.core.front.calls import Caller, ConcurrencyLimit, Waiters, explain, header
 from outboard_workers.core.front.process import RuntimeProcess
 from outboard_workers.core.front.server import Front
-from outboard_workers.serving.front import codec, metadata
+from outboard_workers.serving.front import codec, listing, metadata
 from outboard_workers.serving.front.inference import Inference
 from outboard_workers.serving.front.model import READY
+from outboard_workers.serving.front.publishing import Publishing
 
 _EXTENSIONS = ("model_configuration", "model_repository", "statistics")
 
@@ -26,7 +27,9 @@ class Service:
     def __init__(self, front: Front, inference: Inference) -> None:
         self._front = front
         self._infer = inference.infer
+        self._find = inference.find
         self._repository = inference.repository
+        self._publishing = Publishing(inference.repository, front.settings.keep_versions)
         self._regions = inference.regions
         self._limit = inference.limit
         # An open stream holds a thread, but is not work in flight.
@@ -49,23 +52,43 @@ class Service:
                 yield response
 
     def publish(self, message: bytes, caller: Caller) -> bytes:
-        request = PublishRequest.FromString(message)
+        request = publish_pb2.PublishRequest.FromString(message)
+        request.author = request.author or header(caller.invocation_metadata(), "user-agent")[:128]
 
         def run(lease: RuntimeProcess, waiters: Waiters) -> bytes:
             def save(folder: Path) -> None:
                 saving = SaveModelRequest(model=request.model, folder=str(folder))
                 lease.call_internal(saving, waiters)
 
-            settings = request.settings if request.HasField("settings") else None
-            deployment = self._repository.publish(request.name, save, settings)
-            return PublishResponse(
-                version=deployment.spec.version,
-                inputs=deployment.signature.inputs,
-                outputs=deployment.signature.outputs,
-                warnings=deployment.warnings,
-            ).SerializeToString()
+            return self._publishing.publish(request, save, waiters).SerializeToString()
 
-        return self._front.relay.on_lease(method_for(PublishRequest), caller, run)
+        return self._front.relay.on_lease(method_for(type(request)), caller, run)
+
+    def roll_back_model(
+        self, request: publish_pb2.RollBackModelRequest
+    ) -> publish_pb2.RollBackModelResponse:
+        with self._limit:
+            live = self._publishing.roll_back(request.name, request.version, request.request_id)
+        return publish_pb2.RollBackModelResponse(version=live)
+
+    def remove_model(
+        self, request: publish_pb2.RemoveModelRequest
+    ) -> publish_pb2.RemoveModelResponse:
+        version = request.version if request.HasField("version") else None
+        with self._limit:
+            removed = self._publishing.remove(request.name, version, request.request_id)
+        return publish_pb2.RemoveModelResponse(versions=removed)
+
+    def list_models(self, request: publish_pb2.ListModelsRequest) -> publish_pb2.ListModelsResponse:
+        repository, stored = self._repository, self._repository.stored
+        with self._limit:
+            stored.catch_up()
+        models = [repository.model(request.name)] if request.name else repository.models()
+        return publish_pb2.ListModelsResponse(
+            models=(listing.describe(model, repository.budget) for model in models),
+            store="" if stored.catalog.objects.temporary else stored.catalog.objects.location,
+            store_problem=stored.problem,
+        )
 
     def server_live(self, _: pb.ServerLiveRequest) -> pb.ServerLiveResponse:
         return pb.ServerLiveResponse(live=True)
@@ -82,25 +105,30 @@ class Service:
 
     def model_ready(self, request: pb.ModelReadyRequest) -> pb.ModelReadyResponse:
         try:
-            deployment = self._repository.model(request.name).find(request.version)
+            model = self._repository.model(request.name)
         except (ModelNotFoundError, ModelNotReadyError):
             return pb.ModelReadyResponse(ready=False)
-        return pb.ModelReadyResponse(ready=deployment.ready)
+        return pb.ModelReadyResponse(ready=model.is_ready(request.version))
 
-    def model_metadata(self, request: pb.ModelMetadataRequest) -> pb.ModelMetadataResponse:
-        model = self._repository.model(request.name)
-        return metadata.metadata(model.find(request.version), model.serving, self._front.spec.name)
+    def model_metadata(self, message: bytes, caller: Caller) -> bytes:
+        request = pb.ModelMetadataRequest.FromString(message)
+        deployment = self._find(request.name, request.version, caller)
+        versions = self._repository.model(request.name).served
+        return metadata.metadata(deployment, versions, self._front.spec.name).SerializeToString()
 
-    def model_config(self, request: pb.ModelConfigRequest) -> pb.ModelConfigResponse:
-        deployment = self._repository.model(request.name).find(request.version)
-        return pb.ModelConfigResponse(config=metadata.config(deployment, self._front.spec.name))
+    def model_config(self, message: bytes, caller: Caller) -> bytes:
+        request = pb.ModelConfigRequest.FromString(message)
+        deployment = self._find(request.name, request.version, caller)
+        config = metadata.config(deployment, self._front.spec.name)
+        return pb.ModelConfigResponse(config=config).SerializeToString()
 
     def model_statistics(self, request: pb.ModelStatisticsRequest) -> pb.ModelStatisticsResponse:
         models = (
             [self._repository.model(request.name)] if request.name else self._repository.models()
         )
         if request.name and request.version:
-            deployments = [models[0].find(request.version)]
+            on_standby = request.version in models[0].standby
+            deployments = [] if on_standby else [models[0].find(request.version)]
         else:
             deployments = [each for model in models for each in list(model.serving.values())[::-1]]
         return pb.ModelStatisticsResponse(model_stats=map(metadata.statistics, deployments))

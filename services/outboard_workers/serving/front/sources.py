@@ -2,29 +2,46 @@
 
 The rule of precedence, strongest first:
 
-1. An unload. It withdraws what clients sent, and hides the folder's versions until a load.
-2. A version that a client published.
+1. An unload. On this replica, it hides the versions that there are, and the folder's later ones,
+   until a load. It withdraws the files that came with a load.
+2. The store, which has the versions that clients published.
 3. The files that came with a load, which stand in for the folder's until the next load.
 4. The folder, under the config that came with the last load.
 
 Sources compete only for the same version number, so none can withdraw another's versions. Of all
-the versions, the newest that load are served. A source that cannot tell what it holds withdraws
-nothing. A new source is one more Offer in ``wanted``.
+the versions, the first in ``ranked`` that load are served, and the very first is live. A source
+that cannot tell what it holds withdraws nothing. A new source is one more Offer in ``wanted``.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
+from outboard.v1.publish_pb2 import Provenance
 from outboard_workers.serving.front.discovery import Files
 from outboard_workers.serving.front.settings import Config
+
+
+@dataclass(frozen=True)
+class StoredFiles:
+    """A published version's. They are the same whether they come from the lease or the store."""
+
+    digest: str
+    provenance: Provenance = field(compare=False)
+    copy_to: Callable[[Path], None] = field(compare=False)
 
 
 @dataclass(frozen=True)
 class Version:
     """A version is loaded again only when this changes."""
 
-    files: Files
+    files: Files | StoredFiles
     config: Config
+
+    @property
+    def stored(self) -> bool:
+        """Such a version need not be in memory until it is called."""
+        return isinstance(self.files, StoredFiles)
 
 
 @dataclass(frozen=True)
@@ -39,6 +56,8 @@ class Offer:
     problem: str = ""
     #: False if the model is not for this worker to serve.
     expected: bool = True
+    #: The store's: the live version as of its last change, then the one before, and so on.
+    order: tuple[int, ...] = ()
 
     def only(self, numbers: set[int]) -> "Offer":
         return replace(self, versions={n: v for n, v in self.versions.items() if n in numbers})
@@ -46,9 +65,8 @@ class Offer:
 
 @dataclass(frozen=True)
 class Requests:
-    """What clients have asked for under a name."""
+    """What clients have asked of this replica under a name."""
 
-    published: Offer = field(default_factory=Offer)
     sent: Offer | None = None
     #: A ModelConfig in JSON.
     config: str = ""
@@ -58,13 +76,20 @@ class Requests:
 
     def keeping(self, numbers: set[int]) -> "Requests":
         """Without the other versions that clients sent, whose files are gone."""
-        sent = self.sent and self.sent.only(numbers)
-        return replace(self, published=self.published.only(numbers), sent=sent)
+        return replace(self, sent=self.sent and self.sent.only(numbers))
 
 
-def wanted(requests: Requests, folder: Offer | None) -> dict[int, Version | str]:
-    stored = None if requests.all_unloaded else requests.sent or folder
+def wanted(
+    requests: Requests, folder: Offer | None, stored: Offer | None = None
+) -> dict[int, Version | str]:
+    files = None if requests.all_unloaded else requests.sent or folder
     versions: dict[int, Version | str] = {}
-    for offer in filter(None, (stored, requests.published)):  # The stronger comes later.
+    for offer in filter(None, (files, stored)):  # The stronger comes later.
         versions.update(offer.versions)
     return {number: each for number, each in versions.items() if number not in requests.unloaded}
+
+
+def ranked(numbers: Iterable[int], stored: Offer) -> list[int]:
+    """Highest first, except as a rollback left them. A version that came later goes before all."""
+    places = {number: at for at, number in enumerate(stored.order)}
+    return sorted(numbers, key=lambda n: (n <= stored.highest, places.get(n, len(places)), -n))

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from outboard.inference.v1 import inference_pb2 as pb
 from outboard_workers.serving.front.instance import Timing
@@ -29,6 +30,16 @@ class _Phases:
         into.compute_output.CopyFrom(_duration(self.count, self.copying_out))
 
 
+class Totals(NamedTuple):
+    successes: int = 0
+    failures: int = 0
+    queued_ns: int = 0
+    computing_ns: int = 0
+
+    def plus(self, other: "Totals") -> "Totals":
+        return Totals(*map(sum, zip(self, other, strict=True)))
+
+
 class Statistics:
     def __init__(self) -> None:
         self.failures = 0
@@ -36,7 +47,7 @@ class Statistics:
         self._requests = _Phases()
         self._batches: defaultdict[int, _Phases] = defaultdict(_Phases)
         self._rows = self._queued_ns = self._failed_ns = 0
-        self._last_at = 0.0
+        self.last_at = 0.0
 
     @property
     def successes(self) -> int:
@@ -53,17 +64,21 @@ class Statistics:
                 self._rows += size
                 self._requests.add(timing, len(served))
                 self._batches[size].add(timing, 1)
-            self._last_at = time.time()
+            self.last_at = time.time()
 
     def count_failure(self, ns: int) -> None:
         with self._lock:
             self.failures += 1
             self._failed_ns += ns
 
+    def totals(self) -> Totals:
+        with self._lock:
+            return Totals(self.successes, self.failures, self._queued_ns, self._requests.computing)
+
     def describe(self) -> pb.ModelStatistics:
         with self._lock:
             described = pb.ModelStatistics(
-                last_inference=int(self._last_at * 1000),
+                last_inference=int(self.last_at * 1000),
                 inference_count=self._rows,
                 execution_count=sum(each.count for each in self._batches.values()),
             )
