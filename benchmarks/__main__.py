@@ -15,6 +15,7 @@ GROUPS = {
     **dict.fromkeys(("calls", "uploads", "batches", "leases", "memory"), "core"),
     **dict.fromkeys(("mlp", "resnet"), "training"),
     "scaling": "scaling",
+    "store": "store",
     "partitioning": "tflite",
     "savedmodel": "tensorflow",
     "caffe": "caffe",
