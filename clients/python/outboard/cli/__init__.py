@@ -6,7 +6,17 @@ import warnings
 import click
 
 from outboard import __version__
-from outboard.cli import caffe, convert, devices, export, models, tensorflow, tflite, train, workers
+from outboard.cli import (
+    caffe,
+    convert,
+    devices,
+    export,
+    model_files,
+    tensorflow,
+    tflite,
+    train,
+    workers,
+)
 from outboard.cli.display import printable, warn
 from outboard.errors import OutboardError
 
@@ -37,8 +47,8 @@ for command in (
     workers.status,
     workers.token,
     devices.devices,
-    models.inspect,
-    models.run,
+    model_files.inspect,
+    model_files.run,
     train.train,
     export.export,
     convert.convert,

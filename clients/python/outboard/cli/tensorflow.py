@@ -11,7 +11,7 @@ from outboard._client.file_names import check_name
 from outboard.cli import data, display
 from outboard.cli import samples as examples
 from outboard.cli.connecting import client_for
-from outboard.cli.models import input_names
+from outboard.cli.model_files import input_names
 from outboard.cli.outputs import check_output
 from outboard.cli.paths import NEW_FILE
 from outboard.cli.sniffing import identify
