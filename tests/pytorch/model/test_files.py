@@ -299,9 +299,9 @@ class Saves(nn.Module):
 def test_a_script_that_writes_files_and_a_bundle_from_the_future(ob, bundle):
     with fails("INVALID_MODEL", "torch.save"):
         ob.pytorch.load(scripted(torch.jit.script, Saves()))
-    with fails("INVALID_MODEL", "version 2"):
+    with fails("INVALID_MODEL", "version 9"):
         ob.pytorch.load(
-            edited(bundle.read_bytes(), {"outboard.json": lambda m: m.replace(b"1", b"2")})
+            edited(bundle.read_bytes(), {"outboard.json": lambda m: m.replace(b": 2", b": 9")})
         )
 
 

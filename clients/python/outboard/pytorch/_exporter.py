@@ -29,13 +29,11 @@ def export(module: Any, example: Any, path: FilePath, dynamic_shapes: Any) -> No
     modes = {part: part.training for part in module.modules()}
     pinned = [part for part in modes if not part.training] if module.training else []
 
-    def program(training: bool) -> memoryview:
+    def program(training: bool) -> bundle.Program:
         module.train(training)
         for part in pinned:
             part.training = False
-        traced = _trace(module, inputs, shapes)
-        torch.export.save(traced, saved := io.BytesIO())  # It seeks, and aborts on a full disk.
-        return saved.getbuffer()
+        return _trace(module, inputs, shapes)
 
     with ExitStack() as stack:
         for part, training in modes.items():
@@ -51,9 +49,14 @@ def export(module: Any, example: Any, path: FilePath, dynamic_shapes: Any) -> No
         )
         with replacing(path) as file:
             if both_modes:
-                bundle.write(file, program)
+                bundle.write(file, program, _serialize)
             else:
-                file.write(program(False))
+                file.write(_serialize(program(False)))
+
+
+def _serialize(program: bundle.Program) -> memoryview:
+    torch.export.save(program, saved := io.BytesIO())  # It seeks, and aborts on a full disk.
+    return saved.getbuffer()
 
 
 def _arguments(module: torch.nn.Module, example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

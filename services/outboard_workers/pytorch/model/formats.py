@@ -13,6 +13,7 @@ from torch.export.passes import move_to_device_pass
 from outboard.errors import InvalidArgumentError, InvalidModelError
 from outboard.pytorch import bundle
 from outboard.wire.chunks import split_file
+from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.pytorch.base import private_api
@@ -44,33 +45,47 @@ def load(
 
 
 def _load_bundle(
-    path: Path, load_export: Callable[[Path], Graph], make_room: Callable[[int], None]
+    path: Path, load_export: Callable[..., Exported], make_room: Callable[[int], None]
 ) -> dict[bool, Graph]:
-    graphs = {}
     with zipfile.ZipFile(path) as archive:
         manifest = json.loads(archive.read(bundle.MANIFEST))
-        if (manifest.get("format"), manifest.get("version")) != (bundle.FORMAT, bundle.VERSION):
+        found, version = manifest.get("format"), manifest.get("version")
+        if found != bundle.FORMAT or version not in range(1, bundle.VERSION + 1):
             raise InvalidModelError(
-                f"this worker reads version {bundle.VERSION} of {bundle.FORMAT}, and the file is "
-                f"version {manifest.get('version')} of {manifest.get('format')}; upgrade the worker"
+                f"this worker reads {bundle.FORMAT} up to version {bundle.VERSION}, and the file "
+                f"is version {version} of {found}; upgrade the worker"
             )
-        for training, name in bundle.GRAPHS.items():
-            with archive.open(name) as member:
+
+        def load_member(training: bool, shared: Mapping[str, torch.Tensor]) -> Exported:
+            with archive.open(name := bundle.GRAPHS[training]) as member:
                 inner = StoredFile(split_file(member))
             if screen(inner.path, make_room) is not Kind.EXPORT:
                 raise InvalidModelError(f"the bundle's {name} is not a torch.export file")
-            graphs[training] = load_export(inner.path)
-    if graphs[True].inputs != graphs[False].inputs:
+            return load_export(inner.path, shared=shared)
+
+        whole = load_member(False, {})
+        state, tensors = named_state(whole.module), bundle.tensors_of(whole.program())
+        names = manifest["shared"] if version > 1 else ()
+        if absent := [name for name in names if name not in tensors]:
+            raise InvalidModelError(f"the bundle's {bundle.GRAPHS[False]} lacks {listing(absent)}")
+        train = load_member(True, {name: tensors[name] for name in names} | state)
+    if train.inputs != whole.inputs:
         raise InvalidModelError("the bundle's two graphs take different inputs")
-    _share(graphs[False].module, named_state(graphs[True].module))
-    return graphs
+    _share(train.module, state)
+    return {True: train, False: whole}
 
 
-def _load_export(path: Path, device: torch.device, under_autocast: bool) -> Graph:
+def _load_export(
+    path: Path,
+    device: torch.device,
+    under_autocast: bool,
+    shared: Mapping[str, torch.Tensor] | None = None,
+) -> Exported:
+    """``shared`` has tensors to use in place of the file's."""
     if plain := without_classes(path):
         path = plain.path
     screen_export(path)
-    program = _read_program(path)
+    bundle.replace_tensors(program := _read_program(path), shared or {})
     # Tied weights load as two tensors on one storage, of which one would get no gradient.
     # They are found before the move, which gives each a storage of its own.
     first_names: dict[object, str] = {}

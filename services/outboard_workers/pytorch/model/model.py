@@ -28,7 +28,13 @@ from outboard_workers.pytorch.base import devices
 from outboard_workers.pytorch.base.arrays import spec_of, torch_dtype
 from outboard_workers.pytorch.base.tensors import operand
 from outboard_workers.pytorch.dispatch.mode_stack import STACK
-from outboard_workers.pytorch.model.modules import Graph, Layers, Traceable, named_state
+from outboard_workers.pytorch.model.modules import (
+    Graph,
+    Layers,
+    Traceable,
+    named_state,
+    serialize_program,
+)
 from outboard_workers.pytorch.model.torchscript import Scripted
 
 T = TypeVar("T")
@@ -103,7 +109,7 @@ class Model(LeaseObject):
         with path.open("wb") as file:
             if both_modes:
                 graphs = cast(Mapping[bool, Traceable], self._graphs)
-                bundle.write(file, lambda training: graphs[training].serialize(training))
+                bundle.write(file, lambda mode: graphs[mode].program(mode), serialize_program)
             else:
                 file.write(self._main.serialize())
 

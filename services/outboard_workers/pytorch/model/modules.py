@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
 
+from outboard.pytorch import bundle
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.structures import flatten
 from outboard.wire.tensors import Array
@@ -83,9 +84,13 @@ class Traceable(Graph):
     def program(self, training: bool = False) -> torch.export.ExportedProgram:
         """This graph, with its present weights."""
 
-    def serialize(self, training: bool = False) -> memoryview:
-        torch.export.save(self.program(training), saved := io.BytesIO())
-        return saved.getbuffer()
+    def serialize(self) -> memoryview:
+        return serialize_program(self.program())
+
+
+def serialize_program(program: torch.export.ExportedProgram) -> memoryview:
+    torch.export.save(program, saved := io.BytesIO())
+    return saved.getbuffer()
 
 
 class Exported(Traceable):
@@ -144,9 +149,7 @@ class Exported(Traceable):
 
     def program(self, training: bool = False) -> torch.export.ExportedProgram:
         # Tying and sharing have replaced some of the module's tensors since it was made.
-        state = named_state(self._module)
-        for stored in (self._program.state_dict, self._program.constants):
-            stored.update({name: state[name] for name in stored.keys() & state.keys()})
+        bundle.replace_tensors(self._program, named_state(self._module))
         return self._program
 
 
