@@ -23,7 +23,10 @@ x-worker: &worker
     token: {condition: service_completed_successfully, restart: true}
   environment:
     OUTBOARD_TOKEN_FILE: /run/outboard/token
-  volumes: ["token:/run/outboard:ro"]
+    OUTBOARD_STORE: ${OUTBOARD_STORE:-/var/lib/outboard}
+  # For a bucket. A model is code, so the credentials in your shell are not passed on.
+  env_file: [{path: store-credentials.env, required: false}]
+  volumes: ["token:/run/outboard:ro", "${OUTBOARD_STORE_FOLDER:-store}:/var/lib/outboard"]
   # At the limit the kernel kills a lease's process, and the worker lives.
   mem_limit: ${OUTBOARD_MEMORY:-8g}
   memswap_limit: ${OUTBOARD_MEMORY:-8g}
@@ -33,6 +36,7 @@ x-worker: &worker
 
 services:
   # Stores OUTBOARD_TOKEN, or else keeps the last token, or else makes one. Then it exits.
+  # It refuses a store that would be a path in the container, and so end with it.
   token:
     <<: *confined
     image: outboard-base:0.1.0
@@ -41,13 +45,15 @@ services:
       target: base
       args: [BASE_IMAGE, WORKER=caffe]
     network_mode: none
-    environment: [OUTBOARD_TOKEN]
+    environment: [OUTBOARD_TOKEN, OUTBOARD_STORE]
     volumes: ["token:/run/outboard"]
     command:
       - python
       - -c
       - |
-        import os, pathlib, secrets
+        import os, pathlib, secrets, sys
+        if (store := os.getenv("OUTBOARD_STORE")) and not store.startswith(("s3:", "gs:", "az:")):
+            sys.exit("OUTBOARD_STORE must be a bucket here; name a folder in OUTBOARD_STORE_FOLDER")
         path, given = pathlib.Path("/run/outboard/token"), os.getenv("OUTBOARD_TOKEN")
         if given or not path.exists():
             path.write_text(given or secrets.token_urlsafe(32))
@@ -85,4 +91,5 @@ services:
     ports: ["127.0.0.1:${OUTBOARD_CAFFE_PORT:-7704}:7704"]
 
 volumes:
+  store:
   token:

@@ -2,7 +2,7 @@
 DEPLOY := .tools/deploy
 DEPLOY_TOOLS := docker-compose=5.5.1 etcd=3.4.16 kubernetes-client=1.34.3 kubernetes-helm=4.2.0 \
 	kubernetes-server=1.34.3 prometheus=2.34.0
-DEPLOY_PATH = PATH="$(CURDIR)/$(BIN):$(CURDIR)/$(DEPLOY)/conda/bin:$$PATH"
+DEPLOY_PATH = PATH="$(CURDIR)/$(BIN):$(CURDIR)/$(DEPLOY)/conda/bin:$$PATH:$(CURDIR)/.tools/conda/bin"
 # The stand-in base image is Debian 12, from where this machine gets its own packages.
 DEBIAN_SOURCES ?= $(wildcard /etc/apt/sources.list.d/debian.sources)
 BASE_PACKAGES := base-files,coreutils,dash,python3,python3-venv,libstdc++6
@@ -10,7 +10,7 @@ BASE_PACKAGES := base-files,coreutils,dash,python3,python3-venv,libstdc++6
 .PHONY: test-deploy deploy-tools manifests
 
 # It needs root, micromamba, and Debian's docker.io, iptables, iproute2 and mmdebstrap.
-test-deploy: deploy-tools
+test-deploy: deploy-tools .tools/conda/.installed
 	$(DEPLOY_PATH) scripts/deploy-sandbox.sh $(DEPLOY) pytest tests/deploy $(PYTEST_ARGS)
 
 deploy-tools: install

@@ -14,13 +14,15 @@ ARG VARIANT=cpu
 
 FROM ${BASE_IMAGE} AS base
 # Bytecode is written here and after each install, because a read-only root cannot cache it.
+# A new volume takes the owner of its folder. Platforms that assign a user id give it group 0.
 RUN python3 -m venv /opt/venv \
     && /opt/venv/bin/pip uninstall --quiet --yes setuptools \
     && python3 -m compileall -q -j 0 -x '/(tests?|site-packages)/' \
         "$(python3 -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')" \
     && echo 'outboard:x:65532:65532::/tmp:/bin/false' >>/etc/passwd \
     && echo 'outboard:x:65532:' >>/etc/group \
-    && install -d -o 65532 -g 65532 /run/outboard
+    && install -d -o 65532 -g 65532 /run/outboard \
+    && install -d -o 65532 -g 0 -m 770 /var/lib/outboard
 # USER and HOME are for platforms that assign a user id of their own.
 ENV PATH=/opt/venv/bin:$PATH USER=outboard HOME=/tmp \
     PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1

@@ -337,7 +337,7 @@ metadata:
 spec:
   replicas: 1
   serviceName: outboard-caffe-pods
-  # Replicas share nothing, so one that waits for a GPU need not hold up the next.
+  # Replicas start in any order, so one that waits for a GPU need not hold up the next.
   podManagementPolicy: Parallel
   selector:
     matchLabels:
@@ -465,7 +465,7 @@ metadata:
 spec:
   replicas: 1
   serviceName: outboard-pytorch-pods
-  # Replicas share nothing, so one that waits for a GPU need not hold up the next.
+  # Replicas start in any order, so one that waits for a GPU need not hold up the next.
   podManagementPolicy: Parallel
   selector:
     matchLabels:
@@ -580,7 +580,7 @@ metadata:
 spec:
   replicas: 1
   serviceName: outboard-tensorflow-pods
-  # Replicas share nothing, so one that waits for a GPU need not hold up the next.
+  # Replicas start in any order, so one that waits for a GPU need not hold up the next.
   podManagementPolicy: Parallel
   selector:
     matchLabels:
@@ -695,7 +695,7 @@ metadata:
 spec:
   replicas: 1
   serviceName: outboard-tflite-pods
-  # Replicas share nothing, so one that waits for a GPU need not hold up the next.
+  # Replicas start in any order, so one that waits for a GPU need not hold up the next.
   podManagementPolicy: Parallel
   selector:
     matchLabels:

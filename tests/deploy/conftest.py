@@ -3,16 +3,20 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from urllib.parse import urlsplit
 
 import docker
 import pytest
 
 from tests.deploy.cluster import Cluster
-from tests.deploy.node import Node
+from tests.deploy.node import Node, Proxy
 from tests.deploy.programs import run
-from tests.support import lacking
+from tests.store.conftest import SeaweedFs
+from tests.support import eventually, lacking
 
 BUILD_SECONDS = 1500
+#: The sandbox's address, to its containers.
+BRIDGE = "172.17.0.1"
 
 
 def pytest_collection_modifyitems(items):
@@ -68,3 +72,17 @@ def cluster(sandbox):
 def node(cluster, engine, tmp_path):
     with Node(cluster, engine, tmp_path) as made:
         yield made
+
+
+@pytest.fixture(scope="session")
+def bucket_variables(engine, tmp_path_factory):
+    """Those with which a container reaches s3://models, on a server of the sandbox's own."""
+    server = SeaweedFs(tmp_path_factory.mktemp("seaweedfs"))
+    try:
+        eventually(server.is_ready, 120)
+        port = urlsplit(server.env["AWS_ENDPOINT_URL"]).port
+        with closing(Proxy((BRIDGE, port), lambda: [("127.0.0.1", port)])):
+            yield server.env | {"AWS_ENDPOINT_URL": f"http://{BRIDGE}:{port}"}
+    finally:
+        server.process.kill()
+        server.process.wait()

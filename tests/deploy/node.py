@@ -33,10 +33,10 @@ class Node(ExitStack):
         self._proxies = []
         cluster.add_node("node")
 
-    def add_claim(self, name, folder):
+    def add_claim(self, name, folder, mode="ReadOnlyMany"):
         """A PersistentVolumeClaim whose volume is the folder."""
         volume = f"{self.cluster.namespace}-{name}"
-        size, access = {"storage": "1Gi"}, {"accessModes": ["ReadOnlyMany"]}
+        size, access = {"storage": "1Gi"}, {"accessModes": [mode]}
         source = {"capacity": size, "hostPath": {"path": str(folder)}}
         self.cluster.create("PersistentVolume", volume, spec=access | source)
         request = {"volumeName": volume, "resources": {"requests": size}}
@@ -112,6 +112,8 @@ class Node(ExitStack):
             or metadata[each["valueFrom"]["fieldRef"]["fieldPath"].removeprefix("metadata.")]
             for each in container["env"]
         }
+        for source in container.get("envFrom", ()):
+            variables = self.cluster.secret(source["secretRef"]["name"]) | variables
         user, confinement = spec["securityContext"], container["securityContext"]
         memory = container["resources"]["limits"]["memory"]
         started = self._engine.containers.run(
@@ -134,6 +136,9 @@ class Node(ExitStack):
         (volume,) = (each for each in pod["spec"]["volumes"] if each["name"] == mount["name"])
         if claim := volume.get("persistentVolumeClaim"):
             folder = self._claims[claim["claimName"]] / mount.get("subPath", "")
+            if group := pod["spec"]["securityContext"].get("fsGroup"):
+                os.chown(folder, -1, group)
+                folder.chmod(0o2770)
         else:
             folder = self._folder / pod["metadata"]["name"] / mount["name"]
             folder.mkdir(parents=True)

@@ -10,6 +10,8 @@ from outboard import wire
 from tests.deploy.programs import CHART, WORKERS, only, render, run, template
 from tests.support import ROOT
 
+CLAIM = {"persistentVolumeClaim": {"claimName": "shared"}}
+
 
 def pod_of(objects, worker):
     return objects["StatefulSet", f"outboard-{worker}"]["spec"]["template"]["spec"]
@@ -75,6 +77,15 @@ def test_each_worker_is_set_by_itself():
         ({"defaults": {"gpu": {"enabled": "yes"}}}, "enabled"),
         ({"defaults": {"gpu": {"resource": "gpu"}}}, "resource"),
         ({"defaults": {"resources": {"limits": {"memory": "512m"}}}}, "memory"),
+        ({"store": {"url": "/data"}}, "url"),
+        ({"store": {"url": "s3://key:secret@bucket"}}, "url"),
+        ({"store": {"url": "s3://bucket"}}, "needs credentials"),
+        ({"store": {"url": "s3://bucket", "volume": CLAIM}}, "not both"),
+        ({"store": {"secretName": "keys"}}, "need store.url"),
+        ({"store": {"volume": CLAIM, "workloadIdentity": {"enabled": True}}}, "need store.url"),
+        ({"store": {"workloadIdentity": {"labels": {"a": "b"}}}}, "workloadIdentity.enabled"),
+        ({"store": {"subPath": "ml"}}, "needs store.volume"),
+        ({"store": {"volume": {"emptyDir": {}}}}, "which emptyDir is not"),
         ({"tls": {"requireClientCertificate": True}}, "needs tls.secretName"),
         (only("caffe", external={"enabled": True}), "without TLS"),
         (
@@ -144,6 +155,82 @@ def test_the_network_policy_admits_only_what_is_listed():
     for endpoint, port in (("http://collector:4317", 4317), ("https://traces.test/v1", 443)):
         (rule,) = policy(tracing={"endpoint": endpoint})["egress"]
         assert {each["port"] for each in rule["ports"]} == {53, port}
+
+
+def egress_of(objects):
+    """Each destination and port that the policy opens, other than DNS."""
+    rules = objects["NetworkPolicy", "outboard-caffe"]["spec"]["egress"]
+    opened = {
+        (peer["ipBlock"]["cidr"] if peer else "any", each["port"])
+        for rule in rules
+        for peer in rule.get("to", [None])
+        for each in rule["ports"]
+    }
+    opened.remove(("any", 53))
+    return opened
+
+
+def test_a_bucket_with_a_secret():
+    store = {"url": "s3://bucket/a: b", "secretName": "keys"}
+    objects = render({"store": store})
+    for worker in WORKERS:
+        container = container_of(objects, worker)
+        assert f"--store={store['url']}" in container["args"]
+        assert container["envFrom"] == [{"secretRef": {"name": "keys"}}]
+        assert ("Service", f"outboard-{worker}-models") in objects
+    assert "serviceAccountName" not in pod_of(objects, "caffe")
+    assert egress_of(objects) == {("any", 443)}
+
+    own_server = {"AWS_ENDPOINT_URL": "http://s3.storage:8333", "AWS_REGION": "here"}
+    peers = [{"ipBlock": {"cidr": "192.0.2.0/24"}}]
+    objects = render({"store": store | {"env": own_server, "peers": peers}})
+    variables = {each["name"]: each.get("value") for each in container_of(objects, "caffe")["env"]}
+    assert variables.items() >= own_server.items()
+    assert egress_of(objects) == {("192.0.2.0/24", 8333)}
+
+
+@pytest.mark.parametrize(
+    ("url", "annotations", "labels", "agents"),
+    [
+        ("s3://b", {"eks.amazonaws.com/role-arn": "arn:aws:iam::1:role/ml"}, {}, set()),
+        ("s3://b", {}, {}, {("169.254.170.23/32", 80)}),
+        ("gs://b", {}, {}, {("169.254.169.254/32", 80), ("169.254.169.252/32", 988)}),
+        (
+            "az://b",
+            {"azure.workload.identity/client-id": "1"},
+            {"azure.workload.identity/use": "true"},
+            set(),
+        ),
+    ],
+)
+def test_a_bucket_with_workload_identity(url, annotations, labels, agents):
+    identity = {"enabled": True, "annotations": annotations, "labels": {"team": "ml"}}
+    objects = render(
+        {
+            "store": {"url": url, "workloadIdentity": identity},
+            "workers": {"tflite": {"serviceAccountName": "own"}},
+        }
+    )
+    account = objects["ServiceAccount", "outboard"]["metadata"]
+    assert account.get("annotations", {}) == annotations
+    pod = objects["StatefulSet", "outboard-caffe"]["spec"]["template"]
+    for metadata in (account, pod["metadata"]):
+        extra = {k: v for k, v in metadata["labels"].items() if not k.startswith("app.kubernetes")}
+        assert extra == {"team": "ml", **labels}
+    assert pod["spec"]["serviceAccountName"] == "outboard"
+    assert pod_of(objects, "tflite")["serviceAccountName"] == "own"
+    assert egress_of(objects) == {("any", 443), *agents}
+
+
+def test_a_shared_volume_is_writable_and_needs_no_network():
+    objects = render({"store": {"volume": CLAIM, "subPath": "ml"}})
+    pod, container = pod_of(objects, "caffe"), container_of(objects, "caffe")
+    assert {"name": "store", **CLAIM} in pod["volumes"]
+    (mount,) = (each for each in container["volumeMounts"] if each["name"] == "store")
+    assert (mount["subPath"], mount.get("readOnly")) == ("ml", None)
+    assert f"--store={mount['mountPath']}" in container["args"]
+    assert pod["securityContext"]["fsGroup"] == pod["securityContext"]["runAsGroup"]
+    assert "egress" not in objects["NetworkPolicy", "outboard-caffe"]["spec"]
 
 
 def test_the_service_monitor_finds_each_pod_once_and_the_dashboard_is_whole():

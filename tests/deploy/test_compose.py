@@ -10,6 +10,7 @@ import pytest
 import outboard
 from outboard import wire
 from tests.deploy.programs import WORKERS, run
+from tests.store.conftest import answer, times
 from tests.support import ROOT, cli, fails
 
 MEMORY = {"OUTBOARD_MEMORY": "1536m"}
@@ -96,6 +97,48 @@ def test_each_installation_makes_a_token_and_keeps_it_until_given_one(containers
         assert token_after_up(OUTBOARD_TOKEN="it's $mine") == "it's $mine"
     finally:
         compose(*other, "down", "--volumes")
+
+
+@pytest.mark.parametrize("kind", ["volume", "folder", "bucket"])
+def test_a_published_model_survives_down_and_up(engine, tmp_path, request, monkeypatch, kind):
+    """In a project of its own, whose folder is the test's."""
+    project = ("-p", "kept", "-f", ROOT / "docker-compose.yml", "--project-directory", tmp_path)
+    monkeypatch.setenv("OUTBOARD_TFLITE_PORT", "7803")
+    monkeypatch.setenv("AWS_PROFILE", "the shell's")
+    if kind == "folder":
+        (folder := tmp_path / "my store").mkdir()
+        os.chown(folder, 65532, 65532)
+        monkeypatch.setenv("OUTBOARD_STORE_FOLDER", "./my store")
+    if kind == "bucket":
+        lines = map("=".join, request.getfixturevalue("bucket_variables").items())
+        (tmp_path / "store-credentials.env").write_text("\n".join(lines))
+        monkeypatch.setenv("OUTBOARD_STORE", "s3://models/compose")
+
+    def up():
+        compose(*project, "up", "--detach", "--no-build", "tflite")
+        for name, value in client_variables(*project).items():
+            monkeypatch.setenv(name, value)
+        return outboard.connect(options=outboard.Options(retry_for=120))
+
+    try:
+        with up() as ob:
+            ob.tflite.load(times(7)).publish("m")
+        assert "AWS_PROFILE" not in compose(*project, "exec", "-T", "tflite", "env")
+        compose(*project, "down", *["--volumes"] * (kind != "volume"))
+        monkeypatch.delenv("OUTBOARD_TOKEN")
+        with up() as ob:
+            assert answer(ob.tflite.published("m")) == 7
+    finally:
+        compose(*project, "down", "--volumes")
+
+
+def test_a_store_that_would_end_with_its_container_is_refused(images):
+    project, store = ("--project-name", "refused"), {"OUTBOARD_STORE": "/tmp/store"}
+    try:
+        refusal = compose(*project, "run", "--rm", "token", env=store, fails=True)
+    finally:
+        compose(*project, "down", "--volumes")
+    assert "OUTBOARD_STORE_FOLDER" in refusal
 
 
 def test_stopping_is_a_clean_exit(containers):

@@ -1,6 +1,7 @@
 """``outboard up --docker`` and ``outboard.local(docker=True)``."""
 
 import asyncio
+import os
 import shutil
 import signal
 import socket
@@ -11,7 +12,8 @@ import pytest
 
 import outboard
 from outboard._client.launch.containers import Docker
-from outboard._client.launch.discovery import locate
+from outboard._client.launch.discovery import default_store, locate
+from tests.store.conftest import answer, times
 from tests.support import COMMAND, cli, eventually, fails
 from tests.tflite.corpus import model_path
 
@@ -57,6 +59,40 @@ def test_a_folder_of_models_is_mounted(launched, tmp_path, monkeypatch, form):
         monkeypatch.setenv("OUTBOARD_MODELS", folder.name)
     with outboard.local("tflite", docker=True, flags=flags) as ob:
         assert [model.name for model in ob.tflite.published_models()] == ["sine"]
+
+
+def test_up_keeps_models_in_a_folder_that_stays_its_owners(launched, tmp_path, monkeypatch):
+    monkeypatch.setenv("OUTBOARD_STATE_DIR", str(tmp_path))
+    os.chown(store := default_store(), 1234, 1234)
+    (path := tmp_path / "m.tflite").write_bytes(times(7))
+    command = [*COMMAND, "up", "--docker", "tflite", "--port=0"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as up:
+        try:
+            eventually(lambda: locate("tflite"), 120)
+            cli("models", "publish", path)
+        finally:
+            up.terminate()
+    assert {each.stat().st_uid for each in store.rglob("*")} == {1234}
+    with outboard.local("tflite", docker=True, store=store) as ob:
+        assert answer(ob.tflite.published("m")) == 7
+
+
+def test_credentials_go_only_to_a_container_with_a_bucket(
+    launched, engine, bucket_variables, monkeypatch
+):
+    for name, value in {**bucket_variables, "AZURE_STORAGE_ACCESS_KEY": "another's"}.items():
+        monkeypatch.setenv(name, value)
+
+    def clouds():
+        variables = engine.api.inspect_container(launched()[0])["Config"]["Env"]
+        return {each.partition("_")[0] for each in variables} & {"AWS", "AZURE"}
+
+    with outboard.local("tflite", docker=True):
+        assert not clouds()
+    with outboard.local("tflite", docker=True, store="s3://models/launched") as ob:
+        assert clouds() == {"AWS"}
+        assert answer(ob.tflite.load(times(7)).publish("m")) == 7
+        assert ob.tflite.list_models().store == "s3://models/launched"
 
 
 def test_the_asyncio_form(launched):

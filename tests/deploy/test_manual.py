@@ -47,12 +47,14 @@ def test_the_containers_pages(engine, reader, tmp_path, monkeypatch):
 
 
 def test_the_kubernetes_pages(cluster, reader):
-    (with_helm,) = (block.text for block in blocks("deploy-kubernetes.md", "sh"))
+    with_helm, with_store = (block.text for block in blocks("deploy-kubernetes.md", "sh"))
     (without,) = (block.text for block in blocks("kubernetes.md", "sh"))
     reader.callback(run, "kubectl", "delete", "namespace", "ml", "--wait=false")
     reader.sh(with_helm)
     reader.callback(run, "helm", "uninstall", "outboard", "--namespace", "ml")
+    reader.sh(with_store)
     found = run("kubectl", "get", "-n", "ml", "statefulset/outboard-pytorch", "-o", "json")
+    assert "--store=s3://" in found
     assert json.loads(found)["spec"]["replicas"] == 3
 
     reader.python(blocks("deploy-kubernetes.md", "python")[0].text)
@@ -63,6 +65,8 @@ def test_the_kubernetes_pages(cluster, reader):
     assert len(cluster.secret("outboard-token")["token"]) == 64
     assert len(cluster.list("statefulsets")) == 4
 
-    (values,) = blocks("kubernetes.md", "yaml")
+    values, with_identity = blocks("kubernetes.md", "yaml")
+    cluster.install(yaml.safe_load(with_identity.text), "--set=fullnameOverride=identity")
+    assert "identity" in cluster.list("serviceaccounts")
     rendered = run("helm", "template", "outboard", CHART, "-f", "-", stdin=values.text)
     assert rendered.count("\nkind: StatefulSet") == 3

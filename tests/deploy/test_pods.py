@@ -11,6 +11,7 @@ import outboard
 from tests.deploy.node import Proxy
 from tests.deploy.programs import only
 from tests.network import issue_certificate
+from tests.store.conftest import answer, times
 from tests.support import eventually, fails
 from tests.tflite.corpus import model_path
 
@@ -21,14 +22,13 @@ SERVICE = "outboard-tflite"
 def deploy(cluster, node, tmp_path):
     """Starts the replicas with a certificate for one name. Returns what opens a client of it."""
 
-    def deploy(name, replicas=3, outside=False, auth=None, **values):
+    def deploy(name, replicas=3, outside=False, auth=None, store=None, **values):
         certificate, key = issue_certificate(tmp_path, "tls", name)
         files = {"tls.crt": certificate, "tls.key": key, "ca.crt": certificate}
         cluster.create("Secret", "tls", stringData={n: p.read_text() for n, p in files.items()})
         tls = {"secretName": "tls", "requireClientCertificate": True}
-        cluster.install(
-            only("tflite", replicas=replicas, **values) | {"tls": tls, "auth": auth or {}}
-        )
+        shared = {"tls": tls, "auth": auth or {}, "store": store or {}}
+        cluster.install(only("tflite", replicas=replicas, **values) | shared)
         node.run_pods(replicas)
         node.connect_network(outside)
         access = {
@@ -123,6 +123,28 @@ def test_calls_to_a_published_model_reach_every_replica(cluster, node, deploy, t
     eventually(every_replica_has_answered, 60)
     with fails("PERMISSION_DENIED"):
         worker.info()
+
+
+@pytest.mark.parametrize("kind", ["bucket", "volume"])
+def test_what_one_replica_publishes_all_serve(cluster, node, deploy, tmp_path, request, kind):
+    if kind == "bucket":
+        keys = dict(request.getfixturevalue("bucket_variables"))
+        plain = {name: keys.pop(name) for name in ("AWS_ENDPOINT_URL", "AWS_REGION")}
+        cluster.create("Secret", "bucket", stringData=keys)
+        store = {"url": "s3://models/pods", "env": plain, "secretName": "bucket"}
+    else:
+        (folder := tmp_path / "claim").mkdir()
+        node.add_claim("store", folder, "ReadWriteMany")
+        store = {"volume": {"persistentVolumeClaim": {"claimName": "store"}}}
+    connect = deploy(f"{SERVICE}-models.{cluster.namespace}.svc", replicas=2, store=store)
+    worker = connect()
+    assert worker.load(times(7)).publish("m").version == 1
+
+    def every_replica_has_answered():
+        assert answer(worker.published("m")) == 7
+        return all(pod.count("outboard_model_requests_total") for pod in node.pods.values())
+
+    eventually(every_replica_has_answered, 60)
 
 
 def test_the_pod_ends_a_greedy_lease_before_the_kernel_has_to(cluster, node, deploy):

@@ -7,6 +7,7 @@ import re
 import shlex
 import signal
 import subprocess
+import tempfile
 from contextlib import ExitStack
 
 import numpy as np
@@ -57,6 +58,7 @@ class Reader(ExitStack):
             patch.delenv(f"OUTBOARD_{name.upper()}", raising=False)
         arguments = shlex.split(command, comments=True)
         patch.setenv("OUTBOARD_PORT", "0")
+        patch.setenv("OUTBOARD_STATE_DIR", self.enter_context(tempfile.TemporaryDirectory()))
         process = self.enter_context(subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True))
         self.callback(process.send_signal, signal.SIGINT)
         assert any(line.startswith("Ready") for line in process.stdout)

@@ -93,12 +93,34 @@ defaults:
   # Empty: prefer a node for each replica.
   topologySpreadConstraints: []
   priorityClassName: ""
+  # Empty: the account of store.workloadIdentity, or else the namespace's default.
   serviceAccountName: ""
   podSecurityContext:
     runAsNonRoot: true
     runAsUser: 65532
     runAsGroup: 65532
     seccompProfile: {type: RuntimeDefault}
+
+# Where published models are kept, for every replica of every worker: a bucket, or a shared volume.
+# With neither, a model that a client publishes stays in one pod, and ends with it.
+store:
+  # s3://BUCKET/PREFIX, gs://BUCKET/PREFIX or az://CONTAINER/PREFIX.
+  url: ""
+  # The bucket's other variables, such as {AWS_REGION: eu-west-1} or AWS_ENDPOINT_URL.
+  env: {}
+  # A Secret whose keys become variables, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+  secretName: ""
+  # In place of a Secret, a service account that the cloud knows. It has the release's full name.
+  workloadIdentity:
+    enabled: false
+    annotations: {}
+    # For the account and its pods.
+    labels: {}
+  # Where the network policy lets workers reach the bucket, as a rule's `to`. Empty: any address.
+  peers: []
+  # Any volume that all pods can write, such as {persistentVolumeClaim: {claimName: x}}.
+  volume: {}
+  subPath: ""
 
 auth:
   # A Secret with the key "token". Empty: the chart makes one, and keeps it through upgrades.
@@ -130,7 +152,7 @@ networkPolicy:
   # Who may read their metrics.
   scrapers:
     - namespaceSelector: {}
-  # A model is code, so a worker may open no connection but those for tracing and these.
+  # A model is code, so a worker may open no connection but those for the store, tracing and these.
   egress: []
 
 serviceMonitor:

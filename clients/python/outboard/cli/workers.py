@@ -44,12 +44,24 @@ def serve(arguments: tuple[str, ...]) -> None:
     help="The port of pytorch; tensorflow, tflite and caffe take the next three. 0: any.",
 )
 @click.option("--token", envvar="OUTBOARD_TOKEN", help="Use this token instead of a new one.")
+@click.option(
+    "--store",
+    metavar="FOLDER|URL",
+    envvar="OUTBOARD_STORE",
+    help="Keep published models in this folder or bucket, and not in "
+    "~/.local/state/outboard/store. '': forget them when the workers stop.",
+)
 @click.option("--docker", is_flag=True, help="Run the workers in containers.")
 @click.option("--image", metavar="NAME", help="With --docker: the image, with {worker} in it.")
 @click.option("--memory", metavar="SIZE", help="With --docker: each container's memory limit.")
 @click.option("--gpus", is_flag=True, help="With --docker: give pytorch and tensorflow the GPUs.")
 def up(
-    arguments: tuple[str, ...], port: int, token: str | None, docker: bool, **container: Any
+    arguments: tuple[str, ...],
+    port: int,
+    token: str | None,
+    store: str | None,
+    docker: bool,
+    **container: Any,
 ) -> None:
     """Run workers on loopback until interrupted: those named, or all that are installed.
 
@@ -67,6 +79,8 @@ def up(
     names = list(dict.fromkeys(named or wire.WORKERS))
     token = _chosen_token(token) or (None if "--no-token" in flags else secrets.token_urlsafe(32))
     environment = launcher.without(("OUTBOARD_TOKEN",), os.environ)
+    store = str(discovery.default_store()) if store is None else store
+    environment["OUTBOARD_STORE"] = store
     if token:
         environment["OUTBOARD_TOKEN"] = token
 
@@ -84,6 +98,7 @@ def up(
         for each, address in running.items():
             cleanup.enter_context(discovery.announced(each.worker, Endpoint(address, token)))
         display.table(("Worker", "Address"), ((p.worker, a) for p, a in running.items()))
+        display.say(f"Published models are kept {f'in {store}' if store else 'until this stops'}.")
         if token:
             display.say("Ready. 'outboard token' prints the token for other clients. Ctrl-C stops.")
         else:

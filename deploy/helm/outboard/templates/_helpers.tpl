@@ -28,6 +28,7 @@ The enabled workers, as a YAML list: each one's values over the defaults, with i
 port, labels and selector.
 */}}
 {{- define "outboard.workers" -}}
+{{- include "outboard.checkStore" . -}}
 {{- $workers := list -}}
 {{- range $name, $port := dict "pytorch" 7701 "tensorflow" 7702 "tflite" 7703 "caffe" 7704 -}}
   {{- $worker := mergeOverwrite (deepCopy $.Values.defaults) (get $.Values.workers $name | default dict | deepCopy) -}}
@@ -65,6 +66,11 @@ port, labels and selector.
     {{- fail (printf "%s: autoscaling.minReplicas is above maxReplicas" .name) -}}
   {{- end -}}
 {{- end -}}
+{{- end -}}
+
+{{/* The port that an HTTP URL leads to. */}}
+{{- define "outboard.port" -}}
+{{- (urlParse .).host | regexFind ":[0-9]+$" | trimPrefix ":" | default (ternary 443 80 (hasPrefix "https:" .)) -}}
 {{- end -}}
 
 {{/* A quantity of memory, such as 1.5Gi, in bytes. */}}

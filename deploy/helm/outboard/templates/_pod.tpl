@@ -31,6 +31,9 @@
 {{- if $worker.models.volume }}
 - --models=/models
 {{- end }}
+{{- with include "outboard.store" (first .) }}
+- {{ printf "--store=%s" . | quote }}
+{{- end }}
 {{- if $values.auth.inferenceSecretName }}
 - --inference-token-file=/etc/outboard/inference-token/token
 {{- end }}
@@ -67,6 +70,12 @@
 {{- end }}
 {{- end }}
 {{- end }}
+{{- range $name, $value := $values.store.env }}
+{{- if not (has $name $own) }}
+- name: {{ quote $name }}
+  value: {{ quote $value }}
+{{- end }}
+{{- end }}
 {{- with $values.tracing.endpoint }}
 - name: OTEL_EXPORTER_OTLP_ENDPOINT
   value: {{ quote . }}
@@ -80,6 +89,15 @@
 {{- $worker := last . -}}
 {{- $gpu := ternary (dict "limits" (dict $worker.gpu.resource $worker.gpu.count)) dict $worker.gpu.enabled -}}
 {{- mergeOverwrite (deepCopy $worker.resources) $gpu | toYaml -}}
+{{- end -}}
+
+{{/* A new volume belongs to root, so the store's is given to the pod's group. */}}
+{{- define "outboard.podSecurityContext" -}}
+{{- $context := deepCopy (last .).podSecurityContext -}}
+{{- if and (first .).Values.store.volume $context.runAsGroup (not (hasKey $context "fsGroup")) -}}
+  {{- $_ := merge $context (dict "fsGroup" $context.runAsGroup "fsGroupChangePolicy" "OnRootMismatch") -}}
+{{- end -}}
+{{- toYaml $context -}}
 {{- end -}}
 
 {{/* The Secrets to mount, by the name of their folder in /etc/outboard. */}}

@@ -1,10 +1,12 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- $policy := .Values.networkPolicy }}
 {{- $egress := $policy.egress }}
-{{- with .Values.tracing.endpoint }}
-{{- $port := (urlParse .).host | regexFind ":[0-9]+$" | trimPrefix ":" | default (ternary 443 80 (hasPrefix "https:" .)) }}
 {{- $dns := list (dict "protocol" "UDP" "port" 53) (dict "protocol" "TCP" "port" 53) }}
-{{- $egress = append $egress (dict "ports" (append $dns (dict "protocol" "TCP" "port" (int $port)))) }}
+{{- with .Values.tracing.endpoint }}
+{{- $egress = append $egress (dict "ports" (append $dns (dict "protocol" "TCP" "port" (include "outboard.port" . | int)))) }}
+{{- end }}
+{{- if .Values.store.url }}
+{{- $egress = concat $egress (list (dict "ports" $dns)) (include "outboard.storeEgress" . | fromYamlArray) }}
 {{- end }}
 {{- range include "outboard.workers" . | fromYamlArray }}
 ---

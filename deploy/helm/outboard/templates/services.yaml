@@ -24,7 +24,7 @@ spec:
   ports:
     - {name: grpc, port: {{ .port }}, targetPort: grpc}
     - {name: metrics, port: 7720, targetPort: metrics}
-{{- if .models.volume }}
+{{- if or .models.volume (include "outboard.store" $) }}
 ---
 # Resolves to the ready pods, for clients that balance each call to a published model.
 apiVersion: v1

@@ -1,3 +1,5 @@
+{{- $store := .Values.store }}
+{{- $account := ternary (include "outboard.fullname" .) "" $store.workloadIdentity.enabled }}
 {{- range $worker := include "outboard.workers" . | fromYamlArray }}
 {{- $context := list $ $worker }}
 {{- $secrets := include "outboard.secrets" $context | fromYaml }}
@@ -12,25 +14,25 @@ spec:
   replicas: {{ .replicas }}
   {{- end }}
   serviceName: {{ .fullname }}-pods
-  # Replicas share nothing, so one that waits for a GPU need not hold up the next.
+  # Replicas start in any order, so one that waits for a GPU need not hold up the next.
   podManagementPolicy: Parallel
   selector:
     matchLabels: {{- toYaml .selector | nindent 6 }}
   template:
     metadata:
-      labels: {{- merge dict .labels .podLabels | toYaml | nindent 8 }}
+      labels: {{- merge dict .labels .podLabels (include "outboard.identityLabels" $ | fromYaml) | toYaml | nindent 8 }}
       {{- with .podAnnotations }}
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
-      {{- with .serviceAccountName }}
+      {{- with .serviceAccountName | default $account }}
       serviceAccountName: {{ quote . }}
       {{- end }}
       automountServiceAccountToken: false
       # Those variables would be called OUTBOARD_*, like the worker's settings.
       enableServiceLinks: false
       terminationGracePeriodSeconds: {{ add .drainSeconds 15 }}
-      securityContext: {{- toYaml .podSecurityContext | nindent 8 }}
+      securityContext: {{- include "outboard.podSecurityContext" $context | nindent 8 }}
       {{- with .image.pullSecrets }}
       imagePullSecrets:
         {{- range . }}
@@ -44,6 +46,10 @@ spec:
           imagePullPolicy: {{ .image.pullPolicy }}
           args: {{- include "outboard.args" $context | nindent 12 }}
           env: {{- include "outboard.env" $context | nindent 12 }}
+          {{- with $store.secretName }}
+          envFrom:
+            - secretRef: {name: {{ quote . }}}
+          {{- end }}
           ports:
             - {name: grpc, containerPort: {{ .port }}}
             - {name: health, containerPort: 7710}
@@ -87,6 +93,13 @@ spec:
               subPath: {{ quote . }}
               {{- end }}
             {{- end }}
+            {{- if $store.volume }}
+            - name: store
+              mountPath: {{ include "outboard.store" $ }}
+              {{- with $store.subPath }}
+              subPath: {{ quote . }}
+              {{- end }}
+            {{- end }}
       volumes:
         - name: scratch
           emptyDir: {sizeLimit: {{ quote .scratchSize }}}
@@ -95,6 +108,10 @@ spec:
         {{- range $folder, $secret := $secrets }}
         - name: {{ $folder }}
           secret: {secretName: {{ quote $secret }}}
+        {{- end }}
+        {{- with $store.volume }}
+        - name: store
+          {{- toYaml . | nindent 10 }}
         {{- end }}
         {{- with .models.volume }}
         - name: models

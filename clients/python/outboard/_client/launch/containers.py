@@ -6,13 +6,13 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, cast
 from urllib.parse import urlsplit
 
 from outboard import wire
 from outboard._client import forks
 from outboard._client.launch import launcher
+from outboard._client.launch.container_settings import ContainerSettings
 from outboard._client.transport.connection import Endpoint
 from outboard._version import __version__
 from outboard.errors import (
@@ -30,9 +30,6 @@ _STDERR = 2
 _CUDA_WORKERS = ("pytorch", "tensorflow")
 # "localnpipe" is what the SDK calls a pipe on Windows.
 _THIS_MACHINE = ("localhost", "localnpipe", "127.0.0.1", "::1")
-# The image has its own.
-_LISTENERS = ("OUTBOARD_LISTEN", "OUTBOARD_HEALTH_LISTEN")
-_PATH_FLAGS = ("--models", "--inference-token-file", "--tls-cert", "--tls-key", "--tls-client-ca")
 _CONFINED: dict[str, Any] = {
     "cap_drop": ["ALL"],
     "init": True,
@@ -93,16 +90,20 @@ class WorkerContainer:
         self._report = self._last_logged = b""
         self._reported = threading.Event()
         inner_port = f"{wire.WORKERS[worker]}/tcp"
-        arguments = _settings(flags, environment) | _resources(worker, docker)
+        settings, resources = ContainerSettings(flags, environment), _resources(worker, docker)
         self._engine = _connect()
         with _failing_to(f"start the {worker} container"):
             self._container = self._engine.containers.create(
                 _image(self._engine, worker, docker),
+                settings.command,
+                environment=settings.variables,
+                mounts=list(settings.mounts.values()),
+                user=settings.user and _as_mapped(self._engine, settings.user),
                 ports={inner_port: ("127.0.0.1", port)},
                 labels={"outboard.worker": worker},
                 stdin_open=True,
                 auto_remove=True,
-                **arguments,
+                **resources,
                 **_CONFINED,
             )
             try:
@@ -228,6 +229,11 @@ def _image(engine: "DockerClient", worker: str, docker: Docker) -> str:
     return image
 
 
+def _as_mapped(engine: "DockerClient", user: str) -> str:
+    """To a rootless engine's containers, this user's files appear to be root's."""
+    return "0:0" if "name=rootless" in (engine.info().get("SecurityOptions") or ()) else user
+
+
 def _resources(worker: str, docker: Docker) -> dict[str, Any]:
     resources: dict[str, Any] = {}
     if docker.memory:
@@ -236,31 +242,3 @@ def _resources(worker: str, docker: Docker) -> dict[str, Any]:
         every_gpu = {"Driver": "nvidia", "Count": -1, "Capabilities": [["gpu"]]}
         resources["device_requests"] = [every_gpu]
     return resources
-
-
-def _settings(flags: Sequence[str], environment: Mapping[str, str]) -> dict[str, Any]:
-    """The worker's flags and variables. What they name on this machine is mounted, read-only."""
-    mounts: dict[str, dict[str, Any]] = {}
-
-    def inside(flag: str, value: str) -> str:
-        if flag not in _PATH_FLAGS or not value:
-            return value
-        if not Path(value).exists():
-            raise InvalidArgumentError(f"{flag} names {value}, which does not exist")
-        target, source = f"/mnt/{flag.removeprefix('--')}", str(Path(value).resolve())
-        mounts[target] = {"Type": "bind", "Source": source, "Target": target, "ReadOnly": True}
-        return target
-
-    variables = {
-        name: inside(name.replace("OUTBOARD_", "--").replace("_", "-").lower(), value)
-        for name, value in launcher.without(_LISTENERS, environment).items()
-        if name.startswith(("OUTBOARD_", "OTEL_"))
-    }
-    command = ["--supervised"]
-    for argument in flags:
-        flag, equals, value = argument.partition("=")
-        if equals and flag in _PATH_FLAGS:
-            command += [flag, inside(flag, value)]
-        else:
-            command.append(inside(command[-1], argument))
-    return {"command": command, "environment": variables, "mounts": list(mounts.values())}

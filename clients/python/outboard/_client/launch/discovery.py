@@ -17,6 +17,13 @@ def state_folder() -> Path:
     return Path(os.getenv("XDG_STATE_HOME") or "~/.local/state", "outboard").expanduser()
 
 
+def default_store() -> Path:
+    """The store of ``outboard up``, which only this user can enter."""
+    for folder in (state_folder(), store := state_folder() / "store"):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return store
+
+
 @contextmanager
 def announced(worker: str, endpoint: Endpoint) -> Iterator[None]:
     """Let this user's clients find a worker for the length of the block.
