@@ -1,6 +1,7 @@
 """The PyTorch worker."""
 
 from outboard.pytorch.v1 import autograd_pb2, modes_pb2, pytorch_pb2, training_pb2
+from outboard.wire.model_suffixes import MODEL_SUFFIXES, WEIGHT_SUFFIXES
 from outboard_workers import interchange
 from outboard_workers.core.spec import WorkerSpec
 
@@ -8,8 +9,8 @@ SPEC = WorkerSpec(
     "pytorch",
     tuple(each.DESCRIPTOR for each in (pytorch_pb2, autograd_pb2, training_pb2, modes_pb2)),
     requires=("torch", "safetensors", "pynvml", "onnxscript", *interchange.REQUIRES),
-    model_suffixes=(".pt2", ".bundle", ".pt", ".pth", ".onnx"),
-    weight_suffixes=(".safetensors", ".ckpt", ".onnx.data", ".onnx_data"),
+    model_suffixes=MODEL_SUFFIXES["pytorch"],
+    weight_suffixes=WEIGHT_SUFFIXES["pytorch"],
     # By default, idle OpenMP threads spin for milliseconds, on cores that the front needs.
     environment={"GOMP_SPINCOUNT": "10000", **interchange.ENVIRONMENT},
 )

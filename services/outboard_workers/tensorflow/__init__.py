@@ -1,6 +1,7 @@
 """The TensorFlow worker."""
 
 from outboard.tensorflow.v1 import devices_pb2, streams_pb2, tensorflow_pb2
+from outboard.wire.model_suffixes import MODEL_SUFFIXES, WEIGHT_SUFFIXES
 from outboard_workers import interchange
 from outboard_workers.core.spec import WorkerSpec
 
@@ -8,8 +9,8 @@ SPEC = WorkerSpec(
     "tensorflow",
     (tensorflow_pb2.DESCRIPTOR, devices_pb2.DESCRIPTOR, streams_pb2.DESCRIPTOR),
     requires=("tensorflow", "pynvml", *interchange.REQUIRES),
-    model_suffixes=(".pb", ".keras", ".zip", ".tar", ".tar.gz", ".tgz"),
-    weight_suffixes=(".weights.h5",),
+    model_suffixes=MODEL_SUFFIXES["tensorflow"],
+    weight_suffixes=WEIGHT_SUFFIXES["tensorflow"],
     environment={
         **interchange.ENVIRONMENT,
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # CUDA then numbers the cards as NVML does.

@@ -91,6 +91,8 @@ def _serving(scene, stage, model):
     value = floats(*map(abs, port.shape))
     assert value.dtype == datatype_code(port.datatype)
     publish = scene.add("Publish", model=model, name="copy", author="a", source="s")
+    contents = {f"net/{name}": {"content": data} for name, data in stage.published.items()}
+    scene.add("Publish", files=contents, name="copy")
     scene.add("RollBackModel", name=PUBLISHED, version=1, request_id="once")
     scene.add("RemoveModel", name="copy", prelude=publish)
     scene.add("ListModels", name=PUBLISHED)

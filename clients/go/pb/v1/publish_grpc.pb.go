@@ -17,9 +17,10 @@ const _ = grpc.SupportPackageIsVersion7
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 type PublishServiceClient interface {
-	// Publish stores a copy of a lease's model, with its present weights, as the
-	// next version of a name, and makes that the live version. It returns when
-	// the copy has loaded and is durable. One that fails to load is not stored.
+	// Publish stores a copy of a lease's model, with its present weights, or of a
+	// model's files, as the next version of a name, and makes that the live one.
+	// It returns when the copy has loaded and is durable. One that fails to load
+	// is not stored.
 	Publish(ctx context.Context, in *PublishRequest, opts ...grpc.CallOption) (*PublishResponse, error)
 	// RollBackModel makes another version the live one, on every replica. It
 	// returns when that version has loaded, and changes nothing if it cannot.
@@ -79,9 +80,10 @@ func (c *publishServiceClient) ListModels(ctx context.Context, in *ListModelsReq
 // All implementations must embed UnimplementedPublishServiceServer
 // for forward compatibility
 type PublishServiceServer interface {
-	// Publish stores a copy of a lease's model, with its present weights, as the
-	// next version of a name, and makes that the live version. It returns when
-	// the copy has loaded and is durable. One that fails to load is not stored.
+	// Publish stores a copy of a lease's model, with its present weights, or of a
+	// model's files, as the next version of a name, and makes that the live one.
+	// It returns when the copy has loaded and is durable. One that fails to load
+	// is not stored.
 	Publish(context.Context, *PublishRequest) (*PublishResponse, error)
 	// RollBackModel makes another version the live one, on every replica. It
 	// returns when that version has loaded, and changes nothing if it cannot.

@@ -14,7 +14,7 @@ from outboard.errors import InvalidArgumentError
 @contextmanager
 def with_external_data(source: FileSource) -> Iterator[FileSource]:
     """An archive of ``NAME.onnx`` and its data files, if it has any. Anything else as it is."""
-    if not isinstance(source, str | os.PathLike) or not (data := _data_files(Path(source))):
+    if not isinstance(source, str | os.PathLike) or not (data := data_files(Path(source))):
         yield source
         return
     with tempfile.NamedTemporaryFile(suffix=".zip") as packed:
@@ -28,7 +28,7 @@ def with_external_data(source: FileSource) -> Iterator[FileSource]:
         yield packed.name
 
 
-def _data_files(model: Path) -> list[Path]:
+def data_files(model: Path) -> list[Path]:
     if model.suffix.lower() != ".onnx":
         return []
     names = (f"{model.name}.data", f"{model.name}_data", f"{model.stem}.data")

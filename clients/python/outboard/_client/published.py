@@ -12,8 +12,10 @@ from typing import Any, Self
 
 from google.protobuf.message import Message
 
-from outboard._client.arrays import Spec, as_array, to_numpy
-from outboard._client.files import FileSource
+from outboard._client.arrays import UNTYPED, Member, Spec, as_array, to_numpy
+from outboard._client.files import FilePath, FileSource
+from outboard._client.model_files import gather
+from outboard._client.operands import Operands
 from outboard._client.operation import Driver, M, Remote, Steps, operation, out_of_band
 from outboard._client.resource import Resource
 from outboard._client.tensor import checked_arguments
@@ -55,6 +57,8 @@ class Published(Remote[M]):
     ) -> Steps[dict[str, Array]]:
         """Takes an array, or a mapping of arrays by name. Their types must be the model's.
 
+        Python's own lists and numbers have no type, so the worker gives them the model's.
+
         A model with state starts afresh for each call, except that calls with one ``sequence_id``
         share theirs, from ``sequence_start`` to ``sequence_end``.
         """
@@ -63,7 +67,12 @@ class Published(Remote[M]):
             request = pb.ModelInferRequest(model_name=self.name, model_version=self._version)
             for name, value in inputs.items() if isinstance(inputs, Mapping) else [("", inputs)]:
                 dtype, array = as_array(value)
-                request.inputs.add(name=name, datatype=datatype_name(dtype), shape=array.shape)
+                given = request.inputs.add(
+                    name=name, datatype=datatype_name(dtype), shape=array.shape
+                )
+                if type(value) in UNTYPED:
+                    given.parameters["convert"].bool_param = True
+                    given.parameters["optional"].bool_param = type(value) is Member
                 request.raw_input_contents.append(bytes(tensors.encode(array)))
             for name in [outputs] if isinstance(outputs, str) else outputs:
                 request.outputs.add(name=name)
@@ -153,6 +162,32 @@ class Publisher(Remote[M]):
         """Makes no call."""
         return Published(self._driver, name, version)
 
+    @operation
+    def publish(
+        self,
+        /,
+        name: str,
+        path: FilePath,
+        *,
+        weights: FilePath | None = None,
+        source: str = "",
+        author: str = "",
+        request_id: str = "",
+        **settings: Any,
+    ) -> Steps[Published[M]]:
+        """Like a model's ``publish``, for a file or folder that a models folder would take.
+
+        As there, the weights and the .toml file that have its name go with it.
+        """
+        files = gather(path, weights)
+        request = _publish_request(name, source or files.source, author, request_id, settings)
+        with Operands(self._driver) as operands:
+            for relative, each in files.paths.items():
+                with checked_arguments():
+                    entry = request.files[relative]
+                entry.CopyFrom(operands.file(each))
+            return Published(self._driver, name, (yield from _publish(request)))
+
     @out_of_band
     def published_models(self) -> Steps[list[pb.ModelIndex]]:
         """Each version's ``name``, ``version`` and ``state``, and the ``reason`` if not ready."""
@@ -195,19 +230,30 @@ class Publishable(Resource[M]):
         With none, those of the live version carry over. ``source`` and ``author`` are recorded
         with the version. Calls with the same ``request_id``, from any client, make one version.
         """
-        with checked_arguments():
-            request = publish_pb2.PublishRequest(
-                model=self._handle,
-                name=name,
-                settings=publish_pb2.ModelSettings(**settings) if settings else None,
-                request_id=request_id,
-                author=author or _this_user(),
-                source=source or self._source.encode(errors="replace").decode(),
-            )
-        reply: publish_pb2.PublishResponse = yield request
-        for warning in reply.warnings:
-            warnings.warn(f"{name!r} is published, but {warning}", stacklevel=2)
-        return Published(self._driver, name, reply.version)
+        request = _publish_request(name, source or self._source, author, request_id, settings)
+        request.model.CopyFrom(self._handle)
+        return Published(self._driver, name, (yield from _publish(request)))
+
+
+def _publish_request(
+    name: str, source: str, author: str, request_id: str, settings: Mapping[str, Any]
+) -> publish_pb2.PublishRequest:
+    with checked_arguments():
+        return publish_pb2.PublishRequest(
+            name=name,
+            settings=publish_pb2.ModelSettings(**settings) if settings else None,
+            request_id=request_id,
+            author=author or _this_user(),
+            source=str.encode(source, errors="replace").decode(),
+        )
+
+
+def _publish(request: publish_pb2.PublishRequest) -> Steps[int]:
+    """The new version's number."""
+    reply: publish_pb2.PublishResponse = yield request
+    for warning in reply.warnings:
+        warnings.warn(f"{request.name!r} is published, but {warning}", stacklevel=2)
+    return reply.version
 
 
 def _this_user() -> str:

@@ -12,6 +12,7 @@ from outboard.cli import (
     devices,
     export,
     model_files,
+    models,
     tensorflow,
     tflite,
     train,
@@ -29,7 +30,7 @@ def outboard() -> None:
     """PyTorch, TensorFlow, TFLite and Caffe, outside your process.
 
     A command uses the workers of 'outboard up', or those named by variables such as
-    OUTBOARD_PYTORCH=HOST:PORT. With none running, it starts its own.
+    OUTBOARD_PYTORCH=HOST:PORT. With none running, all but 'models' start their own.
     """
 
 
@@ -49,6 +50,7 @@ for command in (
     devices.devices,
     model_files.inspect,
     model_files.run,
+    models.models,
     train.train,
     export.export,
     convert.convert,

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
@@ -19,10 +19,12 @@ from rich.table import Table
 from rich.text import Text
 
 from outboard import Spec, transfer_progress
+from outboard.wire.tensors import Array, dtype_code, dtype_name
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
 
 _PIPED_WIDTH = 160
+_PREVIEWED = 6
 
 
 def printable(text: str) -> str:
@@ -51,6 +53,14 @@ def signature_table(inputs: Sequence[Spec], outputs: Sequence[Spec]) -> None:
     sides = (("input", inputs), ("output", outputs))
     rows = ((side, s.name, s.dtype, shape(s.shape)) for side, specs in sides for s in specs)
     table(("", "Name", "Type", "Shape"), rows)
+
+
+def outputs_table(outputs: Mapping[str, Array]) -> None:
+    rows = (
+        (name, dtype_name(dtype_code(array.dtype)), shape(array.shape), _preview(array))
+        for name, array in outputs.items()
+    )
+    table(("Output", "Type", "Shape", "Values"), rows)
 
 
 def shape(dims: Sequence[int] | None) -> str:
@@ -98,6 +108,16 @@ def working(description: str) -> Iterator[Callable[..., None]]:
     update = partial(bar.update, bar.add_task(printable(description), total=None))
     with bar, transfer_progress(lambda done, total: update(completed=done, total=total)):
         yield update
+
+
+def _preview(array: Array) -> str:
+    shown = array.ravel()[:_PREVIEWED].tolist()
+    text = " ".join(f"{v:.5g}" if isinstance(v, float | complex) else str(v) for v in shown)
+    if array.size <= _PREVIEWED:
+        return text
+    if array.dtype.kind not in "fiu":
+        return f"{text} ..."
+    return f"{text} ... (largest {array.max():.5g}, at {np.argmax(array)})"
 
 
 def _console() -> Console:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TypeAlias
 
 import click
-import numpy as np
 
 from outboard import Client, pytorch, tensorflow, tflite
 from outboard.caffe import Net
@@ -18,11 +17,9 @@ from outboard.cli.paths import NEW_FILE
 from outboard.cli.sniffing import identify
 from outboard.errors import InvalidArgumentError
 from outboard.wire.onnx_files import holds_onnx
-from outboard.wire.tensors import Array, dtype_code, dtype_name
 
 Model: TypeAlias = pytorch.Model | tensorflow.Model | tflite.Model | Net
 
-_PREVIEWED = 6
 _file_argument = click.argument("file", type=click.Path(path_type=Path))
 _weights_option = click.option(
     "--weights", type=click.Path(path_type=Path), help="A Caffe net's .caffemodel."
@@ -136,11 +133,7 @@ def run(
     if as_json:
         display.print_json({"outputs": outputs})
     else:
-        rows = (
-            (name, dtype_name(dtype_code(array.dtype)), display.shape(array.shape), _preview(array))
-            for name, array in outputs.items()
-        )
-        display.table(("Output", "Type", "Shape", "Values"), rows)
+        display.outputs_table(outputs)
 
 
 def _load(client: Client, worker: str, file: Path, **options: object) -> Model:
@@ -160,16 +153,6 @@ def input_names(model: Model, key: str) -> list[str]:
     if key not in model.signatures:
         raise InvalidArgumentError(f"pick a --signature from {list(model.signatures)}, not {key!r}")
     return [spec.name for spec in model.signatures[key].inputs]
-
-
-def _preview(array: Array) -> str:
-    shown = array.ravel()[:_PREVIEWED].tolist()
-    text = " ".join(f"{v:.5g}" if isinstance(v, float | complex) else str(v) for v in shown)
-    if array.size <= _PREVIEWED:
-        return text
-    if array.dtype.kind not in "fiu":
-        return f"{text} ..."
-    return f"{text} ... (largest {array.max():.5g}, at {np.argmax(array)})"
 
 
 def _show_pytorch(model: pytorch.Model) -> None:

@@ -12,6 +12,7 @@ import google.protobuf.message
 import google.protobuf.timestamp_pb2
 import outboard.v1.handle_pb2
 import outboard.v1.tensor_pb2
+import outboard.v1.transfer_pb2
 import sys
 import typing
 
@@ -222,12 +223,31 @@ global___InputSettings = InputSettings
 class PublishRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class FilesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> outboard.v1.transfer_pb2.File: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: outboard.v1.transfer_pb2.File | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     MODEL_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
     SETTINGS_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
     AUTHOR_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
+    FILES_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Printable text of at most 128 characters."""
     request_id: builtins.str
@@ -241,11 +261,18 @@ class PublishRequest(google.protobuf.message.Message):
     """What the model was made from, for the record, such as a file or a commit."""
     @property
     def model(self) -> outboard.v1.handle_pb2.Handle:
-        """A model or net of this lease."""
+        """A model or net of this lease. Absent: the model is in files."""
 
     @property
     def settings(self) -> global___ModelSettings:
         """Absent: those of the name's live version, or else the defaults."""
+
+    @property
+    def files(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, outboard.v1.transfer_pb2.File]:
+        """The files of one model, by their paths in a models folder: "net.pt2", or
+        "net/1/model.onnx" and "net/config.pbtxt". Of several versions, the highest
+        is published. The request's settings override those in the files.
+        """
 
     def __init__(
         self,
@@ -256,9 +283,10 @@ class PublishRequest(google.protobuf.message.Message):
         request_id: builtins.str = ...,
         author: builtins.str = ...,
         source: builtins.str = ...,
+        files: collections.abc.Mapping[builtins.str, outboard.v1.transfer_pb2.File] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["model", b"model", "settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["author", b"author", "model", b"model", "name", b"name", "request_id", b"request_id", "settings", b"settings", "source", b"source"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["author", b"author", "files", b"files", "model", b"model", "name", b"name", "request_id", b"request_id", "settings", b"settings", "source", b"source"]) -> None: ...
 
 global___PublishRequest = PublishRequest
 

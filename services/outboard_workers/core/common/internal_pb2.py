@@ -25,15 +25,18 @@ _sym_db = _symbol_database.Default()
 from outboard.v1 import handle_pb2 as outboard_dot_v1_dot_handle__pb2
 from outboard.v1 import publish_pb2 as outboard_dot_v1_dot_publish__pb2
 from outboard.v1 import tensor_pb2 as outboard_dot_v1_dot_tensor__pb2
+from outboard.v1 import transfer_pb2 as outboard_dot_v1_dot_transfer__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n+outboard_workers/core/common/internal.proto\x12\x19outboard_workers.internal\x1a\x18outboard/v1/handle.proto\x1a\x19outboard/v1/publish.proto\x1a\x18outboard/v1/tensor.proto\"\x06\n\x04\x44one\"\x13\n\x11TrimMemoryRequest\"F\n\x10SaveModelRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\"\xe7\x01\n\x13\x43hooseEngineRequest\x12\x0e\n\x06\x66older\x18\x01 \x01(\t\x12,\n\x08settings\x18\x02 \x01(\x0b\x32\x1a.outboard.v1.ModelSettings\x12[\n\x0finput_positions\x18\x03 \x03(\x0b\x32\x42.outboard_workers.internal.ChooseEngineRequest.InputPositionsEntry\x1a\x35\n\x13InputPositionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\x8d\x03\n\x10OpenModelRequest\x12\x0e\n\x06\x66older\x18\x01 \x01(\t\x12,\n\x08settings\x18\x02 \x01(\x0b\x32\x1a.outboard.v1.ModelSettings\x12X\n\x0finput_positions\x18\x03 \x03(\x0b\x32?.outboard_workers.internal.OpenModelRequest.InputPositionsEntry\x12Z\n\x10output_positions\x18\x04 \x03(\x0b\x32@.outboard_workers.internal.OpenModelRequest.OutputPositionsEntry\x12\x16\n\x0e\x63heck_batching\x18\x05 \x01(\x08\x1a\x35\n\x13InputPositionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a\x36\n\x14OutputPositionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\x96\x02\n\x11OpenModelResponse\x12\'\n\x06inputs\x18\x01 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12(\n\x07outputs\x18\x02 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x10\n\x08stateful\x18\x03 \x01(\x08\x12\x17\n\x0fwhy_not_batched\x18\x04 \x01(\t\x12P\n\nproperties\x18\x05 \x03(\x0b\x32<.outboard_workers.internal.OpenModelResponse.PropertiesEntry\x1a\x31\n\x0fPropertiesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"7\n\x05\x42\x61tch\x12.\n\x05parts\x18\x01 \x03(\x0b\x32\x1f.outboard_workers.internal.Part\"\xc9\x01\n\x04Part\x12\x31\n\x06inputs\x18\x01 \x03(\x0b\x32!.outboard_workers.internal.Placed\x12\x32\n\x07outputs\x18\x02 \x03(\x0b\x32!.outboard_workers.internal.Placed\x12\x14\n\x0c\x65rror_reason\x18\x03 \x01(\t\x12\x15\n\rerror_message\x18\x04 \x01(\t\x12-\n\x04step\x18\x05 \x01(\x0b\x32\x1f.outboard_workers.internal.Step\"4\n\x04Step\x12\x10\n\x08sequence\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x08\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x08\"\x85\x01\n\x06Placed\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x05\x64type\x18\x02 \x01(\x0e\x32\x15.outboard.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x0e\n\x06offset\x18\x04 \x01(\x04\x12\x0c\n\x04size\x18\x05 \x01(\x04\x12\x0b\n\x03key\x18\x06 \x01(\t\x12\r\n\x05inode\x18\x07 \x01(\x04\x32\xdc\x03\n\x0cInternalCall\x12Y\n\tSaveModel\x12+.outboard_workers.internal.SaveModelRequest\x1a\x1f.outboard_workers.internal.Done\x12_\n\x0c\x43hooseEngine\x12..outboard_workers.internal.ChooseEngineRequest\x1a\x1f.outboard_workers.internal.Done\x12\x66\n\tOpenModel\x12+.outboard_workers.internal.OpenModelRequest\x1a,.outboard_workers.internal.OpenModelResponse\x12K\n\x05Infer\x12 .outboard_workers.internal.Batch\x1a .outboard_workers.internal.Batch\x12[\n\nTrimMemory\x12,.outboard_workers.internal.TrimMemoryRequest\x1a\x1f.outboard_workers.internal.Doneb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n+outboard_workers/core/common/internal.proto\x12\x19outboard_workers.internal\x1a\x18outboard/v1/handle.proto\x1a\x19outboard/v1/publish.proto\x1a\x18outboard/v1/tensor.proto\x1a\x1aoutboard/v1/transfer.proto\"\x06\n\x04\x44one\"\x13\n\x11TrimMemoryRequest\"F\n\x10SaveModelRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\"\x9a\x01\n\x10SaveFilesRequest\x12\x45\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x36.outboard_workers.internal.SaveFilesRequest.FilesEntry\x1a?\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.outboard.v1.File:\x02\x38\x01\"\xe7\x01\n\x13\x43hooseEngineRequest\x12\x0e\n\x06\x66older\x18\x01 \x01(\t\x12,\n\x08settings\x18\x02 \x01(\x0b\x32\x1a.outboard.v1.ModelSettings\x12[\n\x0finput_positions\x18\x03 \x03(\x0b\x32\x42.outboard_workers.internal.ChooseEngineRequest.InputPositionsEntry\x1a\x35\n\x13InputPositionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\x8d\x03\n\x10OpenModelRequest\x12\x0e\n\x06\x66older\x18\x01 \x01(\t\x12,\n\x08settings\x18\x02 \x01(\x0b\x32\x1a.outboard.v1.ModelSettings\x12X\n\x0finput_positions\x18\x03 \x03(\x0b\x32?.outboard_workers.internal.OpenModelRequest.InputPositionsEntry\x12Z\n\x10output_positions\x18\x04 \x03(\x0b\x32@.outboard_workers.internal.OpenModelRequest.OutputPositionsEntry\x12\x16\n\x0e\x63heck_batching\x18\x05 \x01(\x08\x1a\x35\n\x13InputPositionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a\x36\n\x14OutputPositionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\x96\x02\n\x11OpenModelResponse\x12\'\n\x06inputs\x18\x01 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12(\n\x07outputs\x18\x02 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x10\n\x08stateful\x18\x03 \x01(\x08\x12\x17\n\x0fwhy_not_batched\x18\x04 \x01(\t\x12P\n\nproperties\x18\x05 \x03(\x0b\x32<.outboard_workers.internal.OpenModelResponse.PropertiesEntry\x1a\x31\n\x0fPropertiesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"7\n\x05\x42\x61tch\x12.\n\x05parts\x18\x01 \x03(\x0b\x32\x1f.outboard_workers.internal.Part\"\xc9\x01\n\x04Part\x12\x31\n\x06inputs\x18\x01 \x03(\x0b\x32!.outboard_workers.internal.Placed\x12\x32\n\x07outputs\x18\x02 \x03(\x0b\x32!.outboard_workers.internal.Placed\x12\x14\n\x0c\x65rror_reason\x18\x03 \x01(\t\x12\x15\n\rerror_message\x18\x04 \x01(\t\x12-\n\x04step\x18\x05 \x01(\x0b\x32\x1f.outboard_workers.internal.Step\"4\n\x04Step\x12\x10\n\x08sequence\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x08\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x08\"\x85\x01\n\x06Placed\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x05\x64type\x18\x02 \x01(\x0e\x32\x15.outboard.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x0e\n\x06offset\x18\x04 \x01(\x04\x12\x0c\n\x04size\x18\x05 \x01(\x04\x12\x0b\n\x03key\x18\x06 \x01(\t\x12\r\n\x05inode\x18\x07 \x01(\x04\x32\xb7\x04\n\x0cInternalCall\x12Y\n\tSaveModel\x12+.outboard_workers.internal.SaveModelRequest\x1a\x1f.outboard_workers.internal.Done\x12Y\n\tSaveFiles\x12+.outboard_workers.internal.SaveFilesRequest\x1a\x1f.outboard_workers.internal.Done\x12_\n\x0c\x43hooseEngine\x12..outboard_workers.internal.ChooseEngineRequest\x1a\x1f.outboard_workers.internal.Done\x12\x66\n\tOpenModel\x12+.outboard_workers.internal.OpenModelRequest\x1a,.outboard_workers.internal.OpenModelResponse\x12K\n\x05Infer\x12 .outboard_workers.internal.Batch\x1a .outboard_workers.internal.Batch\x12[\n\nTrimMemory\x12,.outboard_workers.internal.TrimMemoryRequest\x1a\x1f.outboard_workers.internal.Doneb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'outboard_workers.core.common.internal_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_SAVEFILESREQUEST_FILESENTRY']._loaded_options = None
+  _globals['_SAVEFILESREQUEST_FILESENTRY']._serialized_options = b'8\001'
   _globals['_CHOOSEENGINEREQUEST_INPUTPOSITIONSENTRY']._loaded_options = None
   _globals['_CHOOSEENGINEREQUEST_INPUTPOSITIONSENTRY']._serialized_options = b'8\001'
   _globals['_OPENMODELREQUEST_INPUTPOSITIONSENTRY']._loaded_options = None
@@ -42,34 +45,38 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_OPENMODELREQUEST_OUTPUTPOSITIONSENTRY']._serialized_options = b'8\001'
   _globals['_OPENMODELRESPONSE_PROPERTIESENTRY']._loaded_options = None
   _globals['_OPENMODELRESPONSE_PROPERTIESENTRY']._serialized_options = b'8\001'
-  _globals['_DONE']._serialized_start=153
-  _globals['_DONE']._serialized_end=159
-  _globals['_TRIMMEMORYREQUEST']._serialized_start=161
-  _globals['_TRIMMEMORYREQUEST']._serialized_end=180
-  _globals['_SAVEMODELREQUEST']._serialized_start=182
-  _globals['_SAVEMODELREQUEST']._serialized_end=252
-  _globals['_CHOOSEENGINEREQUEST']._serialized_start=255
-  _globals['_CHOOSEENGINEREQUEST']._serialized_end=486
-  _globals['_CHOOSEENGINEREQUEST_INPUTPOSITIONSENTRY']._serialized_start=433
-  _globals['_CHOOSEENGINEREQUEST_INPUTPOSITIONSENTRY']._serialized_end=486
-  _globals['_OPENMODELREQUEST']._serialized_start=489
-  _globals['_OPENMODELREQUEST']._serialized_end=886
-  _globals['_OPENMODELREQUEST_INPUTPOSITIONSENTRY']._serialized_start=433
-  _globals['_OPENMODELREQUEST_INPUTPOSITIONSENTRY']._serialized_end=486
-  _globals['_OPENMODELREQUEST_OUTPUTPOSITIONSENTRY']._serialized_start=832
-  _globals['_OPENMODELREQUEST_OUTPUTPOSITIONSENTRY']._serialized_end=886
-  _globals['_OPENMODELRESPONSE']._serialized_start=889
-  _globals['_OPENMODELRESPONSE']._serialized_end=1167
-  _globals['_OPENMODELRESPONSE_PROPERTIESENTRY']._serialized_start=1118
-  _globals['_OPENMODELRESPONSE_PROPERTIESENTRY']._serialized_end=1167
-  _globals['_BATCH']._serialized_start=1169
-  _globals['_BATCH']._serialized_end=1224
-  _globals['_PART']._serialized_start=1227
-  _globals['_PART']._serialized_end=1428
-  _globals['_STEP']._serialized_start=1430
-  _globals['_STEP']._serialized_end=1482
-  _globals['_PLACED']._serialized_start=1485
-  _globals['_PLACED']._serialized_end=1618
-  _globals['_INTERNALCALL']._serialized_start=1621
-  _globals['_INTERNALCALL']._serialized_end=2097
+  _globals['_DONE']._serialized_start=181
+  _globals['_DONE']._serialized_end=187
+  _globals['_TRIMMEMORYREQUEST']._serialized_start=189
+  _globals['_TRIMMEMORYREQUEST']._serialized_end=208
+  _globals['_SAVEMODELREQUEST']._serialized_start=210
+  _globals['_SAVEMODELREQUEST']._serialized_end=280
+  _globals['_SAVEFILESREQUEST']._serialized_start=283
+  _globals['_SAVEFILESREQUEST']._serialized_end=437
+  _globals['_SAVEFILESREQUEST_FILESENTRY']._serialized_start=374
+  _globals['_SAVEFILESREQUEST_FILESENTRY']._serialized_end=437
+  _globals['_CHOOSEENGINEREQUEST']._serialized_start=440
+  _globals['_CHOOSEENGINEREQUEST']._serialized_end=671
+  _globals['_CHOOSEENGINEREQUEST_INPUTPOSITIONSENTRY']._serialized_start=618
+  _globals['_CHOOSEENGINEREQUEST_INPUTPOSITIONSENTRY']._serialized_end=671
+  _globals['_OPENMODELREQUEST']._serialized_start=674
+  _globals['_OPENMODELREQUEST']._serialized_end=1071
+  _globals['_OPENMODELREQUEST_INPUTPOSITIONSENTRY']._serialized_start=618
+  _globals['_OPENMODELREQUEST_INPUTPOSITIONSENTRY']._serialized_end=671
+  _globals['_OPENMODELREQUEST_OUTPUTPOSITIONSENTRY']._serialized_start=1017
+  _globals['_OPENMODELREQUEST_OUTPUTPOSITIONSENTRY']._serialized_end=1071
+  _globals['_OPENMODELRESPONSE']._serialized_start=1074
+  _globals['_OPENMODELRESPONSE']._serialized_end=1352
+  _globals['_OPENMODELRESPONSE_PROPERTIESENTRY']._serialized_start=1303
+  _globals['_OPENMODELRESPONSE_PROPERTIESENTRY']._serialized_end=1352
+  _globals['_BATCH']._serialized_start=1354
+  _globals['_BATCH']._serialized_end=1409
+  _globals['_PART']._serialized_start=1412
+  _globals['_PART']._serialized_end=1613
+  _globals['_STEP']._serialized_start=1615
+  _globals['_STEP']._serialized_end=1667
+  _globals['_PLACED']._serialized_start=1670
+  _globals['_PLACED']._serialized_end=1803
+  _globals['_INTERNALCALL']._serialized_start=1806
+  _globals['_INTERNALCALL']._serialized_end=2373
 # @@protoc_insertion_point(module_scope)

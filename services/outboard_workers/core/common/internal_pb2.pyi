@@ -11,6 +11,7 @@ import google.protobuf.message
 import outboard.v1.handle_pb2
 import outboard.v1.publish_pb2
 import outboard.v1.tensor_pb2
+import outboard.v1.transfer_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
@@ -54,6 +55,42 @@ class SaveModelRequest(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["folder", b"folder", "model", b"model"]) -> None: ...
 
 global___SaveModelRequest = SaveModelRequest
+
+@typing.final
+class SaveFilesRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class FilesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> outboard.v1.transfer_pb2.File: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: outboard.v1.transfer_pb2.File | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    FILES_FIELD_NUMBER: builtins.int
+    @property
+    def files(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, outboard.v1.transfer_pb2.File]:
+        """By the paths that they are to have."""
+
+    def __init__(
+        self,
+        *,
+        files: collections.abc.Mapping[builtins.str, outboard.v1.transfer_pb2.File] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["files", b"files"]) -> None: ...
+
+global___SaveFilesRequest = SaveFilesRequest
 
 @typing.final
 class ChooseEngineRequest(google.protobuf.message.Message):

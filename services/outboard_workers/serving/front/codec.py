@@ -113,7 +113,12 @@ def _parse(message: bytes, has_raw: bool) -> Request:
     inputs, typed = [], []
     for given in request.inputs:
         each = Input(
-            given.name, datatype_code(given.datatype), tuple(given.shape), _slice(given.parameters)
+            given.name,
+            datatype_code(given.datatype),
+            tuple(given.shape),
+            _slice(given.parameters),
+            convert=_flag(given.parameters, "convert"),
+            optional=_flag(given.parameters, "optional"),
         )
         if given.contents.ListFields() and (has_raw or each.shared):
             raise InvalidArgumentError(
@@ -130,7 +135,8 @@ def _parse(message: bytes, has_raw: bool) -> Request:
         raise InvalidArgumentError("the request asks for an output twice")
     slices = filter(None, [each.shared for each in inputs] + [at for _, at in outputs])
     model, version = request.model_name, request.model_version
-    header = Header(model, version, tuple(inputs), outputs, tuple(slices))
+    needs_fitting = any(each.convert or each.optional for each in inputs)
+    header = Header(model, version, tuple(inputs), outputs, tuple(slices), needs_fitting)
     return Request(header, typed, _step(request.parameters))
 
 
@@ -152,6 +158,10 @@ def _step(parameters: Mapping[str, pb.InferParameter]) -> Step | None:
     if len(str(sequence)) > _MAX_SEQUENCE_ID:
         raise InvalidArgumentError(f"a sequence_id has at most {_MAX_SEQUENCE_ID} characters")
     return Step(repr(sequence), bool(start), bool(end)) if sequence else None
+
+
+def _flag(parameters: Mapping[str, pb.InferParameter], name: str) -> bool:
+    return name in parameters and parameters[name].bool_param
 
 
 def _slice(parameters: Mapping[str, pb.InferParameter]) -> Slice | None:

@@ -12,6 +12,7 @@ from outboard.errors import (
 )
 from outboard_workers.core.front.auth import Access, Role
 from outboard_workers.core.front.calls import Caller, ConcurrencyLimit, Waiters, header
+from outboard_workers.serving.front.conversion import fitted
 from outboard_workers.serving.front.deployment import Deployment
 from outboard_workers.serving.front.instance import Job
 from outboard_workers.serving.front.messages import Header, Request, Response
@@ -46,9 +47,9 @@ class Inference:
                 started = time.perf_counter_ns()
                 try:
                     step = request.step if deployment.stateful else None
-                    job = Job(
-                        request, deployment.signature.bind(request), places, caller, read, step
-                    )
+                    signature = deployment.signature
+                    given = fitted(request, signature.inputs) if asked.needs_fitting else request
+                    job = Job(given, signature.bind(given), places, caller, read, step)
                     result: T = deployment.scheduler.submit(job)
                     return result
                 except RetiredError:

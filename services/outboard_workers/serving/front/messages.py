@@ -13,6 +13,10 @@ class Input(NamedTuple):
     shape: tuple[int, ...]
     #: None if the elements are in the request.
     shared: Slice | None
+    #: It may be converted to the model's type.
+    convert: bool = False
+    #: It is passed over if no input takes it.
+    optional: bool = False
 
 
 class Header(NamedTuple):
@@ -22,6 +26,8 @@ class Header(NamedTuple):
     outputs: tuple[tuple[str, Slice | None], ...]
     #: All the shared memory that they name.
     slices: tuple[Slice, ...]
+    #: An input is optional, or may be converted.
+    needs_fitting: bool = False
 
 
 class Step(NamedTuple):

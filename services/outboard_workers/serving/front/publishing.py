@@ -31,6 +31,7 @@ from outboard_workers.serving.front.repository import MAX_MODELS, Repository
 from outboard_workers.serving.front.settings import Config
 from outboard_workers.serving.front.sources import StoredFiles, Version
 from outboard_workers.serving.front.stored import Entry, digest_of, stored_version
+from outboard_workers.serving.front.unpacking import Staged
 from outboard_workers.store.blobs import Blob
 
 log = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ class Publishing:
         self._keep_versions = keep_versions
 
     def publish(
-        self, request: PublishRequest, save: Callable[[Path], None], waiters: Waiters
+        self, request: PublishRequest, stage: Callable[[Path], Staged], waiters: Waiters
     ) -> PublishResponse:
         if max(len(request.author), len(request.source)) > _MAX_NOTE_LENGTH:
             raise InvalidArgumentError(
@@ -59,13 +60,16 @@ class Publishing:
                 with suppress(OutboardError):  # It may have been replaced since.
                     return _describe(number, self._repository.wake(name, str(number), waiters))
                 return PublishResponse(version=number)
-            config = Config().updated(request.settings)
+            Config().updated(request.settings)  # So that a mistake is found before any work.
             with self._repository.staging() as folder:
-                save(folder)
+                config, warnings = stage(folder)
                 with model.publishing:
-                    if not request.HasField("settings") and (live := _live_config(model)):
-                        config = replace(live, pinned=None)
-                    return self._store(model, request, change, folder, config, waiters)
+                    if not (config or request.HasField("settings")):
+                        config = _live_config(model)
+                    config = replace(config or Config(), pinned=None).updated(request.settings)
+                    response = self._store(model, request, change, folder, config, waiters)
+            response.warnings.extend(warnings)
+            return response
 
     def roll_back(self, name: str, number: int, request_id: str) -> int:
         change = _change("roll back", request_id)

@@ -9,14 +9,15 @@ from outboard.errors import InvalidArgumentError, ModelNotFoundError, ModelNotRe
 from outboard.inference.v1 import inference_pb2 as pb
 from outboard.v1 import publish_pb2
 from outboard.wire.methods import method_for
-from outboard_workers.core.common.internal_pb2 import SaveModelRequest
+from outboard_workers.core.common.internal_pb2 import SaveFilesRequest, SaveModelRequest
 from outboard_workers.core.front.calls import Caller, ConcurrencyLimit, Waiters, explain, header
 from outboard_workers.core.front.process import RuntimeProcess
 from outboard_workers.core.front.server import Front
-from outboard_workers.serving.front import codec, listing, metadata
+from outboard_workers.serving.front import codec, listing, metadata, unpacking
 from outboard_workers.serving.front.inference import Inference
 from outboard_workers.serving.front.model import READY
 from outboard_workers.serving.front.publishing import Publishing
+from outboard_workers.serving.front.unpacking import Staged
 
 _EXTENSIONS = ("model_configuration", "model_repository", "statistics")
 
@@ -54,13 +55,22 @@ class Service:
     def publish(self, message: bytes, caller: Caller) -> bytes:
         request = publish_pb2.PublishRequest.FromString(message)
         request.author = request.author or header(caller.invocation_metadata(), "user-agent")[:128]
+        if request.files and request.HasField("model"):
+            raise InvalidArgumentError("the request has both a model and files; send one")
 
         def run(lease: RuntimeProcess, waiters: Waiters) -> bytes:
-            def save(folder: Path) -> None:
-                saving = SaveModelRequest(model=request.model, folder=str(folder))
-                lease.call_internal(saving, waiters)
+            def stage(folder: Path) -> Staged:
+                if not request.files:
+                    saving = SaveModelRequest(model=request.model, folder=str(folder))
+                    lease.call_internal(saving, waiters)
+                    return Staged()
+                with self._repository.staging() as sent:
+                    paths = unpacking.make_room(request.files, sent)
+                    files = {str(path): request.files[name] for name, path in paths.items()}
+                    lease.call_internal(SaveFilesRequest(files=files), waiters)
+                    return unpacking.stage_highest_version(sent, folder, self._front.spec)
 
-            return self._publishing.publish(request, save, waiters).SerializeToString()
+            return self._publishing.publish(request, stage, waiters).SerializeToString()
 
         return self._front.relay.on_lease(method_for(type(request)), caller, run)
 

@@ -11,6 +11,7 @@ from outboard_workers.core.common import allocator
 from outboard_workers.core.common import internal_pb2 as pb
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.handles import LeaseObject
+from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import failing_as, operation, serialized_operation
 from outboard_workers.serving import shared_memory
 from outboard_workers.serving.runtime.batching import why_not_batched
@@ -28,6 +29,17 @@ def save_model(request: pb.SaveModelRequest, context: Context) -> pb.Done:
     held = context.handles.get(request.model, LeaseObject)
     with failing_as(InvalidModelError, "the model cannot be saved for publishing"):
         _worker(context).save_model(held, Path(request.folder))
+    return pb.Done()
+
+
+@operation
+def save_files(request: pb.SaveFilesRequest, context: Context) -> pb.Done:
+    for path, file in request.files.items():
+        if file.HasField("handle"):
+            with context.handles.get(file.handle, StoredFile).open() as uploaded:
+                Path(path).hardlink_to(uploaded.name)
+        else:
+            Path(path).write_bytes(file.content)
     return pb.Done()
 
 

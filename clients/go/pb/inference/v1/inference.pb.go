@@ -1013,12 +1013,13 @@ type InferTensor struct {
 
 	// As in the model's metadata.
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// Such as "FP32". It is never converted.
+	// Such as "FP32". It is converted only with the parameter "convert".
 	Datatype string `protobuf:"bytes,2,opt,name=datatype,proto3" json:"datatype,omitempty"`
 	// Empty for a scalar.
 	Shape []int64 `protobuf:"varint,3,rep,packed,name=shape,proto3" json:"shape,omitempty"`
 	// For a tensor in a registered region: shared_memory_region,
-	// shared_memory_byte_size and shared_memory_offset.
+	// shared_memory_byte_size and shared_memory_offset. An input also takes the
+	// booleans "convert" and "optional", which are those of outboard.v1.Tensor.
 	Parameters map[string]*InferParameter `protobuf:"bytes,4,rep,name=parameters,proto3" json:"parameters,omitempty" protobuf_key:"bytes,1,opt,name=key,proto3" protobuf_val:"bytes,2,opt,name=value,proto3"`
 	// An input's elements, if they are not raw. Outputs are always raw.
 	Contents *InferTensorContents `protobuf:"bytes,5,opt,name=contents,proto3" json:"contents,omitempty"`

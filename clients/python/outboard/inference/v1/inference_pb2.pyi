@@ -431,7 +431,7 @@ class InferTensor(google.protobuf.message.Message):
     name: builtins.str
     """As in the model's metadata."""
     datatype: builtins.str
-    """Such as "FP32". It is never converted."""
+    """Such as "FP32". It is converted only with the parameter "convert"."""
     @property
     def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Empty for a scalar."""
@@ -439,7 +439,8 @@ class InferTensor(google.protobuf.message.Message):
     @property
     def parameters(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___InferParameter]:
         """For a tensor in a registered region: shared_memory_region,
-        shared_memory_byte_size and shared_memory_offset.
+        shared_memory_byte_size and shared_memory_offset. An input also takes the
+        booleans "convert" and "optional", which are those of outboard.v1.Tensor.
         """
 
     @property

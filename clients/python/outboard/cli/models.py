@@ -1,0 +1,243 @@
+"""``outboard models``: the published models of the workers that are running."""
+
+import json
+import sys
+import tomllib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+import outboard
+from outboard import Client, wire
+from outboard._client.model_files import gather
+from outboard.cli import data, display, model_listing
+from outboard.cli.outputs import arrays_format, check_output, write_arrays
+from outboard.cli.paths import EXISTING_FILE, NEW_FILE
+from outboard.errors import ModelNotFoundError, OutboardError, WorkerUnavailableError
+from outboard.v1.publish_pb2 import ListModelsResponse, ModelSettings
+
+_VERSION = click.IntRange(min=1)
+_LIST_OPTIONS = outboard.Options(retry_for=2)
+_worker_option = click.option(
+    "--worker",
+    type=click.Choice(list(wire.WORKERS)),
+    help="The worker, where more than one could be meant.",
+)
+
+
+@click.group()
+def models() -> None:
+    """Publish, call and manage the models that running workers serve."""
+
+
+@models.command("list")
+@click.argument("name", default="")
+@_worker_option
+@display.json_option
+def list_models(name: str, worker: str | None, as_json: bool) -> None:
+    """Show each version's state, calls and times. With a NAME, also who published it and when.
+
+    The calls and times are those of the replica that answers.
+    """
+    found: dict[str, ListModelsResponse] = {}
+    failures = []
+    with _running(worker, _LIST_OPTIONS) as (client, workers):
+        for each in workers:
+            try:
+                found[each] = client.worker(each).list_models(name)
+            except ModelNotFoundError:
+                continue
+            except OutboardError as error:
+                failures.append(f"{each}: {error.message} ({error.reason})")
+    if not (found or failures):
+        raise _not_found(name, workers)
+    if as_json:
+        display.print_json(model_listing.as_json(found))
+    elif found:
+        model_listing.show(found, with_provenance=bool(name))
+    if failures:
+        raise click.ClickException("; ".join(failures))
+
+
+@models.command()
+@click.argument("path", type=click.Path(exists=True, path_type=Path))
+@click.option("--name", help="What callers call it. Default: PATH's name, without its suffix.")
+@click.option("--weights", type=EXISTING_FILE, help="A .safetensors or .caffemodel file for it.")
+@click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="A setting, such as max_batch_size=16. With none, the live version's carry over.",
+)
+@click.option("--source", default="", help="For the record. Default: the files' names.")
+@click.option("--request-id", default="", help="Runs with the same id make only one version.")
+@_worker_option
+@display.json_option
+def publish(
+    path: Path,
+    name: str | None,
+    weights: Path | None,
+    settings: tuple[str, ...],
+    source: str,
+    request_id: str,
+    worker: str | None,
+    as_json: bool,
+) -> None:
+    """Store a model as the next version of a name, and serve it from every replica.
+
+    PATH is a file or a folder that a models folder would take. As there, the weights and the .toml
+    file that have its name go with it.
+    """
+    files, chosen = gather(path, weights), _parse_settings(settings)
+    name = files.name if name is None else name
+    worker = worker or _only(files.workers, f"{path} has models for")
+    with _running(worker) as (client, _):
+        service = client.worker(worker)
+        with display.working(f"Publishing {name}"):
+            version = service.publish(
+                name, path, weights=weights, source=source, request_id=request_id, **chosen
+            ).version
+        if not (store := service.list_models(name).store):
+            display.warn(
+                f"the {worker} worker has no store, so only that replica serves the model, and "
+                "only until it stops; start it with --store"
+            )
+    if as_json:
+        display.print_json({"worker": worker, "name": name, "version": version, "store": store})
+    else:
+        display.say(f"Published {name} version {version} on {worker}, from {files.source}.")
+
+
+@models.command()
+@click.argument("name")
+@click.argument("inputs", nargs=-1, metavar="[NAME=]INPUT...")
+@click.option("--version", type=_VERSION, help="Default: the live one.")
+@click.option("-o", "--output", type=NEW_FILE, help="Save the outputs as .npz, .npy or .json.")
+@_worker_option
+@display.json_option
+def call(
+    name: str,
+    inputs: tuple[str, ...],
+    version: int | None,
+    output: Path | None,
+    worker: str | None,
+    as_json: bool,
+) -> None:
+    """Run a published model. An INPUT is a .npy, .npz or JSON file, or JSON: x='[[1, 2]]'."""
+    if output:
+        arrays_format(output)
+        check_output(output, *inputs)
+    with _running(worker) as (client, workers), display.working(f"Calling {name}"):
+        # The inference token may ask for a model's metadata, and not for a list.
+        worker = _holder(name, workers, lambda each: client.worker(each).published(name).info())
+        model = client.worker(worker).published(name, version)
+        outputs = model.run(data.read_inputs(inputs, [spec.name for spec in model.info().inputs]))
+    if output:
+        write_arrays(output, outputs)
+    if as_json:
+        display.print_json({"outputs": outputs})
+    else:
+        display.outputs_table(outputs)
+
+
+@models.command()
+@click.argument("name")
+@click.argument("version", type=_VERSION, required=False)
+@_worker_option
+@display.json_option
+def rollback(name: str, version: int | None, worker: str | None, as_json: bool) -> None:
+    """Make VERSION the live one on every replica. Default: the highest below the live one."""
+    with _running(worker) as (client, workers), display.working(f"Rolling back {name}"):
+        worker = _holder(name, workers, lambda each: client.worker(each).list_models(name))
+        live = client.worker(worker).published(name).rollback(version)
+    if as_json:
+        display.print_json({"worker": worker, "name": name, "version": live})
+    else:
+        display.say(f"Version {live} of {name} is now live.")
+
+
+@models.command()
+@click.argument("name")
+@click.argument("version", type=_VERSION, required=False)
+@click.option("-y", "--yes", is_flag=True, help="On a terminal, do not ask before deleting all.")
+@_worker_option
+@display.json_option
+def remove(name: str, version: int | None, yes: bool, worker: str | None, as_json: bool) -> None:
+    """Delete VERSION from the store for good. Default: every version."""
+    with _running(worker) as (client, workers):
+        worker = _holder(name, workers, lambda each: client.worker(each).list_models(name))
+        if version is None and not yes and sys.stdin.isatty():
+            question = display.printable(f"Delete every version of {name} from {worker}?")
+            click.confirm(question, abort=True, err=True)
+        removed = client.worker(worker).published(name).remove(version)
+    if as_json:
+        display.print_json({"worker": worker, "name": name, "versions": removed})
+    else:
+        plural = "s" * (len(removed) > 1)
+        display.say(f"Removed version{plural} {display.ranges(removed)} of {name}.")
+
+
+@contextmanager
+def _running(
+    worker: str | None, options: outboard.Options | None = None
+) -> Iterator[tuple[Client, list[str]]]:
+    """A client, and the workers to ask. It starts none, since their models would end with them."""
+    with outboard.connect(options=options) as client:
+        if not (workers := [each for each in client.addresses if worker in (None, each)]):
+            variable = f"OUTBOARD_{(worker or 'pytorch').upper()}"
+            raise WorkerUnavailableError(
+                f"no {worker or ''} worker is running; start 'outboard up' in another terminal, "
+                f"or name one with {variable}=HOST:PORT and OUTBOARD_TOKEN"
+            )
+        yield client, workers
+
+
+def _holder(name: str, workers: Sequence[str], look_up: Callable[[str], object]) -> str:
+    """The one worker that has the model."""
+    if not name:
+        raise click.UsageError("the model's name is empty")
+    holders = []
+    for each in workers:
+        with suppress(ModelNotFoundError):
+            look_up(each)
+            holders.append(each)
+    if not holders:
+        raise _not_found(name, workers)
+    return _only(holders, f"there is a model {name!r} on")
+
+
+def _only(workers: Sequence[str], finding: str) -> str:
+    if len(workers) > 1:
+        raise click.UsageError(f"{finding} {' and '.join(workers)}; choose one with --worker")
+    return workers[0]
+
+
+def _not_found(name: str, workers: Sequence[str]) -> ModelNotFoundError:
+    return ModelNotFoundError(
+        f"there is no model {name!r} on {', '.join(workers)}; 'outboard models list' shows them"
+    )
+
+
+def _parse_settings(given: Sequence[str]) -> dict[str, Any]:
+    """Each is a line of a model's .toml file, in which text may go without quotes."""
+    known = ModelSettings.DESCRIPTOR.fields_by_name
+    lines = []
+    for line in given:
+        key, equals, value = line.partition("=")
+        if not equals or key.partition(".")[0].strip() not in known:
+            raise click.BadParameter(
+                f"{line!r} is not NAME=VALUE for one of {', '.join(known)}", param_hint="--set"
+            )
+        try:
+            tomllib.loads(f"value = {value}")
+        except tomllib.TOMLDecodeError:
+            value = json.dumps(value, ensure_ascii=False)
+        lines.append(f"{key} = {value}")
+    try:
+        return tomllib.loads("\n".join(lines))
+    except tomllib.TOMLDecodeError as error:
+        raise click.BadParameter(str(error), param_hint="--set") from None
