@@ -79,6 +79,9 @@ ARG WORKER
 ARG VARIANT
 ARG TORCH_CPU_INDEX=https://download.pytorch.org/whl/cpu
 RUN sh /opt/outboard/deploy/docker/install.sh "$WORKER" "$VARIANT" "$TORCH_CPU_INDEX"
+# A bucket's client does not start without CA certificates, which a minimal base image lacks.
+RUN [ -n "$(ls /etc/ssl/certs 2>/dev/null)" ] \
+    || install -D -m 644 "$(python -m certifi)" /etc/ssl/certs/ca-certificates.crt
 COPY --from=package /package /opt/venv
 USER 65532:65532
 # Uploads are stored here.
