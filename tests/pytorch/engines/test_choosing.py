@@ -140,6 +140,21 @@ def test_publishing_exports_the_weights_that_the_model_has_now(ob):
     served.unload()
 
 
+@pytest.mark.large
+def test_a_replica_takes_the_choice_from_the_store(serve, tmp_path):
+    module, typed = Foldable(), {"x": {"dtype": "float32", "shape": [-1, 4]}}
+    with serve("pytorch", "--store", tmp_path).connect() as ob:
+        model = ob.pytorch.load(scripted(module))
+        chosen = engine_of(model.publish("stored", engine="auto", inputs=typed))
+    replica = serve("pytorch", "--store", tmp_path)
+    with replica.connect() as ob:
+        served = ob.pytorch.published("stored")
+        assert_close(served.run(X).values(), [module(torch.from_numpy(X))])
+        assert engine_of(served) == chosen
+    assert chosen[0] == "onnxruntime"
+    assert "chose the engine" not in replica.log
+
+
 @pytest.mark.parametrize(
     ("module", "settings", "cause"),
     [

@@ -1,4 +1,7 @@
-"""Which engine runs a version. It is kept with the version's files, so that it is chosen once."""
+"""Which engine runs a version. It is kept with the version's files, so that it is chosen once.
+
+The store holds these files, so every later release must read them.
+"""
 
 import json
 from dataclasses import asdict, dataclass, field
