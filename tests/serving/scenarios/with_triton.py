@@ -36,6 +36,9 @@ def same_on_the_wire(mine, theirs):
         # KServe's fields, which Triton's clients pass over.
         if mine.name in ("RepositoryModelLoadResponse", "RepositoryModelUnloadResponse"):
             continue
+        if (mine.name, field.name) == ("ModelMetadataResponse", "properties"):
+            assert field.number not in theirs.fields_by_number  # So its clients pass over it.
+            continue
         twin = theirs.fields_by_name[field.name]
         assert (field.number, field.type) == (twin.number, twin.type), field.full_name
         if field.type == FieldDescriptor.TYPE_MESSAGE:
