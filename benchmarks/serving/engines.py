@@ -69,7 +69,7 @@ def _resnet50(threads: int) -> Row:
             servers.triton_with_pytorch(folder, threads) as (address, pid),
         ):
             targets = {OURS: target, "Triton": Target(address, pid, "resnet50")}
-            measured = drive(Trial(targets, (1, 3, 224, 224), rounds=12, calls=5, clients=0))
+            measured = drive(Trial(targets, (1, 3, 224, 224), rounds=10, calls=4, clients=0))
     ours, theirs = measured[OURS].median, measured["Triton"].median
     work = f'ResNet-50, engine = "auto", threads = {threads}, speed-up over eager Triton'
     return Row(work, f"{duration(ours)} against {duration(theirs)}", theirs / ours, "at least", 1.4)

@@ -22,7 +22,9 @@ def open_session(
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or default_threads()
     options.log_severity_level = _FATAL_ONLY  # Its errors go to the caller.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # Threads that sleep between ops are slow to wake. Those that spin for long starve the front.
+    options.add_session_config_entry("session.intra_op.spin_duration_us", "50")
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_cpu_mem_arena = False
