@@ -47,6 +47,13 @@ def store_pytorch(ob, folder):
     return {"bundle": module.eval()(torch.from_numpy(X)).detach().numpy(), **resumed}
 
 
+def store_onnx_bundle(ob, folder):
+    from tests.pytorch.onnx_models import written
+
+    file = written("y = Mul(x, two)", {"x": X.shape}, two=2.0)
+    ob.pytorch.load(file).save(folder / "onnx.bundle")
+
+
 def store_pieces(ob, folder):
     import tensorflow as tf
 
@@ -62,4 +69,5 @@ if __name__ == "__main__":
     (target := Path(sys.argv[1])).mkdir(parents=True)
     with outboard.local("pytorch", "tflite") as client:
         results = store_pytorch(client, target) | store_pieces(client, target)
+        store_onnx_bundle(client, target)
     np.savez(target / "expected.npz", **results)

@@ -29,6 +29,11 @@ def test_a_bundle_runs(ob, folder):
     assert list(model.run(X).values()) == [expected(folder, "bundle")]
 
 
+@pytest.mark.parametrize("folder", [f for f in FOLDERS if f.name != "0.1.0"], ids=lambda f: f.name)
+def test_a_bundle_of_another_format_runs(ob, folder):
+    np.testing.assert_array_equal(ob.pytorch.load(folder / "onnx.bundle").run(X)["y"], 2 * X)
+
+
 @each_set
 def test_a_checkpoint_goes_on_as_it_would_have(ob, folder):
     model = ob.pytorch.load(folder / "model.bundle")

@@ -1,5 +1,6 @@
 """Opens a model file of any format, for a lease or for publishing."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from outboard.errors import InvalidArgumentError
@@ -16,8 +17,19 @@ def load(
     path: Path, request: LoadModelRequest, context: Context | None, folder: Path | None = None
 ) -> tuple[Model, LoadModelResponse]:
     """Without a lease there is no quota. ``folder`` may hold an ONNX file's external data."""
-    device, options = find_device(request.options.device), request.options
     make_room = context.handles.make_room if context else lambda _: None
+    with formats.unwrapped(path, make_room) as file:
+        return _load(file, request, context, folder, make_room)
+
+
+def _load(
+    path: Path,
+    request: LoadModelRequest,
+    context: Context | None,
+    folder: Path | None,
+    make_room: Callable[[int], None],
+) -> tuple[Model, LoadModelResponse]:
+    device, options = find_device(request.options.device), request.options
     if not holds_onnx(path):
         graphs = formats.load(path, device, bool(options.autocast), request.method, make_room)
         if (

@@ -29,7 +29,7 @@ from outboard_workers.pytorch.base.devices import find_device
 from outboard_workers.pytorch.engines import AUTO, EAGER, ONNXRUNTIME
 from outboard_workers.pytorch.engines.choice import Choice, exported_file
 from outboard_workers.pytorch.engines.eager import Eager
-from outboard_workers.pytorch.model import weights
+from outboard_workers.pytorch.model import formats, weights
 from outboard_workers.pytorch.model.model import Model
 from outboard_workers.pytorch.training import checkpoint
 
@@ -45,7 +45,7 @@ _CUT_SHORT = "the trial of onnxruntime ended its process, or passed load_timeout
 
 
 def open_model(folder: Path, settings: ModelSettings) -> Servable:
-    if holds_onnx(file := _model_file(folder, settings)):
+    if _is_onnx(file := _model_file(folder, settings)):
         return _open_onnx(file, settings)
     choice = Choice.read(folder) if settings.engine in (AUTO, ONNXRUNTIME) else None
     if choice and choice.engine == ONNXRUNTIME:
@@ -64,7 +64,7 @@ def open_model(folder: Path, settings: ModelSettings) -> Servable:
 
 def choose_engine(folder: Path, settings: ModelSettings, refine: Refine) -> None:
     file = _model_file(folder, settings)
-    if settings.engine == EAGER or holds_onnx(file) or Choice.read(folder):
+    if settings.engine == EAGER or _is_onnx(file) or Choice.read(folder):
         return
     Choice(EAGER, _CUT_SHORT).write(folder)
     from outboard_workers.pytorch.engines import trial
@@ -102,6 +102,10 @@ def _model_file(folder: Path, settings: ModelSettings) -> Path:
     return only_file(folder, SPEC.model_suffixes)
 
 
+def _is_onnx(file: Path) -> bool:
+    return holds_onnx(file) or formats.wrapped_name(file) == "model.onnx"
+
+
 def _open_eager(file: Path, device: str = "", threads: int = 0) -> Eager:
     if threads:
         torch.set_num_threads(threads)
@@ -120,7 +124,8 @@ def _open_onnx(file: Path, settings: ModelSettings) -> Servable:
         raise InvalidArgumentError("only onnxruntime serves ONNX files; leave out the engine")
     device = find_device(settings.device)
     if not _has_weights(file.parent):
-        return open_file(file, device, settings.threads)
+        with formats.unwrapped(file) as onnx:
+            return open_file(onnx, device, settings.threads)
     with tempfile.TemporaryDirectory() as folder:  # They are named as on a lease.
         model = _load(file, LoadModelRequest(verify=VerifyOptions(skip=True)))
         model.save(tuned := Path(folder, "model.onnx"))

@@ -14,7 +14,7 @@ from outboard.pytorch.v1.pytorch_pb2 import SaveModelRequest
 from tests.pytorch.conftest import assert_same_weights, exported, images
 from tests.pytorch.model.test_files import scripted
 from tests.pytorch.model.test_models import Tied
-from tests.pytorch.onnx_models import traced
+from tests.pytorch.onnx_models import assert_close, traced
 from tests.support import cli, fails
 
 
@@ -29,9 +29,9 @@ def trained(ob, model, x, y):
     [
         ("bundle", "bundle pt2 onnx safetensors"),
         ("layers", "bundle pt2 onnx safetensors"),
-        ("train only", "pt2 safetensors"),
-        ("script", "pt onnx safetensors"),
-        ("onnx", "onnx safetensors"),
+        ("train only", "pt2 bundle safetensors"),
+        ("script", "pt bundle onnx safetensors"),
+        ("onnx", "onnx bundle safetensors"),
     ],
 )
 def test_a_saved_model_goes_on_as_the_original(ob, bundle, twin, tmp_path, source, formats):
@@ -46,12 +46,22 @@ def test_a_saved_model_goes_on_as_the_original(ob, bundle, twin, tmp_path, sourc
     }[source]()
     assert model.formats == tuple(formats.split())
     model.freeze(last := model.parameters[-1].name)
-    trained(ob, model, x, y).save(path := tmp_path / f"net.{model.formats[0]}")
-    again = ob.pytorch.load(path)
-    assert (again.modes, again.inputs, again.frozen) == (model.modes, model.inputs, (last,))
-    np.testing.assert_equal(again.run(x[:3]), model.run(x[:3]))
-    states = [trained(ob, each, x, y).state_dict() for each in (model, again)]
-    np.testing.assert_equal(*states)
+    trained(ob, model, x, y)
+    copies = []
+    for suffix in {model.formats[0], "bundle"}:
+        model.save(path := tmp_path / f"net.{suffix}")
+        copies.append(again := ob.pytorch.load(path))
+        assert (again.modes, again.inputs, again.frozen) == (model.modes, model.inputs, (last,))
+        np.testing.assert_equal(again.run(x[:3]), model.run(x[:3]))
+    if "eval" in model.modes:
+        served = ob.pytorch.publish(f"saved-{source}", tmp_path / "net.bundle")
+        assert_close(served.run(x[:3].numpy()).values(), model.run(x[:3]).values())
+        engine = served.info().properties["engine"]
+        ob.pytorch.published(served.name).remove()
+        assert engine == ("onnxruntime" if source == "onnx" else "eager")
+    wanted = trained(ob, model, x, y).state_dict()
+    for again in copies:
+        np.testing.assert_equal(trained(ob, again, x, y).state_dict(), wanted)
 
 
 def test_the_name_picks_the_format(ob, bundle, tmp_path):
@@ -94,7 +104,7 @@ def test_no_model_is_replaced_by_another_format(ob, bundle, twin, tmp_path):
         (model.to_onnx, "net", "is a bundle file"),
         (model.save, "state.pt", "in .bundle or .pt2"),
         (model.save, "net.tflite", "in .bundle or .pt2"),
-        (script.save, "net.bundle", "in .pt or .onnx"),
+        (script.save, "net.pt2", "in .pt or .bundle"),
         (script.save, "state.pt", "is a torch.save file"),
         (export, "state.pt", "in .bundle or .pt2"),
         (export, "net.onnx", "in .bundle or .pt2"),

@@ -3,6 +3,8 @@
 The eval file is whole. In the train file, each tensor that the manifest lists as "shared" is empty,
 and stands for the eval file's tensor of that name. Version 1 had every tensor in both.
 
+A model that has no such pair, such as TorchScript or ONNX, is one member in its own format.
+
 This module imports no framework, so it knows programs and tensors only by their methods.
 """
 
@@ -18,7 +20,8 @@ Program: TypeAlias = Any
 
 FORMAT: Final = "outboard.bundle"
 VERSION: Final = 2
-#: Holds {"format": FORMAT, "version": VERSION, "shared": [NAME, ...]}.
+#: Holds {"format": FORMAT, "version": VERSION, "shared": [NAME, ...]}, or "model": MEMBER in place
+#: of "shared".
 MANIFEST: Final = "outboard.json"
 #: The member for each value of ``module.training``.
 GRAPHS: Final = {True: "train.pt2", False: "eval.pt2"}
@@ -38,6 +41,14 @@ def write(
             member.write(serialize(whole))
         with _emptied(train, shared), archive.open(GRAPHS[True], "w", force_zip64=True) as member:
             member.write(serialize(train))
+
+
+def wrap(file: BinaryIO, name: str, content: bytes | memoryview) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
+        manifest = {"format": FORMAT, "version": VERSION, "model": name}
+        archive.writestr(MANIFEST, json.dumps(manifest))
+        with archive.open(name, "w", force_zip64=True) as member:
+            member.write(content)
 
 
 def tensors_of(program: Program) -> Mapping[str, Any]:

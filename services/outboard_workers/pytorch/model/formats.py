@@ -3,9 +3,11 @@
 import json
 import logging
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.export.passes import move_to_device_pass
@@ -13,6 +15,7 @@ from torch.export.passes import move_to_device_pass
 from outboard.errors import InvalidArgumentError, InvalidModelError
 from outboard.pytorch import bundle
 from outboard.wire.chunks import split_file
+from outboard_workers.core.common.archives import make_room_for
 from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import failing_as
@@ -21,6 +24,8 @@ from outboard_workers.pytorch.model.archive_checks import Kind, screen, screen_e
 from outboard_workers.pytorch.model.export_classes import without_classes
 from outboard_workers.pytorch.model.modules import Exported, Graph, named_state
 from outboard_workers.pytorch.model.torchscript import Scripted
+
+_CANNOT_LOAD = "PyTorch cannot load this model"
 
 private_api.allow_text_outputs()
 
@@ -33,7 +38,7 @@ def load(
     make_room: Callable[[int], None],
 ) -> dict[bool, Graph]:
     """The graph for each mode that the file has, by whether it is train mode."""
-    with failing_as(InvalidModelError, "PyTorch cannot load this model"):
+    with failing_as(InvalidModelError, _CANNOT_LOAD):
         kind = screen(path, make_room)
         if method not in ("", "forward") and kind is not Kind.TORCHSCRIPT:
             raise InvalidArgumentError("only TorchScript has methods other than forward")
@@ -44,17 +49,47 @@ def load(
     return {mode: graph for mode in (True, False) if graph.training in (None, mode)}
 
 
+def wrapped_name(path: Path) -> str | None:
+    """The member of a bundle that holds one file in another format."""
+    if not zipfile.is_zipfile(path):
+        return None
+    with failing_as(InvalidModelError, _CANNOT_LOAD), zipfile.ZipFile(path) as archive:
+        if bundle.MANIFEST not in archive.namelist():
+            return None
+        make_room_for(path, archive, lambda _: None)
+        name = _manifest(archive).get("model")
+        return None if name is None else archive.getinfo(name).filename
+
+
+@contextmanager
+def unwrapped(path: Path, make_room: Callable[[int], None] = lambda _: None) -> Iterator[Path]:
+    """The file inside such a bundle, and any other as it is."""
+    if not (name := wrapped_name(path)):
+        yield path
+        return
+    with failing_as(InvalidModelError, _CANNOT_LOAD), zipfile.ZipFile(path) as archive:
+        make_room_for(path, archive, make_room)
+        with archive.open(name) as member:
+            inner = StoredFile(split_file(member))
+    yield inner.path
+
+
+def _manifest(archive: zipfile.ZipFile) -> dict[str, Any]:
+    manifest: dict[str, Any] = json.loads(archive.read(bundle.MANIFEST))
+    found, version = manifest.get("format"), manifest.get("version")
+    if found != bundle.FORMAT or version not in range(1, bundle.VERSION + 1):
+        raise InvalidModelError(
+            f"this worker reads {bundle.FORMAT} up to version {bundle.VERSION}, and the file "
+            f"is version {version} of {found}; upgrade the worker"
+        )
+    return manifest
+
+
 def _load_bundle(
     path: Path, load_export: Callable[..., Exported], make_room: Callable[[int], None]
 ) -> dict[bool, Graph]:
     with zipfile.ZipFile(path) as archive:
-        manifest = json.loads(archive.read(bundle.MANIFEST))
-        found, version = manifest.get("format"), manifest.get("version")
-        if found != bundle.FORMAT or version not in range(1, bundle.VERSION + 1):
-            raise InvalidModelError(
-                f"this worker reads {bundle.FORMAT} up to version {bundle.VERSION}, and the file "
-                f"is version {version} of {found}; upgrade the worker"
-            )
+        manifest = _manifest(archive)
 
         def load_member(training: bool, shared: Mapping[str, torch.Tensor]) -> Exported:
             with archive.open(name := bundle.GRAPHS[training]) as member:
@@ -65,7 +100,7 @@ def _load_bundle(
 
         whole = load_member(False, {})
         state, tensors = named_state(whole.module), bundle.tensors_of(whole.program())
-        names = manifest["shared"] if version > 1 else ()
+        names = manifest["shared"] if manifest["version"] > 1 else ()
         if absent := [name for name in names if name not in tensors]:
             raise InvalidModelError(f"the bundle's {bundle.GRAPHS[False]} lacks {listing(absent)}")
         train = load_member(True, {name: tensors[name] for name in names} | state)

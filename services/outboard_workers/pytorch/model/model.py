@@ -97,21 +97,27 @@ class Model(LeaseObject):
     def formats(self) -> list[str]:
         """Those that it can be saved in, starting with the one that it came in."""
         formats = [self._main.format]
-        if isinstance(self._main, Traceable) and len(self._graphs) == 2:
-            one_program = self._graphs[True] is self._main and not isinstance(self._main, Layers)
-            formats.insert(one_program, "bundle")
+        came_as_two = self._has_two_programs() and (
+            self._graphs[True] is not self._main or isinstance(self._main, Layers)
+        )
+        formats.insert(0 if came_as_two else 1, "bundle")
         if self.eval_graph and "onnx" not in formats:
             formats.append("onnx")
         return [*formats, "safetensors"]
 
-    def save(self, path: Path, both_modes: bool = False) -> None:
+    def save(self, path: Path, as_bundle: bool = False) -> None:
         """As a bundle, or else in the format of its graph, which is eval mode's if it has that."""
         with path.open("wb") as file:
-            if both_modes:
+            if not as_bundle:
+                file.write(self._main.serialize())
+            elif self._has_two_programs():
                 graphs = cast(Mapping[bool, Traceable], self._graphs)
                 bundle.write(file, lambda mode: graphs[mode].program(mode), serialize_program)
             else:
-                file.write(self._main.serialize())
+                bundle.wrap(file, f"model.{self._main.format}", self._main.serialize())
+
+    def _has_two_programs(self) -> bool:
+        return isinstance(self._main, Traceable) and len(self._graphs) == 2
 
     def set_mode(self, mode: pb.ModelMode.ValueType) -> None:
         if mode and mode not in _MODES:

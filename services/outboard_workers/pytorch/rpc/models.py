@@ -113,7 +113,7 @@ def save_model(request: pb.SaveModelRequest, context: Context) -> pb.SaveModelRe
         return pb.SaveModelResponse(file=_to_onnx(model, VerifyOptions(), context).file)
     else:
         with failing_as(UnsupportedError, "PyTorch cannot save this model"):
-            model.save((stored := StoredFile()).path, both_modes=wanted == "bundle")
+            model.save((stored := StoredFile()).path, as_bundle=wanted == "bundle")
     return pb.SaveModelResponse(file=context.file_result(stored))
 
 

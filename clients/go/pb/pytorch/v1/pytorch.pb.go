@@ -1142,7 +1142,7 @@ type SaveModelRequest struct {
 	// The model.
 	Model *v1.Handle `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
 	// The suffix that the file should get, without its dot. Empty: the model's
-	// own. "bundle" has both modes, and "pt2" eval mode if the model has it. "pt"
+	// own. "bundle" takes any model whole, and "pt2" eval mode if it has that. "pt"
 	// is TorchScript. "onnx" is as from ExportToOnnx with no samples, and
 	// "safetensors", which has only weights, as from ExportWeights.
 	Format string `protobuf:"bytes,2,opt,name=format,proto3" json:"format,omitempty"`

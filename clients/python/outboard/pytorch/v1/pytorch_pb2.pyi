@@ -542,7 +542,7 @@ class SaveModelRequest(google.protobuf.message.Message):
     FORMAT_FIELD_NUMBER: builtins.int
     format: builtins.str
     """The suffix that the file should get, without its dot. Empty: the model's
-    own. "bundle" has both modes, and "pt2" eval mode if the model has it. "pt"
+    own. "bundle" takes any model whole, and "pt2" eval mode if it has that. "pt"
     is TorchScript. "onnx" is as from ExportToOnnx with no samples, and
     "safetensors", which has only weights, as from ExportWeights.
     """
