@@ -19,6 +19,7 @@ STORES = Path(__file__).parent / "stored/stores"
 FIRST = STORES.with_name("0.1.0")
 NET = b"""input: "x" input_shape { dim: 1 dim: 2 }
 layer { name: "triple" type: "Power" bottom: "x" top: "y" power_param { scale: 3 } }"""
+ENGINES = ("eager", "onnxruntime")
 X = np.float32([[1, 2]])
 
 
@@ -32,7 +33,8 @@ def write(ob):
     ob.tflite.published("m").remove(3)
 
     ob.caffe.load(NET).publish("triple", author="ci")
-    ob.pytorch.load(FIRST / "model.bundle").publish("net", author="ci")
+    for engine in ENGINES:
+        ob.pytorch.load(FIRST / "model.bundle").publish(engine, engine=engine, author="ci")
     with tf.Graph().as_default() as graph:
         tf.multiply(tf.compat.v1.placeholder(tf.float32, [None, 2], "x"), 3, name="y")
     ob.tensorflow.load(graph.as_graph_def().SerializeToString()).publish("triple", author="ci")
@@ -42,8 +44,9 @@ def write(ob):
 @pytest.mark.parametrize("names", [["tflite"], pytest.param(wire.WORKERS, marks=pytest.mark.large)])
 def test_a_store_serves_what_it_held_and_takes_more(store, names, tmp_path):
     with outboard.local(*names, store=shutil.copytree(store, tmp_path / "store")) as ob:
-        if "pytorch" in names:
-            (logits,) = ob.pytorch.published("net").run(storing.X).values()
+        for engine in ENGINES if "pytorch" in names else ():
+            (logits,) = ob.pytorch.published(engine).run(storing.X).values()
+            assert ob.pytorch.published(engine).info().properties["engine"] == engine
             with np.load(FIRST / "expected.npz") as expected:
                 assert logits == pytest.approx(expected["bundle"], abs=1e-5)
         for name in {"tensorflow", "caffe"}.intersection(names):

@@ -1,6 +1,6 @@
 """Which engine runs a version. It is kept with the version's files, so that it is chosen once.
 
-The store holds these files, so every later release must read them.
+The store holds these files, so they are part of its format.
 """
 
 import json
