@@ -1,4 +1,4 @@
-"""Runs a graph with onnxruntime, which is the truth that its translations are held to."""
+"""Runs a graph with onnxruntime, which its translations are checked against."""
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property

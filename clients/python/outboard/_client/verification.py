@@ -19,7 +19,7 @@ class Verification:
     tolerance: float
     #: By name. Each has ``difference``, ``max_absolute``, ``mean_absolute`` and ``relative``.
     outputs: Mapping[str, pb.OutputDifference]
-    #: How many of your samples ran. 0: one was made up.
+    #: How many of your samples ran. 0: a random input ran instead.
     samples: int
     #: Why nothing was compared. Empty if the rest holds.
     not_verified: str

@@ -152,7 +152,7 @@ class Model(Runnable[M]):
         """Write a .tflite file, and report how far its outputs are from the model's.
 
         Each of the ``samples`` is one call's inputs, as ``run`` takes them. "int8" calibrates on
-        them. ``input_shapes`` fixes the free sizes of inputs. Past the ``tolerance`` nothing is
+        them. ``input_shapes`` fixes the dynamic axes of inputs. Past the ``tolerance`` nothing is
         written. It is 1e-4 by default, and a quantized file has none unless you give one.
         """
         check_name(path, "a TFLite model", ".tflite")

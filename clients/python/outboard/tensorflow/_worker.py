@@ -73,8 +73,8 @@ class TensorFlow(Worker[M]):
         tensors. ``clear_devices`` ignores the devices that the graph pins its ops to.
 
         The rest are for ONNX, whose ``outputs`` may be any of its values. ``input_shapes`` fixes
-        free sizes, and ``channels_last`` makes images NHWC at the inputs and outputs too. The
-        model is held to onnxruntime on the ``samples``, or on one that is made up.
+        dynamic axes, and ``channels_last`` makes images NHWC at the inputs and outputs too. The
+        model is checked against onnxruntime on the ``samples``, or on a random input.
         """
         with (
             with_external_data(model) as source,

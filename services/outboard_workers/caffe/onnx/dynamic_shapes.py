@@ -13,7 +13,7 @@ from outboard_workers.caffe.layers.onnx_builder import Dims
 from outboard_workers.caffe.model.nodes import Layer, Version
 
 BATCH = "batch"
-#: Each size is a number, the name of an input's free axis, or None where it merely varies.
+#: Each size is a number, the name of an input's dynamic axis, or None where it merely varies.
 Labelled: TypeAlias = tuple[int | str | None, ...]
 
 _Axes: TypeAlias = Sequence[tuple[Version, int]]

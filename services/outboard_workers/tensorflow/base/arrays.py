@@ -63,7 +63,7 @@ def to_shape(spec: TensorSpec) -> Any:
 
 
 def with_shapes(specs: Sequence[TensorSpec], shapes: Iterable[TensorSpec]) -> list[TensorSpec]:
-    """The inputs, with the free sizes of those that ``shapes`` names fixed."""
+    """The inputs, with the dynamic axes of those that ``shapes`` names fixed."""
     by_name = {spec.name: spec for spec in specs}
     for fixed in shapes:
         spec = choose(by_name, fixed.name, "input")

@@ -80,7 +80,7 @@ def _initializers_for(program: Program, entry: EntryPoint) -> list[str]:
 
 
 def _fix_batch_size(graph: rewrites.GraphDef, size: int) -> None:
-    """A recurrent layer's lists keep the free batch size that it was traced with, as a constant."""
+    """A recurrent layer's lists keep the dynamic batch size of its trace, as a constant."""
     for nodes in (graph.node, *(function.node_def for function in graph.library.function)):
         shapes = {
             rewrites.node_of(tensor)

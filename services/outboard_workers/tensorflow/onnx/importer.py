@@ -1,4 +1,4 @@
-"""From an ONNX file to a model that has been held to onnxruntime."""
+"""From an ONNX file to a model that has been checked against onnxruntime."""
 
 from collections.abc import Iterator
 from contextlib import closing

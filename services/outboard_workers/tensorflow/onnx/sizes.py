@@ -42,7 +42,7 @@ def along(vector: Tensor, axis: int, rank: int) -> Tensor:
 
 
 def reshape(tensor: Tensor, sizes: Sequence[Size]) -> Tensor:
-    """A lone free size is written as -1, since an op that measures it would run on the CPU."""
+    """A lone dynamic size is written as -1, since an op that measures it would run on the CPU."""
     free = [axis for axis, size in enumerate(sizes) if not is_known(size) or size < 0]
     if len(free) == 1 and not any(same(size, 0) for size in sizes):
         sizes = [-1 if axis in free else size for axis, size in enumerate(sizes)]

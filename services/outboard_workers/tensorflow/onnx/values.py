@@ -62,7 +62,7 @@ class Value(ABC):
         return lambda: self.shape[axis]
 
     def size(self, axis: int) -> Size:
-        """A free size is the same object wherever it is known to be the same number."""
+        """A dynamic size is the same object wherever it is known to be the same number."""
         return self.measure(axis)()
 
     def sizes(self, start: int = 0, end: int | None = None) -> list[Size]:
@@ -115,7 +115,7 @@ class Value(ABC):
 
 
 class Computed(Value):
-    """``measures`` has the free sizes that it shares with other values, by axis."""
+    """``measures`` has the dynamic sizes that it shares with other values, by axis."""
 
     def __init__(
         self,

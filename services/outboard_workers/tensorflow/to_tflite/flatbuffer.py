@@ -106,7 +106,7 @@ def _settle_sizes(
     numbers: Mapping[str, int],
     choices: Iterator[dict[str, Sequence[int]]],
 ) -> None:
-    """The converter writes 1 for each free size, and few nets can be allocated for one pixel."""
+    """The converter writes 1 for each dynamic size, and few nets can be allocated for one pixel."""
     for shapes in choices:
         with suppress(RuntimeError, ValueError):
             trial = interpreter(content, delegate=False)

@@ -76,7 +76,7 @@ def combined(function: Callable[..., Tensor], *values: Value) -> Computed:
 
 
 def multiplied(a: Value, b: Value) -> Computed:
-    """TFLite's converter turns a product with zeros into a constant, even of a free size."""
+    """TFLite's converter turns a product with zeros into a constant, even of a dynamic size."""
     for x, factor in ((a, b), (b, a)):
         if None in x.shape and isinstance(factor, Constant) and not factor.array.any():
             return combined(lambda tensor, zeros: tf.zeros_like(tensor) + zeros, x, factor)

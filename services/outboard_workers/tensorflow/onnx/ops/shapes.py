@@ -140,7 +140,7 @@ def reshaped(x: Value, sizes: Sequence[Size]) -> Value:
 
 
 def _resolved(old: Sequence[Size], new: Sequence[Size]) -> list[Size]:
-    """Works out the one size that follows from the others, where the free sizes cancel."""
+    """Works out the one size that follows from the others, where the dynamic sizes cancel."""
     spare = [size for size in old if not is_known(size)]
     open_axes = []
     for axis, size in enumerate(new):
