@@ -18,7 +18,12 @@ from scripts.rpc_reference import ROOT, escaped, table
 MARK = "<!-- `make generate` writes the rest of this page from the code. -->"
 #: ``MAX_STEPS = 100_000  # Limit: Steps in a batch (LIMIT_EXCEEDED)``, or so in a dict.
 _LIMIT = re.compile(r"^ *(\S+)(?:.* =|:) (.+?),?  # Limit: (.+?)(?: \(([A-Z_]+)\))?$", re.MULTILINE)
-_TITLES = {"core": "Every worker", "interchange": "ONNX files", "serving": "Published models"}
+_TITLES = {
+    "core": "Every worker",
+    "interchange": "ONNX files",
+    "serving": "Published models",
+    "store": "The store",
+}
 
 
 class Limit(NamedTuple):
