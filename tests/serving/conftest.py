@@ -1,6 +1,7 @@
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -47,8 +48,12 @@ def name(ob, request):
 
 def instances(worker):
     """The runtime processes of a worker, oldest first."""
-    family = [p for p in worker.descendants() if p.ppid() != worker.process.pid]
-    return [p for p in sorted(family, key=psutil.Process.create_time) if p.status() != "zombie"]
+    started = {}
+    for process in worker.descendants():
+        with suppress(psutil.NoSuchProcess):  # It may end at any moment.
+            if process.ppid() != worker.process.pid and process.status() != "zombie":
+                started[process] = process.create_time()
+    return sorted(started, key=started.get)
 
 
 def states(worker_client):
