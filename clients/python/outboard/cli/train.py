@@ -20,7 +20,7 @@ from outboard.cli import data, display
 from outboard.cli.connecting import client_for
 from outboard.cli.outputs import check_output
 from outboard.cli.paths import EXISTING_FILE, NEW_FILE
-from outboard.errors import InvalidArgumentError, NotFiniteError, OutboardError
+from outboard.errors import ExecutionError, InvalidArgumentError, NotFiniteError, OutboardError
 from outboard.pytorch._formats import output_format
 from outboard.pytorch._options import OPTIMIZERS
 from outboard.pytorch.v1.training_pb2 import Choices, FitResponse, Metrics, Recipe
@@ -276,15 +276,21 @@ def _evaluate(
     batch_size: int,
     history: Sequence[FitResponse],
 ) -> Metrics:
-    """With the loss that training chose, on the rows that it used."""
-    if history:
-        choices = history[-1].choices
-        loss, arrays = choices.loss, dict(examples.arrays)
-        for name in {*choices.inputs.values(), choices.target} if choices.skipped else ():
-            if name and (shape := arrays[name].shape):
-                arrays[name] = _first_rows(arrays[name], shape[0] - choices.skipped)
-        examples = replace(examples, arrays=arrays)
-    return model.evaluate(examples, loss=loss, batch_size=batch_size)
+    """With the loss that training chose, on every row that the model takes in eval mode."""
+    if not history:
+        return model.evaluate(examples, loss=loss, batch_size=batch_size)
+    choices = history[-1].choices
+    try:
+        return model.evaluate(examples, loss=choices.loss, batch_size=batch_size)
+    except (ExecutionError, InvalidArgumentError, NotFiniteError):
+        if not choices.skipped:
+            raise
+    arrays = dict(examples.arrays)
+    for name in {*choices.inputs.values(), choices.target}:
+        if name and (shape := arrays[name].shape):
+            arrays[name] = _first_rows(arrays[name], shape[0] - choices.skipped)
+    fitting = replace(examples, arrays=arrays)
+    return model.evaluate(fitting, loss=choices.loss, batch_size=batch_size)
 
 
 def _first_rows(rows: Tensor, count: int) -> Tensor:
