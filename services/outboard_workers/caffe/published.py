@@ -16,7 +16,7 @@ from outboard_workers.caffe.model.loader import Source, read_source
 from outboard_workers.caffe.model.net import Net, build
 from outboard_workers.caffe.model.nodes import Version
 from outboard_workers.caffe.model.weights import FILLED
-from outboard_workers.caffe.onnx.dynamic_shapes import BATCH, Freedom
+from outboard_workers.caffe.onnx.dynamic_shapes import BATCH, DynamicAxes
 from outboard_workers.caffe.onnx.exporter import Cut
 from outboard_workers.caffe.onnx.loaded_net import LoadedNet
 from outboard_workers.caffe.onnx.runner import Runner
@@ -31,11 +31,11 @@ class _ServedNet:
     def __init__(self, net: Net, threads: int) -> None:
         cut = _whole(net)
         self.stateful = bool(cut.states)
-        freedom = Freedom(cut.steps, cut.inputs, batch=True, image=True)
-        if _would_be_batched_wrongly(cut, freedom):
-            freedom = Freedom(cut.steps, cut.inputs, batch=False, image=True)
-        self.inputs = [_spec(version, freedom) for version in cut.inputs]
-        self.outputs = [_spec(version, freedom) for version in cut.outputs]
+        axes = DynamicAxes(cut.steps, cut.inputs, batch=True, image=True)
+        if _would_be_batched_wrongly(cut, axes):
+            axes = DynamicAxes(cut.steps, cut.inputs, batch=False, image=True)
+        self.inputs = [_spec(version, axes) for version in cut.inputs]
+        self.outputs = [_spec(version, axes) for version in cut.outputs]
         self._runner = Runner(net, threads)
         self._runner.prepare({version.blob: version.shape or () for version in cut.inputs})
 
@@ -110,15 +110,15 @@ def _read(path: Path) -> bytes:
     return content
 
 
-def _would_be_batched_wrongly(cut: Cut, freedom: Freedom) -> bool:
-    """A free first axis on every input and output says that requests may be joined along it."""
-    firsts = {freedom.labelled(version)[:1] for version in (*cut.inputs, *cut.outputs)}
+def _would_be_batched_wrongly(cut: Cut, axes: DynamicAxes) -> bool:
+    """A dynamic first axis on every input and output lets requests be joined along it."""
+    firsts = {axes.labelled(version)[:1] for version in (*cut.inputs, *cut.outputs)}
     if any(not first or isinstance(first[0], int) for first in firsts):
         return False
     mixes = any(step.shapes.mixes_items for step in cut.steps if step.shapes)
     return mixes or not all(str(first[0]).endswith(BATCH) for first in firsts)
 
 
-def _spec(version: Version, freedom: Freedom) -> TensorSpec:
-    shape = [-1 if size is None else size for size in freedom.dims(version)]
+def _spec(version: Version, axes: DynamicAxes) -> TensorSpec:
+    shape = [-1 if size is None else size for size in axes.dims(version)]
     return TensorSpec(name=version.blob, dtype=DATA_TYPE_FLOAT32, shape=shape)

@@ -1,7 +1,7 @@
 """Finds which sizes of a net's inputs may vary, and which sizes of its blobs then follow.
 
-It tries them. An axis is free if, made much longer, it leaves every layer valid and every learned
-blob's shape alone. So the answer comes from the shape rules, and no layer has to state it again.
+It tries them. An axis is dynamic if, made much longer, it leaves every layer valid and every
+learned blob's shape alone. So the answer comes from the shape rules, and no layer restates it.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,7 +23,7 @@ _STRETCHES = ((1, 1024), (3, 1), (4, 0))
 _MAX_ATTEMPTS = 32
 
 
-class Freedom:
+class DynamicAxes:
     def __init__(
         self, steps: Sequence[Layer], inputs: Sequence[Version], batch: bool, image: bool
     ) -> None:
@@ -39,12 +39,12 @@ class Freedom:
             streams = [step.bottom_shapes[0][1] for step in steps if step.behaviour.is_sequential]
             first_axes = [(version, 0) for version in inputs if version.shape]
             if streams:
-                self._free_streams(streams[0])
-            self._free("steps" if streams else BATCH, [a for a in first_axes if self._is_fixed(*a)])
+                self._vary_streams(streams[0])
+            self._vary("steps" if streams else BATCH, [a for a in first_axes if self._is_fixed(*a)])
         if image and not any(each.fixed_size for each in shapes):
             for back, name in enumerate(("width", "height", "depth"), 1):
                 ranks = ((version, len(shape)) for version, shape in self._inputs.items())
-                self._free(name, [(v, rank - back) for v, rank in ranks if rank - back >= 2])
+                self._vary(name, [(v, rank - back) for v, rank in ranks if rank - back >= 2])
         if any(each.counted_axis is not None for each in shapes):
             self._note_counted()
 
@@ -57,7 +57,7 @@ class Freedom:
     def _is_fixed(self, version: Version, axis: int) -> bool:
         return isinstance(self._sizes[version][axis], int)
 
-    def _free_streams(self, count: int) -> None:
+    def _vary_streams(self, count: int) -> None:
         """A recurrent net's batch is the second axis of a sequence, and the first of the rest."""
         options = (
             [(version, axis) for axis in (1, 0) if shape[axis : axis + 1] == (count,)]
@@ -67,7 +67,7 @@ class Freedom:
             if axes and self._try(BATCH, axes):
                 return
 
-    def _free(self, name: str, candidates: _Axes) -> None:
+    def _vary(self, name: str, candidates: _Axes) -> None:
         """Each axis alone if that works, or with the others of its size, or else with all."""
         if len(candidates) > _MAX_ATTEMPTS:  # Each attempt goes through the whole net.
             self._try(None, candidates)

@@ -21,7 +21,7 @@ from outboard_workers.caffe.messages.problems import Severity, summary
 from outboard_workers.caffe.messages.reflection import as_text, suggestion
 from outboard_workers.caffe.model.net import Net
 from outboard_workers.caffe.model.nodes import Layer, Param, Version
-from outboard_workers.caffe.onnx.dynamic_shapes import Freedom
+from outboard_workers.caffe.onnx.dynamic_shapes import DynamicAxes
 from outboard_workers.core.common.inputs import listing
 from outboard_workers.interchange import trainable
 from outboard_workers.interchange.graph import MAX_FILE_BYTES
@@ -86,7 +86,7 @@ class _Site:
 
 
 def convert(
-    cut: Cut, freedom: Freedom, inputs: Sequence[Version], expose_state: bool
+    cut: Cut, axes: DynamicAxes, inputs: Sequence[Version], expose_state: bool
 ) -> onnx.ModelProto:
     """``cut`` must have passed its check. ``inputs`` are its own, and may be more.
 
@@ -106,11 +106,11 @@ def convert(
 
     for version in inputs:
         values[version] = Value(graph, name_of(version))
-        values[version].shape = freedom.dims(version)
+        values[version].shape = axes.dims(version)
     for step in cut.steps:
         graph.scope, first_node = step.name, len(graph.nodes)
         bottoms = [values[version] for version in step.reads]
-        top_shapes = [() if v.is_input else freedom.dims(v) for v in step.writes]
+        top_shapes = [() if v.is_input else axes.dims(v) for v in step.writes]
         kept = [f"{step.name}.{name}" for name in step.behaviour.kept_states if expose_state]
         before = [Value(graph, graph.names.fresh(f"{name}_in")) for name in kept]
         after, arrays = before.copy(), step.arrays or []
@@ -118,7 +118,7 @@ def convert(
             step, _Site(graph, bottoms, top_shapes, arrays, step.params, initializers, after)
         )
         for name, first, last in zip(kept, before, after, strict=True):
-            last.name, dims = graph.names.fresh(f"{name}_out"), freedom.labelled(step.writes[0])[1:]
+            last.name, dims = graph.names.fresh(f"{name}_out"), axes.labelled(step.writes[0])[1:]
             states_in.append(describe(first, dims))
             states_out.append(describe(last, dims))
         makers = {value: node for node in graph.nodes[first_node:] for value in node.outputs}
@@ -137,8 +137,8 @@ def convert(
     trainable.write(model, {each.name: each.name in blobs for each in model.graph.initializer})
     model.producer_name, model.producer_version = "outboard", __version__
     model.graph.name = as_text(net.source.definition.name) or "net"
-    model.graph.input.extend(describe(values[v], freedom.labelled(v)) for v in inputs)
-    model.graph.output.extend(describe(values[v], freedom.labelled(v)) for v in cut.outputs)
+    model.graph.input.extend(describe(values[v], axes.labelled(v)) for v in inputs)
+    model.graph.output.extend(describe(values[v], axes.labelled(v)) for v in cut.outputs)
     model.graph.input.extend(states_in)
     model.graph.output.extend(states_out)
     return model
@@ -152,12 +152,12 @@ def to_onnx(
     image: bool = True,
     expose_state: bool = False,
 ) -> onnx.ModelProto:
-    """``batch`` and ``image`` leave those sizes free, as far as the net allows."""
+    """``batch`` and ``image`` leave those sizes dynamic, as far as the net allows."""
     cut = Cut(net, outputs)
     cut.check()
     # The whole net keeps all its inputs, so that it is fed as it would be in Caffe.
     inputs = cut.inputs if outputs else [v for v in net.inputs.values() if v.shape is not None]
-    return convert(cut, Freedom(cut.steps, inputs, batch, image), inputs, expose_state)
+    return convert(cut, DynamicAxes(cut.steps, inputs, batch, image), inputs, expose_state)
 
 
 def _emit(step: Layer, site: _Site) -> Sequence[Value]:

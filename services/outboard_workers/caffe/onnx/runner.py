@@ -11,7 +11,7 @@ from outboard_workers.caffe.layers.base import Shape
 from outboard_workers.caffe.messages.problems import Severity
 from outboard_workers.caffe.model.net import Net
 from outboard_workers.caffe.model.nodes import Layer, Version
-from outboard_workers.caffe.onnx.dynamic_shapes import Freedom
+from outboard_workers.caffe.onnx.dynamic_shapes import DynamicAxes
 from outboard_workers.caffe.onnx.exporter import Cut, convert
 from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.runtime.operations import failing_as
@@ -23,15 +23,15 @@ _MAX_REMEMBERED_SHAPES = 256
 
 class _Session:
     def __init__(self, cut: Cut, threads: int) -> None:
-        freedom = Freedom(cut.steps, cut.inputs, batch=True, image=True)
-        model = convert(cut, freedom, cut.inputs, expose_state=True)
+        axes = DynamicAxes(cut.steps, cut.inputs, batch=True, image=True)
+        model = convert(cut, axes, cut.inputs, expose_state=True)
         #: The graph's inputs: the net's, and then its states.
         self.feeds = [value.name for value in model.graph.input]
         self.inputs = [version.blob for version in cut.inputs]
         self._states = _state_keys(cut)
         self.blobs = [version.blob for version in cut.outputs]
         self.nbytes = sum(array.nbytes for step in cut.steps for array in step.arrays or ())
-        self._dims = [freedom.dims(version) for version in _versions(cut)]
+        self._dims = [axes.dims(version) for version in _versions(cut)]
         self._fixed_size = _is_fixed_size(cut)
         content = model.SerializeToString()
         del model

@@ -14,7 +14,7 @@ from outboard.wire.tensors import Array
 from outboard_workers.caffe.layers.detection import DetectionOutput
 from outboard_workers.caffe.layers.selection import ArgMax
 from outboard_workers.caffe.model.net import Net
-from outboard_workers.caffe.onnx.dynamic_shapes import Freedom
+from outboard_workers.caffe.onnx.dynamic_shapes import DynamicAxes
 from outboard_workers.caffe.onnx.exporter import Cut
 from outboard_workers.caffe.onnx.runner import Runner
 from outboard_workers.core.runtime.context import Context
@@ -36,15 +36,15 @@ class Check:
         options: VerifyOptions,
         context: Context,
         bind: Callable[[Sequence[Tensor]], Values],
-        free_batch: bool = True,
+        dynamic_batch: bool = True,
     ) -> None:
         self._cut, self._obstacle = cut, ""
         specs = []
         try:
             cut.check()
-            freedom = Freedom(cut.steps, cut.inputs, batch=free_batch, image=False)
+            axes = DynamicAxes(cut.steps, cut.inputs, batch=dynamic_batch, image=False)
             for version in cut.inputs:
-                shape = [-1 if size is None else size for size in freedom.dims(version)]
+                shape = [-1 if size is None else size for size in axes.dims(version)]
                 specs.append(TensorSpec(name=version.blob, dtype=DATA_TYPE_FLOAT32, shape=shape))
         except (InvalidArgumentError, UnsupportedError) as error:
             self._obstacle = error.message
