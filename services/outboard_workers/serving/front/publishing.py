@@ -77,6 +77,8 @@ class Publishing:
             return int(earlier)
         self._repository.model(name)
         with self._repository.using(name) as model, model.publishing:
+            if earlier := self._earlier_result(name, change):  # A retry waited for its original.
+                return int(earlier)
             known = _shared_versions(model)
             if not number:
                 live = next(iter(sources.ranked(known, model.stored)), 0)
@@ -95,7 +97,7 @@ class Publishing:
                 return _with_live(entry, number, model), number
 
             with self._repository.preparing(model, number, version):
-                self._catalog.change(name, change, edit)
+                number = int(self._catalog.change(name, change, edit))
                 self._repository.settle(model, number)
         log.info("%r was rolled back to version %d", name, number)
         return number
