@@ -114,11 +114,16 @@ func dial(e endpoint, serviceConfig string) (*connection, error) {
 	return &connection{endpoint: e, channel: channel}, nil
 }
 
-// Invoke retries, so the call must be repeatable or carry a sequence number.
+// Invoke retries, so the call must be repeatable, or carry a sequence number or a request_id.
+// The exception is a step of a model with state, which is not sent again if it may have arrived.
 func (c *connection) Invoke(
 	ctx context.Context, method string, request, reply any, options ...grpc.CallOption,
 ) error {
-	return c.retrying(ctx, func() error {
+	request, err := withRequestID(request)
+	if err != nil {
+		return err
+	}
+	return c.retrying(ctx, !hasSequenceID(request), func() error {
 		var trailers metadata.MD
 		all := append([]grpc.CallOption{grpc.Trailer(&trailers)}, options...)
 		err := c.channel.Invoke(c.authorized(ctx), method, request, reply, all...)
@@ -150,13 +155,14 @@ func (c *connection) authorized(ctx context.Context) context.Context {
 	return metadata.AppendToOutgoingContext(ctx, "authorization", "Bearer "+c.Token)
 }
 
-func (c *connection) retrying(ctx context.Context, attempt func() error) error {
+func (c *connection) retrying(ctx context.Context, repeatable bool, attempt func() error) error {
 	var giveUpAt time.Time
 	maxPause := millis(pb.Default_ClientPolicy_MaxRetryPauseMs)
 	for pause := millis(pb.Default_ClientPolicy_MinRetryPauseMs); ; {
 		err := attempt()
 		var failure *Error
-		if !errors.As(err, &failure) || !failure.transient() {
+		if !errors.As(err, &failure) || !failure.transient() ||
+			!repeatable && failure.Reason == WorkerUnavailable {
 			return err
 		}
 		if giveUpAt.IsZero() {

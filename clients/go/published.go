@@ -2,8 +2,11 @@ package outboard
 
 import (
 	"context"
+	"crypto/rand"
+	"encoding/hex"
 
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
 
 	inferencev1 "outboard/pb/inference/v1"
 	pb "outboard/pb/v1"
@@ -16,6 +19,29 @@ func datatypeOf(dtype pb.DataType) string {
 		return ""
 	}
 	return proto.GetExtension(value.Options(), pb.E_InferenceDatatype).(string)
+}
+
+// hasSequenceID reports whether a request is a step of a model with state.
+func hasSequenceID(request any) bool {
+	infer, _ := request.(*inferencev1.ModelInferRequest)
+	return infer.GetParameters()["sequence_id"] != nil
+}
+
+// withRequestID fills an empty request_id, in a copy, so that the store applies a change once.
+func withRequestID(request any) (any, error) {
+	change, ok := request.(interface {
+		proto.Message
+		GetRequestId() string
+	})
+	if !ok || change.GetRequestId() != "" {
+		return request, nil
+	}
+	id := make([]byte, 16)
+	_, err := rand.Read(id)
+	filled := proto.Clone(change).ProtoReflect()
+	field := filled.Descriptor().Fields().ByName("request_id")
+	filled.Set(field, protoreflect.ValueOfString(hex.EncodeToString(id)))
+	return filled.Interface(), err
 }
 
 // Infer runs a published model on tensors by value, and returns its outputs in order. It needs no

@@ -119,7 +119,7 @@ func (l *Lease) upload(
 		return err
 	}
 	err := l.numbered(ctx, func(ctx context.Context) error {
-		return l.conn.retrying(ctx, func() error { return attempt(ctx) })
+		return l.conn.retrying(ctx, true, func() error { return attempt(ctx) })
 	})
 	return reply.GetHandle(), err
 }
@@ -155,7 +155,7 @@ func (l *Lease) download(
 	if err := l.collect(ctx); err != nil {
 		return err
 	}
-	return l.conn.retrying(ctx, func() error {
+	return l.conn.retrying(ctx, true, func() error {
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()
 		request := &pb.DownloadRequest{Handle: handle}

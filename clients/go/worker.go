@@ -20,13 +20,15 @@ import (
 	pb "outboard/pb/v1"
 )
 
+const poolSize = int(pb.Default_ClientPolicy_PoolSize)
+
 // Worker is the address of a worker, or of its replicas. Calls made through it have no lease, and
-// are spread over the replicas.
+// are spread over the replicas, except that those with a sequence_id keep to one.
 type Worker struct {
 	endpoint endpoint
 
 	mu          sync.Mutex
-	connections [pb.Default_ClientPolicy_PoolSize]*connection
+	connections [poolSize + 1]*connection // The last is for calls with a sequence_id.
 	turn        int
 	leases      map[*Lease]struct{} // Nil once closed.
 }
@@ -67,7 +69,7 @@ func (w *Worker) OpenLease(ctx context.Context, options LeaseOptions) (*Lease, e
 func (w *Worker) Invoke(
 	ctx context.Context, method string, request, reply any, options ...grpc.CallOption,
 ) error {
-	conn, err := w.next()
+	conn, err := w.next(hasSequenceID(request))
 	if err != nil {
 		return err
 	}
@@ -78,7 +80,7 @@ func (w *Worker) Invoke(
 func (w *Worker) NewStream(
 	ctx context.Context, desc *grpc.StreamDesc, method string, options ...grpc.CallOption,
 ) (grpc.ClientStream, error) {
-	conn, err := w.next()
+	conn, err := w.next(false)
 	if err != nil {
 		return nil, err
 	}
@@ -101,17 +103,21 @@ func (w *Worker) Close() {
 	}
 }
 
-func (w *Worker) next() (conn *connection, err error) {
+func (w *Worker) next(pinned bool) (conn *connection, err error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.leases == nil {
 		return nil, errClosed
 	}
-	w.turn = (w.turn + 1) % len(w.connections)
-	if w.connections[w.turn] == nil {
-		w.connections[w.turn], err = dial(w.endpoint, everyReplica)
+	index, balancing := poolSize, oneReplica
+	if !pinned {
+		w.turn = (w.turn + 1) % poolSize
+		index, balancing = w.turn, everyReplica
 	}
-	return w.connections[w.turn], err
+	if w.connections[index] == nil {
+		w.connections[index], err = dial(w.endpoint, balancing)
+	}
+	return w.connections[index], err
 }
 
 func (w *Worker) forget(lease *Lease) {

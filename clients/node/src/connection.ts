@@ -1,3 +1,4 @@
+import { randomUUID } from "node:crypto";
 import { setTimeout as sleep } from "node:timers/promises";
 import {
   create,
@@ -11,8 +12,9 @@ import {
 import { Client, Metadata, status } from "@grpc/grpc-js";
 import { POLICY, PROTOCOL } from "./constants.js";
 import { type Endpoint, isLocal } from "./endpoint.js";
-import { closed, fromStatus, invalid, isTransient, OutboardError } from "./errors.js";
+import { closed, fromStatus, hasReason, invalid, isTransient, OutboardError } from "./errors.js";
 import { Exchange } from "./exchange.js";
+import { hasSequenceId } from "./inference.js";
 
 export type Request<M extends DescMethod> = MessageInitShape<M["input"]>;
 export type Response<M extends DescMethod> = MessageShape<M["output"]>;
@@ -82,9 +84,14 @@ export class Connection {
     });
   }
 
-  /** The call is retried, so it must be repeatable or carry a sequence number. */
+  /**
+   * The call is retried, so it must be repeatable, or carry a sequence number or a request_id. The
+   * exception is a step of a model with state, which is not sent again if it may have arrived.
+   */
   unary<M extends DescMethod>(method: M, request: Request<M>, call: Call): Promise<Response<M>> {
-    return this.retrying(call, () => only(this.stream(method, [request], call)));
+    const sent = withRequestId(method, request);
+    const attempt = () => only(this.stream(method, [sent], call));
+    return this.retrying(call, attempt, !hasSequenceId(request));
   }
 
   /** One attempt at a method of any shape: on the wire, each is a stream both ways. */
@@ -125,13 +132,14 @@ export class Connection {
     }
   }
 
-  async retrying<T>(call: Call, attempt: () => Promise<T>): Promise<T> {
+  async retrying<T>(call: Call, attempt: () => Promise<T>, repeatable = true): Promise<T> {
     let giveUpAt: number | undefined;
     let pause = POLICY.minRetryPauseMs;
     for (; ; pause = Math.min(2 * pause, POLICY.maxRetryPauseMs)) {
       try {
         return await attempt();
       } catch (error) {
+        if (!repeatable && hasReason(error, "WORKER_UNAVAILABLE")) throw error;
         giveUpAt ??= Math.min(Date.now() + this.#endpoint.retryForMs, call.deadline);
         const wait = (pause * (1 + Math.random())) / 2;
         if (!isTransient(error) || Date.now() + wait > giveUpAt) throw error;
@@ -159,6 +167,14 @@ export async function only<T>(responses: AsyncIterable<T>): Promise<T> {
   for await (last of responses);
   if (last) return last;
   throw new OutboardError("INTERNAL", "the worker sent no response", { code: status.INTERNAL });
+}
+
+/** Fills an empty request_id, so that the store applies a change once. */
+function withRequestId<R>(method: DescMethod, request: R): R {
+  if (!method.input.field.requestId || (request as { requestId?: string })?.requestId) {
+    return request;
+  }
+  return { ...request, requestId: randomUUID() };
 }
 
 function encode<D extends DescMessage>(schema: D, request: MessageInitShape<D>): Buffer {

@@ -1,6 +1,9 @@
 import { create, getOption } from "@bufbuild/protobuf";
 import { invalid } from "./errors.js";
-import type { ModelInferResponse } from "./gen/outboard/inference/v1/inference_pb.js";
+import type {
+  ModelInferRequest,
+  ModelInferResponse,
+} from "./gen/outboard/inference/v1/inference_pb.js";
 import { inference_datatype } from "./gen/outboard/v1/options_pb.js";
 import {
   DataType,
@@ -19,6 +22,11 @@ export function describeInput({ name, dtype, shape, handle }: Tensor) {
   const datatype = Object.keys(DTYPES).find((key) => DTYPES[key] === dtype);
   if (!datatype) throw invalid(`the inference protocol has no datatype for ${DataType[dtype]}`);
   return { name, datatype, shape };
+}
+
+/** Whether a request is a step of a model with state. */
+export function hasSequenceId(request: unknown): boolean {
+  return (request as Partial<ModelInferRequest>)?.parameters?.sequence_id !== undefined;
 }
 
 export function readOutputs({ outputs, rawOutputContents }: ModelInferResponse): Tensor[] {

@@ -1,12 +1,12 @@
 import type { DescService } from "@bufbuild/protobuf";
 import { type Client, createClient } from "./client.js";
-import { begin, type CallOptions, Connection, EVERY_REPLICA } from "./connection.js";
+import { begin, type CallOptions, Connection, EVERY_REPLICA, ONE_REPLICA } from "./connection.js";
 import { POLICY } from "./constants.js";
 import { Endpoint, type Options } from "./endpoint.js";
 import { closed } from "./errors.js";
 import { GRPCInferenceService } from "./gen/outboard/inference/v1/inference_pb.js";
 import type { Tensor } from "./gen/outboard/v1/tensor_pb.js";
-import { describeInput, readOutputs } from "./inference.js";
+import { describeInput, hasSequenceId, readOutputs } from "./inference.js";
 import { Lease, type LeaseOptions, openSession } from "./lease.js";
 
 /** Checks its arguments, and makes no call. The address is HOST:PORT or unix:PATH. */
@@ -19,6 +19,7 @@ export class Worker implements AsyncDisposable {
   readonly #endpoint: Endpoint;
   readonly #connections: Connection[] = [];
   readonly #leases = new Set<Lease>();
+  #pinned?: Connection;
   #turns = 0;
   #closed = false;
 
@@ -39,11 +40,11 @@ export class Worker implements AsyncDisposable {
     return lease;
   }
 
-  /** A service's methods with no lease. The calls are spread over the replicas. */
+  /** A service's methods with no lease. Calls go to any replica, or with a sequence_id to one. */
   client<S extends DescService>(service: S): Client<S> {
     return createClient(service, {
       unary: async (method, request, options) =>
-        this.#next().unary(method, request, begin(this.#endpoint, options)),
+        this.#next(hasSequenceId(request)).unary(method, request, begin(this.#endpoint, options)),
       stream: (method, requests, options) =>
         this.#next().stream(method, requests, begin(this.#endpoint, options)),
     });
@@ -71,6 +72,7 @@ export class Worker implements AsyncDisposable {
   async close(): Promise<void> {
     this.#closed = true;
     for (const connection of this.#connections) connection.close();
+    this.#pinned?.close();
     await Promise.all([...this.#leases].map((lease) => lease.close()));
   }
 
@@ -78,8 +80,12 @@ export class Worker implements AsyncDisposable {
     return this.close();
   }
 
-  #next(): Connection {
+  #next(pin = false): Connection {
     if (this.#closed) throw closed();
+    if (pin) {
+      this.#pinned ??= new Connection(this.#endpoint, ONE_REPLICA);
+      return this.#pinned;
+    }
     const turn = this.#turns++ % POLICY.poolSize;
     this.#connections[turn] ??= new Connection(this.#endpoint, EVERY_REPLICA);
     return this.#connections[turn];

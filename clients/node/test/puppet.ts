@@ -10,6 +10,7 @@ import {
 } from "@bufbuild/protobuf";
 import * as outboard from "outboard";
 import { CaffeService } from "outboard/caffe/v1/caffe";
+import { GRPCInferenceService } from "outboard/inference/v1/inference";
 import { DispatchModeService } from "outboard/pytorch/v1/modes";
 import { PyTorchService } from "outboard/pytorch/v1/pytorch";
 import { TrainingService } from "outboard/pytorch/v1/training";
@@ -24,6 +25,7 @@ const SERVICES: DescService[] = [
   BatchService,
   CaffeService,
   DispatchModeService,
+  GRPCInferenceService,
   HandleService,
   PublishService,
   PyTorchService,

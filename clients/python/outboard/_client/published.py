@@ -3,7 +3,6 @@
 import getpass
 import os
 import socket
-import uuid
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -81,11 +80,9 @@ class Published(Remote[M]):
                 setattr(request.parameters["sequence_id"], field, sequence_id)
                 request.parameters["sequence_start"].bool_param = sequence_start
                 request.parameters["sequence_end"].bool_param = sequence_end
-        reply: pb.ModelInferResponse
-        if sequence_id:  # Its state is on one replica, and a step must not be taken twice.
-            reply = self._driver.lease.connection.call(request, retry=False)
-        else:
-            reply = self._driver.lease.replicas.call(request)
+        lease = self._driver.lease
+        route = lease.connection if sequence_id else lease.replicas  # State is on one replica.
+        reply: pb.ModelInferResponse = route.call(request)
         return {
             each.name: to_numpy(datatype_code(each.datatype), tuple(each.shape), data)
             for each, data in zip(reply.outputs, reply.raw_output_contents, strict=True)
@@ -117,9 +114,7 @@ class Published(Remote[M]):
         With none, that is this object's version, or else the highest below the live one.
         """
         chosen = self.version if version is None else version
-        reply = yield from self._ask(
-            publish_pb2.RollBackModelRequest, version=chosen, request_id=uuid.uuid4().hex
-        )
+        reply = yield from self._ask(publish_pb2.RollBackModelRequest, version=chosen)
         return int(reply.version)
 
     @out_of_band
@@ -129,9 +124,7 @@ class Published(Remote[M]):
         With none, that is this object's version, or else every version.
         """
         chosen = self.version if version is None else version
-        reply = yield from self._ask(
-            publish_pb2.RemoveModelRequest, version=chosen, request_id=uuid.uuid4().hex
-        )
+        reply = yield from self._ask(publish_pb2.RemoveModelRequest, version=chosen)
         return tuple(reply.versions)
 
     @out_of_band

@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 import time
+import uuid
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -18,12 +19,14 @@ from queue import SimpleQueue
 from typing import Any, TypeAlias, TypeVar
 
 import grpc
+from google.protobuf.json_format import ParseDict
 from google.protobuf.message import Message
 
 from outboard import errors, wire
 from outboard._client import forks
 from outboard._client.files import FilePath, read_bytes
 from outboard._client.transport.deadlines import POLICY, Cancellation, cancellation, time_left
+from outboard.inference.v1.inference_pb2 import ModelInferRequest
 from outboard.wire.methods import Method, method_for
 
 T = TypeVar("T")
@@ -120,9 +123,11 @@ class Connection:
             raise errors.InvalidArgumentError("a token must be one line of ASCII text")
         self._headers: Headers = (("authorization", f"Bearer {token}"),) if token else ()
 
-    def call(self, request: Message, headers: Headers = (), retry: bool = True) -> Any:
+    def call(self, request: Message, headers: Headers = ()) -> Any:
+        """Retried, except for a step of a model with state that may have arrived."""
         method = method_for(type(request))
-        payload = request.SerializeToString()
+        retry = not (isinstance(request, ModelInferRequest) and "sequence_id" in request.parameters)
+        payload = _with_request_id(request).SerializeToString()
         if len(payload) > wire.MAX_MESSAGE_BYTES:
             raise errors.LimitExceededError(f"the {method.name} request is too large; split it")
         return self._retrying(lambda: self._await_reply(method, payload, headers), retry)
@@ -317,6 +322,15 @@ class Connection:
                 f"TLS ({failure.details()})"
             )
         return kind(f"{self._description}: {failure.details()}")
+
+
+def _with_request_id(request: Message) -> Message:
+    """Fills an empty ``request_id``, in a copy, so that the store applies a change once."""
+    if getattr(request, "request_id", None) != "":
+        return request
+    filled = ParseDict({"request_id": uuid.uuid4().hex}, type(request)())
+    filled.MergeFrom(request)
+    return filled
 
 
 def _trace_headers() -> Headers:

@@ -1,5 +1,6 @@
 package outboard;
 
+import com.google.protobuf.Message;
 import io.grpc.CallOptions;
 import io.grpc.Channel;
 import io.grpc.ClientCall;
@@ -15,6 +16,7 @@ import io.grpc.stub.ClientCalls;
 import io.grpc.stub.MetadataUtils;
 import java.util.List;
 import java.util.Map;
+import java.util.UUID;
 import java.util.concurrent.ThreadLocalRandom;
 import java.util.concurrent.TimeUnit;
 import java.util.function.Supplier;
@@ -85,14 +87,32 @@ final class Connection {
     return with(headers).newCall(method, options.withDeadline(deadline));
   }
 
-  /** The call is retried, so it must be repeatable or carry a sequence number. */
+  /**
+   * The call is retried, so it must be repeatable, or carry a sequence number or a request_id. The
+   * exception is a step of a model with state, which is not sent again if it may have arrived.
+   */
   <Q, R> R call(
       MethodDescriptor<Q, R> method, Q request, Map<String, String> headers, Deadline deadline) {
     if (method.getType() != MethodDescriptor.MethodType.UNARY) {
       throw OutboardException.invalid(method.getFullMethodName() + " is a stream");
     }
+    Q sent = withRequestId(request);
     return retrying(
-        deadline, () -> ClientCalls.blockingUnaryCall(start(method, headers, deadline), request));
+        deadline,
+        !Inference.hasSequenceId(request),
+        () -> ClientCalls.blockingUnaryCall(start(method, headers, deadline), sent));
+  }
+
+  /** Fills an empty request_id, so that the store applies a change once. */
+  @SuppressWarnings("unchecked") // A message's builder builds the same type.
+  private static <Q> Q withRequestId(Q request) {
+    if (request instanceof Message message) {
+      var field = message.getDescriptorForType().findFieldByName("request_id");
+      if (field != null && message.getField(field).equals("")) {
+        return (Q) message.toBuilder().setField(field, UUID.randomUUID().toString()).build();
+      }
+    }
+    return request;
   }
 
   <T> T once(Supplier<T> attempt) {
@@ -104,6 +124,10 @@ final class Connection {
   }
 
   <T> T retrying(Deadline deadline, Supplier<T> attempt) {
+    return retrying(deadline, true, attempt);
+  }
+
+  private <T> T retrying(Deadline deadline, boolean repeatable, Supplier<T> attempt) {
     Deadline giveUp = null;
     long pause = POLICY.getMinRetryPauseMs();
     for (; ; pause = Math.min(2 * pause, POLICY.getMaxRetryPauseMs())) {
@@ -119,6 +143,9 @@ final class Connection {
           throw e;
         }
         channel.resetConnectBackoff(); // Its own grows to minutes.
+        if (!repeatable && e.reason() == Reason.WORKER_UNAVAILABLE) {
+          throw e;
+        }
         sleep(wait);
       }
     }

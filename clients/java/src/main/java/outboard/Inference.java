@@ -35,6 +35,11 @@ final class Inference {
     return request.build();
   }
 
+  /** Whether a request is a step of a model with state. */
+  static boolean hasSequenceId(Object request) {
+    return request instanceof ModelInferRequest infer && infer.containsParameters("sequence_id");
+  }
+
   static List<Tensor> outputs(ModelInferResponse reply) {
     List<Tensor> outputs = new ArrayList<>();
     for (InferTensor output : reply.getOutputsList()) {

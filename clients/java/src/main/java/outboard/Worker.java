@@ -11,12 +11,13 @@ import outboard.v1.Tensor;
 
 /**
  * The address of a worker, or of its replicas. Calls made through it have no lease, and are spread
- * over the replicas.
+ * over the replicas, except that those with a sequence_id keep to one.
  */
 public final class Worker implements AutoCloseable {
   private final Endpoint endpoint;
   private final List<Connection> connections = new ArrayList<>();
   private final Set<Lease> leases = new HashSet<>();
+  private Connection pinned;
   private int turn = -1;
   private boolean closed;
 
@@ -54,7 +55,8 @@ public final class Worker implements AutoCloseable {
 
   /** Calls a unary method that needs no lease. */
   public <Q, R> R call(MethodDescriptor<Q, R> method, Q request) {
-    return next().call(method, request, Map.of(), endpoint.deadline());
+    Connection connection = next(Inference.hasSequenceId(request));
+    return connection.call(method, request, Map.of(), endpoint.deadline());
   }
 
   /** Runs the newest version of a published model, and returns its outputs in order. */
@@ -76,13 +78,22 @@ public final class Worker implements AutoCloseable {
       closed = true;
       open = List.copyOf(leases);
       connections.forEach(Connection::close);
+      if (pinned != null) {
+        pinned.close();
+      }
     }
     open.forEach(Lease::close);
   }
 
-  private synchronized Connection next() {
+  private synchronized Connection next(boolean pin) {
     if (closed) {
       throw OutboardException.closed();
+    }
+    if (pin) {
+      if (pinned == null) {
+        pinned = new Connection(endpoint, endpoint.address, Connection.ONE_REPLICA);
+      }
+      return pinned;
     }
     int next = (turn + 1) % Connection.POLICY.getPoolSize();
     if (next == connections.size()) {
