@@ -325,7 +325,7 @@ def long_source(tflite, most):
     tflite.load(packed(chain_of_nodes(1))).publish("described", source="a" * (most + 1))
 
 
-@past("The path of a file sent with a load request", "tflite")
+@past("The path of a file sent to load or publish", "tflite")
 def long_path(tflite, most):
     files = {f"file:{'1/'.ljust(most + 1, 'a')}": {"bytes_param": b"model"}}
     tflite.call(inference_pb2.RepositoryModelLoadRequest(model_name="long", parameters=files))

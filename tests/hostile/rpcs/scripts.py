@@ -203,6 +203,8 @@ def _training(scene, model, x, classes):
         groups=[{"patterns": ["*.bias"], "options": {"adam": {"lr": 0.1}}}],
         recipe={"scheduler": stepped, "clip_norm": 1},
     ).optimizer
+    arrays = {"arrays": [floats(2, 4, name="x"), floats(2, 3, name="y")], "target_name": "y"}
+    data_sets = [(arrays, {"name": "auto"})]
     for stream, loss, target in (
         (1, {"name": "cross_entropy"}, classes),
         (2, {"name": "binary_cross_entropy_with_logits"}, floats(2, 3)),
@@ -212,10 +214,12 @@ def _training(scene, model, x, classes):
         scene.do("TrainStep", **batch)
         steps = ({"step": batch, "stream_id": stream, "index": n} for n in (0, 1))
         scene.add_stream("TrainStream", *steps)
-        scene.add("Fit", optimizer=optimizer, data=data, validation=data, loss=loss, epochs=2)
+        data_sets.append((data, loss))
+    for data, loss in data_sets:
+        fit = {"optimizer": optimizer, "data": data, "validation": data, "loss": loss, "epochs": 2}
+        scene.add("Fit", **fit)
+        scene.add("StartFit", fit=fit)
         scene.add("Evaluate", model=model, data=data, loss=loss, batch_size=2)
-    arrays = {"arrays": [floats(2, 4, name="x"), floats(2, 3, name="y")], "target_name": "y"}
-    fit = {"optimizer": optimizer, "data": arrays, "loss": {"name": "auto"}, "epochs": 2}
     scene.add("ContinueFit", fit=scene.do("StartFit", fit=fit).fit)
     scene.add("AssignOptions", optimizer=optimizer, group=1, options={"adam": {"lr": 0.01}})
     scene.add("SetLearningRate", optimizer=optimizer, lr=0.01, group=0)
