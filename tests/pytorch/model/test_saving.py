@@ -50,6 +50,7 @@ def test_a_saved_model_goes_on_as_the_original(ob, bundle, twin, tmp_path, sourc
     copies = []
     for suffix in {model.formats[0], "bundle"}:
         model.save(path := tmp_path / f"net.{suffix}")
+        model.save(path)  # A file may replace its own kind.
         copies.append(again := ob.pytorch.load(path))
         assert (again.modes, again.inputs, again.frozen) == (model.modes, model.inputs, (last,))
         np.testing.assert_equal(again.run(x[:3]), model.run(x[:3]))

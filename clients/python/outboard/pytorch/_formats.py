@@ -45,9 +45,10 @@ def _format_of(path: Path) -> str | None:
         with path.open("rb") as file:
             if file.read(10)[7:] == b'\0{"':  # The end of a header's length, then its JSON.
                 return "safetensors"
-        if holds_onnx(path):
-            return "onnx"
-        with zipfile.ZipFile(path) as archive:
-            members = {name.rpartition("/")[2] for name in archive.namelist()}
-        return next((name for member, name in _MEMBERS.items() if member in members), None)
+        if zipfile.is_zipfile(path):  # First, since a bundle may hold an ONNX file.
+            with zipfile.ZipFile(path) as archive:
+                members = {name.rpartition("/")[2] for name in archive.namelist()}
+            if found := [name for member, name in _MEMBERS.items() if member in members]:
+                return found[0]
+        return "onnx" if holds_onnx(path) else None
     return None
