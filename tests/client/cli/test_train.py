@@ -87,6 +87,7 @@ def test_a_bad_row_replaces_no_file():
         ("-o data.npz", 1, "is an input"),
         ("-o run", 2, "a file of its own"),
         ("-o out.pt", 1, "name of a .pt file"),
+        ("--checkpoint run.npz -o run", 1, "name of a .npz file"),
     ],
 )
 def test_an_output_that_cannot_be_written_is_refused_before_training(flags, status, cause):

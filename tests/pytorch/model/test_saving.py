@@ -95,6 +95,10 @@ def test_no_model_is_replaced_by_another_format(ob, bundle, twin, tmp_path):
     torch.save(twin.state_dict(), tmp_path / "state.pt")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
 
+    optimizer = ob.pytorch.optimizer(model, SGD())
+    with ob.pytorch.mode("trace") as trace:
+        model.run(images()[0])
+
     def export(path):
         outboard.pytorch.export(twin, images()[0], path)
 
@@ -107,6 +111,10 @@ def test_no_model_is_replaced_by_another_format(ob, bundle, twin, tmp_path):
         (model.save, "net.tflite", "in .bundle or .pt2"),
         (script.save, "net.pt2", "in .pt or .bundle"),
         (script.save, "state.pt", "is a torch.save file"),
+        (optimizer.save_checkpoint, "net.bundle", "in .safetensors"),
+        (optimizer.save_checkpoint, "net", "is a bundle file"),
+        (optimizer.save_checkpoint, "state.pt", "is a torch.save file"),
+        (trace.save_trace, "net.bundle", "in .json"),
         (export, "state.pt", "in .bundle or .pt2"),
         (export, "net.onnx", "in .bundle or .pt2"),
     ]:

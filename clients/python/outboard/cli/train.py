@@ -21,7 +21,7 @@ from outboard.cli.connecting import client_for
 from outboard.cli.outputs import check_output
 from outboard.cli.paths import EXISTING_FILE, NEW_FILE
 from outboard.errors import ExecutionError, InvalidArgumentError, NotFiniteError, OutboardError
-from outboard.pytorch._formats import output_format
+from outboard.pytorch._formats import check_checkpoint_name, output_format
 from outboard.pytorch._options import OPTIMIZERS
 from outboard.pytorch.v1.training_pb2 import Choices, FitResponse, Metrics, Recipe
 
@@ -180,8 +180,8 @@ def _check_paths(
         check_output(path, *inputs)
         if not os.access(path if path.exists() else path.resolve().parent, os.W_OK):
             raise InvalidArgumentError(f"cannot write {path}: permission denied")
-    if checkpoint and checkpoint.suffix.lower() in (".bundle", ".pt2", ".onnx"):
-        raise click.UsageError(f"a checkpoint is no {checkpoint.suffix} file; save one with -o")
+    if checkpoint:
+        check_checkpoint_name(checkpoint)
     if len({path.resolve() for path in paths}) < len(paths):
         raise click.UsageError("each -o, and --checkpoint, needs a file of its own")
     for path in saved:

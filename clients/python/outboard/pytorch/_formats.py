@@ -26,16 +26,26 @@ def output_format(path: FilePath, writable: Sequence[str], what: str) -> str:
         {".pth": "pt"} if "pt" in writable else {}
     )
     wanted = suffixes.get(check_name(path, what, *suffixes), writable[0])
-    if (existing := _format_of(Path(path))) not in (None, wanted):
-        raise InvalidArgumentError(
-            f"{path} is a {existing} file, and would be replaced by a {wanted} file; choose "
-            "another name, or remove it first"
-        )
+    _refuse_other_format(path, wanted)
     return wanted
 
 
 def exported_format(path: FilePath) -> str:
     return output_format(path, ["bundle", "pt2"], "an exported module")
+
+
+def check_checkpoint_name(path: FilePath) -> None:
+    """It is a safetensors file, under any of the names that PyTorch's users give a checkpoint."""
+    check_name(path, "a checkpoint", ".safetensors", ".ckpt", ".pt", ".pth")
+    _refuse_other_format(path, "safetensors")
+
+
+def _refuse_other_format(path: FilePath, wanted: str) -> None:
+    if (existing := _format_of(Path(path))) not in (None, wanted):
+        raise InvalidArgumentError(
+            f"{path} is a {existing} file, and would be replaced by a {wanted} file; choose "
+            "another name, or remove it first"
+        )
 
 
 def _format_of(path: Path) -> str | None:

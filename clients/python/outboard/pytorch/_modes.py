@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from outboard._client.file_names import check_name
 from outboard._client.files import FilePath
 from outboard._client.operation import Driver, M, Steps, operation
 from outboard._client.resource import Resource
@@ -36,6 +37,7 @@ class Mode(Resource[M]):
     @operation
     def save_trace(self, path: FilePath) -> Steps[None]:
         """Write a trace as JSON for Perfetto."""
+        check_name(path, "a trace", ".json")
         reply: pb.ExportTraceResponse = yield pb.ExportTraceRequest(mode=self._handle)
         transfer.save_file(self._driver.lease, reply.file, path)
 

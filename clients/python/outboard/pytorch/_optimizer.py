@@ -12,6 +12,7 @@ from outboard._client.resource import Resource
 from outboard._client.tensor import checked_arguments
 from outboard._client.transport import transfer
 from outboard.errors import InvalidArgumentError
+from outboard.pytorch._formats import check_checkpoint_name
 from outboard.pytorch._messages import Loss, NamedArrays, data_set, loss_message
 from outboard.pytorch._options import OptimizerOptions
 from outboard.pytorch.v1 import training_pb2 as pb
@@ -170,6 +171,7 @@ class Optimizer(Resource[M]):
     @operation
     def save_checkpoint(self, path: FilePath) -> Steps[None]:
         """Write the weights, and the optimizer's, scheduler's and random state, atomically."""
+        check_checkpoint_name(path)
         reply: pb.SaveCheckpointResponse = yield pb.SaveCheckpointRequest(optimizer=self._handle)
         transfer.save_file(self._driver.lease, reply.file, path)
 
