@@ -121,6 +121,22 @@ def test_sequences_are_bounded_and_one_that_is_lost_says_so(ob, name):
         run(model, 1, sequence_id=2)
 
 
+def test_a_rollback_brings_back_no_stale_state(ob, name):
+    loaded, live = ob.pytorch.load(scripted(Total())), ob.pytorch.published(name)
+    first = loaded.publish(name)
+    assert run(live, 1, sequence_id="moves", sequence_start=True) == 101
+    assert run(first, 1, sequence_id="stays", sequence_start=True) == 101
+    loaded.publish(name)
+    assert run(live, 20, sequence_id="moves", sequence_start=True) == 120
+    live.rollback()
+    with fails("INVALID_ARGUMENT", "is not open"):
+        run(live, 1, sequence_id="moves")
+    assert run(first, 1, sequence_id="stays") == 102
+    assert run(live, 1, sequence_id="moves", sequence_start=True) == 101
+    live.remove(2)
+    assert run(live, 1, sequence_id="moves") == 102
+
+
 def test_operators_that_work_in_place_on_activations_are_no_state():
     net = nn.Sequential(nn.Conv2d(1, 2, 1), nn.BatchNorm2d(2), nn.ReLU(inplace=True)).eval()
     x = torch.ones(2, 1, 2, 2)

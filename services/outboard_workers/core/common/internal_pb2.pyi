@@ -303,17 +303,21 @@ class Step(google.protobuf.message.Message):
     SEQUENCE_FIELD_NUMBER: builtins.int
     START_FIELD_NUMBER: builtins.int
     END_FIELD_NUMBER: builtins.int
+    LIVE_SINCE_FIELD_NUMBER: builtins.int
     sequence: builtins.str
     start: builtins.bool
     end: builtins.bool
+    live_since: builtins.float
+    """On the monotonic clock. A sequence that was last used before this has ended."""
     def __init__(
         self,
         *,
         sequence: builtins.str = ...,
         start: builtins.bool = ...,
         end: builtins.bool = ...,
+        live_since: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["end", b"end", "sequence", b"sequence", "start", b"start"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["end", b"end", "live_since", b"live_since", "sequence", b"sequence", "start", b"start"]) -> None: ...
 
 global___Step = Step
 

@@ -34,6 +34,8 @@ class Deployment:
         self.statistics = Statistics()
         #: Why an instance last ended, or could not restart.
         self.trouble = ""
+        #: When it last became the live version, on the monotonic clock.
+        self.live_since = 0.0
         self._title = f"version {spec.version} of {spec.name!r}"
         self.scheduler = Scheduler(self._title, spec.settings, self.statistics)
         self.warnings = [spec.config.ignored] if spec.config.ignored else []

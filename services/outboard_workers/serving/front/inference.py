@@ -47,6 +47,8 @@ class Inference:
                 started = time.perf_counter_ns()
                 try:
                     step = request.step if deployment.stateful else None
+                    if step and not asked.version:
+                        step = step._replace(live_since=deployment.live_since)
                     signature = deployment.signature
                     given = fitted(request, signature.inputs) if asked.needs_fitting else request
                     job = Job(given, signature.bind(given), places, caller, read, step)

@@ -36,6 +36,8 @@ class Step(NamedTuple):
     sequence: str
     start: bool
     end: bool
+    #: For a request that names no version: when the one that gets it last became live.
+    live_since: float = 0.0
 
 
 class Request(NamedTuple):

@@ -169,6 +169,8 @@ class Model:
 
     def swap(self, served: Mapping[str, Deployment | None]) -> None:
         """The versions that leave finish their requests, however slow, while nobody waits."""
+        if (live := next(iter(served.values()), None)) and live is not self.live:
+            live.live_since = time.monotonic()
         with self._counting:
             leaving = [each for each in self.serving.values() if each not in served.values()]
             self.served, self.retiring = served, [*self.retiring, *leaving]

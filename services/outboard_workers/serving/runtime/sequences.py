@@ -21,7 +21,7 @@ class Sequences:
     def state_for(self, step: Step) -> Iterator[State]:
         """If the block fails, the sequence ends, since its state may be half changed."""
         self.expire()
-        state, _ = self._open.pop(step.sequence, (None, 0))
+        state, used_at = self._open.pop(step.sequence, (None, 0))
         if step.start:
             if len(self._open) >= self._most and not step.end:
                 raise LimitExceededError(
@@ -29,7 +29,8 @@ class Sequences:
                     "raise max_sequences"
                 )
             state = {}
-        elif state is None:
+        # While another version was live, the sequence may have gone on or begun again there.
+        elif state is None or used_at < step.live_since:
             raise InvalidArgumentError(
                 f"sequence {step.sequence} is not open: it never started, has ended or failed, was "
                 f"idle for {self._idle_seconds:g} s, or the model was restarted or replaced; begin "
