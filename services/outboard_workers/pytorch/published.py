@@ -114,7 +114,7 @@ def _open_eager(file: Path, device: str = "", threads: int = 0) -> Eager:
         raise InvalidModelError(_TRAIN_ONLY)
     private_api.remember_guards(model.eval_graph.module)
     torch.set_grad_enabled(False)  # The process does nothing else.
-    return Eager(model.eval_graph, model.device)
+    return Eager(model.eval_graph, model.device, model.float_type)
 
 
 def _open_onnx(file: Path, settings: ModelSettings) -> Servable:

@@ -146,9 +146,9 @@ def test_optional_inputs_and_any_number_of_them(ob, tmp_path):
             runner.run({"x": x, "state_0": h})
         with fails("INVALID_ARGUMENT", "no input 'sale'.*'scale'"):
             runner.run({"x": x, "sale": 0.1})
+        # Python's floats take the model's type.
+        assert runner.run([0.1])["plain"].tolist() == [0.2]
     published.unload()
-    # Python's floats take the model's type.
-    assert model.run([0.1])["plain"].tolist() == [0.2]
 
     model.to_onnx(path := tmp_path / "net.onnx", samples=[{"x": x, "scale": 3.0}])
     assert_close(in_onnxruntime(path, x, 0.5), module(x, scale=0.5).values())

@@ -222,8 +222,11 @@ class OpenModelResponse(google.protobuf.message.Message):
     STATEFUL_FIELD_NUMBER: builtins.int
     WHY_NOT_BATCHED_FIELD_NUMBER: builtins.int
     PROPERTIES_FIELD_NUMBER: builtins.int
+    FLOAT_TYPE_FIELD_NUMBER: builtins.int
     stateful: builtins.bool
     why_not_batched: builtins.str
+    float_type: outboard.v1.tensor_pb2.DataType.ValueType
+    """For floats that come untyped, to an input that declares no type."""
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.TensorSpec]: ...
     @property
@@ -238,8 +241,9 @@ class OpenModelResponse(google.protobuf.message.Message):
         stateful: builtins.bool = ...,
         why_not_batched: builtins.str = ...,
         properties: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        float_type: outboard.v1.tensor_pb2.DataType.ValueType = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "outputs", b"outputs", "properties", b"properties", "stateful", b"stateful", "why_not_batched", b"why_not_batched"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["float_type", b"float_type", "inputs", b"inputs", "outputs", b"outputs", "properties", b"properties", "stateful", b"stateful", "why_not_batched", b"why_not_batched"]) -> None: ...
 
 global___OpenModelResponse = OpenModelResponse
 

@@ -5,7 +5,8 @@ and honours or refuses the device, threads and signature. ``save_model(held, fol
 empty folder with what ``open_model`` reads back.
 
 A worker with several engines also has ``choose_engine(folder, settings, refine)``, which adds its
-choice to the folder. A Servable may have ``properties``, which are text for the model's metadata.
+choice to the folder. A Servable may have ``properties``, which are text for the model's metadata,
+and a ``float_type`` other than float32, for untyped floats that go to an input of no declared type.
 """
 
 from collections.abc import Callable, Sequence

@@ -8,16 +8,17 @@ from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.tensors import Array
 from outboard_workers.core.common.optional_inputs import expected_inputs
 from outboard_workers.core.runtime.servable import State
-from outboard_workers.pytorch.base.arrays import to_numpy, to_value
+from outboard_workers.pytorch.base.arrays import code_of, to_numpy, to_value
 from outboard_workers.pytorch.engines import EAGER
 from outboard_workers.pytorch.model.modules import Graph
 from outboard_workers.pytorch.model.state import ModuleState
 
 
 class Eager:
-    def __init__(self, graph: Graph, device: torch.device) -> None:
+    def __init__(self, graph: Graph, device: torch.device, float_type: torch.dtype) -> None:
         self.graph = graph
         self.device = device
+        self.float_type = code_of(float_type)
         self.properties = {"engine": EAGER}
         self.inputs = graph.inputs
         self.outputs = graph.outputs

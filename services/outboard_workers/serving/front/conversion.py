@@ -4,15 +4,16 @@ from collections.abc import Sequence
 
 from outboard.errors import InvalidArgumentError
 from outboard.v1.handle_pb2 import Handle
-from outboard.v1.tensor_pb2 import DATA_TYPE_FLOAT32, DATA_TYPE_FLOAT64, Tensor, TensorSpec
+from outboard.v1.tensor_pb2 import Tensor, TensorSpec
 from outboard.wire import tensors
+from outboard.wire.tensors import DataTypeCode
 from outboard_workers.core.common.casting import convert
 from outboard_workers.core.common.inputs import match_inputs
 from outboard_workers.core.common.optional_inputs import expected_inputs, find_input
 from outboard_workers.serving.front.messages import Request
 
 
-def fitted(request: Request, specs: Sequence[TensorSpec]) -> Request:
+def fitted(request: Request, specs: Sequence[TensorSpec], float_type: DataTypeCode) -> Request:
     """Without the optional inputs that the model lacks, and with the others in its types."""
     given = request.header.inputs
     stand_ins = [
@@ -25,8 +26,8 @@ def fitted(request: Request, specs: Sequence[TensorSpec]) -> Request:
     inputs, elements = [], []
     for spec, stand_in in zip(specs, match_inputs(specs, stand_ins), strict=True):
         each, data = given[stand_in.handle.id], request.elements[stand_in.handle.id]
-        # Where the model declares no type, float64 is only the default of NumPy and JSON.
-        dtype = spec.dtype or (DATA_TYPE_FLOAT32 if each.dtype == DATA_TYPE_FLOAT64 else each.dtype)
+        is_float = "float" in tensors.dtype_name(each.dtype)
+        dtype = spec.dtype or (float_type if is_float else each.dtype)
         if each.convert and dtype != each.dtype:
             what = f"input {spec.name!r}"
             if data is None:

@@ -54,6 +54,7 @@ class Deployment:
             raise
         self.signature = Signature(opened.inputs, opened.outputs)
         self.stateful = opened.stateful
+        self.float_type = opened.float_type
         self.properties = dict(opened.properties)
         if opened.why_not_batched:
             self.warnings.append(f"requests are not batched, because {opened.why_not_batched}")

@@ -49,8 +49,9 @@ class Inference:
                     step = request.step if deployment.stateful else None
                     if step and not asked.version:
                         step = step._replace(live_since=deployment.live_since)
-                    signature = deployment.signature
-                    given = fitted(request, signature.inputs) if asked.needs_fitting else request
+                    signature, given = deployment.signature, request
+                    if asked.needs_fitting:
+                        given = fitted(request, signature.inputs, deployment.float_type)
                     job = Job(given, signature.bind(given), places, caller, read, step)
                     result: T = deployment.scheduler.submit(job)
                     return result

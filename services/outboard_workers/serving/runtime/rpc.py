@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from outboard.errors import InvalidArgumentError, InvalidModelError, UnsupportedError
+from outboard.v1.tensor_pb2 import DATA_TYPE_FLOAT32
 from outboard_workers.core.common import allocator
 from outboard_workers.core.common import internal_pb2 as pb
 from outboard_workers.core.runtime.context import Context
@@ -65,6 +66,7 @@ def open_model(request: pb.OpenModelRequest, context: Context) -> pb.OpenModelRe
     with failing_as(InvalidModelError, "the model cannot be opened"):
         model = _worker(context).open_model(Path(request.folder), settings)
     properties = getattr(model, "properties", {})
+    float_type = getattr(model, "float_type", DATA_TYPE_FLOAT32)
     if request.input_positions or request.output_positions:
         model = Renamed(model, request.input_positions, request.output_positions)
     signature = warm(model, settings)
@@ -73,6 +75,7 @@ def open_model(request: pb.OpenModelRequest, context: Context) -> pb.OpenModelRe
         outputs=signature.outputs,
         stateful=model.stateful,
         properties=properties,
+        float_type=float_type,
     )
     if request.check_batching and settings.max_batch_size > 1:
         opened.why_not_batched = why_not_batched(model, opened.inputs, settings)
