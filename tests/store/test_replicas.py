@@ -222,7 +222,7 @@ def test_runtime_processes_get_neither_credentials_nor_obstore(serve, tmp_path):
             assert has_obstore == has_secrets == (process is front)
 
 
-def test_local_workers_keep_what_they_publish_only_in_a_store_that_is_given(ob, tmp_path):
+def test_local_workers_keep_what_they_publish_only_in_a_store_that_is_given(tmp_path, monkeypatch):
     async def change():
         async with outboard.aio.local("tflite", store=tmp_path / "new/store") as client:
             for factor in (1, 2, 3):
@@ -234,7 +234,9 @@ def test_local_workers_keep_what_they_publish_only_in_a_store_that_is_given(ob, 
     asyncio.run(change())
     with outboard.local("tflite", store=tmp_path / "new/store") as client:
         assert answer(client.tflite.published("m")) == 1
-    assert ob.tflite.list_models().store == ""
+    monkeypatch.setenv("OUTBOARD_STORE", str(tmp_path / "new/store"))
+    with outboard.local("tflite") as client:
+        assert client.tflite.list_models().store == ""
 
 
 @pytest.mark.parametrize(("store", "cause"), [("file", "cannot open the store"), ("", "is empty")])

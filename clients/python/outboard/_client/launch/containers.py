@@ -62,7 +62,7 @@ class ContainedWorkers(launcher.OwnedWorkers):
         launcher.check_names(workers)
         super().__init__()
         token = secrets.token_urlsafe(32)
-        environment = launcher.without(launcher.NETWORK_SETTINGS, os.environ)
+        environment = launcher.private_environment()
         environment["OUTBOARD_TOKEN"] = token
         with self._stopping_on_failure(), launcher.local_log() as log:
             for name in dict.fromkeys(workers):

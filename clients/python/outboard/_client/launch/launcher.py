@@ -25,7 +25,7 @@ WORKER_COMMAND = (sys.executable, "-P", "-m", "outboard_workers")
 
 STOP_SECONDS = 10
 #: These describe a worker's listeners, which whoever starts a private worker chooses.
-NETWORK_SETTINGS = (
+_NETWORK_SETTINGS = (
     "OUTBOARD_ADVERTISE",
     "OUTBOARD_HEALTH_LISTEN",
     "OUTBOARD_INFERENCE_TOKEN",
@@ -148,7 +148,7 @@ class LocalWorkers(OwnedWorkers):
     def __init__(self, workers: Sequence[str], flags: Sequence[str]) -> None:
         check_names(workers)
         super().__init__(folder := _socket_folder())
-        environment = without(NETWORK_SETTINGS, os.environ)
+        environment = private_environment()
         with local_log() as log:
             for name in dict.fromkeys(workers):
                 self.endpoints[name] = Endpoint(f"unix:{folder}/{name}.sock")
@@ -159,6 +159,13 @@ class LocalWorkers(OwnedWorkers):
 
 def without(prefixes: tuple[str, ...], environment: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in environment.items() if not name.startswith(prefixes)}
+
+
+def private_environment() -> dict[str, str]:
+    """For a client's own workers, which must not publish into the store of a deployment."""
+    environment = without(_NETWORK_SETTINGS, os.environ)
+    environment.pop("OUTBOARD_STORE", None)
+    return environment
 
 
 def local_log() -> IO[bytes]:
