@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn import functional
 
 from outboard.pytorch import SGD, NamedArrays, layers
+from tests.pytorch.conftest import exported
 from tests.support import fails
 
 X = np.random.default_rng(0).normal(size=(12, 5)).astype(np.float32)
@@ -156,3 +157,25 @@ def test_what_is_ambiguous_is_named_before_any_step(ob, scores, arrays, cause):
     with fails("INVALID_ARGUMENT", cause):
         optimizer.fit(NamedArrays(given), loss="auto", batch_size=1)
     assert optimizer.state().steps == 0
+
+
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Linear(5, 4), nn.Linear(4, 3)
+
+    def forward(self, x):
+        return {"features": self.body(x), "logits": self.head(self.body(x))}
+
+
+def test_labels_go_with_the_logits_and_not_with_features_that_come_first(ob):
+    module, x = Heads(), torch.tensor(X)
+    model, outputs = ob.pytorch.load(exported(module, x)), module(x)
+    wanted = pytest.approx(functional.cross_entropy(outputs["logits"], torch.tensor(Y)).item())
+    optimizer = ob.pytorch.optimizer(model, SGD(lr=0))
+    for labels in (Y, HOT):
+        assert model.evaluate(X, labels, loss="auto").loss == wanted
+        assert optimizer.fit(X, labels, loss="auto")[0].loss == wanted
+        assert optimizer.train_step(X, labels, loss="cross_entropy").loss == wanted
+    error = functional.mse_loss(outputs["features"], x[:, :4]).item()
+    assert model.evaluate(X, X[:, :4], loss="mse").loss == pytest.approx(error)

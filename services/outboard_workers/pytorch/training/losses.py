@@ -97,7 +97,7 @@ class Objective:
             raise InvalidArgumentError(f"the {self.name} loss needs a target")
         if not self._function and target is not None:
             raise InvalidArgumentError("there is a target but no loss; name one, such as 'mse'")
-        prediction = outputs[output_name(outputs, self._output, own=target is None)]
+        prediction = outputs[output_name(outputs, self._output, target)]
         if target is not None:
             return self._aligned(prediction, target)
         if prediction.numel() != 1:
@@ -174,11 +174,18 @@ class Objective:
             return self._function(prediction, target, **options)
 
 
-def output_name(outputs: Mapping[str, torch.Tensor], given: str, own: bool) -> str:
-    """The output that a loss reads, or with ``own``, that is the loss."""
-    name = given or ("loss" if own and "loss" in outputs else next(iter(outputs), ""))
-    choose(outputs, name, "output")
-    return name
+def output_name(
+    outputs: Mapping[str, torch.Tensor], given: str, target: torch.Tensor | None
+) -> str:
+    """The output that a loss reads, or with no target, that is the loss."""
+    name = given or next(iter(outputs), "")
+    output = choose(outputs, name, "output")
+    usual = "loss" if target is None else "logits"
+    if given or usual not in outputs:
+        return name
+    # Class labels would also fit a table of features, and train the wrong thing.
+    is_for_first = target is not None and output.ndim and output.numel() == target.numel()
+    return name if is_for_first else usual
 
 
 def _computed_in(prediction: torch.Tensor) -> torch.dtype:

@@ -34,11 +34,11 @@ def objective_for(
     ):
         batch = data.sample()
         outputs = model(batch.inputs, learning=learning)
-    own = data.target is None and loss.name in ("", AUTO)
-    name = output_name(outputs, loss.output, own)
+    name = output_name(outputs, loss.output, batch.target)
     shape, last_op = outputs[name].shape[1:], model.last_op or _last_op(outputs[name])
     chosen = Loss()
     chosen.CopyFrom(loss)
+    chosen.output = name  # Or the target's new form could change the choice.
     if loss.name == AUTO and data.target is not None:
         with failing_as(InvalidArgumentError, "the target cannot be read"):
             chosen.name = targets.choose_loss(

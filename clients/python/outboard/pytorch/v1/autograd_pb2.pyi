@@ -44,7 +44,8 @@ class Loss(google.protobuf.message.Message):
     """
     output: builtins.str
     """The model's output that the loss reads, or that is the loss. Empty: the
-    first, or for the model's own loss, "loss" if there is one.
+    first, or for the model's own loss, "loss" if there is one. A target that is
+    not the size of the first goes with "logits" if there is one.
     """
     reduction: builtins.str
     """"mean" or "sum"; "batchmean" for kl_div; "none" for ComputeLoss."""
