@@ -184,6 +184,23 @@ def test_a_list_of_any_length_gives_as_many_outputs(ob):
     published.unload()
 
 
+class Digits(nn.Module):
+    def forward(self, digits: list[Tensor]):
+        number = torch.zeros_like(digits[0])
+        for each in digits:
+            number = 10 * number + each
+        return number
+
+
+def test_commands_fill_a_list_with_their_unnamed_arguments(ob, cli_workers, tmp_path):
+    (path := tmp_path / "digits.pt").write_bytes(scripted(torch.jit.script, Digits()))
+    published = ob.pytorch.publish("digits", path)
+    for command in (("run", path), ("models", "call", "digits")):
+        done = cli(*command, "[1]", "[3]", "digits_1=[2]", "[4]", "--json")
+        assert json.loads(done.stdout) == {"outputs": {"output": [1234]}}
+    published.remove()
+
+
 class Words(nn.Module):
     def __init__(self):
         super().__init__()

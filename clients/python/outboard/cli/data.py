@@ -4,7 +4,9 @@ import json
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from fnmatch import fnmatchcase
+from itertools import count, islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -22,18 +24,32 @@ _JSON_OPENINGS = tuple('[{"-0123456789')
 _NUMPY_MARKS = (b"\x93NUMPY", b"PK")
 
 
-def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Any]:
-    """Arguments with no name take the model's inputs in order."""
+def read_inputs(arguments: Sequence[str], takes: Sequence[str]) -> dict[str, Any]:
+    """Arguments with no name take the model's inputs in order. A list takes all the rest."""
     inputs, unnamed = read_arguments(arguments)
+    names = _expanded(takes, inputs, len(unnamed))
     free = [name for name in names if name not in inputs]
     if len(unnamed) > len(free):
-        raise InvalidArgumentError(f"there are too many inputs; the model takes {list(names)}")
+        raise InvalidArgumentError(f"there are too many inputs; the model takes {list(takes)}")
     inputs |= dict(zip(free, unnamed, strict=False))
     spare = [name for name in inputs if isinstance(inputs[name], Member) and name not in names]
     if spare and len(inputs) > len(names):
         used = "one" if len(free) - len(unnamed) == 1 and len(inputs) == len(spare) else "none"
-        display.warn(f"the model takes {list(names)}, so it uses {used} of {spare}")
+        display.warn(f"the model takes {list(takes)}, so it uses {used} of {spare}")
     return inputs
+
+
+def _expanded(names: Sequence[str], given: Collection[str], unnamed: int) -> list[str]:
+    """In place of a pattern such as images_*: the given names that fit it, and then new ones."""
+    expanded, taken = [], {*names, *given}
+    for name in names:
+        if "_*" in name:
+            expanded += [each for each in given if fnmatchcase(each, name)]
+            numbered = (name.replace("*", str(number)) for number in count())
+            expanded += islice((each for each in numbered if each not in taken), unnamed)
+        else:
+            expanded.append(name)
+    return list(dict.fromkeys(expanded))
 
 
 def read_arguments(arguments: Sequence[str]) -> tuple[dict[str, Any], list[Any]]:

@@ -148,8 +148,7 @@ def input_names(model: Model, key: str) -> list[str]:
     if isinstance(model, tensorflow.Model):
         key = key or model.default_signature
     elif isinstance(model, pytorch.Model) or not key:
-        # For a list of any length, one with no name is the first.
-        return [s.name.replace("*", "0") if s.optional else s.name for s in model.inputs]
+        return [spec.name for spec in model.inputs]
     if key not in model.signatures:
         raise InvalidArgumentError(f"pick a --signature from {list(model.signatures)}, not {key!r}")
     return [spec.name for spec in model.signatures[key].inputs]
