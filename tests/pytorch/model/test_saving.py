@@ -80,6 +80,32 @@ def test_the_name_picks_the_format(ob, bundle, tmp_path):
         ob.pytorch.call(SaveModelRequest(model=model._handle, format="pt"))
 
 
+class Counting(nn.Module):
+    def __init__(self, gain):
+        super().__init__()
+        self.gain = gain
+        self.register_buffer("calls", torch.zeros(1))
+
+    def forward(self, x):
+        y = x + self.gain * self.calls
+        self.calls += 1
+        return y
+
+
+@pytest.mark.parametrize("form", ["exported", "scripted"])
+def test_state_that_changes_the_answers_is_not_dropped_by_an_onnx_file(ob, tmp_path, form):
+    x, path = torch.ones(2, 3), tmp_path / "net.onnx"
+    model, unaffected = (
+        ob.pytorch.load(exported(m, x) if form == "exported" else scripted(torch.jit.script, m))
+        for m in (Counting(1.0), Counting(0.0))
+    )
+    with fails("CONVERSION_DIVERGED", "keeps state between calls"):
+        model.to_onnx(path, samples=[x])
+    assert not path.exists()
+    assert model.state_dict()["calls"] == 0
+    assert unaffected.to_onnx(path, samples=[x]).difference == 0
+
+
 def test_tied_weights_stay_tied(ob, tmp_path):
     module, tokens = Tied(), torch.randint(7, (8,))
     ob.pytorch.load(exported(module, tokens)).save(tmp_path / "net.bundle")

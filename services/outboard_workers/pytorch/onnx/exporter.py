@@ -15,6 +15,7 @@ import torch
 from torch.export.graph_signature import ConstantArgument
 
 from outboard.errors import (
+    ConversionDivergedError,
     ExecutionError,
     InvalidArgumentError,
     LimitExceededError,
@@ -23,7 +24,7 @@ from outboard.errors import (
 from outboard.v1.verification_pb2 import Verification
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.core.runtime.verification import Layers, Values, Verifier
+from outboard_workers.core.runtime.verification import Layers, Run, Values, Verifier, compare
 from outboard_workers.interchange import reading, trainable
 from outboard_workers.interchange.graph import MAX_FILE_BYTES
 from outboard_workers.interchange.reference import Reference
@@ -37,6 +38,7 @@ from outboard_workers.pytorch.model.modules import (
     module_of,
     named_state,
 )
+from outboard_workers.pytorch.model.state import ModuleState
 from outboard_workers.pytorch.model.torchscript import Scripted
 from outboard_workers.pytorch.onnx import script_exporter
 from outboard_workers.pytorch.onnx.importer import Imported
@@ -53,7 +55,22 @@ def export(graph: Graph, device: torch.device, verifier: Verifier, path: Path) -
         feeds = {each.name: sample[each.name] for each in session().get_inputs()}
         return dict(zip(names, session().run(None, feeds), strict=True))
 
-    return verifier.check(partial(graph.infer, device=device), run_file, layers)
+    run_model: Run = partial(graph.infer, device=device)
+    if ModuleState(graph.module, graph.method):
+        run_model = partial(_run_twice, run_model, verifier.tolerance)
+    return verifier.check(run_model, run_file, layers)
+
+
+def _run_twice(model: Run, tolerance: float, sample: Values) -> Values:
+    """A file keeps no state, which one run would not show. What a model only caches is harmless."""
+    first = {name: np.array(value) for name, value in model(sample).items()}
+    for name, again in model(sample).items():
+        if compare(name, [first[name]], [again]).difference > tolerance:
+            raise ConversionDivergedError(
+                f"the model keeps state between calls, which changes its output {name!r}, and an "
+                "ONNX file cannot; make the state an input and an output of the module"
+            )
+    return first
 
 
 def write(

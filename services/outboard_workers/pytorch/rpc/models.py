@@ -139,7 +139,8 @@ def _to_onnx(model: Model, verify: VerifyOptions, context: Context) -> pb.Export
     if verify.samples:
         STACK.refuse_dry_run()
     verifier, stored = Verifier(verify, inputs, context, bind=bind), StoredFile()
-    verification = exporter.export(model.eval_graph, model.device, verifier, stored.path)
+    with model.transaction(learning=False, commit=False):  # The export runs the model.
+        verification = exporter.export(model.eval_graph, model.device, verifier, stored.path)
     return pb.ExportToOnnxResponse(file=context.file_result(stored), verification=verification)
 
 
