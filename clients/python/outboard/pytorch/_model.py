@@ -39,9 +39,15 @@ class Model(Runnable[M]):
         self.device = info.device
         #: The outputs of an ONNX model that a Softmax makes.
         self.probabilities = tuple(info.probabilities)
+        #: Such as "embedding". Empty for a model that takes and gives tensors.
+        self.task = info.task
+        #: A classifier's labels, in the order of its output "scores".
+        self.labels = tuple(info.labels)
+        #: Where a task model's files first came from, such as "hf:NAME@COMMIT".
+        self.source = info.source
         #: For an ONNX model: how far it was from onnxruntime when it was loaded.
         self.verification: Verification | None = None
-        #: The parameters of the last layer that ``classes`` made.
+        #: The parameters of the last layer that ``classes`` or ``labels`` made.
         self.new_parameters: tuple[str, ...] = ()
 
     @operation

@@ -35,6 +35,9 @@ class PyTorch(Worker[M]):
         self,
         file: FileSource,
         *,
+        task: str = "",
+        labels: Iterable[str] = (),
+        lora: int = 0,
         device: str = "cpu",
         frozen: str | Iterable[str] = (),
         autocast: Literal["bfloat16", "float16"] | None = None,
@@ -49,21 +52,25 @@ class PyTorch(Worker[M]):
     ) -> Steps[Model[M]]:
         """Load a bundle, a torch.export file, TorchScript or ONNX, on "cpu", "cuda:N" or "auto".
 
+        ``task``, ``labels`` and ``lora`` are for a Hugging Face model: what it is to do, the
+        classes of a new head, and the rank of adapters to train in place of its weights.
         ``method`` is the TorchScript method to call, in place of ``forward``.
         The arguments from ``outputs`` on are for ONNX. ``outputs`` may name any values, ``logits``
         takes a final Softmax off, and ``classes`` replaces the last layer.
         """
-        options = _model_options(device, frozen, autocast, compile)
         with checked_arguments():
-            changes = pb.OnnxOptions(outputs=as_names(outputs), logits=logits, classes=classes)
-        with Operands(self._driver) as operands, with_external_data(file) as source:
-            reply: pb.LoadModelResponse = yield pb.LoadModelRequest(
-                file=operands.file(source),
-                options=options,
+            request = pb.LoadModelRequest(
+                options=_model_options(device, frozen, autocast, compile),
                 method=str(method),
-                onnx=changes,
-                verify=verify_options(operands, samples, tolerance, verify),
+                task=task,
+                labels=as_names(labels),
+                lora=lora,
+                onnx=pb.OnnxOptions(outputs=as_names(outputs), logits=logits, classes=classes),
             )
+        with Operands(self._driver) as operands, with_external_data(file) as source:
+            request.file.CopyFrom(operands.file(source))
+            request.verify.CopyFrom(verify_options(operands, samples, tolerance, verify))
+            reply: pb.LoadModelResponse = yield request
         model: Model[M] = Model(self._driver, reply.info)
         model.new_parameters = tuple(reply.new_parameters)
         if reply.HasField("verification"):

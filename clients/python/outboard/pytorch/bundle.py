@@ -3,7 +3,8 @@
 The eval file is whole. In the train file, each tensor that the manifest lists as "shared" is empty,
 and stands for the eval file's tensor of that name. Version 1 had every tensor in both.
 
-A model that has no such pair, such as TorchScript or ONNX, is one member in its own format.
+A model that has no such pair, such as TorchScript or ONNX, is one member in its own format. A task
+model is a folder of members, which the worker alone writes and reads.
 
 This module imports no framework, so it knows programs and tensors only by their methods.
 """
@@ -20,8 +21,8 @@ Program: TypeAlias = Any
 
 FORMAT: Final = "outboard.bundle"
 VERSION: Final = 2
-#: Holds {"format": FORMAT, "version": VERSION, "shared": [NAME, ...]}, or "model": MEMBER in place
-#: of "shared".
+#: Holds {"format": FORMAT, "version": VERSION, "shared": [NAME, ...]}, or in place of "shared",
+#: "model": MEMBER or "task": {...}.
 MANIFEST: Final = "outboard.json"
 #: The member for each value of ``module.training``.
 GRAPHS: Final = {True: "train.pt2", False: "eval.pt2"}

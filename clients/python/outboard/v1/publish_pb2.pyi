@@ -123,6 +123,8 @@ class ModelSettings(google.protobuf.message.Message):
     MAX_SEQUENCES_FIELD_NUMBER: builtins.int
     SEQUENCE_IDLE_SECONDS_FIELD_NUMBER: builtins.int
     ENGINE_FIELD_NUMBER: builtins.int
+    TASK_FIELD_NUMBER: builtins.int
+    MAX_BATCH_TOKENS_FIELD_NUMBER: builtins.int
     instances: builtins.int
     """Processes for each version. Zero: one."""
     max_batch_size: builtins.int
@@ -161,6 +163,14 @@ class ModelSettings(google.protobuf.message.Message):
     checked against eager PyTorch. Empty: "eager", or for an ONNX file,
     "onnxruntime". Other workers refuse it.
     """
+    task: builtins.str
+    """For a Hugging Face model, as LoadModelRequest.task. Empty: what its files
+    say. Other models refuse it.
+    """
+    max_batch_tokens: builtins.int
+    """For a task model: the tokens, padding included, in one pass through its
+    network. A picture counts as 256, and a table's row as 1. Zero: 1024.
+    """
     @property
     def inputs(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___InputSettings]:
         """By the name of the input."""
@@ -182,9 +192,11 @@ class ModelSettings(google.protobuf.message.Message):
         max_sequences: builtins.int = ...,
         sequence_idle_seconds: builtins.float = ...,
         engine: builtins.str = ...,
+        task: builtins.str = ...,
+        max_batch_tokens: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_wait_ms", b"_max_wait_ms", "max_wait_ms", b"max_wait_ms"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_wait_ms", b"_max_wait_ms", "device", b"device", "engine", b"engine", "inputs", b"inputs", "instances", b"instances", "load_timeout_seconds", b"load_timeout_seconds", "max_batch_size", b"max_batch_size", "max_queue", b"max_queue", "max_sequences", b"max_sequences", "max_wait_ms", b"max_wait_ms", "run_timeout_seconds", b"run_timeout_seconds", "sequence_idle_seconds", b"sequence_idle_seconds", "signature", b"signature", "threads", b"threads", "versions", b"versions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_wait_ms", b"_max_wait_ms", "device", b"device", "engine", b"engine", "inputs", b"inputs", "instances", b"instances", "load_timeout_seconds", b"load_timeout_seconds", "max_batch_size", b"max_batch_size", "max_batch_tokens", b"max_batch_tokens", "max_queue", b"max_queue", "max_sequences", b"max_sequences", "max_wait_ms", b"max_wait_ms", "run_timeout_seconds", b"run_timeout_seconds", "sequence_idle_seconds", b"sequence_idle_seconds", "signature", b"signature", "task", b"task", "threads", b"threads", "versions", b"versions"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_max_wait_ms", b"_max_wait_ms"]) -> typing.Literal["max_wait_ms"] | None: ...
 
 global___ModelSettings = ModelSettings

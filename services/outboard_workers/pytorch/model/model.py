@@ -45,6 +45,10 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 class Model(LeaseObject):
     noun = "a model"
+    #: The names of its classes, if it has any.
+    labels: Sequence[str] = ()
+    #: The loss of a call that has a target and names none.
+    default_loss = ""
 
     def __init__(
         self, graphs: Mapping[bool, Graph], device: torch.device, options: pb.ModelOptions
@@ -172,6 +176,10 @@ class Model(LeaseObject):
         types = (spec.dtype, self.float_type) if spec else ()
         tensor = operand(message, context, what, *types).to(self.device)
         return fake.from_tensor(tensor) if fake else tensor
+
+    def target(self, message: Tensor, context: Context) -> torch.Tensor:
+        """A request's target, as a loss takes it, on any device."""
+        return operand(message, context, "the target")
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self._autocast) if self._autocast else nullcontext()

@@ -24,6 +24,10 @@ type PyTorchServiceClient interface {
 	// It also loads an ONNX file, or a zip archive of one and its external data,
 	// as a model with both modes, and verifies that against onnxruntime. Ops with
 	// no translation are all named at once, with UNSUPPORTED.
+	//
+	// A zip archive of a Hugging Face model's folder loads as a task model, which
+	// takes text or pictures and gives answers. Its remote code and pickled
+	// weights are refused.
 	LoadModel(ctx context.Context, in *LoadModelRequest, opts ...grpc.CallOption) (*LoadModelResponse, error)
 	// BuildModel makes a new model from a list of layers.
 	BuildModel(ctx context.Context, in *BuildModelRequest, opts ...grpc.CallOption) (*BuildModelResponse, error)
@@ -173,6 +177,10 @@ type PyTorchServiceServer interface {
 	// It also loads an ONNX file, or a zip archive of one and its external data,
 	// as a model with both modes, and verifies that against onnxruntime. Ops with
 	// no translation are all named at once, with UNSUPPORTED.
+	//
+	// A zip archive of a Hugging Face model's folder loads as a task model, which
+	// takes text or pictures and gives answers. Its remote code and pickled
+	// weights are refused.
 	LoadModel(context.Context, *LoadModelRequest) (*LoadModelResponse, error)
 	// BuildModel makes a new model from a list of layers.
 	BuildModel(context.Context, *BuildModelRequest) (*BuildModelResponse, error)

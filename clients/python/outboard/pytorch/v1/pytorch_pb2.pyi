@@ -105,8 +105,15 @@ class ModelInfo(google.protobuf.message.Message):
     PROBABILITIES_FIELD_NUMBER: builtins.int
     FORMATS_FIELD_NUMBER: builtins.int
     FROZEN_FIELD_NUMBER: builtins.int
+    TASK_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
     device: builtins.str
     """Where it runs."""
+    task: builtins.str
+    """Of a task model, such as "embedding". Empty: it takes and gives tensors."""
+    source: builtins.str
+    """Where a task model's files first came from, such as "hf:NAME@COMMIT"."""
     @property
     def model(self) -> outboard.v1.handle_pb2.Handle:
         """The model."""
@@ -149,6 +156,10 @@ class ModelInfo(google.protobuf.message.Message):
         as an ONNX graph's fixed tables and scales.
         """
 
+    @property
+    def labels(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """A classifier's labels, in the order of its output "scores"."""
+
     def __init__(
         self,
         *,
@@ -161,9 +172,12 @@ class ModelInfo(google.protobuf.message.Message):
         probabilities: collections.abc.Iterable[builtins.str] | None = ...,
         formats: collections.abc.Iterable[builtins.str] | None = ...,
         frozen: collections.abc.Iterable[builtins.str] | None = ...,
+        task: builtins.str = ...,
+        labels: collections.abc.Iterable[builtins.str] | None = ...,
+        source: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["device", b"device", "formats", b"formats", "frozen", b"frozen", "inputs", b"inputs", "model", b"model", "modes", b"modes", "outputs", b"outputs", "parameters", b"parameters", "probabilities", b"probabilities"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["device", b"device", "formats", b"formats", "frozen", b"frozen", "inputs", b"inputs", "labels", b"labels", "model", b"model", "modes", b"modes", "outputs", b"outputs", "parameters", b"parameters", "probabilities", b"probabilities", "source", b"source", "task", b"task"]) -> None: ...
 
 global___ModelInfo = ModelInfo
 
@@ -213,9 +227,20 @@ class LoadModelRequest(google.protobuf.message.Message):
     ONNX_FIELD_NUMBER: builtins.int
     VERIFY_FIELD_NUMBER: builtins.int
     METHOD_FIELD_NUMBER: builtins.int
+    TASK_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
+    LORA_FIELD_NUMBER: builtins.int
     method: builtins.str
     """Only for TorchScript: the method to call. Empty: the one that SaveModel
     recorded, or "forward", or the only one.
+    """
+    task: builtins.str
+    """Only for a task model: "embedding", "text-classification",
+    "image-classification" or "rerank". Empty: what its files say.
+    """
+    lora: builtins.int
+    """Only for a task model: train LoRA adapters of this rank, and the head, in
+    place of all the weights. Saving merges them. Zero: no adapters.
     """
     @property
     def file(self) -> outboard.v1.transfer_pb2.File:
@@ -233,6 +258,13 @@ class LoadModelRequest(google.protobuf.message.Message):
     def verify(self) -> outboard.v1.verification_pb2.VerifyOptions:
         """Only for an ONNX file. It is verified after the changes above."""
 
+    @property
+    def labels(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Only for a classification task: give it a new head for these labels, drawn
+        from the lease's random state. It cannot run or be published until that is
+        trained. A model that has just these labels keeps its head.
+        """
+
     def __init__(
         self,
         *,
@@ -241,9 +273,12 @@ class LoadModelRequest(google.protobuf.message.Message):
         onnx: global___OnnxOptions | None = ...,
         verify: outboard.v1.verification_pb2.VerifyOptions | None = ...,
         method: builtins.str = ...,
+        task: builtins.str = ...,
+        labels: collections.abc.Iterable[builtins.str] | None = ...,
+        lora: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["file", b"file", "onnx", b"onnx", "options", b"options", "verify", b"verify"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["file", b"file", "method", b"method", "onnx", b"onnx", "options", b"options", "verify", b"verify"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["file", b"file", "labels", b"labels", "lora", b"lora", "method", b"method", "onnx", b"onnx", "options", b"options", "task", b"task", "verify", b"verify"]) -> None: ...
 
 global___LoadModelRequest = LoadModelRequest
 
@@ -264,7 +299,7 @@ class LoadModelResponse(google.protobuf.message.Message):
 
     @property
     def new_parameters(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The parameters of the layer that OnnxOptions.classes made."""
+        """The parameters of the layer that OnnxOptions.classes or `labels` made."""
 
     def __init__(
         self,
