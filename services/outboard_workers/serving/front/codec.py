@@ -12,22 +12,21 @@ from itertools import islice
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from outboard.errors import InvalidArgumentError, UnsupportedError
+from outboard.errors import InvalidArgumentError
 from outboard.inference.v1 import inference_pb2 as pb
 from outboard.wire import tensors
-from outboard.wire.datatypes import datatype_code, datatype_name
+from outboard.wire.datatypes import datatype_name
 from outboard.wire.tensors import Bytes
 from outboard.wire.wire_format import DELIMITED, field_prefix, spans
 from outboard_workers.core.common.casting import convert
-from outboard_workers.serving.front.messages import Header, Input, Output, Request, Response, Step
-from outboard_workers.serving.shared_memory import Slice
+from outboard_workers.serving.front.messages import Input, Output, Request, Response
+from outboard_workers.serving.front.parameters import Parameters, read_header, read_input, read_step
 
 _ID = pb.ModelInferRequest.ID_FIELD_NUMBER
 _RAW_INPUT = pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
 _RAW_OUTPUT = pb.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 _REMEMBERED_HEADER_BYTES = 2048
 _MAX_FIELDS = 4096
-_MAX_SEQUENCE_ID = 128  # Limit: Characters in a `sequence_id` (INVALID_ARGUMENT)
 _FINAL = pb.ModelInferResponse(
     parameters={"triton_final_response": pb.InferParameter(bool_param=True)}
 ).SerializeToString()
@@ -112,14 +111,7 @@ def _parse(message: bytes, has_raw: bool) -> Request:
     request = pb.ModelInferRequest.FromString(message)
     inputs, typed = [], []
     for given in request.inputs:
-        each = Input(
-            given.name,
-            datatype_code(given.datatype),
-            tuple(given.shape),
-            _slice(given.parameters),
-            convert=_flag(given.parameters, "convert"),
-            optional=_flag(given.parameters, "optional"),
-        )
+        each = read_input(given.name, given.datatype, given.shape, _values(given.parameters))
         if given.contents.ListFields() and (has_raw or each.shared):
             raise InvalidArgumentError(
                 f"input {each.name!r} has contents, and the request also sends elements raw or "
@@ -127,55 +119,16 @@ def _parse(message: bytes, has_raw: bool) -> Request:
             )
         inputs.append(each)
         typed.append(None if has_raw or each.shared else _encode_typed(given, each))
-    for output in request.outputs:
-        if "classification" in output.parameters:
-            raise UnsupportedError("the classification extension is not offered; take the scores")
-    outputs = tuple((each.name, _slice(each.parameters)) for each in request.outputs)
-    if len(dict(outputs)) < len(outputs):
-        raise InvalidArgumentError("the request asks for an output twice")
-    slices = filter(None, [each.shared for each in inputs] + [at for _, at in outputs])
-    model, version = request.model_name, request.model_version
-    needs_fitting = any(each.convert or each.optional for each in inputs)
-    header = Header(model, version, tuple(inputs), outputs, tuple(slices), needs_fitting)
-    return Request(header, typed, _step(request.parameters))
+    outputs = [(each.name, _values(each.parameters)) for each in request.outputs]
+    header = read_header(request.model_name, request.model_version, inputs, outputs)
+    return Request(header, typed, read_step(_values(request.parameters)))
 
 
 _parse_remembering = lru_cache(256)(_parse)
 
 
-def _step(parameters: Mapping[str, pb.InferParameter]) -> Step | None:
-    def value(name: str) -> object:
-        given = parameters.get(name) or pb.InferParameter()
-        return next((held for _, held in given.ListFields()), None)
-
-    if value("priority"):
-        raise UnsupportedError("priorities are not offered; requests run in the order they came")
-    sequence, start, end = (value(f"sequence_{each}") for each in ("id", "start", "end"))
-    if not sequence and (start or end):
-        raise InvalidArgumentError("sequence_start and sequence_end need a sequence_id")
-    if not all(isinstance(flag, int | None) for flag in (start, end)):
-        raise InvalidArgumentError("sequence_start and sequence_end must be booleans")
-    if len(str(sequence)) > _MAX_SEQUENCE_ID:
-        raise InvalidArgumentError(f"a sequence_id has at most {_MAX_SEQUENCE_ID} characters")
-    return Step(repr(sequence), bool(start), bool(end)) if sequence else None
-
-
-def _flag(parameters: Mapping[str, pb.InferParameter], name: str) -> bool:
-    return name in parameters and parameters[name].bool_param
-
-
-def _slice(parameters: Mapping[str, pb.InferParameter]) -> Slice | None:
-    def number(name: str) -> int:
-        value = parameters.get(f"shared_memory_{name}") or pb.InferParameter()
-        return value.int64_param or value.uint64_param
-
-    if "shared_memory_region" not in parameters:
-        return None
-    if "shared_memory_byte_size" not in parameters:
-        raise InvalidArgumentError("shared_memory_region needs shared_memory_byte_size beside it")
-    return Slice(
-        parameters["shared_memory_region"].string_param, number("offset"), number("byte_size")
-    )
+def _values(parameters: Mapping[str, pb.InferParameter]) -> Parameters:
+    return {name: value for name, each in parameters.items() for _, value in each.ListFields()}
 
 
 def _encode_typed(given: pb.InferTensor, described: Input) -> Bytes:

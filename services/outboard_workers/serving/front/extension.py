@@ -16,6 +16,7 @@ from outboard_workers.core.front.calls import Caller, Responder, named_after
 from outboard_workers.core.front.leases import default_quota
 from outboard_workers.core.front.metrics import Reading
 from outboard_workers.core.front.server import Front
+from outboard_workers.serving.front.control import Control
 from outboard_workers.serving.front.inference import Inference
 from outboard_workers.serving.front.repository import Repository
 from outboard_workers.serving.front.rpc import Service
@@ -25,12 +26,8 @@ from outboard_workers.store.objects import open_store, temporary_store
 
 #: The protocol's own name for the package.
 _PACKAGE = "inference"
-_SERIALIZED = (
-    pb.ModelInferRequest,
-    pb.ModelMetadataRequest,
-    pb.ModelConfigRequest,
-    publish_pb2.PublishRequest,
-)
+_SERIALIZED = (pb.ModelInferRequest, publish_pb2.PublishRequest)
+_WITH_CALLER = (pb.ModelMetadataRequest, pb.ModelConfigRequest)
 
 
 class Serving:
@@ -51,15 +48,16 @@ class Serving:
         )
         inference = Inference(self._repository, Regions(settings.shared_memory), front.access)
         self.limit = inference.limit
-        service = Service(front, inference)
+        service, control = Service(front, inference), Control(front, inference)
         for method in methods_in(publish_pb2.DESCRIPTOR):
             front.router.add(method, _responder(service, method))
         for method in methods_in(pb.DESCRIPTOR):
             role = Role.INFERENCE if method.name.startswith(("Server", "Model")) else Role.OWNER
             name = method.service.replace(pb.DESCRIPTOR.package, _PACKAGE)
             alias = dataclasses.replace(method, service=name, path=f"/{name}/{method.name}")
+            owner = service if method.request is pb.ModelInferRequest else control
             for each in (method, alias):
-                front.router.add(each, _responder(service, method), role)
+                front.router.add(each, _responder(owner, method), role)
 
     @property
     def ready(self) -> bool:
@@ -87,11 +85,12 @@ class Serving:
         yield Reading("model_requests", "Finished requests to the model.", requests, "counter")
 
 
-def _responder(service: Service, method: Method) -> Responder:
-    respond = named_after(method, service)
+def _responder(service: Service | Control, method: Method) -> Responder:
+    respond, with_caller = named_after(method, service), method.request in _WITH_CALLER
 
-    def parse_and_respond(request: bytes, _: Caller) -> bytes:
-        response: Message = respond(method.request.FromString(request))
+    def parse_and_respond(request: bytes, caller: Caller) -> bytes:
+        parsed = method.request.FromString(request)
+        response: Message = respond(parsed, caller) if with_caller else respond(parsed)
         return response.SerializeToString()
 
     return respond if method.request in _SERIALIZED else parse_and_respond
