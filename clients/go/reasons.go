@@ -35,7 +35,7 @@ const (
 	ModelNotReady Reason = "MODEL_NOT_READY"
 	// The published model has as many requests waiting as it may. This one did not run.
 	QueueFull Reason = "QUEUE_FULL"
-	// The name of a shared-memory region is taken.
+	// The name of a shared-memory region is taken, or that of a job with another request.
 	AlreadyExists Reason = "ALREADY_EXISTS"
 	// The call keeps or uses state, and named no lease.
 	LeaseRequired Reason = "LEASE_REQUIRED"
@@ -87,6 +87,10 @@ const (
 	StoreUnavailable Reason = "STORE_UNAVAILABLE"
 	// Something in the store is missing or fails its checksum, and was not used.
 	StoreDamaged Reason = "STORE_DAMAGED"
+	// No job has this name.
+	JobNotFound Reason = "JOB_NOT_FOUND"
+	// The job has ended, has yet to end, or has no result, and the call needs it otherwise.
+	WrongJobState Reason = "WRONG_JOB_STATE"
 )
 
 func (r Reason) endsLease() bool {

@@ -34,7 +34,7 @@ export type Reason =
   | "MODEL_NOT_READY"
   // The published model has as many requests waiting as it may. This one did not run.
   | "QUEUE_FULL"
-  // The name of a shared-memory region is taken.
+  // The name of a shared-memory region is taken, or that of a job with another request.
   | "ALREADY_EXISTS"
   // The call keeps or uses state, and named no lease.
   | "LEASE_REQUIRED"
@@ -85,7 +85,11 @@ export type Reason =
   // are loaded go on serving.
   | "STORE_UNAVAILABLE"
   // Something in the store is missing or fails its checksum, and was not used.
-  | "STORE_DAMAGED";
+  | "STORE_DAMAGED"
+  // No job has this name.
+  | "JOB_NOT_FOUND"
+  // The job has ended, has yet to end, or has no result, and the call needs it otherwise.
+  | "WRONG_JOB_STATE";
 
 export const LEASE_ENDINGS: readonly Reason[] = [
   "LEASE_CLOSED",

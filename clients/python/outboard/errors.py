@@ -18,6 +18,7 @@ __all__ = [
     "InvalidArgumentError",
     "InvalidCheckpointError",
     "InvalidModelError",
+    "JobNotFoundError",
     "LeaseClosedError",
     "LeaseExpiredError",
     "LeaseLostError",
@@ -45,6 +46,7 @@ __all__ = [
     "WorkerDrainingError",
     "WorkerNotInstalledError",
     "WorkerUnavailableError",
+    "WrongJobStateError",
     "WrongReplicaError",
 ]
 
@@ -130,7 +132,7 @@ class QueueFullError(OutboardError):
 
 
 class AlreadyExistsError(OutboardError):
-    """The name of a shared-memory region is taken."""
+    """The name of a shared-memory region is taken, or that of a job with another request."""
 
     reason, code = "ALREADY_EXISTS", StatusCode.ALREADY_EXISTS
 
@@ -279,6 +281,18 @@ class StoreDamagedError(OutboardError):
     """Something in the store is missing or fails its checksum, and was not used."""
 
     reason, code = "STORE_DAMAGED", StatusCode.DATA_LOSS
+
+
+class JobNotFoundError(OutboardError):
+    """No job has this name."""
+
+    reason, code = "JOB_NOT_FOUND", StatusCode.NOT_FOUND
+
+
+class WrongJobStateError(OutboardError):
+    """The job has ended, has yet to end, or has no result, and the call needs it otherwise."""
+
+    reason, code = "WRONG_JOB_STATE", StatusCode.FAILED_PRECONDITION
 
 
 TRANSPORT_ERRORS: dict[StatusCode, type[OutboardError]] = {

@@ -66,7 +66,9 @@ class _ErrorReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     not run.
     """
     ERROR_REASON_ALREADY_EXISTS: _ErrorReason.ValueType  # 15
-    """The name of a shared-memory region is taken."""
+    """The name of a shared-memory region is taken, or that of a job with another
+    request.
+    """
     ERROR_REASON_LEASE_REQUIRED: _ErrorReason.ValueType  # 16
     """The call keeps or uses state, and named no lease."""
     ERROR_REASON_QUOTA_EXCEEDED: _ErrorReason.ValueType  # 17
@@ -127,6 +129,12 @@ class _ErrorReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """
     ERROR_REASON_STORE_DAMAGED: _ErrorReason.ValueType  # 39
     """Something in the store is missing or fails its checksum, and was not used."""
+    ERROR_REASON_JOB_NOT_FOUND: _ErrorReason.ValueType  # 50
+    """No job has this name."""
+    ERROR_REASON_WRONG_JOB_STATE: _ErrorReason.ValueType  # 51
+    """The job has ended, has yet to end, or has no result, and the call needs it
+    otherwise.
+    """
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
     """ErrorReason says why a call failed. It travels by name, without the prefix,
@@ -175,7 +183,9 @@ ERROR_REASON_QUEUE_FULL: ErrorReason.ValueType  # 14
 not run.
 """
 ERROR_REASON_ALREADY_EXISTS: ErrorReason.ValueType  # 15
-"""The name of a shared-memory region is taken."""
+"""The name of a shared-memory region is taken, or that of a job with another
+request.
+"""
 ERROR_REASON_LEASE_REQUIRED: ErrorReason.ValueType  # 16
 """The call keeps or uses state, and named no lease."""
 ERROR_REASON_QUOTA_EXCEEDED: ErrorReason.ValueType  # 17
@@ -236,6 +246,12 @@ credentials. Models that are loaded go on serving.
 """
 ERROR_REASON_STORE_DAMAGED: ErrorReason.ValueType  # 39
 """Something in the store is missing or fails its checksum, and was not used."""
+ERROR_REASON_JOB_NOT_FOUND: ErrorReason.ValueType  # 50
+"""No job has this name."""
+ERROR_REASON_WRONG_JOB_STATE: ErrorReason.ValueType  # 51
+"""The job has ended, has yet to end, or has no result, and the call needs it
+otherwise.
+"""
 global___ErrorReason = ErrorReason
 
 GRPC_CODE_FIELD_NUMBER: builtins.int

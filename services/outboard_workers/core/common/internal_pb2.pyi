@@ -37,6 +37,57 @@ class TrimMemoryRequest(google.protobuf.message.Message):
 global___TrimMemoryRequest = TrimMemoryRequest
 
 @typing.final
+class CheckJobRequest(google.protobuf.message.Message):
+    """The bytes in these three are messages of jobs/member.proto."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ASSIGNMENT_FIELD_NUMBER: builtins.int
+    assignment: builtins.bytes
+    def __init__(
+        self,
+        *,
+        assignment: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["assignment", b"assignment"]) -> None: ...
+
+global___CheckJobRequest = CheckJobRequest
+
+@typing.final
+class CheckJobResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PLAN_FIELD_NUMBER: builtins.int
+    plan: builtins.bytes
+    def __init__(
+        self,
+        *,
+        plan: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["plan", b"plan"]) -> None: ...
+
+global___CheckJobResponse = CheckJobResponse
+
+@typing.final
+class RunJobRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    START_FIELD_NUMBER: builtins.int
+    PIPES_FIELD_NUMBER: builtins.int
+    start: builtins.bytes
+    pipes: builtins.str
+    """The folder that holds them."""
+    def __init__(
+        self,
+        *,
+        start: builtins.bytes = ...,
+        pipes: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pipes", b"pipes", "start", b"start"]) -> None: ...
+
+global___RunJobRequest = RunJobRequest
+
+@typing.final
 class SaveModelRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -63,7 +63,7 @@ public enum Reason {
    */
   QUEUE_FULL(false, false),
   /**
-   * The name of a shared-memory region is taken.
+   * The name of a shared-memory region is taken, or that of a job with another request.
    */
   ALREADY_EXISTS(false, false),
   /**
@@ -164,6 +164,14 @@ public enum Reason {
    * Something in the store is missing or fails its checksum, and was not used.
    */
   STORE_DAMAGED(false, false),
+  /**
+   * No job has this name.
+   */
+  JOB_NOT_FOUND(false, false),
+  /**
+   * The job has ended, has yet to end, or has no result, and the call needs it otherwise.
+   */
+  WRONG_JOB_STATE(false, false),
   /** From a newer worker. {@link OutboardException#reasonName} has its name. */
   UNRECOGNIZED(false, false);
 

@@ -1,0 +1,47 @@
+"""The two named pipes between a front and a job's process.
+
+The link is taken by the one call that runs the job, and any of the process's threads may need the
+front meanwhile. Each end opens both pipes for reading and writing, so that opening never blocks.
+"""
+
+import os
+import threading
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Self
+
+from google.protobuf.message import Message
+
+from outboard import wire
+
+_REQUESTS, _REPLIES = "requests", "replies"
+
+
+class Pipes:
+    def __init__(self, incoming: Path, outgoing: Path) -> None:
+        self._incoming = Connection(os.open(incoming, os.O_RDWR))
+        self._outgoing = Connection(os.open(outgoing, os.O_RDWR))
+        self._sending = threading.Lock()
+
+    @classmethod
+    def of_front(cls, folder: Path) -> Self:
+        for name in (_REQUESTS, _REPLIES):
+            os.mkfifo(folder / name)
+        return cls(folder / _REQUESTS, folder / _REPLIES)
+
+    @classmethod
+    def of_process(cls, folder: Path) -> Self:
+        return cls(folder / _REPLIES, folder / _REQUESTS)
+
+    def send(self, message: Message) -> None:
+        with self._sending:
+            self._outgoing.send_bytes(message.SerializeToString())
+
+    def receive(self, timeout: float | None = None) -> bytes | None:
+        if not self._incoming.poll(timeout):
+            return None
+        return self._incoming.recv_bytes(wire.MAX_MESSAGE_BYTES)
+
+    def close(self) -> None:
+        self._incoming.close()
+        self._outgoing.close()

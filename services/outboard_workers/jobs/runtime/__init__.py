@@ -1,0 +1,1 @@
+"""The part of jobs that runs in their processes."""
