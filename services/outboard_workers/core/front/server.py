@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
-from typing import Protocol, Self
+from typing import Protocol, Self, TypeVar
 
 import grpc
 from google.protobuf.descriptor_pool import DescriptorPool
@@ -37,6 +37,8 @@ from outboard_workers.core.settings import Settings
 from outboard_workers.core.spec import WorkerSpec
 
 log = logging.getLogger(__name__)
+
+E = TypeVar("E")
 
 _SWEEP_SECONDS = 0.2
 _TRIM_AFTER_IDLE_SWEEPS = 10
@@ -94,6 +96,8 @@ class Front:
         self.settings = settings
         self._listener = Listener(spec.name, settings)
         self.access = Access(settings)
+        #: Called as draining begins. None may block.
+        self.on_drain: list[Callable[[], None]] = []
         self._extension_factories = extensions
         self._health = health.HealthServicer()
         self._health_lock = threading.Lock()
@@ -110,8 +114,14 @@ class Front:
         sound = self._serving and self.host.spawner.ready and not self._damage
         return sound and all(extension.ready for extension in self._extensions)
 
+    def extension(self, kind: type[E]) -> E:
+        """For an extension that builds on one that was made before it."""
+        return next(each for each in self._extensions if isinstance(each, kind))
+
     def drain(self) -> None:
         """Refuse new leases, and return when no one needs the worker or the time is up."""
+        for begin in self.on_drain:
+            begin()
         self._leases.drain()
         self._serving = False
         self.report_health()
@@ -160,9 +170,9 @@ class Front:
         for index, method in enumerate(spec.methods):
             respond = self._control.responder(method) or self.relay.responder(index, method)
             self.router.add(method, respond)
-        self._extensions = [
-            self._cleanup.enter_context(closing(make(self))) for make in self._extension_factories
-        ]
+        self._extensions: list[Extension] = []
+        for make in self._extension_factories:
+            self._extensions.append(self._cleanup.enter_context(closing(make(self))))
         self._limits = [self.relay.limit, *(each.limit for each in self._extensions)]
         services = [*sorted(self.router.services), health.SERVICE_NAME]
         reflection.add_reflection(self.router, services, [e.descriptors for e in self._extensions])

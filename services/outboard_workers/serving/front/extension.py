@@ -18,6 +18,7 @@ from outboard_workers.core.front.metrics import Reading
 from outboard_workers.core.front.server import Front
 from outboard_workers.serving.front.control import Control
 from outboard_workers.serving.front.inference import Inference
+from outboard_workers.serving.front.publishing import Publishing
 from outboard_workers.serving.front.repository import Repository
 from outboard_workers.serving.front.rpc import Service
 from outboard_workers.serving.front.stored import Stored
@@ -34,12 +35,13 @@ class Serving:
     def __init__(self, front: Front) -> None:
         self.descriptors = _under_protocol_name()
         self._settings = settings = front.settings
-        store = (
+        #: Other extensions keep their things in it too.
+        self.store = (
             open_store(settings.store) if settings.store else temporary_store(front.host.scratch)
         )
         self._repository = Repository(
             settings.models,
-            Stored(store, front.spec.name),
+            Stored(self.store, front.spec.name),
             settings.models_memory,
             front.spec,
             front.host,
@@ -48,7 +50,8 @@ class Serving:
         )
         inference = Inference(self._repository, Regions(settings.shared_memory), front.access)
         self.limit = inference.limit
-        service, control = Service(front, inference), Control(front, inference)
+        self.publishing = Publishing(self._repository, settings.keep_versions)
+        service, control = Service(front, inference, self.publishing), Control(front, inference)
         for method in methods_in(publish_pb2.DESCRIPTOR):
             front.router.add(method, _responder(service, method))
         for method in methods_in(pb.DESCRIPTOR):

@@ -20,11 +20,11 @@ from outboard_workers.serving.front.unpacking import Staged
 class Service:
     """Each method is named after its RPC. One that takes a caller works on serialized messages."""
 
-    def __init__(self, front: Front, inference: Inference) -> None:
+    def __init__(self, front: Front, inference: Inference, publishing: Publishing) -> None:
         self._front = front
         self._infer = inference.infer
         self._repository = inference.repository
-        self._publishing = Publishing(inference.repository, front.settings.keep_versions)
+        self._publishing = publishing
         self._limit = inference.limit
         # An open stream holds a thread, but is not work in flight.
         self._streams = ConcurrencyLimit()
