@@ -28,7 +28,7 @@ const (
 	HandleReleased Reason = "HANDLE_RELEASED"
 	// This lease never issued the handle.
 	HandleUnknown Reason = "HANDLE_UNKNOWN"
-	// No model of this name and version is published.
+	// No model of this name and version is published, or is on the hub.
 	ModelNotFound Reason = "MODEL_NOT_FOUND"
 	// The published model is loading, restarting or unloaded, or could not load. The metadata has
 	// `passing` if that should end by itself.
@@ -85,6 +85,8 @@ const (
 	// The store cannot be reached, is too slow, or refuses the worker's credentials. Models that
 	// are loaded go on serving.
 	StoreUnavailable Reason = "STORE_UNAVAILABLE"
+	// The model is not in the worker's cache, and the hub cannot be reached.
+	HubUnavailable Reason = "HUB_UNAVAILABLE"
 	// Something in the store is missing or fails its checksum, and was not used.
 	StoreDamaged Reason = "STORE_DAMAGED"
 	// No job has this name.

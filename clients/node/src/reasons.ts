@@ -27,7 +27,7 @@ export type Reason =
   | "HANDLE_RELEASED"
   // This lease never issued the handle.
   | "HANDLE_UNKNOWN"
-  // No model of this name and version is published.
+  // No model of this name and version is published, or is on the hub.
   | "MODEL_NOT_FOUND"
   // The published model is loading, restarting or unloaded, or could not load. The metadata has
   // `passing` if that should end by itself.
@@ -84,6 +84,8 @@ export type Reason =
   // The store cannot be reached, is too slow, or refuses the worker's credentials. Models that
   // are loaded go on serving.
   | "STORE_UNAVAILABLE"
+  // The model is not in the worker's cache, and the hub cannot be reached.
+  | "HUB_UNAVAILABLE"
   // Something in the store is missing or fails its checksum, and was not used.
   | "STORE_DAMAGED"
   // No job has this name.

@@ -15,6 +15,7 @@ __all__ = [
     "ExecutionError",
     "HandleReleasedError",
     "HandleUnknownError",
+    "HubUnavailableError",
     "InvalidArgumentError",
     "InvalidCheckpointError",
     "InvalidModelError",
@@ -113,7 +114,7 @@ class HandleUnknownError(OutboardError):
 
 
 class ModelNotFoundError(OutboardError):
-    """No model of this name and version is published."""
+    """No model of this name and version is published, or is on the hub."""
 
     reason, code = "MODEL_NOT_FOUND", StatusCode.NOT_FOUND
 
@@ -275,6 +276,12 @@ class StoreUnavailableError(OutboardError):
     are loaded go on serving."""
 
     reason, code = "STORE_UNAVAILABLE", StatusCode.UNAVAILABLE
+
+
+class HubUnavailableError(OutboardError):
+    """The model is not in the worker's cache, and the hub cannot be reached."""
+
+    reason, code = "HUB_UNAVAILABLE", StatusCode.UNAVAILABLE
 
 
 class StoreDamagedError(OutboardError):

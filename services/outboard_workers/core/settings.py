@@ -98,6 +98,9 @@ class Settings:
     keep_versions: int = _setting(
         10, "The versions of each model that the store keeps for rollbacks.", **_COUNT
     )
+    hub: bool = _setting(
+        False, "Let the PyTorch worker download hf:NAME from the Hugging Face Hub.", is_flag=True
+    )
     shared_memory: bool = _setting(
         False, "Let clients on this host pass tensors in shared memory.", is_flag=True
     )

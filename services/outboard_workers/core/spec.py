@@ -62,6 +62,8 @@ class WorkerSpec:
     model_suffixes: tuple[str, ...] = ()
     #: And those of the files that go with a model of the same name.
     weight_suffixes: tuple[str, ...] = ()
+    #: The request that loads a model from its ``file``, if that may be a Hugging Face model.
+    loads_pretrained: type[Message] | None = None
     #: Variables that the framework reads as it is imported. The operator's values win.
     environment: Mapping[str, str] = field(default_factory=dict)
 

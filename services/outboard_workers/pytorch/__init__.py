@@ -11,6 +11,7 @@ SPEC = WorkerSpec(
     requires=("torch", "safetensors", "pynvml", "onnxscript", *interchange.REQUIRES),
     model_suffixes=MODEL_SUFFIXES["pytorch"],
     weight_suffixes=WEIGHT_SUFFIXES["pytorch"],
+    loads_pretrained=pytorch_pb2.LoadModelRequest,
     # By default, idle OpenMP threads spin for milliseconds, on cores that the front needs.
     environment={"GOMP_SPINCOUNT": "10000", **interchange.ENVIRONMENT},
 )

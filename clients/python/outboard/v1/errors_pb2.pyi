@@ -56,7 +56,7 @@ class _ErrorReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     ERROR_REASON_HANDLE_UNKNOWN: _ErrorReason.ValueType  # 11
     """This lease never issued the handle."""
     ERROR_REASON_MODEL_NOT_FOUND: _ErrorReason.ValueType  # 12
-    """No model of this name and version is published."""
+    """No model of this name and version is published, or is on the hub."""
     ERROR_REASON_MODEL_NOT_READY: _ErrorReason.ValueType  # 13
     """The published model is loading, restarting or unloaded, or could not load.
     The metadata has `passing` if that should end by itself.
@@ -127,6 +127,8 @@ class _ErrorReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """The store cannot be reached, is too slow, or refuses the worker's
     credentials. Models that are loaded go on serving.
     """
+    ERROR_REASON_HUB_UNAVAILABLE: _ErrorReason.ValueType  # 60
+    """The model is not in the worker's cache, and the hub cannot be reached."""
     ERROR_REASON_STORE_DAMAGED: _ErrorReason.ValueType  # 39
     """Something in the store is missing or fails its checksum, and was not used."""
     ERROR_REASON_JOB_NOT_FOUND: _ErrorReason.ValueType  # 50
@@ -173,7 +175,7 @@ outlive its block.
 ERROR_REASON_HANDLE_UNKNOWN: ErrorReason.ValueType  # 11
 """This lease never issued the handle."""
 ERROR_REASON_MODEL_NOT_FOUND: ErrorReason.ValueType  # 12
-"""No model of this name and version is published."""
+"""No model of this name and version is published, or is on the hub."""
 ERROR_REASON_MODEL_NOT_READY: ErrorReason.ValueType  # 13
 """The published model is loading, restarting or unloaded, or could not load.
 The metadata has `passing` if that should end by itself.
@@ -244,6 +246,8 @@ ERROR_REASON_STORE_UNAVAILABLE: ErrorReason.ValueType  # 38
 """The store cannot be reached, is too slow, or refuses the worker's
 credentials. Models that are loaded go on serving.
 """
+ERROR_REASON_HUB_UNAVAILABLE: ErrorReason.ValueType  # 60
+"""The model is not in the worker's cache, and the hub cannot be reached."""
 ERROR_REASON_STORE_DAMAGED: ErrorReason.ValueType  # 39
 """Something in the store is missing or fails its checksum, and was not used."""
 ERROR_REASON_JOB_NOT_FOUND: ErrorReason.ValueType  # 50

@@ -260,6 +260,7 @@ class PublishRequest(google.protobuf.message.Message):
     AUTHOR_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
     FILES_FIELD_NUMBER: builtins.int
+    PRETRAINED_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Printable text of at most 128 characters."""
     request_id: builtins.str
@@ -273,7 +274,7 @@ class PublishRequest(google.protobuf.message.Message):
     """What the model was made from, for the record, such as a file or a commit."""
     @property
     def model(self) -> outboard.v1.handle_pb2.Handle:
-        """A model or net of this lease. Absent: the model is in files."""
+        """A model or net of this lease. Absent: the model is in files or pretrained."""
 
     @property
     def settings(self) -> global___ModelSettings:
@@ -286,6 +287,12 @@ class PublishRequest(google.protobuf.message.Message):
         is published. The request's settings override those in the files.
         """
 
+    @property
+    def pretrained(self) -> outboard.v1.transfer_pb2.File:
+        """A Hugging Face model: its name on the hub, or a zip archive of its folder.
+        The version keeps the files, and so never needs the hub again.
+        """
+
     def __init__(
         self,
         *,
@@ -296,9 +303,10 @@ class PublishRequest(google.protobuf.message.Message):
         author: builtins.str = ...,
         source: builtins.str = ...,
         files: collections.abc.Mapping[builtins.str, outboard.v1.transfer_pb2.File] | None = ...,
+        pretrained: outboard.v1.transfer_pb2.File | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["model", b"model", "settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["author", b"author", "files", b"files", "model", b"model", "name", b"name", "request_id", b"request_id", "settings", b"settings", "source", b"source"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model", "pretrained", b"pretrained", "settings", b"settings"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["author", b"author", "files", b"files", "model", b"model", "name", b"name", "pretrained", b"pretrained", "request_id", b"request_id", "settings", b"settings", "source", b"source"]) -> None: ...
 
 global___PublishRequest = PublishRequest
 
@@ -310,8 +318,11 @@ class PublishResponse(google.protobuf.message.Message):
     INPUTS_FIELD_NUMBER: builtins.int
     OUTPUTS_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
+    HUB_SOURCE_FIELD_NUMBER: builtins.int
     version: builtins.int
     """One more than the highest version that the name has ever had."""
+    hub_source: builtins.str
+    """For a model that came from the hub, "hf:NAME@COMMIT"."""
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.TensorSpec]:
         """What requests must send."""
@@ -331,8 +342,9 @@ class PublishResponse(google.protobuf.message.Message):
         inputs: collections.abc.Iterable[outboard.v1.tensor_pb2.TensorSpec] | None = ...,
         outputs: collections.abc.Iterable[outboard.v1.tensor_pb2.TensorSpec] | None = ...,
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
+        hub_source: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "outputs", b"outputs", "version", b"version", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["hub_source", b"hub_source", "inputs", b"inputs", "outputs", b"outputs", "version", b"version", "warnings", b"warnings"]) -> None: ...
 
 global___PublishResponse = PublishResponse
 
@@ -510,6 +522,7 @@ class ListedVersion(google.protobuf.message.Message):
     QUEUE_SECONDS_FIELD_NUMBER: builtins.int
     COMPUTE_SECONDS_FIELD_NUMBER: builtins.int
     MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    HUB_SOURCE_FIELD_NUMBER: builtins.int
     version: builtins.int
     """Its number."""
     state: global___VersionState.ValueType
@@ -528,6 +541,8 @@ class ListedVersion(google.protobuf.message.Message):
     """The time that they spent in the model."""
     memory_bytes: builtins.int
     """The memory that its instances share with no other process."""
+    hub_source: builtins.str
+    """For a model that came from the hub, "hf:NAME@COMMIT"."""
     @property
     def provenance(self) -> global___Provenance:
         """Only for a version in the store."""
@@ -545,9 +560,10 @@ class ListedVersion(google.protobuf.message.Message):
         queue_seconds: builtins.float = ...,
         compute_seconds: builtins.float = ...,
         memory_bytes: builtins.int = ...,
+        hub_source: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["provenance", b"provenance"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["calls", b"calls", "compute_seconds", b"compute_seconds", "failed_calls", b"failed_calls", "memory_bytes", b"memory_bytes", "origin", b"origin", "provenance", b"provenance", "queue_seconds", b"queue_seconds", "reason", b"reason", "state", b"state", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["calls", b"calls", "compute_seconds", b"compute_seconds", "failed_calls", b"failed_calls", "hub_source", b"hub_source", "memory_bytes", b"memory_bytes", "origin", b"origin", "provenance", b"provenance", "queue_seconds", b"queue_seconds", "reason", b"reason", "state", b"state", "version", b"version"]) -> None: ...
 
 global___ListedVersion = ListedVersion
 
@@ -564,6 +580,7 @@ class Provenance(google.protobuf.message.Message):
     OUTBOARD_VERSION_FIELD_NUMBER: builtins.int
     DIGEST_FIELD_NUMBER: builtins.int
     SIZE_BYTES_FIELD_NUMBER: builtins.int
+    HUB_SOURCE_FIELD_NUMBER: builtins.int
     author: builtins.str
     """As the caller gave it. The worker cannot check it."""
     source: builtins.str
@@ -576,6 +593,8 @@ class Provenance(google.protobuf.message.Message):
     """A SHA-256 over the names and checksums of the version's files, in hex."""
     size_bytes: builtins.int
     """Of those files together."""
+    hub_source: builtins.str
+    """For a model that came from the hub, "hf:NAME@COMMIT", as the worker resolved it."""
     @property
     def publish_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """By the clock of the replica that stored it."""
@@ -590,8 +609,9 @@ class Provenance(google.protobuf.message.Message):
         outboard_version: builtins.str = ...,
         digest: builtins.str = ...,
         size_bytes: builtins.int = ...,
+        hub_source: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["publish_time", b"publish_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["author", b"author", "digest", b"digest", "host", b"host", "outboard_version", b"outboard_version", "publish_time", b"publish_time", "size_bytes", b"size_bytes", "source", b"source"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["author", b"author", "digest", b"digest", "host", b"host", "hub_source", b"hub_source", "outboard_version", b"outboard_version", "publish_time", b"publish_time", "size_bytes", b"size_bytes", "source", b"source"]) -> None: ...
 
 global___Provenance = Provenance

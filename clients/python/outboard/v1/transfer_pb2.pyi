@@ -20,8 +20,13 @@ class File(google.protobuf.message.Message):
 
     CONTENT_FIELD_NUMBER: builtins.int
     HANDLE_FIELD_NUMBER: builtins.int
+    HUB_FIELD_NUMBER: builtins.int
     content: builtins.bytes
     """The whole file, when it is small enough for one message."""
+    hub: builtins.str
+    """In place of a model's file, for the PyTorch worker: a model on the Hugging
+    Face Hub, as "hf:NAME" or "hf:NAME@REVISION". See HubService.
+    """
     @property
     def handle(self) -> outboard.v1.handle_pb2.Handle:
         """A file stored by Upload, or by a call whose result was too large to send."""
@@ -31,10 +36,11 @@ class File(google.protobuf.message.Message):
         *,
         content: builtins.bytes = ...,
         handle: outboard.v1.handle_pb2.Handle | None = ...,
+        hub: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["content", b"content", "handle", b"handle", "source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "handle", b"handle", "source", b"source"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["source", b"source"]) -> typing.Literal["content", "handle"] | None: ...
+    def HasField(self, field_name: typing.Literal["content", b"content", "handle", b"handle", "hub", b"hub", "source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "handle", b"handle", "hub", b"hub", "source", b"source"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["source", b"source"]) -> typing.Literal["content", "handle", "hub"] | None: ...
 
 global___File = File
 

@@ -28,7 +28,7 @@ from outboard.v1 import tensor_pb2 as outboard_dot_v1_dot_tensor__pb2
 from outboard.v1 import transfer_pb2 as outboard_dot_v1_dot_transfer__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n+outboard_workers/core/common/internal.proto\x12\x19outboard_workers.internal\x1a\x18outboard/v1/handle.proto\x1a\x19outboard/v1/publish.proto\x1a\x18outboard/v1/tensor.proto\x1a\x1aoutboard/v1/transfer.proto\"\x06\n\x04\x44one\"\x13\n\x11TrimMemoryRequest\"%\n\x0f\x43heckJobRequest\x12\x12\n\nassignment\x18\x01 \x01(\x0c\" \n\x10\x43heckJobResponse\x12\x0c\n\x04plan\x18\x01 \x01(\x0c\"-\n\rRunJobRequest\x12\r\n\x05start\x18\x01 \x01(\x0c\x12\r\n\x05pipes\x18\x02 \x01(\t\"F\n\x10SaveModelRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\"\x9a\x01\n\x10SaveFilesRequest\x12\x45\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x36.outboard_workers.internal.SaveFilesRequest.FilesEntry\x1a?\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.outboard.v1.File:\x02\x38\x01\"\xe7\x01\n\x13\x43hooseEngineRequest\x12\x0e\n\x06\x66older\x18\x01 \x01(\t\x12,\n\x08settings\x18\x02 \x01(\x0b\x32\x1a.outboard.v1.ModelSettings\x12[\n\x0finput_positions\x18\x03 \x03(\x0b\x32\x42.outboard_workers.internal.ChooseEngineRequest.InputPositionsEntry\x1a\x35\n\x13InputPositionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\x8d\x03\n\x10OpenModelRequest\x12\x0e\n\x06\x66older\x18\x01 \x01(\t\x12,\n\x08settings\x18\x02 \x01(\x0b\x32\x1a.outboard.v1.ModelSettings\x12X\n\x0finput_positions\x18\x03 \x03(\x0b\x32?.outboard_workers.internal.OpenModelRequest.InputPositionsEntry\x12Z\n\x10output_positions\x18\x04 \x03(\x0b\x32@.outboard_workers.internal.OpenModelRequest.OutputPositionsEntry\x12\x16\n\x0e\x63heck_batching\x18\x05 \x01(\x08\x1a\x35\n\x13InputPositionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a\x36\n\x14OutputPositionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\xc1\x02\n\x11OpenModelResponse\x12\'\n\x06inputs\x18\x01 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12(\n\x07outputs\x18\x02 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x10\n\x08stateful\x18\x03 \x01(\x08\x12\x17\n\x0fwhy_not_batched\x18\x04 \x01(\t\x12P\n\nproperties\x18\x05 \x03(\x0b\x32<.outboard_workers.internal.OpenModelResponse.PropertiesEntry\x12)\n\nfloat_type\x18\x06 \x01(\x0e\x32\x15.outboard.v1.DataType\x1a\x31\n\x0fPropertiesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"7\n\x05\x42\x61tch\x12.\n\x05parts\x18\x01 \x03(\x0b\x32\x1f.outboard_workers.internal.Part\"\xc9\x01\n\x04Part\x12\x31\n\x06inputs\x18\x01 \x03(\x0b\x32!.outboard_workers.internal.Placed\x12\x32\n\x07outputs\x18\x02 \x03(\x0b\x32!.outboard_workers.internal.Placed\x12\x14\n\x0c\x65rror_reason\x18\x03 \x01(\t\x12\x15\n\rerror_message\x18\x04 \x01(\t\x12-\n\x04step\x18\x05 \x01(\x0b\x32\x1f.outboard_workers.internal.Step\"H\n\x04Step\x12\x10\n\x08sequence\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x08\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x08\x12\x12\n\nlive_since\x18\x04 \x01(\x01\"\x85\x01\n\x06Placed\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x05\x64type\x18\x02 \x01(\x0e\x32\x15.outboard.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x0e\n\x06offset\x18\x04 \x01(\x04\x12\x0c\n\x04size\x18\x05 \x01(\x04\x12\x0b\n\x03key\x18\x06 \x01(\t\x12\r\n\x05inode\x18\x07 \x01(\x04\x32\xf1\x05\n\x0cInternalCall\x12Y\n\tSaveModel\x12+.outboard_workers.internal.SaveModelRequest\x1a\x1f.outboard_workers.internal.Done\x12Y\n\tSaveFiles\x12+.outboard_workers.internal.SaveFilesRequest\x1a\x1f.outboard_workers.internal.Done\x12_\n\x0c\x43hooseEngine\x12..outboard_workers.internal.ChooseEngineRequest\x1a\x1f.outboard_workers.internal.Done\x12\x66\n\tOpenModel\x12+.outboard_workers.internal.OpenModelRequest\x1a,.outboard_workers.internal.OpenModelResponse\x12K\n\x05Infer\x12 .outboard_workers.internal.Batch\x1a .outboard_workers.internal.Batch\x12[\n\nTrimMemory\x12,.outboard_workers.internal.TrimMemoryRequest\x1a\x1f.outboard_workers.internal.Done\x12\x63\n\x08\x43heckJob\x12*.outboard_workers.internal.CheckJobRequest\x1a+.outboard_workers.internal.CheckJobResponse\x12S\n\x06RunJob\x12(.outboard_workers.internal.RunJobRequest\x1a\x1f.outboard_workers.internal.Doneb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n+outboard_workers/core/common/internal.proto\x12\x19outboard_workers.internal\x1a\x18outboard/v1/handle.proto\x1a\x19outboard/v1/publish.proto\x1a\x18outboard/v1/tensor.proto\x1a\x1aoutboard/v1/transfer.proto\"\x06\n\x04\x44one\"\x13\n\x11TrimMemoryRequest\"%\n\x0f\x43heckJobRequest\x12\x12\n\nassignment\x18\x01 \x01(\x0c\" \n\x10\x43heckJobResponse\x12\x0c\n\x04plan\x18\x01 \x01(\x0c\"-\n\rRunJobRequest\x12\r\n\x05start\x18\x01 \x01(\x0c\x12\r\n\x05pipes\x18\x02 \x01(\t\"F\n\x10SaveModelRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\"\x9a\x01\n\x10SaveFilesRequest\x12\x45\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x36.outboard_workers.internal.SaveFilesRequest.FilesEntry\x1a?\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.outboard.v1.File:\x02\x38\x01\"K\n\x15SavePretrainedRequest\x12\"\n\x07\x61rchive\x18\x01 \x01(\x0b\x32\x11.outboard.v1.File\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\"\xe7\x01\n\x13\x43hooseEngineRequest\x12\x0e\n\x06\x66older\x18\x01 \x01(\t\x12,\n\x08settings\x18\x02 \x01(\x0b\x32\x1a.outboard.v1.ModelSettings\x12[\n\x0finput_positions\x18\x03 \x03(\x0b\x32\x42.outboard_workers.internal.ChooseEngineRequest.InputPositionsEntry\x1a\x35\n\x13InputPositionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\x8d\x03\n\x10OpenModelRequest\x12\x0e\n\x06\x66older\x18\x01 \x01(\t\x12,\n\x08settings\x18\x02 \x01(\x0b\x32\x1a.outboard.v1.ModelSettings\x12X\n\x0finput_positions\x18\x03 \x03(\x0b\x32?.outboard_workers.internal.OpenModelRequest.InputPositionsEntry\x12Z\n\x10output_positions\x18\x04 \x03(\x0b\x32@.outboard_workers.internal.OpenModelRequest.OutputPositionsEntry\x12\x16\n\x0e\x63heck_batching\x18\x05 \x01(\x08\x1a\x35\n\x13InputPositionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a\x36\n\x14OutputPositionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\xc1\x02\n\x11OpenModelResponse\x12\'\n\x06inputs\x18\x01 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12(\n\x07outputs\x18\x02 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x10\n\x08stateful\x18\x03 \x01(\x08\x12\x17\n\x0fwhy_not_batched\x18\x04 \x01(\t\x12P\n\nproperties\x18\x05 \x03(\x0b\x32<.outboard_workers.internal.OpenModelResponse.PropertiesEntry\x12)\n\nfloat_type\x18\x06 \x01(\x0e\x32\x15.outboard.v1.DataType\x1a\x31\n\x0fPropertiesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"7\n\x05\x42\x61tch\x12.\n\x05parts\x18\x01 \x03(\x0b\x32\x1f.outboard_workers.internal.Part\"\xc9\x01\n\x04Part\x12\x31\n\x06inputs\x18\x01 \x03(\x0b\x32!.outboard_workers.internal.Placed\x12\x32\n\x07outputs\x18\x02 \x03(\x0b\x32!.outboard_workers.internal.Placed\x12\x14\n\x0c\x65rror_reason\x18\x03 \x01(\t\x12\x15\n\rerror_message\x18\x04 \x01(\t\x12-\n\x04step\x18\x05 \x01(\x0b\x32\x1f.outboard_workers.internal.Step\"H\n\x04Step\x12\x10\n\x08sequence\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x08\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x08\x12\x12\n\nlive_since\x18\x04 \x01(\x01\"\x85\x01\n\x06Placed\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x05\x64type\x18\x02 \x01(\x0e\x32\x15.outboard.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x0e\n\x06offset\x18\x04 \x01(\x04\x12\x0c\n\x04size\x18\x05 \x01(\x04\x12\x0b\n\x03key\x18\x06 \x01(\t\x12\r\n\x05inode\x18\x07 \x01(\x04\x32\xd6\x06\n\x0cInternalCall\x12Y\n\tSaveModel\x12+.outboard_workers.internal.SaveModelRequest\x1a\x1f.outboard_workers.internal.Done\x12Y\n\tSaveFiles\x12+.outboard_workers.internal.SaveFilesRequest\x1a\x1f.outboard_workers.internal.Done\x12\x63\n\x0eSavePretrained\x12\x30.outboard_workers.internal.SavePretrainedRequest\x1a\x1f.outboard_workers.internal.Done\x12_\n\x0c\x43hooseEngine\x12..outboard_workers.internal.ChooseEngineRequest\x1a\x1f.outboard_workers.internal.Done\x12\x66\n\tOpenModel\x12+.outboard_workers.internal.OpenModelRequest\x1a,.outboard_workers.internal.OpenModelResponse\x12K\n\x05Infer\x12 .outboard_workers.internal.Batch\x1a .outboard_workers.internal.Batch\x12[\n\nTrimMemory\x12,.outboard_workers.internal.TrimMemoryRequest\x1a\x1f.outboard_workers.internal.Done\x12\x63\n\x08\x43heckJob\x12*.outboard_workers.internal.CheckJobRequest\x1a+.outboard_workers.internal.CheckJobResponse\x12S\n\x06RunJob\x12(.outboard_workers.internal.RunJobRequest\x1a\x1f.outboard_workers.internal.Doneb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -61,28 +61,30 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SAVEFILESREQUEST']._serialized_end=557
   _globals['_SAVEFILESREQUEST_FILESENTRY']._serialized_start=494
   _globals['_SAVEFILESREQUEST_FILESENTRY']._serialized_end=557
-  _globals['_CHOOSEENGINEREQUEST']._serialized_start=560
-  _globals['_CHOOSEENGINEREQUEST']._serialized_end=791
-  _globals['_CHOOSEENGINEREQUEST_INPUTPOSITIONSENTRY']._serialized_start=738
-  _globals['_CHOOSEENGINEREQUEST_INPUTPOSITIONSENTRY']._serialized_end=791
-  _globals['_OPENMODELREQUEST']._serialized_start=794
-  _globals['_OPENMODELREQUEST']._serialized_end=1191
-  _globals['_OPENMODELREQUEST_INPUTPOSITIONSENTRY']._serialized_start=738
-  _globals['_OPENMODELREQUEST_INPUTPOSITIONSENTRY']._serialized_end=791
-  _globals['_OPENMODELREQUEST_OUTPUTPOSITIONSENTRY']._serialized_start=1137
-  _globals['_OPENMODELREQUEST_OUTPUTPOSITIONSENTRY']._serialized_end=1191
-  _globals['_OPENMODELRESPONSE']._serialized_start=1194
-  _globals['_OPENMODELRESPONSE']._serialized_end=1515
-  _globals['_OPENMODELRESPONSE_PROPERTIESENTRY']._serialized_start=1466
-  _globals['_OPENMODELRESPONSE_PROPERTIESENTRY']._serialized_end=1515
-  _globals['_BATCH']._serialized_start=1517
-  _globals['_BATCH']._serialized_end=1572
-  _globals['_PART']._serialized_start=1575
-  _globals['_PART']._serialized_end=1776
-  _globals['_STEP']._serialized_start=1778
-  _globals['_STEP']._serialized_end=1850
-  _globals['_PLACED']._serialized_start=1853
-  _globals['_PLACED']._serialized_end=1986
-  _globals['_INTERNALCALL']._serialized_start=1989
-  _globals['_INTERNALCALL']._serialized_end=2742
+  _globals['_SAVEPRETRAINEDREQUEST']._serialized_start=559
+  _globals['_SAVEPRETRAINEDREQUEST']._serialized_end=634
+  _globals['_CHOOSEENGINEREQUEST']._serialized_start=637
+  _globals['_CHOOSEENGINEREQUEST']._serialized_end=868
+  _globals['_CHOOSEENGINEREQUEST_INPUTPOSITIONSENTRY']._serialized_start=815
+  _globals['_CHOOSEENGINEREQUEST_INPUTPOSITIONSENTRY']._serialized_end=868
+  _globals['_OPENMODELREQUEST']._serialized_start=871
+  _globals['_OPENMODELREQUEST']._serialized_end=1268
+  _globals['_OPENMODELREQUEST_INPUTPOSITIONSENTRY']._serialized_start=815
+  _globals['_OPENMODELREQUEST_INPUTPOSITIONSENTRY']._serialized_end=868
+  _globals['_OPENMODELREQUEST_OUTPUTPOSITIONSENTRY']._serialized_start=1214
+  _globals['_OPENMODELREQUEST_OUTPUTPOSITIONSENTRY']._serialized_end=1268
+  _globals['_OPENMODELRESPONSE']._serialized_start=1271
+  _globals['_OPENMODELRESPONSE']._serialized_end=1592
+  _globals['_OPENMODELRESPONSE_PROPERTIESENTRY']._serialized_start=1543
+  _globals['_OPENMODELRESPONSE_PROPERTIESENTRY']._serialized_end=1592
+  _globals['_BATCH']._serialized_start=1594
+  _globals['_BATCH']._serialized_end=1649
+  _globals['_PART']._serialized_start=1652
+  _globals['_PART']._serialized_end=1853
+  _globals['_STEP']._serialized_start=1855
+  _globals['_STEP']._serialized_end=1927
+  _globals['_PLACED']._serialized_start=1930
+  _globals['_PLACED']._serialized_end=2063
+  _globals['_INTERNALCALL']._serialized_start=2066
+  _globals['_INTERNALCALL']._serialized_end=2920
 # @@protoc_insertion_point(module_scope)

@@ -144,6 +144,26 @@ class SaveFilesRequest(google.protobuf.message.Message):
 global___SaveFilesRequest = SaveFilesRequest
 
 @typing.final
+class SavePretrainedRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ARCHIVE_FIELD_NUMBER: builtins.int
+    FOLDER_FIELD_NUMBER: builtins.int
+    folder: builtins.str
+    @property
+    def archive(self) -> outboard.v1.transfer_pb2.File: ...
+    def __init__(
+        self,
+        *,
+        archive: outboard.v1.transfer_pb2.File | None = ...,
+        folder: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["archive", b"archive"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["archive", b"archive", "folder", b"folder"]) -> None: ...
+
+global___SavePretrainedRequest = SavePretrainedRequest
+
+@typing.final
 class ChooseEngineRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

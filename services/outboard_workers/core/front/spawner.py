@@ -22,6 +22,8 @@ _SECRETS = (
     *("OUTBOARD_TOKEN", "OUTBOARD_INFERENCE_TOKEN", "OTEL_EXPORTER_", "OUTBOARD_STORE"),
     # The store's credentials.
     *("AWS_", "GOOGLE_", "SERVICE_ACCOUNT", "AZURE_", "IDENTITY_", "MSI_"),
+    # The hub's token, and the folder of its file.
+    *("HF_", "HUGGING_FACE_", "HUGGINGFACE_"),
 )
 
 
@@ -72,6 +74,8 @@ class Spawner:
         ours, theirs = socket.socketpair()
         environment = {k: v for k, v in os.environ.items() if not k.startswith(_SECRETS)}
         defaults = {**cpus.thread_variables(), **self._spec.environment}
+        # Or the hub's client would find the token's usual file by itself.
+        environment |= {"HF_HOME": str(self._scratch / "huggingface"), "HF_HUB_OFFLINE": "1"}
         command = [sys.executable, "-P", "-m", "outboard_workers.core.runtime.forkserver"]
         records, other_output = logs.runtime_output()
         with theirs, self._lock:

@@ -1,5 +1,6 @@
 """What an operation is given beside its request: the lease's handles, and tensors in and out."""
 
+import tempfile
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from outboard.wire.wrong_files import HEAD_BYTES, refuse_wrong_file
 from outboard_workers.core.common.casting import convert, type_name
 from outboard_workers.core.common.inputs import check_shape, match_inputs
 from outboard_workers.core.common.link import Link, Start
+from outboard_workers.core.common.pretrained import HUB_FOLDER_PREFIX
 from outboard_workers.core.runtime.handles import HandleTable
 from outboard_workers.core.runtime.objects import ResidentTensor, StoredFile, footprint
 from outboard_workers.core.spec import WorkerSpec
@@ -135,7 +137,9 @@ class Context:
         return arrays
 
     def file(self, file: File, what: str = "the file") -> Path:
-        """Where a request's file can be read, until the call ends."""
+        """Where a request's file can be read, until the call ends. A hub model is a folder."""
+        if file.HasField("hub"):
+            return _hub_folder(file.hub, what)
         if file.HasField("handle"):
             stored = self.handles.get(file.handle, StoredFile)
         elif file.HasField("content"):
@@ -170,6 +174,16 @@ class Context:
 
     def results(self, arrays: Iterable[tuple[str, Array]], keep: bool = False) -> list[Tensor]:
         return [self.result(array, name, keep) for name, array in arrays]
+
+
+def _hub_folder(name: str, what: str) -> Path:
+    """Where a request may name a model on the hub, the front has put its folder's name instead."""
+    folders = Path(tempfile.gettempdir()).glob(f"{HUB_FOLDER_PREFIX}*")
+    if not (folder := next((each for each in folders if each.name == name), None)):
+        raise InvalidArgumentError(
+            f"{what} cannot come from the hub; only the PyTorch worker's models can"
+        )
+    return folder
 
 
 def _from_numbers(tensor: Tensor, what: str) -> Array:

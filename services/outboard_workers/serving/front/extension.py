@@ -16,6 +16,7 @@ from outboard_workers.core.front.calls import Caller, Responder, named_after
 from outboard_workers.core.front.leases import default_quota
 from outboard_workers.core.front.metrics import Reading
 from outboard_workers.core.front.server import Front
+from outboard_workers.hub import Hub
 from outboard_workers.serving.front.control import Control
 from outboard_workers.serving.front.inference import Inference
 from outboard_workers.serving.front.publishing import Publishing
@@ -39,6 +40,7 @@ class Serving:
         self.store = (
             open_store(settings.store) if settings.store else temporary_store(front.host.scratch)
         )
+        self.hub = Hub(settings.hub and bool(front.spec.loads_pretrained))
         self._repository = Repository(
             settings.models,
             Stored(self.store, front.spec.name),
@@ -70,6 +72,7 @@ class Serving:
         self._repository.start(self._settings.models_poll, self._settings.store_poll)
 
     def close(self) -> None:
+        self.hub.close()
         self._repository.close()
 
     def readings(self) -> Iterator[Reading]:

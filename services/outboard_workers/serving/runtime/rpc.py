@@ -8,7 +8,7 @@ from typing import Any
 
 from outboard.errors import InvalidArgumentError, InvalidModelError, UnsupportedError
 from outboard.v1.tensor_pb2 import DATA_TYPE_FLOAT32
-from outboard_workers.core.common import allocator
+from outboard_workers.core.common import allocator, pretrained
 from outboard_workers.core.common import internal_pb2 as pb
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.handles import LeaseObject
@@ -41,6 +41,14 @@ def save_files(request: pb.SaveFilesRequest, context: Context) -> pb.Done:
                 Path(path).hardlink_to(uploaded.name)
         else:
             Path(path).write_bytes(file.content)
+    return pb.Done()
+
+
+@operation
+def save_pretrained(request: pb.SavePretrainedRequest, context: Context) -> pb.Done:
+    archive, folder = context.file(request.archive), Path(request.folder)
+    if not pretrained.unpack(archive, folder, context.handles.make_room):
+        raise InvalidModelError("the file is not a zip archive of a folder with a config.json")
     return pb.Done()
 
 

@@ -50,7 +50,7 @@ public enum Reason {
    */
   HANDLE_UNKNOWN(false, false),
   /**
-   * No model of this name and version is published.
+   * No model of this name and version is published, or is on the hub.
    */
   MODEL_NOT_FOUND(false, false),
   /**
@@ -160,6 +160,10 @@ public enum Reason {
    * are loaded go on serving.
    */
   STORE_UNAVAILABLE(false, false),
+  /**
+   * The model is not in the worker's cache, and the hub cannot be reached.
+   */
+  HUB_UNAVAILABLE(false, false),
   /**
    * Something in the store is missing or fails its checksum, and was not used.
    */
