@@ -93,6 +93,13 @@ const (
 	JobNotFound Reason = "JOB_NOT_FOUND"
 	// The job has ended, has yet to end, or has no result, and the call needs it otherwise.
 	WrongJobState Reason = "WRONG_JOB_STATE"
+	// The file cannot be read as a data set, or could be read in several ways. The message names
+	// the line or picture, and any option that settles it.
+	InvalidData Reason = "INVALID_DATA"
+	// The store has no data set with this id.
+	DataSetNotFound Reason = "DATA_SET_NOT_FOUND"
+	// A job that is queued or running has the data set, so it was not deleted.
+	DataSetInUse Reason = "DATA_SET_IN_USE"
 )
 
 func (r Reason) endsLease() bool {

@@ -91,7 +91,14 @@ export type Reason =
   // No job has this name.
   | "JOB_NOT_FOUND"
   // The job has ended, has yet to end, or has no result, and the call needs it otherwise.
-  | "WRONG_JOB_STATE";
+  | "WRONG_JOB_STATE"
+  // The file cannot be read as a data set, or could be read in several ways. The message names
+  // the line or picture, and any option that settles it.
+  | "INVALID_DATA"
+  // The store has no data set with this id.
+  | "DATA_SET_NOT_FOUND"
+  // A job that is queued or running has the data set, so it was not deleted.
+  | "DATA_SET_IN_USE";
 
 export const LEASE_ENDINGS: readonly Reason[] = [
   "LEASE_CLOSED",

@@ -10,6 +10,8 @@ __all__ = [
     "CancelledError",
     "ChecksumMismatchError",
     "ConversionDivergedError",
+    "DataSetInUseError",
+    "DataSetNotFoundError",
     "DeadlineExceededError",
     "DeviceNotFoundError",
     "ExecutionError",
@@ -18,6 +20,7 @@ __all__ = [
     "HubUnavailableError",
     "InvalidArgumentError",
     "InvalidCheckpointError",
+    "InvalidDataError",
     "InvalidModelError",
     "JobNotFoundError",
     "LeaseClosedError",
@@ -300,6 +303,25 @@ class WrongJobStateError(OutboardError):
     """The job has ended, has yet to end, or has no result, and the call needs it otherwise."""
 
     reason, code = "WRONG_JOB_STATE", StatusCode.FAILED_PRECONDITION
+
+
+class InvalidDataError(OutboardError):
+    """The file cannot be read as a data set, or could be read in several ways. The message names
+    the line or picture, and any option that settles it."""
+
+    reason, code = "INVALID_DATA", StatusCode.INVALID_ARGUMENT
+
+
+class DataSetNotFoundError(OutboardError):
+    """The store has no data set with this id."""
+
+    reason, code = "DATA_SET_NOT_FOUND", StatusCode.NOT_FOUND
+
+
+class DataSetInUseError(OutboardError):
+    """A job that is queued or running has the data set, so it was not deleted."""
+
+    reason, code = "DATA_SET_IN_USE", StatusCode.FAILED_PRECONDITION
 
 
 TRANSPORT_ERRORS: dict[StatusCode, type[OutboardError]] = {

@@ -28,6 +28,7 @@ _UPLOADS_TRIED = 3
 #: JSON, which is never changed in place.
 Entry: TypeAlias = Any
 #: From the entry, if any, and the names of the change's blobs, to the next entry and a result.
+#: An entry of None removes it.
 Edit: TypeAlias = Callable[[Entry | None, Mapping[Path, str]], tuple[Entry, Any]]
 
 
@@ -111,7 +112,8 @@ class Catalog:
                 raise _CollectedError
             entry, result = edit(entries.get(name), named)
             dropped.update(self._blobs_of(entries[name]) if name in entries else ())
-            return {**document, "entries": {**entries, name: entry}}, result
+            entries = {n: each for n, each in {**entries, name: entry}.items() if each is not None}
+            return {**document, "entries": entries}, result
 
         try:
             for path, blob in files.items():

@@ -137,6 +137,14 @@ class _ErrorReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """The job has ended, has yet to end, or has no result, and the call needs it
     otherwise.
     """
+    ERROR_REASON_INVALID_DATA: _ErrorReason.ValueType  # 80
+    """The file cannot be read as a data set, or could be read in several ways.
+    The message names the line or picture, and any option that settles it.
+    """
+    ERROR_REASON_DATA_SET_NOT_FOUND: _ErrorReason.ValueType  # 81
+    """The store has no data set with this id."""
+    ERROR_REASON_DATA_SET_IN_USE: _ErrorReason.ValueType  # 82
+    """A job that is queued or running has the data set, so it was not deleted."""
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
     """ErrorReason says why a call failed. It travels by name, without the prefix,
@@ -256,6 +264,14 @@ ERROR_REASON_WRONG_JOB_STATE: ErrorReason.ValueType  # 51
 """The job has ended, has yet to end, or has no result, and the call needs it
 otherwise.
 """
+ERROR_REASON_INVALID_DATA: ErrorReason.ValueType  # 80
+"""The file cannot be read as a data set, or could be read in several ways.
+The message names the line or picture, and any option that settles it.
+"""
+ERROR_REASON_DATA_SET_NOT_FOUND: ErrorReason.ValueType  # 81
+"""The store has no data set with this id."""
+ERROR_REASON_DATA_SET_IN_USE: ErrorReason.ValueType  # 82
+"""A job that is queued or running has the data set, so it was not deleted."""
 global___ErrorReason = ErrorReason
 
 GRPC_CODE_FIELD_NUMBER: builtins.int

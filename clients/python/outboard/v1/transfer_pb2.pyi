@@ -52,8 +52,13 @@ class TransferHeader(google.protobuf.message.Message):
 
     SIZE_FIELD_NUMBER: builtins.int
     TENSOR_FIELD_NUMBER: builtins.int
+    DATA_SET_FIELD_NUMBER: builtins.int
     size: builtins.int
     """The total length of the chunks."""
+    data_set: builtins.bool
+    """The file is for CreateDataSet, and for no other call. It needs room on the
+    worker's disk, and none in the lease's quota, so it may be larger than memory.
+    """
     @property
     def tensor(self) -> outboard.v1.tensor_pb2.TensorSpec:
         """The chunks are this tensor's Tensor.data. Absent: they are a file."""
@@ -63,9 +68,10 @@ class TransferHeader(google.protobuf.message.Message):
         *,
         size: builtins.int = ...,
         tensor: outboard.v1.tensor_pb2.TensorSpec | None = ...,
+        data_set: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["tensor", b"tensor"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["size", b"size", "tensor", b"tensor"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data_set", b"data_set", "size", b"size", "tensor", b"tensor"]) -> None: ...
 
 global___TransferHeader = TransferHeader
 

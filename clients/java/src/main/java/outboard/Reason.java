@@ -176,6 +176,19 @@ public enum Reason {
    * The job has ended, has yet to end, or has no result, and the call needs it otherwise.
    */
   WRONG_JOB_STATE(false, false),
+  /**
+   * The file cannot be read as a data set, or could be read in several ways. The message names
+   * the line or picture, and any option that settles it.
+   */
+  INVALID_DATA(false, false),
+  /**
+   * The store has no data set with this id.
+   */
+  DATA_SET_NOT_FOUND(false, false),
+  /**
+   * A job that is queued or running has the data set, so it was not deleted.
+   */
+  DATA_SET_IN_USE(false, false),
   /** From a newer worker. {@link OutboardException#reasonName} has its name. */
   UNRECOGNIZED(false, false);
 

@@ -1,0 +1,1 @@
+"""Data sets in the store, and the service that clients reach them through."""

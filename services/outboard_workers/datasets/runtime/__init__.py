@@ -1,0 +1,1 @@
+"""Turns files into data sets, and reads their rows."""
