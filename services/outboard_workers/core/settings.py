@@ -45,6 +45,9 @@ class Settings:
         "", "HOST:PORT or unix:PATH. The default is the worker's usual port on 127.0.0.1."
     )
     advertise: str = _setting("", "The address that clients should dial for their leases.")
+    connection_age: float = _setting(
+        60.0, "With --advertise, when clients dial again to find new replicas.", **_SECONDS
+    )
     token: str = _setting("", "The token that clients must send. Other users can see a flag.")
     token_file: Path | None = _setting(None, "A file that holds the token.", **_FILE)
     no_token: bool = _setting(

@@ -1,10 +1,14 @@
 import copy
+import os
+import signal
+import time
 
+import grpc
 import numpy as np
 import pytest
 
 import outboard
-from outboard.v1 import handle_pb2, tensor_pb2
+from outboard.v1 import handle_pb2, tensor_pb2, worker_pb2
 from outboard.wire.sizes import parse_size
 from tests.support import fails, refused
 
@@ -164,3 +168,15 @@ def test_sizes(text, size):
 def test_what_is_not_a_size(text):
     with fails("INVALID_ARGUMENT", "not a size"):
         parse_size(text)
+
+
+def test_the_worker_frees_what_a_call_with_no_number_made_after_its_deadline(raw):
+    pid = raw.call(worker_pb2.GetInfoRequest()).lease_pid
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
+            raw.call(tensor_pb2.CreateTensorRequest(zeros={"dtype": 1, "shape": [3]}), timeout=0.3)
+        time.sleep(1)  # The front looks for the caller several times a second.
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    assert raw.call(handle_pb2.GetMemoryStatsRequest()).stats.live_handles == 0

@@ -216,3 +216,16 @@ def test_a_mode_is_popped_when_a_deadline_ends_its_block(ob, bundle):
     with fails("DEADLINE_EXCEEDED"), outboard.deadline(1), ob.pytorch.mode("flops"):
         optimizer.fit(*images(), epochs=10**9, **CE)
     assert ob.pytorch.modes() == []
+
+
+def test_a_released_mode_leaves_the_stack_and_its_stash(ob):
+    worker = ob.pytorch
+    below, fake, above = (worker.mode(kind) for kind in ("trace", "fake", "flops"))
+    fake.release()
+    assert worker.modes() == [below, above]
+    with worker.stash_modes():
+        below.release()
+    assert worker.modes() == [above]
+    with above:
+        above.release()
+    assert worker.modes() == []

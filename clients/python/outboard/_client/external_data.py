@@ -9,6 +9,7 @@ from pathlib import Path
 
 from outboard._client.files import FileSource
 from outboard.errors import InvalidArgumentError
+from outboard.v1.constants_pb2 import FileNames
 
 
 @contextmanager
@@ -31,5 +32,5 @@ def with_external_data(source: FileSource) -> Iterator[FileSource]:
 def data_files(model: Path) -> list[Path]:
     if model.suffix.lower() != ".onnx":
         return []
-    names = (f"{model.name}.data", f"{model.name}_data", f"{model.stem}.data")
+    names = (model.stem + suffix for suffix in FileNames().onnx_data.split())
     return [path for name in names if os.path.isfile(path := model.with_name(name))]  # noqa: PTH113

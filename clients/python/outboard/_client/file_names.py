@@ -4,16 +4,10 @@ from pathlib import Path
 
 from outboard._client.files import FilePath
 from outboard.errors import InvalidArgumentError
+from outboard.v1.constants_pb2 import FileNames
 
 #: Suffixes that promise a format. Any other name, such as /dev/stdout, can hold anything.
-_FORMATS = frozenset(
-    """
-    .bundle .pt2 .pt .pth .ckpt .safetensors .pkl .onnx .tflite .pb .pbtxt .keras .h5 .hdf5
-    .prototxt .caffemodel .binaryproto .solverstate .npy .npz .csv .tsv .parquet .json .jsonl
-    .toml .yaml .yml .xml .txt .md .py .html .htm .svg .png .jpg .jpeg .gif .webp .pdf .dot
-    .zip .tar .gz .tgz .bz2 .xz
-    """.split()  # noqa: SIM905
-)
+_FORMATS = frozenset(FileNames().formats.split())
 
 
 def check_name(path: FilePath, what: str, *suffixes: str) -> str:

@@ -19,7 +19,7 @@ KINDS = {
 
 
 class Mode(Resource[M]):
-    """Leaving its ``with`` block pops it. Its report can be read until it is released."""
+    """Leaving its ``with`` block pops it, and keeps its report. Releasing it ends both."""
 
     _cleanup_seconds = None  # Unlike a release, a pop cannot be left for later.
 
@@ -40,6 +40,11 @@ class Mode(Resource[M]):
         check_name(path, "a trace", ".json")
         reply: pb.ExportTraceResponse = yield pb.ExportTraceRequest(mode=self._handle)
         transfer.save_file(self._driver.lease, reply.file, path)
+
+    def _drop_reference(self) -> bool:
+        if was_last := super()._drop_reference():
+            self._unpopped.pop(self.id, None)
+        return was_last
 
     def _finish(self, failed: bool) -> Steps[None]:
         if self.id in self._unpopped:

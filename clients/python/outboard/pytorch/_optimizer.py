@@ -82,15 +82,16 @@ class Optimizer(Resource[M]):
         target: Any = None,
         *,
         loss: str | Loss | None = None,
-        epochs: int = 1,
-        batch_size: int = 32,
-        shuffle: bool = True,
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        shuffle: bool | None = None,
         drop_last: bool = False,
         validation: tuple[Any, Any] | NamedArrays | None = None,
         on_progress: Callable[[pb.FitResponse], object] | None = None,
     ) -> Steps[list[pb.FitResponse]]:
         """Train for whole epochs in one call. Returns each epoch's ``loss`` and ``validation``.
 
+        By default that is one epoch, in shuffled batches of 32. A size of 0 means all examples.
         Training waits for ``on_progress``, which may use the lease, and stops right there if it
         raises. A deadline or a cancelled task stops it between two batches.
         """
@@ -193,14 +194,15 @@ class Optimizer(Resource[M]):
         started: pb.StartFitResponse = yield pb.StartFitRequest(fit=request)
         epochs: list[pb.FitResponse] = []
         try:
-            while len(epochs) < request.epochs:
+            while True:
                 reply: pb.ContinueFitResponse = yield pb.ContinueFitRequest(fit=started.fit)
+                if not reply.HasField("progress"):
+                    return epochs
                 if reply.progress.batches_done == reply.progress.batches:
                     epochs.append(reply.progress)
                 call_back(on_progress, reply.progress)
         finally:
             self._driver.lease.garbage.append(started.fit.id)
-        return epochs
 
     def _group(self, number: int) -> Steps[pb.GroupState]:
         reply = yield from Optimizer.state.steps(self)

@@ -64,6 +64,39 @@ class Protocol(google.protobuf.message.Message):
 global___Protocol = Protocol
 
 @typing.final
+class FileNames(google.protobuf.message.Message):
+    """FileNames holds what client libraries know about the names of local files.
+    Each is a list with spaces between its items, in lower case.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FORMATS_FIELD_NUMBER: builtins.int
+    ONNX_DATA_FIELD_NUMBER: builtins.int
+    COMPANIONS_FIELD_NUMBER: builtins.int
+    formats: builtins.str
+    """Suffixes that promise a format. A result is not saved under another format's."""
+    onnx_data: builtins.str
+    """What follows NAME in the files that hold the weights of NAME.onnx. They are
+    loaded and published with it.
+    """
+    companions: builtins.str
+    """Items MODEL:OTHER,OTHER. NAME + OTHER is published with NAME + MODEL, if it
+    lies beside it.
+    """
+    def __init__(
+        self,
+        *,
+        formats: builtins.str | None = ...,
+        onnx_data: builtins.str | None = ...,
+        companions: builtins.str | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["companions", b"companions", "formats", b"formats", "onnx_data", b"onnx_data"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["companions", b"companions", "formats", b"formats", "onnx_data", b"onnx_data"]) -> None: ...
+
+global___FileNames = FileNames
+
+@typing.final
 class ClientPolicy(google.protobuf.message.Message):
     """ClientPolicy holds how every client library connects and retries."""
 

@@ -63,8 +63,6 @@ _SERVER_OPTIONS = (
     ("grpc.server.max_pending_requests_hard_limit", 30_000),
     ("grpc.server_max_unrequested_time_in_server", 600),
 )
-# Clients then dial again, and so find new replicas. Safe only when leases name their own address.
-_REBALANCING = (("grpc.max_connection_age_ms", 60_000),)
 
 
 class Extension(Protocol):
@@ -202,7 +200,9 @@ class Front:
         self.report_health()
 
     def _listen(self) -> None:
-        options = (*_SERVER_OPTIONS, *(_REBALANCING if self.settings.advertise else ()))
+        # Clients then dial again, and find new replicas. Safe only if leases name their address.
+        aging = [("grpc.max_connection_age_ms", round(self.settings.connection_age * 1000))]
+        options = (*_SERVER_OPTIONS, *(aging if self.settings.advertise else ()))
         server = grpc.server(ThreadPoolExecutor(_THREADS, "call"), options=options)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)  # First: no token.
         server.add_generic_rpc_handlers([self.router])

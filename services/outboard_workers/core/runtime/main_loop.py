@@ -46,6 +46,8 @@ def _answer(
         else:
             reply = invoke(method, request, context)
         if context.handles.issued_in_call:
+            if front.cancelled and not front.sequence:  # No retry can ever fetch this reply.
+                context.handles.release(context.handles.issued_in_call)
             context.handles.remember_call(front.sequence)
         context.end_call()
         front.send(Kind.REPLY, reply)

@@ -7,6 +7,7 @@ import torch
 from outboard.errors import InvalidArgumentError, NotFiniteError
 from outboard.v1.tensor_pb2 import DATA_TYPE_UNSPECIFIED, Tensor
 from outboard.wire.tensors import Array, DataTypeCode, dtype_code
+from outboard_workers.core.common.casting import convert
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.objects import ResidentTensor
 from outboard_workers.pytorch.base.arrays import DTYPES, code_of, to_numpy, to_torch
@@ -74,7 +75,19 @@ def operand(
             return held.tensor
     tensor = to_torch(context.array(message, dtype, what))
     untyped = not dtype and (message.convert or not message.dtype)
-    return tensor.to(float_type) if untyped and tensor.is_floating_point() else tensor
+    return with_float_type(tensor, float_type, what) if untyped else tensor
+
+
+def target_operand(message: Tensor, context: Context) -> torch.Tensor:
+    """Untyped numbers stay exact, since only the loss knows if they are labels or quantities."""
+    return operand(message, context, "the target", float_type=torch.float64)
+
+
+def with_float_type(tensor: torch.Tensor, float_type: torch.dtype, what: str) -> torch.Tensor:
+    """Refuses a number that the type cannot hold. Integers stay as they are."""
+    if not tensor.is_floating_point() or tensor.dtype == float_type:
+        return tensor
+    return to_torch(convert(to_numpy(tensor), code_of(float_type), what))
 
 
 def keep(tensor: torch.Tensor, context: Context, name: str = "") -> Tensor:

@@ -31,6 +31,7 @@ class Mode(LeaseObject):
 
     def __init__(self, kind: pb.ModeKind.ValueType, max_ops: int) -> None:
         self.description = pb.Mode(kind=kind)
+        self.closed = False
         self.observer: Observer
         if max_ops > MAX_TRACED_OPS:
             raise LimitExceededError(f"a trace records at most {MAX_TRACED_OPS} operators")
@@ -44,6 +45,11 @@ class Mode(LeaseObject):
         self.fake = (
             FakeTensorMode(allow_non_fake_inputs=True) if kind == pb.MODE_KIND_FAKE else None
         )
+
+    def close(self) -> None:
+        """A mode that nobody can name must not go on changing what calls do."""
+        self.closed = True
+        STACK.modes = [mode for mode in STACK.modes if mode is not self]
 
 
 class ModeStack:
@@ -107,4 +113,4 @@ class Stash(LeaseObject):
         self.modes = modes
 
     def close(self) -> None:
-        STACK.modes.extend(self.modes)
+        STACK.modes.extend(mode for mode in self.modes if not mode.closed)

@@ -26,7 +26,7 @@ from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.pytorch.base import devices
 from outboard_workers.pytorch.base.arrays import spec_of, torch_dtype
-from outboard_workers.pytorch.base.tensors import operand
+from outboard_workers.pytorch.base.tensors import operand, target_operand, with_float_type
 from outboard_workers.pytorch.dispatch.mode_stack import STACK
 from outboard_workers.pytorch.model.modules import (
     Graph,
@@ -173,8 +173,13 @@ class Model(LeaseObject):
                 return torch.empty(
                     tuple(message.shape), dtype=torch_dtype(message.dtype), device=self.device
                 )
-        types = (spec.dtype, self.float_type) if spec else ()
-        tensor = operand(message, context, what, *types).to(self.device)
+        if not spec:
+            tensor = target_operand(message, context)
+        else:
+            tensor = operand(message, context, what, spec.dtype, self.float_type)
+            if message.convert and not spec.dtype:  # Too large to come by value.
+                tensor = with_float_type(tensor, self.float_type, what)
+        tensor = tensor.to(self.device)
         return fake.from_tensor(tensor) if fake else tensor
 
     def target(self, message: Tensor, context: Context) -> torch.Tensor:

@@ -18,6 +18,7 @@ from outboard_workers.pytorch.base.tensors import (
     keep,
     keep_outputs,
     operand,
+    target_operand,
 )
 from outboard_workers.pytorch.dispatch import call_op
 from outboard_workers.pytorch.dispatch.mode_stack import STACK
@@ -52,7 +53,7 @@ def forward(request: pb.ForwardRequest, context: Context) -> pb.ForwardResponse:
 def compute_loss(request: pb.ComputeLossRequest, context: Context) -> pb.ComputeLossResponse:
     STACK.refuse_dry_run()
     prediction = operand(request.prediction, context, "the prediction")
-    target = operand(request.target, context, "the target").to(prediction.device)
+    target = target_operand(request.target, context).to(prediction.device)
     with failing_as(ExecutionError, "the loss failed"):
         loss = Objective(request.loss, context, prediction.device).of(prediction, target)
     return pb.ComputeLossResponse(loss=keep(loss, context))

@@ -6,7 +6,7 @@ import torch
 
 from outboard.errors import ExecutionError, InvalidArgumentError, UnsupportedError
 from outboard.pytorch.v1 import pytorch_pb2 as pb
-from outboard.v1.tensor_pb2 import Tensor
+from outboard.v1.tensor_pb2 import DATA_TYPE_UNSPECIFIED, Tensor
 from outboard.v1.verification_pb2 import VerifyOptions
 from outboard.wire.tensors import Array
 from outboard_workers.core.common.inputs import listing
@@ -147,7 +147,11 @@ def _to_onnx(model: Model, verify: VerifyOptions, context: Context) -> pb.Export
 @operation
 def import_weights(request: pb.ImportWeightsRequest, context: Context) -> pb.ImportWeightsResponse:
     targets = context.handles.get(request.model, Model).module.state_dict(keep_vars=True)
-    given = {each.name: operand(each, context, repr(each.name)) for each in request.tensors}
+    given = {}
+    for each in request.tensors:
+        # Untyped numbers take their weight's type.
+        dtype = code_of(targets[each.name].dtype) if each.convert and each.name in targets else None
+        given[each.name] = operand(each, context, repr(each.name), dtype or DATA_TYPE_UNSPECIFIED)
     if request.HasField("file"):
         given |= checkpoint.weights_in(*weights.read(context.file(request.file)))
     missing, unexpected = weights.compare(targets, given, request.partial)

@@ -17,7 +17,7 @@ from outboard_workers.core.common.named_arrays import TARGET_NAMES, assign_array
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.objects import ResidentTensor
 from outboard_workers.pytorch.base.arrays import code_of, to_numpy, torch_dtype
-from outboard_workers.pytorch.base.tensors import is_finite, operand
+from outboard_workers.pytorch.base.tensors import is_finite, operand, target_operand
 from outboard_workers.pytorch.model.model import Model
 from outboard_workers.pytorch.training.losses import AUTO
 
@@ -66,7 +66,7 @@ class DataSet:
         )
         self.resident = [_resident(each, context) for each in used if each.HasField("handle")]
         self._inputs = [_input(model, spec, each, context) for spec, each in given]
-        self.target = operand(target, context, "the target").detach() if target else None
+        self.target = target_operand(target, context).detach() if target else None
         # A scalar input, such as a temperature, goes to every batch.
         self._batched = [each for each in self._inputs if each.rows.ndim]
         columns = [each.rows for each in self._batched]

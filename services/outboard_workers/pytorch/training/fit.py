@@ -21,6 +21,7 @@ from outboard_workers.pytorch.training.optimizer import Optimizer
 from outboard_workers.pytorch.training.step import train_step
 
 _PROGRESS_SECONDS = 0.2
+_DEFAULTS = pb.FitRequest(epochs=1, batch_size=32, shuffle=True)
 
 
 class _DataSetLoss:
@@ -71,6 +72,9 @@ class Fit(LeaseObject):
     noun = "a fit"
 
     def __init__(self, optimizer: Optimizer, request: pb.FitRequest, context: Context) -> None:
+        for name in ("epochs", "batch_size", "shuffle"):
+            if not request.HasField(name):
+                setattr(request, name, getattr(_DEFAULTS, name))
         self._optimizer, self._request, self._context = optimizer, request, context
         model = optimizer.model
         data = self._data = DataSet(model, request.data, request.loss, request.batch_size, context)

@@ -64,7 +64,9 @@ class Objective:
                 raise InvalidArgumentError(f"{whose} has no option {field.name!r}")
             is_tensor = isinstance(value, Tensor)
             self._options[field.name] = (
-                operand(value, context, field.name).to(device) if is_tensor else value
+                operand(value, context, field.name, float_type=torch.float64).to(device)
+                if is_tensor
+                else value
             )
         self.sums = loss.reduction == "sum"
         self.takes_classes, self.is_binary = self.name in _TAKE_CLASSES, self.name in _BINARY
@@ -145,7 +147,9 @@ class Objective:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         shape = prediction.shape[1:]
         if self.takes_classes and not self.takes_as_probabilities(target, shape):
-            if target.is_floating_point() or target.ndim not in (1, len(shape)):
+            # A dry run has no values to check.
+            unchecked = target.is_floating_point() and not STACK.fake
+            if unchecked or target.ndim not in (1, len(shape)):
                 indices = targets.class_indices(targets.values(target), shape, self.ignored)
                 target = to_torch(indices).to(target.device)
             # A net that ends in a convolution has scores of shape [N, C, 1, 1].

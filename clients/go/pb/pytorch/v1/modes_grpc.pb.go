@@ -17,8 +17,8 @@ const _ = grpc.SupportPackageIsVersion7
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 type DispatchModeServiceClient interface {
-	// PushMode makes a mode and puts it on top. Releasing its handle does not pop
-	// it.
+	// PushMode makes a mode and puts it on top. Releasing its last handle takes it
+	// off the stack, or out of its stash, wherever it is.
 	PushMode(ctx context.Context, in *PushModeRequest, opts ...grpc.CallOption) (*PushModeResponse, error)
 	// PopMode takes the top mode off. Its report stays readable until its handle
 	// is released.
@@ -100,8 +100,8 @@ func (c *dispatchModeServiceClient) ExportTrace(ctx context.Context, in *ExportT
 // All implementations must embed UnimplementedDispatchModeServiceServer
 // for forward compatibility
 type DispatchModeServiceServer interface {
-	// PushMode makes a mode and puts it on top. Releasing its handle does not pop
-	// it.
+	// PushMode makes a mode and puts it on top. Releasing its last handle takes it
+	// off the stack, or out of its stash, wherever it is.
 	PushMode(context.Context, *PushModeRequest) (*PushModeResponse, error)
 	// PopMode takes the top mode off. Its report stays readable until its handle
 	// is released.

@@ -45,6 +45,9 @@ _CHANNEL_OPTIONS = (
     ("grpc.keepalive_timeout_ms", POLICY.keepalive_timeout_ms),
     # Or another ping holds a keepalive back for a minute.
     ("grpc.http2.ping_timeout_ms", POLICY.keepalive_timeout_ms),
+    # Or a long and quiet call would stop pinging after two.
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.service_config_disable_resolution", 1),
 )
 # For a name with several addresses: a lease keeps to one, and calls with no state go to all.
 _ONE_REPLICA = json.dumps({"loadBalancingConfig": [{"pick_first": {"shuffleAddressList": True}}]})

@@ -654,11 +654,11 @@ class FitRequest(google.protobuf.message.Message):
     DROP_LAST_FIELD_NUMBER: builtins.int
     VALIDATION_FIELD_NUMBER: builtins.int
     epochs: builtins.int
-    """How many passes to make."""
+    """How many passes to make. Absent: 1."""
     batch_size: builtins.int
-    """Zero: the whole data set."""
+    """Absent: 32. Zero: the whole data set."""
     shuffle: builtins.bool
-    """Draw a new order for each epoch, with torch.randperm."""
+    """Draw a new order for each epoch, with torch.randperm. Absent: true."""
     drop_last: builtins.bool
     """Skip a last batch that is smaller than the others. Without this, one of a
     single example is skipped if the model, such as a BatchNorm, cannot take it.
@@ -687,14 +687,20 @@ class FitRequest(google.protobuf.message.Message):
         optimizer: outboard.v1.handle_pb2.Handle | None = ...,
         data: global___DataSet | None = ...,
         loss: outboard.pytorch.v1.autograd_pb2.Loss | None = ...,
-        epochs: builtins.int = ...,
-        batch_size: builtins.int = ...,
-        shuffle: builtins.bool = ...,
+        epochs: builtins.int | None = ...,
+        batch_size: builtins.int | None = ...,
+        shuffle: builtins.bool | None = ...,
         drop_last: builtins.bool = ...,
         validation: global___DataSet | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["data", b"data", "loss", b"loss", "optimizer", b"optimizer", "validation", b"validation"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["batch_size", b"batch_size", "data", b"data", "drop_last", b"drop_last", "epochs", b"epochs", "loss", b"loss", "optimizer", b"optimizer", "shuffle", b"shuffle", "validation", b"validation"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_batch_size", b"_batch_size", "_epochs", b"_epochs", "_shuffle", b"_shuffle", "batch_size", b"batch_size", "data", b"data", "epochs", b"epochs", "loss", b"loss", "optimizer", b"optimizer", "shuffle", b"shuffle", "validation", b"validation"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_batch_size", b"_batch_size", "_epochs", b"_epochs", "_shuffle", b"_shuffle", "batch_size", b"batch_size", "data", b"data", "drop_last", b"drop_last", "epochs", b"epochs", "loss", b"loss", "optimizer", b"optimizer", "shuffle", b"shuffle", "validation", b"validation"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_batch_size", b"_batch_size"]) -> typing.Literal["batch_size"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_epochs", b"_epochs"]) -> typing.Literal["epochs"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_shuffle", b"_shuffle"]) -> typing.Literal["shuffle"] | None: ...
 
 global___FitRequest = FitRequest
 
