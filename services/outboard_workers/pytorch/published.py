@@ -3,6 +3,7 @@
 import gc
 import logging
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -20,6 +21,7 @@ from outboard.v1.verification_pb2 import VerifyOptions
 from outboard.wire.onnx_files import holds_onnx
 from outboard_workers.core.common import allocator
 from outboard_workers.core.common.inputs import listing
+from outboard_workers.core.common.pretrained import holds_model
 from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.core.runtime.servable import Refine, Servable, only_file, refuse_signature
@@ -29,8 +31,12 @@ from outboard_workers.pytorch.base.devices import find_device
 from outboard_workers.pytorch.engines import AUTO, EAGER, ONNXRUNTIME
 from outboard_workers.pytorch.engines.choice import Choice, exported_file
 from outboard_workers.pytorch.engines.eager import Eager
+from outboard_workers.pytorch.engines.tasks import PublishedTask
 from outboard_workers.pytorch.model import formats, weights
 from outboard_workers.pytorch.model.model import Model
+from outboard_workers.pytorch.tasks import loading
+from outboard_workers.pytorch.tasks.model import TaskModel, refuse_untrained
+from outboard_workers.pytorch.tasks.task import Task
 from outboard_workers.pytorch.training import checkpoint
 
 log = logging.getLogger(__name__)
@@ -48,15 +54,23 @@ def open_model(folder: Path, settings: ModelSettings) -> Servable:
     if _is_onnx(file := _model_file(folder, settings)):
         return _open_onnx(file, settings)
     choice = Choice.read(folder) if settings.engine in (AUTO, ONNXRUNTIME) else None
-    if choice and choice.engine == ONNXRUNTIME:
+    exported = exported_file(folder) if choice and choice.engine == ONNXRUNTIME else None
+    model: PublishedTask | Eager
+    if _is_task(file):
+        model = PublishedTask(task := _open_task(file, settings), settings, exported)
+        if exported:
+            task.module.to("meta")  # onnxruntime has the weights.
+            allocator.trim()
+    elif choice and exported:
         from outboard_workers.pytorch.engines.onnx_session import Export
 
         device = find_device(settings.device)
-        export = Export(exported_file(folder), _open_eager(file), choice, device, settings.threads)
+        export = Export(exported, _open_eager(file), choice, device, settings.threads)
         gc.collect()  # The module was loaded only for its signature.
         allocator.trim()
         return export
-    model = _open_eager(file, settings.device, settings.threads)
+    else:
+        model = _open_eager(file, settings.device, settings.threads)
     unchosen = "the settings name it" if settings.engine else "it is the default"
     model.properties["engine_reason"] = choice.reason if choice else unchosen
     return model
@@ -67,13 +81,17 @@ def choose_engine(folder: Path, settings: ModelSettings, refine: Refine) -> None
     if settings.engine == EAGER or _is_onnx(file) or Choice.read(folder):
         return
     Choice(EAGER, _CUT_SHORT).write(folder)
-    from outboard_workers.pytorch.engines import trial
+    from outboard_workers.pytorch.engines import task_trial, trial
 
-    eager, exported = _open_eager(file, settings.device, settings.threads), exported_file(folder)
-    specs = refine(eager.inputs)
+    if _is_task(file):
+        run_trial = partial(task_trial.run, _open_task(file, settings))
+    else:
+        eager = _open_eager(file, settings.device, settings.threads)
+        run_trial = partial(trial.run, eager, refine(eager.inputs))
+    exported = exported_file(folder)
     try:
         with failing_as(UnsupportedError, "its export failed"):
-            choice = trial.run(eager, specs, settings, exported)
+            choice = run_trial(settings, exported)
     except (OutboardError, MemoryError, OSError) as error:
         cause = getattr(error, "message", None) or repr(error)
         choice = Choice(EAGER, f"onnxruntime cannot serve the model: {cause}")
@@ -90,16 +108,34 @@ def save_model(held: LeaseObject, folder: Path) -> None:
         raise InvalidArgumentError(f"only a model can be published, and this is {held.noun}")
     if not held.eval_graph:
         raise InvalidModelError(_TRAIN_ONLY)
+    if isinstance(held, TaskModel):
+        refuse_untrained(held.task)
     held.save(folder / f"model.{held.eval_graph.format}")
 
 
 def _model_file(folder: Path, settings: ModelSettings) -> Path:
+    """A Hugging Face model's is the folder itself."""
     refuse_signature(settings, "a PyTorch model")
     if settings.engine not in ("", *(engines := (AUTO, EAGER, ONNXRUNTIME))):
         raise InvalidArgumentError(
             f"there is no engine {settings.engine!r}; the choices are {listing(engines)}"
         )
-    return only_file(folder, SPEC.model_suffixes)
+    return folder if holds_model(folder) else only_file(folder, SPEC.model_suffixes)
+
+
+def _is_task(file: Path) -> bool:
+    return file.is_dir() or loading.is_bundled(file)
+
+
+def _open_task(file: Path, settings: ModelSettings) -> Task:
+    if settings.threads:
+        torch.set_num_threads(settings.threads)
+    request = LoadModelRequest(task=settings.task, options=ModelOptions(device=settings.device))
+    model = loader.load(file, request, None)[0] if file.is_dir() else _load(file, request)
+    assert isinstance(model, TaskModel)
+    refuse_untrained(model.task)
+    torch.set_grad_enabled(False)  # The process does nothing else.
+    return model.task
 
 
 def _is_onnx(file: Path) -> bool:

@@ -150,7 +150,8 @@ type ModelSettings struct {
 
 	// Processes for each version. Zero: one.
 	Instances uint32 `protobuf:"varint,1,opt,name=instances,proto3" json:"instances,omitempty"`
-	// Run requests together, up to this many rows of the first axis. Zero: never.
+	// Run requests together, up to this many rows of the first axis. Zero: never,
+	// but for a task model 256, or 32 pictures; 1 turns that off.
 	// A model whose rows affect each other is served without batching.
 	MaxBatchSize uint32 `protobuf:"varint,2,opt,name=max_batch_size,json=maxBatchSize,proto3" json:"max_batch_size,omitempty"`
 	// The longest that a request waits for a batch to fill. Absent: 2.
@@ -187,7 +188,8 @@ type ModelSettings struct {
 	// say. Other models refuse it.
 	Task string `protobuf:"bytes,15,opt,name=task,proto3" json:"task,omitempty"`
 	// For a task model: the tokens, padding included, in one pass through its
-	// network. A picture counts as 256, and a table's row as 1. Zero: 1024.
+	// network. A picture counts as 256, and a table's row as 1. Zero: 1024 on
+	// a CPU, and 16384 on a GPU.
 	MaxBatchTokens uint32 `protobuf:"varint,16,opt,name=max_batch_tokens,json=maxBatchTokens,proto3" json:"max_batch_tokens,omitempty"`
 }
 

@@ -128,7 +128,8 @@ class ModelSettings(google.protobuf.message.Message):
     instances: builtins.int
     """Processes for each version. Zero: one."""
     max_batch_size: builtins.int
-    """Run requests together, up to this many rows of the first axis. Zero: never.
+    """Run requests together, up to this many rows of the first axis. Zero: never,
+    but for a task model 256, or 32 pictures; 1 turns that off.
     A model whose rows affect each other is served without batching.
     """
     max_wait_ms: builtins.float
@@ -169,7 +170,8 @@ class ModelSettings(google.protobuf.message.Message):
     """
     max_batch_tokens: builtins.int
     """For a task model: the tokens, padding included, in one pass through its
-    network. A picture counts as 256, and a table's row as 1. Zero: 1024.
+    network. A picture counts as 256, and a table's row as 1. Zero: 1024 on
+    a CPU, and 16384 on a GPU.
     """
     @property
     def inputs(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___InputSettings]:

@@ -294,10 +294,13 @@ class OpenModelResponse(google.protobuf.message.Message):
     WHY_NOT_BATCHED_FIELD_NUMBER: builtins.int
     PROPERTIES_FIELD_NUMBER: builtins.int
     FLOAT_TYPE_FIELD_NUMBER: builtins.int
+    BATCH_SIZE_FIELD_NUMBER: builtins.int
     stateful: builtins.bool
     why_not_batched: builtins.str
     float_type: outboard.v1.tensor_pb2.DataType.ValueType
     """For floats that come untyped, to an input that declares no type."""
+    batch_size: builtins.int
+    """The rows that a task model's requests are joined up to, if the settings do not say."""
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[outboard.v1.tensor_pb2.TensorSpec]: ...
     @property
@@ -313,8 +316,9 @@ class OpenModelResponse(google.protobuf.message.Message):
         why_not_batched: builtins.str = ...,
         properties: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         float_type: outboard.v1.tensor_pb2.DataType.ValueType = ...,
+        batch_size: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["float_type", b"float_type", "inputs", b"inputs", "outputs", b"outputs", "properties", b"properties", "stateful", b"stateful", "why_not_batched", b"why_not_batched"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batch_size", b"batch_size", "float_type", b"float_type", "inputs", b"inputs", "outputs", b"outputs", "properties", b"properties", "stateful", b"stateful", "why_not_batched", b"why_not_batched"]) -> None: ...
 
 global___OpenModelResponse = OpenModelResponse
 

@@ -7,6 +7,9 @@ empty folder with what ``open_model`` reads back.
 A worker with several engines also has ``choose_engine(folder, settings, refine)``, which adds its
 choice to the folder. A Servable may have ``properties``, which are text for the model's metadata,
 and a ``float_type`` other than float32, for untyped floats that go to an input of no declared type.
+
+A task model has a ``batch_size``, so its requests are joined by default, and a ``warm_up()``, since
+zeros are not valid inputs for it. An ``optional`` output is sent only to a request that names it.
 """
 
 from collections.abc import Callable, Sequence

@@ -2,9 +2,9 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TypeAlias
 
@@ -57,15 +57,27 @@ def run(eager: Eager, specs: Sequence[TensorSpec], settings: ModelSettings, path
     worst = max(_difference(session, names, *each) for each in runs)
     checked = f"its outputs are within {worst:.1g} of eager PyTorch's"
     checked += f" at {len(sizes)} input sizes" if sizes[1:] else ""
+    timed = [partial(_run, each, usual) for each in (eager, session)]
+    return decide(settings, checked, timed, f"inputs of {_listed(usual)}", names)
+
+
+def decide(
+    settings: ModelSettings,
+    checked: str,
+    runs: Sequence[Callable[[], object]],
+    inputs: str,
+    names: Sequence[str] = (),
+) -> Choice:
+    """For an export that has been ``checked``. ``runs`` are eager PyTorch's, then its own."""
     if settings.engine != AUTO:
-        return Choice(ONNXRUNTIME, f"the settings name it, and {checked}", names)
-    eagerly, exported = _best_times((eager, session), usual)
+        return Choice(ONNXRUNTIME, f"the settings name it, and {checked}", list(names))
+    eagerly, exported = _best_times(runs)
     timed = (
-        f"on inputs of {_listed(usual)}, onnxruntime took {exported * 1e3:.3g} ms and eager "
-        f"PyTorch {eagerly * 1e3:.3g} ms"
+        f"on {inputs}, onnxruntime took {exported * 1e3:.3g} ms and eager PyTorch "
+        f"{eagerly * 1e3:.3g} ms"
     )
     if exported < eagerly:
-        return Choice(ONNXRUNTIME, f"it is faster: {timed}; {checked}", names)
+        return Choice(ONNXRUNTIME, f"it is faster: {timed}; {checked}", list(names))
     return Choice(EAGER, f"it is faster: {timed}")
 
 
@@ -113,15 +125,15 @@ def _difference(session: Servable, names: Sequence[str], inputs: Arrays, wanted:
     return worst
 
 
-def _best_times(models: Sequence[Servable], inputs: Arrays) -> list[float]:
+def _best_times(runs: Sequence[Callable[[], object]]) -> list[float]:
     """They take turns, and only the best run counts, since other processes may be at work."""
-    best, stop_at = [math.inf] * len(models), time.monotonic() + _TIMING_SECONDS
+    best, stop_at = [math.inf] * len(runs), time.monotonic() + _TIMING_SECONDS
     for done in range(_MOST_ROUNDS):
         if done >= _FEWEST_ROUNDS and time.monotonic() > stop_at:
             break
-        for at, model in enumerate(models):
-            copies, started = [each.copy() for each in inputs], time.perf_counter()
-            model.infer(copies)
+        for at, timed in enumerate(runs):
+            started = time.perf_counter()
+            timed()
             best[at] = min(best[at], time.perf_counter() - started)
     return best
 

@@ -49,16 +49,21 @@ def load(
     return {mode: graph for mode in (True, False) if graph.training in (None, mode)}
 
 
-def wrapped_name(path: Path) -> str | None:
-    """The member of a bundle that holds one file in another format."""
+def manifest_of(path: Path) -> dict[str, Any]:
+    """Empty if it is no bundle."""
     if not zipfile.is_zipfile(path):
-        return None
+        return {}
     with failing_as(InvalidModelError, _CANNOT_LOAD), zipfile.ZipFile(path) as archive:
         if bundle.MANIFEST not in archive.namelist():
-            return None
+            return {}
         make_room_for(path, archive, lambda _: None)
-        name = _manifest(archive).get("model")
-        return None if name is None else archive.getinfo(name).filename
+        return _manifest(archive)
+
+
+def wrapped_name(path: Path) -> str | None:
+    """The member of a bundle that holds one file in another format."""
+    name: str | None = manifest_of(path).get("model")
+    return name
 
 
 @contextmanager

@@ -184,7 +184,7 @@ class Model(LeaseObject):
 
     def target(self, message: Tensor, context: Context) -> torch.Tensor:
         """A request's target, as a loss takes it, on any device."""
-        return operand(message, context, "the target")
+        return target_operand(message, context)
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self._autocast) if self._autocast else nullcontext()

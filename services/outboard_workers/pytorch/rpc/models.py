@@ -21,6 +21,7 @@ from outboard_workers.pytorch.base.tensors import keep_outputs, operand
 from outboard_workers.pytorch.dispatch.mode_stack import STACK
 from outboard_workers.pytorch.model import sequential, weights
 from outboard_workers.pytorch.model.model import Model
+from outboard_workers.pytorch.tasks.model import TaskModel
 from outboard_workers.pytorch.training import checkpoint
 
 
@@ -125,6 +126,11 @@ def export_to_onnx(request: pb.ExportToOnnxRequest, context: Context) -> pb.Expo
 def _to_onnx(model: Model, verify: VerifyOptions, context: Context) -> pb.ExportToOnnxResponse:
     from outboard_workers.pytorch.onnx import exporter
 
+    if isinstance(model, TaskModel):
+        raise UnsupportedError(
+            "an ONNX file cannot hold a task model's preprocessing; save it as a bundle, or "
+            "publish it with the engine 'auto'"
+        )
     if not model.eval_graph:
         raise UnsupportedError(
             "the model has train mode built in, and an ONNX file is for inference; export the "

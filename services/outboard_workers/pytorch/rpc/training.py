@@ -96,6 +96,8 @@ def train_batch(request: pb.TrainStepRequest, context: Context) -> pb.TrainStepR
         model.take(request.target, context, "the target") if request.HasField("target") else None
     )
     batch = Batch(model.bind(request.inputs, context), target)
+    if target is not None and not request.loss.name:
+        request.loss.name = model.default_loss
     step = dry_step if STACK.fake else train_step
     objective = Objective(request.loss, context, model.device)
     objective.refuse_second_softmax(model)

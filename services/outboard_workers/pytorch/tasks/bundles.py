@@ -51,7 +51,12 @@ def read(folder: Path, entry: Mapping[str, Any]) -> Task:
     """From an unpacked bundle, and the "task" of its manifest."""
     check(entry)
     opener = importlib.import_module(f"{__package__}.{TASKS[entry['name']]}")
-    task: Task = opener.open_task(folder / FILES, entry["name"])
+    return restored(opener.open_task(folder / FILES, entry["name"]), entry)
+
+
+def restored(task: Task, entry: Mapping[str, Any]) -> Task:
+    """With what only the manifest records."""
     state = task.module.state_dict()
-    task.source, task.drawn = entry["source"], {n: state[n].clone() for n in entry["untrained"]}
+    task.source = entry["source"]
+    task.drawn |= {name: state[name].clone() for name in entry["untrained"] if name in state}
     return task

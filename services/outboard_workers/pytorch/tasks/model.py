@@ -8,7 +8,7 @@ import torch
 
 from outboard.errors import InvalidModelError, UnsupportedError
 from outboard.pytorch.v1 import pytorch_pb2 as pb
-from outboard.v1.tensor_pb2 import Tensor
+from outboard.v1.tensor_pb2 import Tensor, TensorSpec
 from outboard.wire.tensors import Array
 from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.runtime.context import Context
@@ -50,6 +50,13 @@ class TaskModel(Model):
 
     def target(self, message: Tensor, context: Context) -> torch.Tensor:
         return self.targets(context.array(message, what="the target"))
+
+    def take(
+        self, message: Tensor, context: Context, what: str, spec: TensorSpec | None = None
+    ) -> torch.Tensor:
+        if spec:
+            return super().take(message, context, what, spec)
+        return self.target(message, context).to(self.device)
 
     def run(self, inputs: Mapping[str, Any], learning: bool) -> dict[str, Any]:
         if learning:

@@ -19,8 +19,11 @@ from outboard_workers.pytorch.tasks.heads import Head
 #: By name, each with a row for each example. Text and pictures are object arrays of bytes.
 Arrays: TypeAlias = Mapping[str, Array]
 
+#: Runs a network on encoded inputs.
+Network: TypeAlias = Callable[[Arrays], Array]
+
 #: The tokens, padding included, in one pass through a network. More no longer fit a CPU's cache.
-BATCH_TOKENS = 1024
+_CPU_TOKENS, _GPU_TOKENS = 1024, 16384
 
 
 class Pass(NamedTuple):
@@ -28,6 +31,14 @@ class Pass(NamedTuple):
 
     rows: Array | slice
     encoded: Arrays
+    #: For text: each row's count.
+    tokens: Sequence[int] | int = 0
+
+
+class Inferred(NamedTuple):
+    #: What the head reads.
+    values: Array
+    tokens: Array
 
 
 class Task(Graph):
@@ -40,6 +51,11 @@ class Task(Graph):
     format = "bundle"
     #: Where its files first came from, such as "hf:NAME@COMMIT". A bundle keeps this.
     source = ""
+    #: When it is published, the rows that requests are joined up to, unless the settings say.
+    batch_size = 256
+    counts_tokens = False
+    #: Text for a published model's metadata.
+    properties: Mapping[str, str] = {}
 
     def __init__(
         self, name: str, module: torch.nn.Module, inputs: Sequence[TensorSpec], head: Head
@@ -93,30 +109,26 @@ class Task(Graph):
     def run(
         self, inputs: Mapping[str, Any], training: bool, located: bool = False
     ) -> dict[str, Any]:
-        """The network's values, which a loss reads. ``answer`` gives the outputs."""
+        """The network's values, which a loss reads. The head makes outputs of them."""
         if self.module.training != training:
             self.module.train(training)
         raw = {name: to_numpy(value) for name, value in inputs.items()}
         if training or torch.is_grad_enabled():
             row_count(raw)
             return {self.head.raw: self._forward(self.encode(raw))}
-        return {self.head.raw: to_value(self.values(raw), self.device)}
+        return {self.head.raw: to_value(self.values(raw).values, self.device)}
 
-    def values(
-        self,
-        inputs: Arrays,
-        tokens: int = BATCH_TOKENS,
-        network: Callable[[Arrays], Array] | None = None,
-    ) -> Array:
-        """The network's values for inference, in passes. ``network`` stands in for the module."""
-        count, found = row_count(inputs), None
-        for rows, encoded in self.passes(inputs, tokens):
+    def values(self, inputs: Arrays, tokens: int = 0, network: Network | None = None) -> Inferred:
+        """For inference, in passes of about ``tokens``. ``network`` stands in for the module."""
+        tokens = tokens or (_CPU_TOKENS if self.device.type == "cpu" else _GPU_TOKENS)
+        counts, found = np.zeros(row_count(inputs), np.int32), None
+        for rows, encoded, lengths in self.passes(inputs, tokens):
             part = network(encoded) if network else to_numpy(self._forward(encoded).float())
             if found is None:
-                found = np.empty((count, *part.shape[1:]), np.float32)
-            found[rows] = part
+                found = np.empty((len(counts), *part.shape[1:]), np.float32)
+            found[rows], counts[rows] = part, lengths
         assert found is not None
-        return found
+        return Inferred(found, counts)
 
     def serialize(self) -> bytes:
         raise UnsupportedError("a task model has several files, so it is saved only as a bundle")

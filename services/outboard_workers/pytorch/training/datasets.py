@@ -17,7 +17,7 @@ from outboard_workers.core.common.named_arrays import TARGET_NAMES, assign_array
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.objects import ResidentTensor
 from outboard_workers.pytorch.base.arrays import code_of, to_numpy, torch_dtype
-from outboard_workers.pytorch.base.tensors import is_finite, operand, target_operand
+from outboard_workers.pytorch.base.tensors import is_finite, operand
 from outboard_workers.pytorch.model.model import Model
 from outboard_workers.pytorch.training.losses import AUTO
 
@@ -56,7 +56,8 @@ class DataSet:
         self._device = model.device
         #: The caller has left it to the worker to make the targets fit the model and the loss.
         self.adapts = bool(message.arrays) or loss.name == AUTO
-        given, target = _inputs_and_target(model, message, bool(loss.name), context)
+        needs_target = bool(loss.name or model.default_loss)
+        given, target = _inputs_and_target(model, message, needs_target, context)
         used = [*(each for _, each in given), *([target] if target else [])]
         names = {each.name for each in used}
         self.choices = pb.Choices(
@@ -66,7 +67,7 @@ class DataSet:
         )
         self.resident = [_resident(each, context) for each in used if each.HasField("handle")]
         self._inputs = [_input(model, spec, each, context) for spec, each in given]
-        self.target = target_operand(target, context).detach() if target else None
+        self.target = model.target(target, context).detach() if target else None
         # A scalar input, such as a temperature, goes to every batch.
         self._batched = [each for each in self._inputs if each.rows.ndim]
         columns = [each.rows for each in self._batched]
@@ -138,7 +139,7 @@ def _inputs_and_target(
     specs = model.inputs_for(message.arrays)
     if name := message.target_name or (_target_name(specs, arrays) if needs_target else ""):
         target = choose(arrays, name, "array")
-        if target.dtype == DATA_TYPE_STRING:
+        if target.dtype == DATA_TYPE_STRING and not model.labels:
             raise InvalidArgumentError(f"the labels {name!r} are text; number the classes from 0")
         # An autoencoder's target is also its input.
         if len(arrays) > 1 and all(spec.name != name for spec in specs):

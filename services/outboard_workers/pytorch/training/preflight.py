@@ -39,7 +39,9 @@ def objective_for(
     chosen = Loss()
     chosen.CopyFrom(loss)
     chosen.output = name  # Or the target's new form could change the choice.
-    if loss.name == AUTO and data.target is not None:
+    if model.default_loss and loss.name in ("", AUTO):
+        chosen.name = model.default_loss
+    elif loss.name == AUTO and data.target is not None:
         with failing_as(InvalidArgumentError, "the target cannot be read"):
             chosen.name = targets.choose_loss(
                 targets.values(data.target), shape, last_op == "Sigmoid"

@@ -28,7 +28,9 @@ class Binding(NamedTuple):
 class Signature:
     def __init__(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> None:
         self.inputs = inputs
-        self.outputs = outputs
+        self.outputs = [spec for spec in outputs if not spec.optional]
+        #: With those that are sent only on request.
+        self._all_outputs = {spec.name: spec for spec in outputs}
         self._required = sum(not spec.optional for spec in inputs)
         self._binding = lru_cache(64)(self._work_out)
 
@@ -55,7 +57,7 @@ class Signature:
                 )
             check_shape(spec, given[at].shape)
         for name, _ in header.outputs if self.outputs else ():
-            choose({spec.name: spec for spec in self.outputs}, name, "output")
+            choose(self._all_outputs, name, "output")
         first = {each.shape[0] if each.shape else 0 for each in given}
         return Binding(
             order,

@@ -132,7 +132,7 @@ class Executor:
 
     def _answer(self, request: Part, results: Sequence[Array]) -> Part:
         named = dict(zip(self._names, results, strict=True))
-        wanted = request.outputs or [Placed(name=name) for name in named]
+        wanted = request.outputs or [Placed(name=s.name) for s in self._outputs if not s.optional]
         limit = min(self._free + _MAX_OUTPUT_BYTES, len(self._workspace))
         try:
             return Part(

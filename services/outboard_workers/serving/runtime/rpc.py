@@ -75,17 +75,26 @@ def open_model(request: pb.OpenModelRequest, context: Context) -> pb.OpenModelRe
         model = _worker(context).open_model(Path(request.folder), settings)
     properties = getattr(model, "properties", {})
     float_type = getattr(model, "float_type", DATA_TYPE_FLOAT32)
+    if batch_size := getattr(model, "batch_size", 0):
+        with failing_as(InvalidModelError, "the model failed on its own examples"):
+            model.warm_up()
+    elif settings.task or settings.max_batch_tokens:
+        raise InvalidArgumentError(
+            "task and max_batch_tokens are for models that take text, pictures or a table; leave "
+            "out the setting"
+        )
     if request.input_positions or request.output_positions:
         model = Renamed(model, request.input_positions, request.output_positions)
-    signature = warm(model, settings)
+    signature = warm(model, settings, is_warm=bool(batch_size))
     opened = pb.OpenModelResponse(
         inputs=signature.inputs,
         outputs=signature.outputs,
         stateful=model.stateful,
         properties=properties,
         float_type=float_type,
+        batch_size=batch_size,
     )
-    if request.check_batching and settings.max_batch_size > 1:
+    if request.check_batching and settings.max_batch_size > 1 and not batch_size:
         opened.why_not_batched = why_not_batched(model, opened.inputs, settings)
     assert context.workspace
     _executor = Executor(model, memoryview(context.workspace), Sequences(settings))

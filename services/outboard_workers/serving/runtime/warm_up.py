@@ -23,10 +23,11 @@ log = logging.getLogger(__name__)
 _RUNS = 3
 
 
-def warm(model: Servable, settings: ModelSettings) -> PublishResponse:
+def warm(model: Servable, settings: ModelSettings, is_warm: bool = False) -> PublishResponse:
     """The model's inputs and outputs."""
     inputs = refined(model.inputs, settings)
-    results = _first_results(model, [spec for spec in inputs if not spec.optional], settings)
+    required = [spec for spec in inputs if not spec.optional]
+    results = () if is_warm else _first_results(model, required, settings)
     signature = PublishResponse(inputs=inputs, outputs=model.outputs)
     for spec, result in zip(signature.outputs, results, strict=False):
         spec.dtype = spec.dtype or tensors.dtype_code(result.dtype)
