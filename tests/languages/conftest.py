@@ -7,6 +7,8 @@ from tests.faults.relay import Relay
 from tests.languages.puppet import LANGUAGES, Puppet
 from tests.support import Served
 
+pytest.register_assert_rewrite("tests.languages.scenarios")
+
 TOKEN = "sesame"
 
 

@@ -37,12 +37,13 @@ def java_classpath():
 
 
 def program(language, name):
-    """The command for "puppet" or "scenario"."""
+    """The command for "puppet" or "scenarios"."""
     if language == "java":
+        built(f"java/target/programs/{name.title()}.class")
         classpath = f"{java_classpath()}:{built('java/target/programs')}"
         return ["java", "-XX:TieredStopAtLevel=1", "-cp", classpath, name.title()]
     if language == "node":
-        return ["node", built(f"node/dist/{'test' if name == 'puppet' else 'examples'}/{name}.js")]
+        return ["node", built(f"node/dist/test/{name}.js")]
     return [built(f"go/.gopath/bin/{name}")]
 
 

@@ -12,7 +12,7 @@ from outboard._client.batch import Batch, Step
 from outboard._client.client import Client, connect, local
 from outboard._client.launch.containers import Docker
 from outboard._client.operation import Async, Blocking
-from outboard._client.published import Published
+from outboard._client.published import Classification, Published
 from outboard._client.resource import Resource, Scope
 from outboard._client.tensor import Comparison, Tensor
 from outboard._client.transport.connection import Tls
@@ -28,6 +28,7 @@ __all__ = [
     "Async",
     "Batch",
     "Blocking",
+    "Classification",
     "Client",
     "Comparison",
     "ConversionWarning",

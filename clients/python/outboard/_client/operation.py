@@ -70,7 +70,7 @@ class Driver:
     def run(self, steps: Steps[R], out_of_band: bool = False) -> R:
         forks.check()
         with self._timeout():
-            if self.lease.garbage and not out_of_band:
+            if self.lease.has_garbage and not out_of_band:
                 self.lease.collect_garbage()
             result = self._exchange(steps)
             if self.lease.garbage and not out_of_band:

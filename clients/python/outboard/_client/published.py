@@ -18,6 +18,7 @@ from outboard._client.operands import Operands
 from outboard._client.operation import Driver, M, Remote, Steps, operation, out_of_band
 from outboard._client.resource import Resource
 from outboard._client.tensor import checked_arguments
+from outboard.errors import InvalidArgumentError
 from outboard.inference.v1 import inference_pb2 as pb
 from outboard.v1 import publish_pb2
 from outboard.wire import tensors
@@ -33,6 +34,14 @@ class PublishedInfo:
     outputs: tuple[Spec, ...]
     #: Such as "engine" and "engine_reason".
     properties: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Classification:
+    label: str
+    score: float
+    #: For each of the model's labels.
+    scores: tuple[float, ...]
 
 
 class Published(Remote[M]):
@@ -87,6 +96,34 @@ class Published(Remote[M]):
             each.name: to_numpy(datatype_code(each.datatype), tuple(each.shape), data)
             for each, data in zip(reply.outputs, reply.raw_output_contents, strict=True)
         }
+
+    @out_of_band
+    def embed(self, texts: Sequence[str]) -> Steps[Array]:
+        """A row for each text."""
+        outputs = yield from Published.run.steps(self, {"text": _listed(texts)})
+        return _output(outputs, "embedding")
+
+    @out_of_band
+    def classify(
+        self, inputs: Sequence[str] | Sequence[bytes] | Mapping[str, Any]
+    ) -> Steps[list[Classification]]:
+        """Takes texts, the bytes of pictures, or a table's columns by name."""
+        given = inputs if isinstance(inputs, Mapping) else _listed(inputs)
+        outputs = yield from Published.run.steps(self, given)
+        columns = (_output(outputs, name).tolist() for name in ("label", "score", "scores"))
+        return [
+            Classification(label.decode(), score, tuple(scores))
+            for label, score, scores in zip(*columns, strict=True)
+        ]
+
+    @out_of_band
+    def rerank(self, query: str, texts: Sequence[str]) -> Steps[Array]:
+        """How well each text answers the query, in the texts' order."""
+        texts = _listed(texts)
+        outputs = yield from Published.run.steps(
+            self, {"query": [query] * len(texts), "text": texts}
+        )
+        return _output(outputs, "score")
 
     @out_of_band
     def info(self) -> Steps[PublishedInfo]:
@@ -226,6 +263,17 @@ class Publishable(Resource[M]):
         request = _publish_request(name, source or self._source, author, request_id, settings)
         request.model.CopyFrom(self._handle)
         return Published(self._driver, name, (yield from _publish(request)))
+
+
+def _listed(items: Sequence[Any]) -> list[Any]:
+    with checked_arguments():
+        return [items] if isinstance(items, str | bytes) else list(items)
+
+
+def _output(outputs: Mapping[str, Array], name: str) -> Array:
+    if name not in outputs:
+        raise InvalidArgumentError(f"the model gives {', '.join(outputs)}, and no {name}; use run")
+    return outputs[name]
 
 
 def _publish_request(

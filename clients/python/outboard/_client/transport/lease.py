@@ -115,6 +115,10 @@ class Lease:
         return None if self._ends_at is None else max(self._ends_at - time.monotonic(), 0)
 
     @property
+    def has_garbage(self) -> bool:
+        return bool(self.garbage or self._abandoned)
+
+    @property
     def id(self) -> str:
         return dict(self._headers or self._open())[wire.LEASE_HEADER]
 

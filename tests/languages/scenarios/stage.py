@@ -1,0 +1,131 @@
+"""What the scenarios need around them: files, replicas, and the faults that they ask for."""
+
+import os
+import signal
+import threading
+from contextlib import ExitStack
+
+import numpy as np
+
+import outboard
+from outboard.pytorch import layers
+from outboard.v1.constants_pb2 import ClientPolicy
+from tests.faults.relay import Relay
+from tests.languages.conftest import TOKEN
+from tests.network import free_port
+from tests.support import Served
+
+CONNECTION_AGE = 2
+_LONG_CALL_SECONDS = CONNECTION_AGE + ClientPolicy().keepalive_time_ms / 1000 + 2
+_NET = """
+layer { name: "x" type: "Input" top: "x" input_param { shape { dim: 3 dim: 4 } } }
+layer { name: "dense" type: "InnerProduct" bottom: "x" top: "y" inner_product_param { num_output: 2 } }
+layer { name: "norm" type: "BatchNorm" bottom: "y" top: "z" }
+"""  # noqa: E501
+
+
+def make_files(served, folder):
+    addresses = {name: each.address for name, each in served.items()}
+    with outboard.connect(**addresses, token=TOKEN) as ob:
+        ob.pytorch.seed(0)
+        hidden = [layers.Linear(out_features=8), layers.Activation(name="tanh")]
+        for name in ("net", "other"):
+            model = ob.pytorch.build(4, [*hidden, layers.Linear(out_features=3)])
+            model.save(folder / f"{name}.bundle")
+            model.to_onnx(folder / f"{name}.onnx")
+            imported = ob.tensorflow.load(folder / f"{name}.onnx", input_shapes={"input": [3, 4]})
+            imported.to_tflite(folder / f"{name}.tflite")
+        lookup = ob.pytorch.build(2, [layers.Embedding(num_embeddings=3, embedding_dim=2)])
+        lookup.save(folder / "lookup.bundle")
+        net, weights = ob.caffe.load(_NET.encode()), np.linspace(-1, 1, 8).reshape(2, 4).tolist()
+        net.set_params({"dense": [weights, [0.5, 0]], "norm": [[1, -1], [2, 3], [1]]})
+        net.save(folder / "net.prototxt", folder / "net.caffemodel")
+
+
+class Replicas:
+    """Two TFLite workers with one store, set up as the chart would. They serve "net"."""
+
+    def __init__(self, store, files):
+        self._store = store
+        self.workers = [self._start(free_port()) for _ in range(2)]
+        with self.workers[0].connect() as ob:
+            ob.tflite.publish("net", files / "net.tflite")
+
+    def calls(self):
+        """How often each has run "net"."""
+
+        def count(worker):
+            with worker.connect() as ob:
+                return ob.tflite.list_models("net").models[0].versions[0].calls
+
+        return np.array([count(each) for each in self.workers])
+
+    def kill(self):
+        self.workers[0].process.kill()
+        self.workers[0].stop()
+
+    def revive(self):
+        self.workers[0] = self._start(self.workers[0].address.rpartition(":")[2])
+
+    def close(self):
+        for each in self.workers:
+            each.stop()
+
+    def _start(self, port):
+        flags = ["--listen", f"127.0.0.1:{port}", "--advertise", f"localhost:{port}"]
+        flags += ["--store", self._store, "--connection-age", CONNECTION_AGE]
+        return Served("tflite", *flags, token=TOKEN)
+
+
+class Stage(ExitStack):
+    """One run of one scenario. Each method that begins with "for_" prepares that scenario."""
+
+    def __init__(self, served, replicas):
+        super().__init__()
+        self.addresses = {name: each.address for name, each in served.items()}
+        self._replicas = replicas
+        self._actions = {
+            "freeze": lambda pid: os.kill(pid, signal.SIGSTOP),
+            "thaw": lambda pid: os.kill(pid, signal.SIGCONT),
+        }
+
+    def ask(self, action, pid):
+        self._actions[action](pid)
+
+    def for_replica_dies(self):
+        replicas = self._replicas()
+        balancer = self.enter_context(Relay(*(each.address for each in replicas.workers)))
+        self.addresses["tflite"], before = balancer.address, replicas.calls()
+
+        def check(_):
+            assert (replicas.calls() > before).all()
+
+        def kill(_):
+            replicas.kill()
+            self.callback(replicas.revive)
+
+        self._actions |= {"check that both answered": check, "kill one": kill}
+
+    def for_restart(self):
+        replicas = self._replicas()
+        self.addresses["tflite"] = replicas.workers[0].address
+        self._actions["restart"] = lambda _: (replicas.kill(), replicas.revive())
+
+    def for_lost_reply(self):
+        relay = self.enter_context(Relay(self.addresses["pytorch"]))
+        self.addresses["pytorch"], asked = relay.address, []
+
+        def check():
+            assert relay.faults == len(asked) > 0
+
+        self._actions["lose a reply"] = lambda _: asked.append(relay.lose_reply())
+        self.callback(check)
+
+    def for_long_call(self):
+        self.addresses["tflite"] = self._replicas().workers[1].address
+
+        def freeze(pid):
+            self.ask("freeze", pid)
+            threading.Timer(_LONG_CALL_SECONDS, self.ask, ["thaw", pid]).start()
+
+        self._actions["freeze for a while"] = freeze
