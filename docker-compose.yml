@@ -24,6 +24,7 @@ x-worker: &worker
   environment:
     OUTBOARD_TOKEN_FILE: /run/outboard/token
     OUTBOARD_STORE: ${OUTBOARD_STORE:-/var/lib/outboard}
+    OUTBOARD_HUB: ${OUTBOARD_HUB:-0}
   # For a bucket. A model is code, so the credentials in your shell are not passed on.
   env_file: [{path: store-credentials.env, required: false}]
   volumes: ["token:/run/outboard:ro", "${OUTBOARD_STORE_FOLDER:-store}:/var/lib/outboard"]

@@ -84,6 +84,8 @@ def test_each_worker_is_set_by_itself():
         ({"store": {"secretName": "keys"}}, "need store.url"),
         ({"store": {"volume": CLAIM, "workloadIdentity": {"enabled": True}}}, "need store.url"),
         ({"store": {"workloadIdentity": {"labels": {"a": "b"}}}}, "workloadIdentity.enabled"),
+        ({"hub": {"secretName": "hf"}}, "need hub.enabled"),
+        ({"hub": {"enabled": True, "cacheVolume": {"configMap": {}}}}, "must be writable"),
         ({"store": {"subPath": "ml"}}, "needs store.volume"),
         ({"store": {"volume": {"emptyDir": {}}}}, "which emptyDir is not"),
         ({"tls": {"requireClientCertificate": True}}, "needs tls.secretName"),
@@ -157,9 +159,9 @@ def test_the_network_policy_admits_only_what_is_listed():
         assert {each["port"] for each in rule["ports"]} == {53, port}
 
 
-def egress_of(objects):
+def egress_of(objects, worker="caffe"):
     """Each destination and port that the policy opens, other than DNS."""
-    rules = objects["NetworkPolicy", "outboard-caffe"]["spec"]["egress"]
+    rules = objects["NetworkPolicy", f"outboard-{worker}"]["spec"]["egress"]
     opened = {
         (peer["ipBlock"]["cidr"] if peer else "any", each["port"])
         for rule in rules
@@ -168,6 +170,33 @@ def egress_of(objects):
     }
     opened.remove(("any", 53))
     return opened
+
+
+def test_only_the_pytorch_worker_reaches_the_hub_and_only_when_told():
+    objects = render({})
+    assert "--hub" not in container_of(objects, "pytorch")["args"]
+    assert "egress" not in objects["NetworkPolicy", "outboard-pytorch"]["spec"]
+
+    objects = render({"hub": {"enabled": True, "secretName": "hf"}})
+    container = container_of(objects, "pytorch")
+    variables = {each.pop("name"): each for each in container["env"]}
+    assert "--hub" in container["args"]
+    assert variables["HF_TOKEN"] == {"valueFrom": {"secretKeyRef": {"name": "hf", "key": "token"}}}
+    assert variables["HF_HOME"]["value"].startswith("/tmp/")
+    assert egress_of(objects, "pytorch") == {("any", 443)}
+    assert "HF_" not in str(container_of(objects, "caffe"))
+    assert "egress" not in objects["NetworkPolicy", "outboard-caffe"]["spec"]
+
+    peers = [{"ipBlock": {"cidr": "192.0.2.0/24"}}]
+    mirror = {"endpoint": "http://mirror.test:8090", "peers": peers, "cacheVolume": CLAIM}
+    objects = render({"hub": {"enabled": True, **mirror}})
+    pod, container = pod_of(objects, "pytorch"), container_of(objects, "pytorch")
+    variables = {each["name"]: each.get("value") for each in container["env"]}
+    assert variables["HF_ENDPOINT"] == mirror["endpoint"]
+    assert {"name": "hub-cache", "mountPath": variables["HF_HOME"]} in container["volumeMounts"]
+    assert {"name": "hub-cache", **CLAIM} in pod["volumes"]
+    assert pod["securityContext"]["fsGroup"] == pod["securityContext"]["runAsGroup"]
+    assert egress_of(objects, "pytorch") == {("192.0.2.0/24", 8090)}
 
 
 def test_a_bucket_with_a_secret():

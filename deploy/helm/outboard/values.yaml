@@ -122,6 +122,18 @@ store:
   volume: {}
   subPath: ""
 
+# Lets the PyTorch worker download hf:NAME from the Hugging Face Hub.
+hub:
+  enabled: false
+  # A Secret whose key "token" is the hub's, for private and gated models.
+  secretName: ""
+  # A mirror's URL. Empty: the hub itself.
+  endpoint: ""
+  # Where the network policy lets that worker reach it, as a rule's `to`. Empty: any address.
+  peers: []
+  # Any writable volume. Empty: each pod has its own cache, within its scratchSize.
+  cacheVolume: {}
+
 auth:
   # A Secret with the key "token". Empty: the chart makes one, and keeps it through upgrades.
   secretName: ""
@@ -152,7 +164,8 @@ networkPolicy:
   # Who may read their metrics.
   scrapers:
     - namespaceSelector: {}
-  # A model is code, so a worker may open no connection but those for the store, tracing and these.
+  # A model is code, so a worker may open no connection but those for the store, the hub,
+  # tracing and these.
   egress: []
 
 serviceMonitor:

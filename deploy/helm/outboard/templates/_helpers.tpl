@@ -25,16 +25,18 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 
 {{/*
 The enabled workers, as a YAML list: each one's values over the defaults, with its name, fullname,
-port, labels and selector.
+port, labels and selector, and `hub` if it reaches that.
 */}}
 {{- define "outboard.workers" -}}
 {{- include "outboard.checkStore" . -}}
+{{- include "outboard.checkHub" . -}}
 {{- $workers := list -}}
 {{- range $name, $port := dict "pytorch" 7701 "tensorflow" 7702 "tflite" 7703 "caffe" 7704 -}}
   {{- $worker := mergeOverwrite (deepCopy $.Values.defaults) (get $.Values.workers $name | default dict | deepCopy) -}}
   {{- $component := dict "app.kubernetes.io/component" $name -}}
   {{- $_ := set $worker "name" $name -}}
   {{- $_ = set $worker "port" $port -}}
+  {{- $_ = set $worker "hub" (ternary $.Values.hub dict (and $.Values.hub.enabled (eq $name "pytorch"))) -}}
   {{- $_ = set $worker "fullname" (printf "%s-%s" (include "outboard.fullname" $) $name) -}}
   {{- $_ = set $worker "labels" (merge (include "outboard.labels" $ | fromYaml) $component) -}}
   {{- $_ = set $worker "selector" (merge (include "outboard.selector" $ | fromYaml) $component) -}}

@@ -34,6 +34,9 @@
 {{- with include "outboard.store" (first .) }}
 - {{ printf "--store=%s" . | quote }}
 {{- end }}
+{{- if $worker.hub }}
+- --hub
+{{- end }}
 {{- if $values.auth.inferenceSecretName }}
 - --inference-token-file=/etc/outboard/inference-token/token
 {{- end }}
@@ -76,6 +79,13 @@
   value: {{ quote $value }}
 {{- end }}
 {{- end }}
+{{- with $worker.hub }}
+{{- range include "outboard.hubEnv" . | fromYamlArray }}
+{{- if not (has .name $own) }}
+{{ list . | toYaml }}
+{{- end }}
+{{- end }}
+{{- end }}
 {{- with $values.tracing.endpoint }}
 - name: OTEL_EXPORTER_OTLP_ENDPOINT
   value: {{ quote . }}
@@ -91,10 +101,10 @@
 {{- mergeOverwrite (deepCopy $worker.resources) $gpu | toYaml -}}
 {{- end -}}
 
-{{/* A new volume belongs to root, so the store's is given to the pod's group. */}}
+{{/* A new volume belongs to root, so the store's or the cache's is given to the pod's group. */}}
 {{- define "outboard.podSecurityContext" -}}
 {{- $context := deepCopy (last .).podSecurityContext -}}
-{{- if and (first .).Values.store.volume $context.runAsGroup (not (hasKey $context "fsGroup")) -}}
+{{- if and (or (first .).Values.store.volume (last .).hub.cacheVolume) $context.runAsGroup (not (hasKey $context "fsGroup")) -}}
   {{- $_ := merge $context (dict "fsGroup" $context.runAsGroup "fsGroupChangePolicy" "OnRootMismatch") -}}
 {{- end -}}
 {{- toYaml $context -}}

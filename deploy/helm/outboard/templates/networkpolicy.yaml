@@ -33,7 +33,7 @@ spec:
       from: {{- toYaml . | nindent 8 }}
     {{- end }}
   {{- end }}
-  {{- with $egress }}
+  {{- with concat $egress (ternary list (include "outboard.hubEgress" .hub | fromYamlArray) (empty .hub)) }}
   egress: {{- toYaml . | nindent 4 }}
   {{- end }}
 {{- end }}

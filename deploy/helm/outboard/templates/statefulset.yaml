@@ -93,6 +93,9 @@ spec:
               subPath: {{ quote . }}
               {{- end }}
             {{- end }}
+            {{- if .hub.cacheVolume }}
+            - {name: hub-cache, mountPath: /var/cache/huggingface}
+            {{- end }}
             {{- if $store.volume }}
             - name: store
               mountPath: {{ include "outboard.store" $ }}
@@ -108,6 +111,10 @@ spec:
         {{- range $folder, $secret := $secrets }}
         - name: {{ $folder }}
           secret: {secretName: {{ quote $secret }}}
+        {{- end }}
+        {{- with .hub.cacheVolume }}
+        - name: hub-cache
+          {{- toYaml . | nindent 10 }}
         {{- end }}
         {{- with $store.volume }}
         - name: store
