@@ -41,6 +41,8 @@ STRANGERS = [
 ]
 #: The proto says that a plan's source is ignored here.
 IGNORED = {"Split.plan.model", "Split.plan.file.handle"}
+#: Only the PyTorch worker takes it, and tests/hub gives that one another lease's handle.
+IGNORED |= {"Publish.pretrained.handle"}
 # The four share their front, so a quick run starts only one of them a second time.
 PLAIN = [f"{worker} --plain-grpc" for worker in (wire.WORKERS if SOAK else ["tflite"])]
 

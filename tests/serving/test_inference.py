@@ -11,6 +11,8 @@ from outboard_workers.core.front.auth import Access
 from outboard_workers.core.front.process import Host
 from outboard_workers.core.front.spawner import Spawner
 from outboard_workers.core.settings import Settings
+from outboard_workers.hub import Hub
+from outboard_workers.serving.front.folder import Folder
 from outboard_workers.serving.front.inference import Inference
 from outboard_workers.serving.front.messages import Header, Input, Request
 from outboard_workers.serving.front.repository import Repository
@@ -31,7 +33,9 @@ def inference(shelf, tmp_path):
     spawner.start()
     host = Host(spawner, scratch, call_grace=30, shares_memory=False)
     stored = Stored(temporary_store(scratch), SPEC.name)
-    repository = Repository(shelf.folder, stored, 0, SPEC, host, Quota(), lambda: None)
+    repository = Repository(
+        Folder(shelf.folder, SPEC, Hub(False)), stored, 0, SPEC, host, Quota(), lambda: None
+    )
     repository.start(0, 1)
     yield Inference(repository, Regions(enabled=False), Access(settings))
     repository.close()

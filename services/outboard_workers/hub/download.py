@@ -5,6 +5,7 @@ The hub's own client does the work, so its variables, token and cache apply as a
 
 import errno
 import json
+import logging
 import os
 import re
 import shutil
@@ -13,12 +14,11 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-import httpx2
 from huggingface_hub import constants, errors, hf_hub_download, model_info, try_to_load_from_cache
-from huggingface_hub.utils import logging as hub_logging
 from huggingface_hub.utils.tqdm import tqdm
 
 from outboard.errors import (
@@ -39,7 +39,7 @@ def main() -> None:
     # An exit, unlike the signal's own action, lets the client delete its unfinished file.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     lifeline.call_on_close(sys.stdin.fileno(), lambda: sys.exit(1))
-    hub_logging.set_verbosity_error()  # The worker's log has a format of its own.
+    logging.disable()  # The worker's log has a format of its own.
     name = HubName.parse(sys.argv[1])
     try:
         try:
@@ -157,9 +157,9 @@ def _explaining(name: HubName) -> Iterator[None]:
         ) from None
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
-        if status == httpx2.codes.NOT_FOUND:  # From a mirror, which gives no reason.
+        if status == HTTPStatus.NOT_FOUND:  # From a mirror, which gives no reason.
             raise _not_found(name) from None
-        if status in (httpx2.codes.UNAUTHORIZED, httpx2.codes.FORBIDDEN):
+        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
             raise PermissionDeniedError(
                 f"the hub refuses {title} with status {status}; check the name's spelling, and "
                 "the worker's HF_TOKEN"

@@ -16,6 +16,7 @@ from outboard.wire import tensors
 from outboard.wire.datatypes import datatype_code
 
 PUBLISHED = "net"
+COMMIT = "c" * 40
 
 
 def tensor(array, name=""):
@@ -96,6 +97,8 @@ def _serving(scene, stage, model):
     scene.add("RollBackModel", name=PUBLISHED, version=1, request_id="once")
     scene.add("RemoveModel", name="copy", prelude=publish)
     scene.add("ListModels", name=PUBLISHED)
+    if "FetchModel" in scene.methods:
+        scene.add("FetchModel", name=f"hf:acme/net@{COMMIT}")
     shapes = {"shape": value.shape, "warm_up_shape": value.shape, "dtype": "float32"}
     scene.add("Publish", model=model, name="copy", settings={"inputs": {port.name: shapes}})
 

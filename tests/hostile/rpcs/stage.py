@@ -36,11 +36,11 @@ class Stage(Served):
         self.upload_memory, self.region = (Path(wire.SHARED_MEMORY_FOLDER, key) for key in keys)
         super().__init__(
             worker,
-            *("--models", folder / "models", "--models-poll", 0, "--shared-memory"),
+            *("--models", folder / "models", "--models-poll", 0, "--shared-memory", "--hub"),
             *_LIMITS,
             *flags,
             token=OWNER_TOKEN,
-            env={"OUTBOARD_INFERENCE_TOKEN": INFERENCE_TOKEN},
+            env={"OUTBOARD_INFERENCE_TOKEN": INFERENCE_TOKEN, **_offline_hub(folder / "hub")},
         )
         for path in (self.upload_memory, self.region):
             path.write_bytes(bytes(1 << 16))
@@ -66,6 +66,14 @@ class Stage(Served):
         super().stop()
         self.upload_memory.unlink()
         self.region.unlink()
+
+
+def _offline_hub(cache):
+    """So that no changed name leaves this machine."""
+    (snapshot := cache / "models--acme--net" / "snapshots" / scripts.COMMIT).mkdir(parents=True)
+    for name in ("config.json", "model.safetensors"):
+        (snapshot / name).write_text("{}")
+    return {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(cache)}
 
 
 def _pytorch(folder):

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 from outboard.errors import InvalidArgumentError, OutOfSpaceError
+from outboard.wire import pretrained
 
 FilePath: TypeAlias = str | os.PathLike[str]
 #: A path, or the content itself.
@@ -65,8 +66,27 @@ def open_seekable(path: FilePath) -> Iterator[BinaryIO]:
             yield copy
 
 
+def pretrained_files(folder: Path) -> dict[str, Path] | None:
+    """Those that a Hugging Face model needs, or None if the folder holds something else."""
+    with reading(folder):
+        if (
+            reference := folder / "refs" / "main"
+        ).is_file():  # A model's folder in the hub's cache.
+            folder = folder / "snapshots" / reference.read_text(errors="replace").strip()
+        if not pretrained.holds_model(folder):
+            return None
+        # A config.json may also lie beside a folder with a SavedModel or an ONNX file.
+        if not pretrained.has_weights({each.name for each in folder.iterdir()}):
+            return None
+        return pretrained.files_in(folder, str(folder))
+
+
 def _archive(folder: Path, destination: BinaryIO) -> None:
     with zipfile.ZipFile(destination, "w", strict_timestamps=False) as archive:
+        if needed := pretrained_files(folder):
+            for name, path in needed.items():
+                archive.write(path, name)
+            return
         for parent, _, names in os.walk(folder, followlinks=True):
             for path in sorted(Path(parent, name) for name in names):
                 archive.write(path, path.relative_to(folder))

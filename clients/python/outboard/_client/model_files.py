@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from outboard._client.external_data import data_files
-from outboard._client.files import FilePath, reading
+from outboard._client.files import FilePath, pretrained_files, reading
 from outboard.errors import InvalidArgumentError
 from outboard.wire.model_suffixes import MODEL_SUFFIXES, WEIGHT_SUFFIXES
+from outboard.wire.pretrained import HubName, is_hub_name
 
 _SETTINGS = ".toml"
 _SAVED_MODEL = "saved_model.pb"
@@ -19,13 +20,21 @@ class ModelFiles:
     name: str
     #: The workers that have a model among the files.
     workers: tuple[str, ...]
-    #: Each file, by its path in the request.
+    #: Each file, by its path in the request. A model on the hub has none.
     paths: dict[str, Path]
     #: For the record.
     source: str
 
 
 def gather(model: FilePath, weights: FilePath | None = None) -> ModelFiles:
+    if is_hub_name(model):
+        if weights:
+            raise InvalidArgumentError(
+                f"{model} holds its own weights, so {weights} cannot be used"
+            )
+        name = HubName.parse(str(model)).repository.rpartition("/")[2]
+        return ModelFiles(name, ("pytorch",), {}, str(model))
+    needed = None
     path = Path(os.path.abspath(model))  # noqa: PTH100 - a link keeps its name, and ".." gets one.
     path = path.parent if path.name == _SAVED_MODEL else path
     with reading(model):
@@ -33,7 +42,8 @@ def gather(model: FilePath, weights: FilePath | None = None) -> ModelFiles:
         if path.is_dir():
             if weights:
                 raise InvalidArgumentError(f"{model} is a folder, so put the weights in it")
-            name, parts, files = path.name, [path], _visible_files(path)
+            needed = pretrained_files(path)
+            name, parts, files = path.name, [path], needed or _visible_files(path)
         else:
             name, parts = _with_weights(path, weights)
             files = {each.name: each for each in (*parts, *data_files(path))}
@@ -42,6 +52,7 @@ def gather(model: FilePath, weights: FilePath | None = None) -> ModelFiles:
             paths[f"model{_SETTINGS}"] = settings
             parts.append(settings)
     workers = [w for w in MODEL_SUFFIXES if any(_suffix(n, MODEL_SUFFIXES[w]) for n in files)]
+    workers = ["pytorch"] if needed else workers
     if not workers:
         raise _no_model(model)
     return ModelFiles(name, tuple(workers), paths, ", ".join(each.name for each in parts))
@@ -86,4 +97,7 @@ def _suffix(name: str, suffixes: tuple[str, ...]) -> str:
 
 def _no_model(path: FilePath) -> InvalidArgumentError:
     known = ", ".join(suffix for each in MODEL_SUFFIXES.values() for suffix in each)
-    return InvalidArgumentError(f"{path} holds no model; a model's name ends in one of {known}")
+    return InvalidArgumentError(
+        f"{path} holds no model; a model's name ends in one of {known}, or it is a folder with "
+        "config.json and model.safetensors"
+    )

@@ -16,6 +16,7 @@ import numpy as np
 from outboard import wire
 from outboard._client.arrays import UNTYPED, Member, Spec, as_array, to_numpy
 from outboard._client.files import FileSource, open_seekable
+from outboard._client.hub import fetch_model
 from outboard._client.operation import Driver
 from outboard._client.resource import Resource
 from outboard._client.transport import transfer
@@ -25,6 +26,7 @@ from outboard.v1.handle_pb2 import Handle
 from outboard.v1.tensor_pb2 import Tensor, TensorSpec
 from outboard.v1.transfer_pb2 import File
 from outboard.wire import tensors
+from outboard.wire.pretrained import is_hub_name
 from outboard.wire.tensors import Array
 
 
@@ -99,6 +101,8 @@ class Operands:
     def file(self, source: FileSource) -> File:
         if not isinstance(source, bytes | str | os.PathLike):
             raise InvalidArgumentError(f"expected a path or bytes, not a {type(source).__name__}")
+        if isinstance(source, str) and is_hub_name(source):
+            return File(hub=fetch_model(self._lease, source))
         in_memory = nullcontext(io.BytesIO(source)) if isinstance(source, bytes) else None
         with in_memory or open_seekable(os.fsdecode(source)) as file:
             if self._budget.spend(file.seek(0, os.SEEK_END)):

@@ -23,6 +23,7 @@ from outboard.inference.v1 import inference_pb2 as pb
 from outboard.v1 import publish_pb2
 from outboard.wire import tensors
 from outboard.wire.datatypes import datatype_code, datatype_name
+from outboard.wire.pretrained import is_hub_name
 from outboard.wire.tensors import Array
 
 
@@ -207,11 +208,14 @@ class Publisher(Remote[M]):
     ) -> Steps[Published[M]]:
         """Like a model's ``publish``, for a file or folder that a models folder would take.
 
-        As there, the weights and the .toml file that have its name go with it.
+        As there, the weights and the .toml file that have its name go with it. The PyTorch worker
+        also takes "hf:NAME[@REVISION]".
         """
         files = gather(path, weights)
         request = _publish_request(name, source or files.source, author, request_id, settings)
         with Operands(self._driver) as operands:
+            if is_hub_name(path):
+                request.pretrained.CopyFrom(operands.file(path))
             for relative, each in files.paths.items():
                 with checked_arguments():
                     entry = request.files[relative]
@@ -240,7 +244,9 @@ class Publishable(Resource[M]):
 
     def _loaded_from(self, *files: FileSource | None) -> Self:
         paths = (os.fsdecode(each) for each in files if isinstance(each, str | os.PathLike))
-        self._source = ", ".join(PurePath(path).name for path in paths)
+        self._source = ", ".join(
+            path if is_hub_name(path) else PurePath(path).name for path in paths
+        )
         return self
 
     @operation

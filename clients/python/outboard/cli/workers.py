@@ -78,7 +78,7 @@ def up(
     launcher.check_names(named)
     names = list(dict.fromkeys(named or wire.WORKERS))
     token = _chosen_token(token) or (None if "--no-token" in flags else secrets.token_urlsafe(32))
-    environment = launcher.without(("OUTBOARD_TOKEN",), os.environ)
+    environment = launcher.with_hub(launcher.without(("OUTBOARD_TOKEN",), os.environ))
     store = str(discovery.default_store()) if store is None else store
     environment["OUTBOARD_STORE"] = store
     if token:

@@ -62,12 +62,15 @@ def is_model(names: Collection[str]) -> bool:
     """
     if not any(each in names for each in CONFIGS):
         return False
-    if any(each in names for each in (_WEIGHTS, _INDEX, *_PICKLES)) and any(
-        map(_PREPROCESSING.fullmatch, names)
-    ):
+    if has_weights(names) and any(map(_PREPROCESSING.fullmatch, names)):
         return True
     suffixes = tuple(each for worker in MODEL_SUFFIXES.values() for each in worker)
     return not any(name.lower().endswith(suffixes) for name in names)
+
+
+def has_weights(names: Collection[str]) -> bool:
+    """For PyTorch, in any form. Those of a model with modules may be in a folder inside."""
+    return any(each in names for each in (_WEIGHTS, _INDEX, *_PICKLES, "modules.json"))
 
 
 def needed(names: Collection[str], read: Callable[[str, int], bytes], what: str) -> list[str]:

@@ -102,6 +102,13 @@ class RuntimeProcess:
     def workspace(self) -> mmap.mmap | None:
         return self._link.workspace
 
+    @property
+    def scratch(self) -> Path:
+        """The process's temporary folder, which ends with it."""
+        if self.failure:
+            raise self.failure.copy()
+        return scratch.ensure(self._scratch)
+
     def call_internal(self, request: Message, waiters: Waiters) -> bytes:
         """Make an InternalCall, and return its serialized response."""
         return self.call(internal_number(type(request)), request.SerializeToString(), waiters)

@@ -1,8 +1,9 @@
 """Takes a call to its lease's process, or to the pool, without parsing it."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 from outboard import wire
 from outboard.errors import InvalidArgumentError, LeaseRequiredError
@@ -22,10 +23,14 @@ from outboard_workers.core.front.process import RuntimeProcess
 #: Part of the limit, so that a stuck pool leaves the rest to leases.
 MAX_POOLED_CALLS = 128  # Limit: Calls running or waiting with no lease (WORKER_BUSY)
 
+#: Gives the request that a lease's process gets in place of the caller's, for the call's length.
+Rewriter: TypeAlias = Callable[[bytes, RuntimeProcess, Waiters], AbstractContextManager[bytes]]
+
 
 class Relay:
     def __init__(self, leases: Leases, pool: Pool) -> None:
         self.limit = ConcurrencyLimit()
+        self.rewriters: dict[Method, Rewriter] = {}
         self._pooled = ConcurrencyLimit(MAX_POOLED_CALLS)
         self._leases = leases
         self._pool = pool
@@ -57,6 +62,9 @@ class Relay:
                     (reply,) = process.stream(index, stream.requests(request), waiters)
                 return reply
             call = process.call_out_of_band if method.out_of_band else process.call
+            if rewrite := self.rewriters.get(method):
+                with rewrite(request, process, waiters) as rewritten:
+                    return call(index, rewritten, waiters)
             return call(index, request, waiters)
 
         return self.on_lease(method, caller, run)

@@ -70,6 +70,10 @@ class Deployment:
         instances = (self._instances.get(slot) for slot in list(self._warm))
         return any(each and not each.process.failure for each in instances)
 
+    @property
+    def hub_source(self) -> str:
+        return self.properties.get("source", "")
+
     def physical_bytes(self) -> int:
         return sum(each.process.physical_bytes() for each in list(self._instances.values()))
 

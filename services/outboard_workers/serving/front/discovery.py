@@ -2,18 +2,25 @@
 
 A model is NAME.ext, with any other NAME.* of this worker's kinds; or NAME/ with the files in it;
 or NAME/VERSION/ for each version. Its settings are in NAME.toml and NAME/config.pbtxt.
+A Hugging Face model is such a folder, or a NAME.toml that names it on the hub.
 """
 
 import errno
 import os
+import re
 import shutil
 import stat
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import TypeAlias
 
+from outboard.errors import InvalidModelError
+from outboard.wire import pretrained
+from outboard.wire.text import peek_text
 from outboard_workers.core.spec import WorkerSpec
 
 #: Changes when a file does: each one's path, size, time of change and inode.
@@ -23,6 +30,7 @@ Fingerprint: TypeAlias = tuple[tuple[str, int, int, int], ...]
 MAX_DEPTH = 8  # Limit: Folders inside each other in a model
 TRITON_CONFIG = "config.pbtxt"
 NO_MODEL = "its folder holds no model"
+_MODEL_SETTING = re.compile(r"""^[ \t]*["']?model["']?[ \t]*=""", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -60,6 +68,8 @@ class Listing:
     problem: str = ""
     #: Hidden files among the model's. Tools such as rsync copy to one, and then rename it.
     hidden: Fingerprint = ()
+    #: Its NAME.toml says which model it is.
+    names_model: bool = False
 
 
 def scan(folder: Path, spec: WorkerSpec) -> dict[str, Listing]:
@@ -73,10 +83,12 @@ def scan(folder: Path, spec: WorkerSpec) -> dict[str, Listing]:
             claims[path.name[: -len(suffix)]].append(path)
         elif not os.path.isfile(path) and path.suffix != ".toml" and path.name != "lost+found":  # noqa: PTH113
             claims[path.name].append(path)
+    on_hub = set(_naming_models(folder)) if spec.loads_pretrained else set()
     listings = {}
-    for name, paths in claims.items():
+    for name in sorted(claims.keys() | on_hub):
         try:
-            listings[name] = _list(folder, name, paths, spec.model_suffixes)
+            listings[name] = _list(folder, name, claims[name], spec)
+            listings[name].names_model = name in on_hub
         except OSError as error:
             listings[name] = Listing(problem=_unreadable(error, folder))
     return listings
@@ -86,8 +98,18 @@ def is_version(name: str) -> bool:
     return name.isascii() and name.isdecimal() and len(name) < 19
 
 
-def _list(folder: Path, name: str, paths: list[Path], suffixes: tuple[str, ...]) -> Listing:
-    home, listing = folder / name, Listing()
+def _naming_models(folder: Path) -> Iterator[str]:
+    """Without parsing them, so that a mistake in such a file is reported as its model's."""
+    for path in _visible(folder.glob("*.toml")):
+        with suppress(OSError):
+            if path.is_file():
+                with path.open("rb") as file:
+                    if _MODEL_SETTING.search(peek_text(file.read(1 << 16))):
+                        yield path.stem
+
+
+def _list(folder: Path, name: str, paths: list[Path], spec: WorkerSpec) -> Listing:
+    home, listing, suffixes = folder / name, Listing(), spec.model_suffixes
     settings = [folder / f"{name}.toml"]
     #: Each version's folder, and what in it is the version's.
     places: dict[int, tuple[Path, list[Path] | None]] = {}
@@ -98,12 +120,13 @@ def _list(folder: Path, name: str, paths: list[Path], suffixes: tuple[str, ...])
         places = {int(path.name): (path, None) for path in numbered}
         rest = [path for path in inside if not is_version(path.name)]
         # Beside numbered folders, only a model's own file makes a first version.
-        if 1 not in places and (_has_model(rest, suffixes) if places else rest):
+        has_own = _has_model(rest, suffixes) or _is_pretrained(rest, spec)
+        if 1 not in places and (has_own if places else rest):
             places[1] = (home, rest)
     for number, (root, entries) in places.items():
         try:
             entries = list(root.iterdir()) if entries is None else entries
-            files = _files(root, _visible(entries), suffixes)
+            files = _files(root, _visible(entries), spec)
             hidden = [path for path in entries if path.name.startswith(".") and path.is_file()]
             listing.hidden += _fingerprint(root, sorted(hidden))
             if root != home or files != NO_MODEL or hidden:  # Or only labels and notes are left.
@@ -118,14 +141,27 @@ def _list(folder: Path, name: str, paths: list[Path], suffixes: tuple[str, ...])
     return listing
 
 
-def _files(root: Path, entries: list[Path], suffixes: tuple[str, ...]) -> Files | str:
+def _files(root: Path, entries: list[Path], spec: WorkerSpec) -> Files | str:
     """The model is among the entries, or in one of them, such as model.savedmodel."""
-    if _has_model(entries, suffixes):
-        return Files(root, _fingerprint(root, entries))
-    for inner in filter(Path.is_dir, entries):
-        if _has_model(inside := _entries(inner), suffixes):
-            return Files(inner, _fingerprint(inner, inside))
+    inner = ((each, _entries(each)) for each in filter(Path.is_dir, entries))
+    for place, inside in chain([(root, entries)], inner):
+        if _is_pretrained(inside, spec):
+            try:
+                needed = pretrained.files_in(place, "the folder")
+            except InvalidModelError as error:
+                return error.message
+            return Files(place, _fingerprint(place, needed.values()))
+        if _has_model(inside, spec.model_suffixes):
+            return Files(place, _fingerprint(place, inside))
     return NO_MODEL
+
+
+def _is_pretrained(paths: list[Path], spec: WorkerSpec) -> bool:
+    """Without PyTorch weights, a config.json may go with another worker's model."""
+    names = {path.name for path in paths}
+    return (
+        bool(spec.loads_pretrained) and pretrained.is_model(names) and pretrained.has_weights(names)
+    )
 
 
 def _has_model(paths: Iterable[Path], suffixes: tuple[str, ...]) -> bool:

@@ -18,6 +18,8 @@ from outboard_workers.core.front.metrics import Reading
 from outboard_workers.core.front.server import Front
 from outboard_workers.hub import Hub
 from outboard_workers.serving.front.control import Control
+from outboard_workers.serving.front.folder import Folder
+from outboard_workers.serving.front.hub import HubService
 from outboard_workers.serving.front.inference import Inference
 from outboard_workers.serving.front.publishing import Publishing
 from outboard_workers.serving.front.repository import Repository
@@ -40,9 +42,9 @@ class Serving:
         self.store = (
             open_store(settings.store) if settings.store else temporary_store(front.host.scratch)
         )
-        self.hub = Hub(settings.hub and bool(front.spec.loads_pretrained))
+        self.hub = Hub(settings.hub)
         self._repository = Repository(
-            settings.models,
+            Folder(settings.models, front.spec, self.hub),
             Stored(self.store, front.spec.name),
             settings.models_memory,
             front.spec,
@@ -53,7 +55,10 @@ class Serving:
         inference = Inference(self._repository, Regions(settings.shared_memory), front.access)
         self.limit = inference.limit
         self.publishing = Publishing(self._repository, settings.keep_versions)
-        service, control = Service(front, inference, self.publishing), Control(front, inference)
+        if front.spec.loads_pretrained:
+            HubService(front, self.hub, self.limit, front.spec.loads_pretrained)
+        service = Service(front, inference, self.publishing, self.hub)
+        control = Control(front, inference)
         for method in methods_in(publish_pb2.DESCRIPTOR):
             front.router.add(method, _responder(service, method))
         for method in methods_in(pb.DESCRIPTOR):

@@ -3,17 +3,19 @@
 from dataclasses import replace
 from pathlib import Path
 
-from outboard.errors import OutboardError
+from outboard.errors import InvalidArgumentError, OutboardError
 from outboard_workers.core.spec import WorkerSpec
+from outboard_workers.hub import Hub
 from outboard_workers.serving.front import discovery, settings, triton
 from outboard_workers.serving.front.discovery import NO_MODEL, TRITON_CONFIG, Files, Listing
-from outboard_workers.serving.front.sources import Offer, Version
+from outboard_workers.serving.front.sources import HubFiles, Offer, Version
 
 
 class Folder:
     """One thread at a time may use it."""
 
-    def __init__(self, path: Path | None, spec: WorkerSpec) -> None:
+    def __init__(self, path: Path | None, spec: WorkerSpec, hub: Hub) -> None:
+        self._hub = hub
         self.path = path
         self._spec = spec
         self._last_poll: dict[str, Listing] = {}
@@ -37,7 +39,7 @@ class Folder:
     def offer(self, name: str, triton_config: str, last: Offer | None) -> Offer | None:
         if not (self.path and (listing := self.listings.get(name))):
             return None
-        offer = offer_of(listing, self.path, self._spec.name, triton_config)
+        offer = offer_of(listing, self.path, self._spec.name, triton_config, self._hub)
         if offer.problem and last:
             return replace(last, problem=offer.problem)
         return offer if offer.expected or offer.problem or (last and offer.versions) else None
@@ -51,9 +53,12 @@ class Folder:
             self.listings[name] = listing
 
 
-def offer_of(listing: Listing, folder: Path, worker: str, triton_config: str) -> Offer:
+def offer_of(
+    listing: Listing, folder: Path, worker: str, triton_config: str, hub: Hub | None = None
+) -> Offer:
     """A load's config wins over NAME.toml, and that over config.pbtxt, setting by setting."""
-    expected = bool(listing.problem) or any(each != NO_MODEL for each in listing.versions.values())
+    has_files = any(each != NO_MODEL for each in listing.versions.values())
+    expected = bool(listing.problem) or has_files or listing.names_model
     offer = Offer({}, max(listing.versions, default=0), listing.problem, expected)
     paths = {Path(path).suffix: folder / path for path, *_ in listing.settings}
     try:
@@ -63,6 +68,14 @@ def offer_of(listing: Listing, folder: Path, worker: str, triton_config: str) ->
         config = config.updated(settings.read(paths.get(".toml")))
         if triton_config:
             config = triton.override(config, triton_config, worker)
+        hub_name = settings.read_hub_name(paths.get(".toml"))
+        if hub_name and hub and listing.names_model and not has_files:
+            return replace(offer, versions={1: Version(HubFiles(hub_name, hub), config)}, highest=1)
+        if hub_name:
+            raise InvalidArgumentError(
+                f"its settings name the model {hub_name}, which they may do only in a models "
+                "folder, and with no files of that name beside them"
+            )
     except triton.BackendError as error:
         return replace(offer, problem=error.message, expected=False)
     except OutboardError as error:

@@ -28,11 +28,13 @@ def describe(model: Model, budget: Budget) -> pb.ListedModel:
             version.state, version.reason = _STATES[entry.state], entry.reason
         if deployment := served.get(key):
             version.memory_bytes = budget.bytes_of(deployment)
+            version.hub_source = deployment.hub_source
         elif version.state == pb.VERSION_STATE_READY:
             version.state, version.reason = pb.VERSION_STATE_STANDBY, ""
         if isinstance(each := stored.get(number), Version) and isinstance(each.files, StoredFiles):
             version.origin = pb.VERSION_ORIGIN_STORE
             version.provenance.CopyFrom(each.files.provenance)
+            version.hub_source = version.provenance.hub_source
         elif sent and number in sent.versions:
             version.origin = pb.VERSION_ORIGIN_LOAD_REQUEST
         elif number not in in_folder and not deployment:  # It is being published.

@@ -177,6 +177,8 @@ class Publishing:
         likely = 1 + max(model.stored.highest, _highest_outside_store(model))
         version = Version(StoredFiles(provenance.digest, provenance, files.copy_to), config)
         with self._repository.preparing(model, likely, version) as loaded:
+            provenance.hub_source = loaded.hub_source
+            provenance.source = provenance.source or loaded.hub_source
             uploads = {folder / path: blob for path, blob in blobs.items()}
             number: int = self._catalog.change(model.name, change, edit, uploads, check)
             log.info("%r published version %d of %r", request.author, number, model.name)
@@ -194,6 +196,7 @@ def _describe(number: int, loaded: Deployment) -> PublishResponse:
         inputs=loaded.signature.inputs,
         outputs=loaded.signature.outputs,
         warnings=loaded.warnings,
+        hub_source=loaded.hub_source,
     )
 
 

@@ -10,6 +10,7 @@ from outboard.errors import (
     InvalidArgumentError,
     InvalidModelError,
     LeaseLostError,
+    ModelNotFoundError,
     OutboardError,
     OutOfSpaceError,
     StoreUnavailableError,
@@ -33,7 +34,7 @@ _PAUSES = (0.5, 60.0)
 # A framework may blame the file for a passing cause, so even these get another try.
 _PAUSES_IF_INVALID = (30.0, 3600.0)
 _PAUSES_FOR_THE_STORE = (0.5, 2.0)
-_INVALID = (InvalidArgumentError, InvalidModelError, UnsupportedError)
+_INVALID = (InvalidArgumentError, InvalidModelError, ModelNotFoundError, UnsupportedError)
 
 
 class Reconciler:

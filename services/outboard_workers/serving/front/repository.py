@@ -46,7 +46,7 @@ _TICK_SECONDS = 0.5
 class Repository:
     def __init__(
         self,
-        folder: Path | None,
+        folder: Folder,
         stored: Stored,
         memory: int,
         spec: WorkerSpec,
@@ -56,7 +56,7 @@ class Repository:
     ) -> None:
         self.stored = stored
         self.budget = Budget(memory, self.models, stored)
-        self._folder = Folder(folder, spec)
+        self._folder = folder
         self._spec = spec
         self._host = host
         self._quota = quota

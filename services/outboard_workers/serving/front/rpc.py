@@ -7,10 +7,15 @@ from pathlib import Path
 from outboard.errors import InvalidArgumentError
 from outboard.v1 import publish_pb2
 from outboard.wire.methods import method_for
-from outboard_workers.core.common.internal_pb2 import SaveFilesRequest, SaveModelRequest
+from outboard_workers.core.common.internal_pb2 import (
+    SaveFilesRequest,
+    SaveModelRequest,
+    SavePretrainedRequest,
+)
 from outboard_workers.core.front.calls import Caller, ConcurrencyLimit, Waiters, explain, header
 from outboard_workers.core.front.process import RuntimeProcess
 from outboard_workers.core.front.server import Front
+from outboard_workers.hub import Hub
 from outboard_workers.serving.front import codec, listing, unpacking
 from outboard_workers.serving.front.inference import Inference
 from outboard_workers.serving.front.publishing import Publishing
@@ -20,7 +25,10 @@ from outboard_workers.serving.front.unpacking import Staged
 class Service:
     """Each method is named after its RPC. One that takes a caller works on serialized messages."""
 
-    def __init__(self, front: Front, inference: Inference, publishing: Publishing) -> None:
+    def __init__(
+        self, front: Front, inference: Inference, publishing: Publishing, hub: Hub
+    ) -> None:
+        self._hub = hub
         self._front = front
         self._infer = inference.infer
         self._repository = inference.repository
@@ -48,11 +56,23 @@ class Service:
     def publish(self, message: bytes, caller: Caller) -> bytes:
         request = publish_pb2.PublishRequest.FromString(message)
         request.author = request.author or header(caller.invocation_metadata(), "user-agent")[:128]
-        if request.files and request.HasField("model"):
-            raise InvalidArgumentError("the request has both a model and files; send one")
+        given = [
+            f.name for f, _ in request.ListFields() if f.name in ("model", "files", "pretrained")
+        ]
+        if len(given) > 1:
+            raise InvalidArgumentError(f"the request has both {given[0]} and {given[1]}; send one")
+        if given == ["pretrained"] and not self._front.spec.loads_pretrained:
+            raise InvalidArgumentError("only the PyTorch worker publishes Hugging Face models")
 
         def run(lease: RuntimeProcess, waiters: Waiters) -> bytes:
             def stage(folder: Path) -> Staged:
+                if request.pretrained.HasField("hub"):
+                    self._hub.fetch(request.pretrained.hub, waiters.present).copy_to(folder)
+                    return Staged()
+                if request.HasField("pretrained"):
+                    archive = SavePretrainedRequest(archive=request.pretrained, folder=str(folder))
+                    lease.call_internal(archive, waiters)
+                    return Staged()
                 if not request.files:
                     saving = SaveModelRequest(model=request.model, folder=str(folder))
                     lease.call_internal(saving, waiters)

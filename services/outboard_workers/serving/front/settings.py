@@ -6,14 +6,18 @@ from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from google.protobuf import json_format
 
 from outboard.errors import InvalidArgumentError
 from outboard.v1.publish_pb2 import ModelSettings
+from outboard.wire.pretrained import HubName
 from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.common.settings_files import JSON_ERRORS, check_settings_size, parse_toml
 
+#: The one key of NAME.toml that is no setting.
+_MODEL = "model"
 _DEFAULTS = ModelSettings(
     instances=1,
     max_wait_ms=2,
@@ -79,11 +83,25 @@ def read(path: Path | None) -> ModelSettings:
     if not path:
         return ModelSettings()
     with reading(path.name):
-        check_settings_size(path.stat().st_size)
-        values = parse_toml(path.read_bytes())
+        values = _values(path)
+        values.pop(_MODEL, None)
         if unknown := values.keys() - (known := ModelSettings.DESCRIPTOR.fields_by_name.keys()):
             raise InvalidArgumentError(
                 f"there is no setting {listing(sorted(unknown))}; the settings are {listing(known)}"
             )
         _check(given := json_format.ParseDict(values, ModelSettings()))
         return given
+
+
+def read_hub_name(path: Path | None) -> str:
+    """The model on the hub that the file names, if it does."""
+    if not path:
+        return ""
+    with reading(path.name):
+        name = _values(path).get(_MODEL)
+        return "" if name is None else str(HubName.parse(str(name)))
+
+
+def _values(path: Path) -> dict[str, Any]:
+    check_settings_size(path.stat().st_size)
+    return parse_toml(path.read_bytes())

@@ -18,6 +18,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from outboard.v1.publish_pb2 import Provenance
+from outboard_workers.hub import Hub
 from outboard_workers.serving.front.discovery import Files
 from outboard_workers.serving.front.settings import Config
 
@@ -32,10 +33,21 @@ class StoredFiles:
 
 
 @dataclass(frozen=True)
+class HubFiles:
+    """Those that a settings file names. The name is resolved as the version loads."""
+
+    name: str
+    hub: Hub = field(compare=False)
+
+    def copy_to(self, folder: Path) -> None:
+        self.hub.fetch(self.name).copy_to(folder)
+
+
+@dataclass(frozen=True)
 class Version:
     """A version is loaded again only when this changes."""
 
-    files: Files | StoredFiles
+    files: Files | StoredFiles | HubFiles
     config: Config
 
     @property

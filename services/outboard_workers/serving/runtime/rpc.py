@@ -36,6 +36,8 @@ def save_model(request: pb.SaveModelRequest, context: Context) -> pb.Done:
 @operation
 def save_files(request: pb.SaveFilesRequest, context: Context) -> pb.Done:
     for path, file in request.files.items():
+        if file.HasField("hub"):
+            raise InvalidArgumentError("a name on the hub goes in 'pretrained', and not in 'files'")
         if file.HasField("handle"):
             with context.handles.get(file.handle, StoredFile).open() as uploaded:
                 Path(path).hardlink_to(uploaded.name)

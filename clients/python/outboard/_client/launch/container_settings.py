@@ -12,6 +12,15 @@ from outboard.errors import InvalidArgumentError
 # The image has its own.
 _LISTENERS = ("OUTBOARD_LISTEN", "OUTBOARD_HEALTH_LISTEN")
 _PATH_FLAGS = ("--models", "--inference-token-file", "--tls-cert", "--tls-key", "--tls-client-ca")
+#: Not those that name a path. A container has a cache of its own, which ends with it.
+_HUB_VARIABLES = (
+    "HF_TOKEN",
+    "HF_ENDPOINT",
+    "HF_HUB_OFFLINE",
+    "HF_HUB_DISABLE_XET",
+    "HF_HUB_DOWNLOAD_TIMEOUT",
+    "HF_HUB_ETAG_TIMEOUT",
+)
 _STORE = "--store"
 _CREDENTIAL_PREFIXES = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}
 _CREDENTIAL_FILES = (
@@ -25,7 +34,7 @@ _CREDENTIAL_FILES = (
 
 
 class ContainerSettings:
-    def __init__(self, flags: Sequence[str], environment: Mapping[str, str]) -> None:
+    def __init__(self, worker: str, flags: Sequence[str], environment: Mapping[str, str]) -> None:
         #: By their paths in the container.
         self.mounts: dict[str, Any] = {}
         #: Whom the container must run as, to use the store's files. None: the image's user.
@@ -35,6 +44,8 @@ class ContainerSettings:
             for name, value in launcher.without(_LISTENERS, environment).items()
             if name.startswith(("OUTBOARD_", "OTEL_"))
         }
+        if worker == "pytorch":  # The others never reach the hub, and need not have its token.
+            self.variables |= {n: environment[n] for n in _HUB_VARIABLES if n in environment}
         store = self.variables.pop("OUTBOARD_STORE", "")
         self.command = ["--supervised"]
         arguments = iter(flags)

@@ -90,7 +90,10 @@ class WorkerContainer:
         self._report = self._last_logged = b""
         self._reported = threading.Event()
         inner_port = f"{wire.WORKERS[worker]}/tcp"
-        settings, resources = ContainerSettings(flags, environment), _resources(worker, docker)
+        settings, resources = (
+            ContainerSettings(worker, flags, environment),
+            _resources(worker, docker),
+        )
         self._engine = _connect()
         with _failing_to(f"start the {worker} container"):
             self._container = self._engine.containers.create(

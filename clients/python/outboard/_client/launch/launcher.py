@@ -161,9 +161,14 @@ def without(prefixes: tuple[str, ...], environment: Mapping[str, str]) -> dict[s
     return {name: value for name, value in environment.items() if not name.startswith(prefixes)}
 
 
+def with_hub(environment: Mapping[str, str]) -> dict[str, str]:
+    """Workers on the user's own machine may reach the hub, unless OUTBOARD_HUB says not."""
+    return {"OUTBOARD_HUB": "1", **environment}
+
+
 def private_environment() -> dict[str, str]:
     """For a client's own workers, which must not publish into the store of a deployment."""
-    environment = without(_NETWORK_SETTINGS, os.environ)
+    environment = with_hub(without(_NETWORK_SETTINGS, os.environ))
     environment.pop("OUTBOARD_STORE", None)
     return environment
 

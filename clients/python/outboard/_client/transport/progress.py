@@ -23,6 +23,8 @@ _callback = contextvars.ContextVar[Progress | None]("outboard_progress", default
 def transfer_progress(report: Progress | None) -> Iterator[None]:
     """Call ``report(done, total)``, in bytes, as each chunked transfer in the block advances.
 
+    So does a worker's download from the hub.
+
     It may use the client, and it stops the transfer by raising. If it takes over a second, the
     transfer goes on meanwhile.
     """
