@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -19,6 +19,8 @@ from rich.table import Table
 from rich.text import Text
 
 from outboard import Spec, transfer_progress
+from outboard.wire.pretrained import is_hub_name
+from outboard.wire.sizes import format_size
 from outboard.wire.tensors import Array, dtype_code, dtype_name
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
@@ -108,6 +110,23 @@ def working(description: str) -> Iterator[Callable[..., None]]:
     update = partial(bar.update, bar.add_task(printable(description), total=None))
     with bar, transfer_progress(lambda done, total: update(completed=done, total=total)):
         yield update
+
+
+@contextmanager
+def loading(description: str, source: object) -> Iterator[None]:
+    """Like ``working``. With no terminal, a download from the hub gets a line for each quarter."""
+    quarters: set[int] = set()
+
+    def report(done: int, total: int) -> None:
+        if (quarter := 4 * done // total) not in quarters:
+            quarters.add(quarter)
+            click.echo(
+                f"Downloading {source}: {done / total:.0%} of {format_size(total)}", err=True
+            )
+
+    in_lines = is_hub_name(source) and not Console(stderr=True).is_terminal
+    with working(description), transfer_progress(report) if in_lines else nullcontext():
+        yield
 
 
 def _preview(array: Array) -> str:

@@ -43,6 +43,8 @@ def show(found: Mapping[str, pb.ListModelsResponse], with_provenance: bool) -> N
         if model.reason:
             display.say(f"{model.name}: {model.reason}")
         for each in reversed(model.versions):
+            if with_provenance and each.hub_source:
+                display.say(f"{model.name} version {each.version} is from {each.hub_source}")
             if each.reason:
                 display.say(f"{model.name} version {each.version}: {each.reason}")
 

@@ -13,9 +13,9 @@ import click
 import outboard
 from outboard import Client, wire
 from outboard._client.model_files import gather
-from outboard.cli import data, display, model_listing
+from outboard.cli import data, display, model_listing, rows
 from outboard.cli.outputs import arrays_format, check_output, write_arrays
-from outboard.cli.paths import EXISTING_FILE, NEW_FILE
+from outboard.cli.paths import EXISTING_FILE, NEW_FILE, ModelSource
 from outboard.errors import ModelNotFoundError, OutboardError, WorkerUnavailableError
 from outboard.v1.publish_pb2 import ListModelsResponse, ModelSettings
 
@@ -63,8 +63,9 @@ def list_models(name: str, worker: str | None, as_json: bool) -> None:
 
 
 @models.command()
-@click.argument("path", type=click.Path(exists=True, path_type=Path))
+@click.argument("path", type=ModelSource(exists=True))
 @click.option("--name", help="What callers call it. Default: PATH's name, without its suffix.")
+@click.option("--task", help="What a Hugging Face model does, if its files do not say.")
 @click.option("--weights", type=EXISTING_FILE, help="A .safetensors or .caffemodel file for it.")
 @click.option(
     "--set",
@@ -78,8 +79,9 @@ def list_models(name: str, worker: str | None, as_json: bool) -> None:
 @_worker_option
 @display.json_option
 def publish(
-    path: Path,
+    path: Path | str,
     name: str | None,
+    task: str | None,
     weights: Path | None,
     settings: tuple[str, ...],
     source: str,
@@ -90,32 +92,40 @@ def publish(
     """Store a model as the next version of a name, and serve it from every replica.
 
     PATH is a file or a folder that a models folder would take. As there, the weights and the .toml
-    file that have its name go with it.
+    file that have its name go with it. It may also be hf:NAME[@REVISION], on the Hugging Face Hub.
     """
     files, chosen = gather(path, weights), _parse_settings(settings)
+    if task and chosen.setdefault("task", task) != task:
+        raise click.UsageError("--task and --set task differ; keep one of them")
     name = files.name if name is None else name
     worker = worker or _only(files.workers, f"{path} has models for")
     with _running(worker) as (client, _):
         service = client.worker(worker)
-        with display.working(f"Publishing {name}"):
+        with display.loading(f"Publishing {name}", path):
             version = service.publish(
                 name, path, weights=weights, source=source, request_id=request_id, **chosen
             ).version
-        if not (store := service.list_models(name).store):
+        listed = service.list_models(name)
+        versions = (each for model in listed.models for each in model.versions)
+        hub_source = next((each.hub_source for each in versions if each.version == version), "")
+        if not (store := listed.store):
             display.warn(
                 f"the {worker} worker has no store, so only that replica serves the model, and "
                 "only until it stops; start it with --store"
             )
     if as_json:
-        display.print_json({"worker": worker, "name": name, "version": version, "store": store})
+        report = {"worker": worker, "name": name, "version": version, "store": store}
+        display.print_json(report | ({"hub_source": hub_source} if hub_source else {}))
     else:
-        display.say(f"Published {name} version {version} on {worker}, from {files.source}.")
+        origin = files.source if files.paths else hub_source
+        display.say(f"Published {name} version {version} on {worker}, from {origin}.")
 
 
 @models.command()
 @click.argument("name")
 @click.argument("inputs", nargs=-1, metavar="[NAME=]INPUT...")
 @click.option("--version", type=_VERSION, help="Default: the live one.")
+@rows.lines_option
 @click.option("-o", "--output", type=NEW_FILE, help="Save the outputs as .npz, .npy or .json.")
 @_worker_option
 @display.json_option
@@ -123,11 +133,16 @@ def call(
     name: str,
     inputs: tuple[str, ...],
     version: int | None,
+    lines: bool,
     output: Path | None,
     worker: str | None,
     as_json: bool,
 ) -> None:
-    """Run a published model. An INPUT is a .npy, .npz or JSON file, or JSON: x='[[1, 2]]'."""
+    """Run a published model. An INPUT is a .npy, .npz or JSON file, or JSON: x='[[1, 2]]'.
+
+    For a model with a task, it may also be text, a text or picture file, a folder of pictures, one
+    column's value (age=41), a CSV or JSON Lines file, or one of its columns (text=FILE.csv:COLUMN).
+    """
     if output:
         arrays_format(output)
         check_output(output, *inputs)
@@ -135,11 +150,18 @@ def call(
         # The inference token may ask for a model's metadata, and not for a list.
         worker = _holder(name, workers, lambda each: client.worker(each).published(name).info())
         model = client.worker(worker).published(name, version)
-        outputs = model.run(data.read_inputs(inputs, [spec.name for spec in model.info().inputs]))
+        info = model.info()
+        given = rows.read(inputs, info.properties.get("task", ""), info.inputs, lines)
+        if given:
+            outputs = given.run(model.run)
+        else:
+            outputs = model.run(data.read_inputs(inputs, [spec.name for spec in info.inputs]))
     if output:
         write_arrays(output, outputs)
     if as_json:
         display.print_json({"outputs": outputs})
+    elif given:
+        given.show(outputs)
     else:
         display.outputs_table(outputs)
 

@@ -4,10 +4,11 @@ import re
 import zipfile
 from pathlib import Path
 
-from outboard._client.files import reading
+from outboard._client.files import pretrained_files, reading
 from outboard.errors import InvalidModelError
 from outboard.pytorch import bundle
 from outboard.wire.onnx_files import holds_onnx
+from outboard.wire.pretrained import CONFIGS
 from outboard.wire.text import peek_text
 from outboard.wire.wrong_files import HEAD_BYTES, refuse_wrong_file
 
@@ -32,7 +33,12 @@ def identify(path: Path) -> tuple[str, Path]:
     if path.is_dir():
         if any(path.glob("saved_model.pb*")) or any(path.glob("*/saved_model.pb*")):
             return "tensorflow", path
-        raise InvalidModelError(f"{path} is a folder with no saved_model.pb; name a model file")
+        if pretrained_files(path):
+            return "pytorch", path
+        raise InvalidModelError(
+            f"{path} is a folder with no saved_model.pb, and no config.json with "
+            "model.safetensors; name a model file"
+        )
     with reading(path), path.open("rb") as file:
         head = file.read(_TEXT_BYTES)
     refuse_wrong_file(head[:HEAD_BYTES], str(path))
@@ -67,6 +73,8 @@ def _archive_worker(path: Path) -> str:
         return "pytorch"
     if names & _TENSORFLOW_MEMBERS or any(name.endswith((".pb", ".keras")) for name in names):
         return "tensorflow"
+    if names.intersection(CONFIGS):  # A Hugging Face folder.
+        return "pytorch"
     raise _unrecognized(path)
 
 
