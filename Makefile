@@ -102,7 +102,7 @@ $(GENERATOR)/.installed: scripts/generator-requirements.txt
 .tools/inference-clients/.installed: pyproject.toml constraints-inference-clients.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --constraint constraints-inference-clients.txt \
-		--editable . kserve psutil 'tritonclient[grpc]'
+		--editable . cohere kserve openai psutil 'tritonclient[grpc,http]'
 	@touch $@
 
 .tools/rivals/%/.installed: benchmarks/serving/requirements/%.txt

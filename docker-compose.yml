@@ -21,7 +21,7 @@ x-worker: &worker
   restart: unless-stopped
   depends_on:
     token: {condition: service_completed_successfully, restart: true}
-  environment:
+  environment: &environment
     OUTBOARD_TOKEN_FILE: /run/outboard/token
     OUTBOARD_STORE: ${OUTBOARD_STORE:-/var/lib/outboard}
     OUTBOARD_HUB: ${OUTBOARD_HUB:-0}
@@ -65,7 +65,12 @@ services:
     build:
       <<: *build
       args: [BASE_IMAGE, TORCH_CPU_INDEX, WORKER=pytorch]
-    ports: ["127.0.0.1:${OUTBOARD_PYTORCH_PORT:-7701}:7701"]
+    ports:
+      - "127.0.0.1:${OUTBOARD_PYTORCH_PORT:-7701}:7701"
+      - "127.0.0.1:${OUTBOARD_PYTORCH_HTTP_PORT:-8701}:8701"
+    environment:
+      <<: *environment
+      OUTBOARD_HTTP_LISTEN: 0.0.0.0:8701
 
   tensorflow:
     <<: *worker
@@ -73,7 +78,12 @@ services:
     build:
       <<: *build
       args: [BASE_IMAGE, WORKER=tensorflow]
-    ports: ["127.0.0.1:${OUTBOARD_TENSORFLOW_PORT:-7702}:7702"]
+    ports:
+      - "127.0.0.1:${OUTBOARD_TENSORFLOW_PORT:-7702}:7702"
+      - "127.0.0.1:${OUTBOARD_TENSORFLOW_HTTP_PORT:-8702}:8702"
+    environment:
+      <<: *environment
+      OUTBOARD_HTTP_LISTEN: 0.0.0.0:8702
 
   tflite:
     <<: *worker
@@ -81,7 +91,12 @@ services:
     build:
       <<: *build
       args: [BASE_IMAGE, WORKER=tflite]
-    ports: ["127.0.0.1:${OUTBOARD_TFLITE_PORT:-7703}:7703"]
+    ports:
+      - "127.0.0.1:${OUTBOARD_TFLITE_PORT:-7703}:7703"
+      - "127.0.0.1:${OUTBOARD_TFLITE_HTTP_PORT:-8703}:8703"
+    environment:
+      <<: *environment
+      OUTBOARD_HTTP_LISTEN: 0.0.0.0:8703
 
   caffe:
     <<: *worker
@@ -89,7 +104,12 @@ services:
     build:
       <<: *build
       args: [BASE_IMAGE, WORKER=caffe]
-    ports: ["127.0.0.1:${OUTBOARD_CAFFE_PORT:-7704}:7704"]
+    ports:
+      - "127.0.0.1:${OUTBOARD_CAFFE_PORT:-7704}:7704"
+      - "127.0.0.1:${OUTBOARD_CAFFE_HTTP_PORT:-8704}:8704"
+    environment:
+      <<: *environment
+      OUTBOARD_HTTP_LISTEN: 0.0.0.0:8704
 
 volumes:
   store:

@@ -43,6 +43,7 @@ def limits() -> Iterator[Limit]:
         for path in sorted(folder.rglob("*.py")):
             for constant, value, text, reason in _LIMIT.findall(path.read_text(encoding="utf-8")):
                 section = _TITLES.get(name, f"The `{name}` worker")
+                section = "HTTP" if path.parent.name == "http" else section
                 yield Limit(section, text, eval(value, names), "BYTES" in constant, reason)
 
 

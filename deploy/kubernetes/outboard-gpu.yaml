@@ -18,7 +18,7 @@ spec:
       app.kubernetes.io/name: outboard
   policyTypes: [Ingress, Egress]
   ingress:
-    - ports: [{protocol: TCP, port: 7704}]
+    - ports: [{protocol: TCP, port: 7704}, {protocol: TCP, port: 8704}]
       from:
         - podSelector: {}
     - ports: [{protocol: TCP, port: 7720}]
@@ -42,7 +42,7 @@ spec:
       app.kubernetes.io/name: outboard
   policyTypes: [Ingress, Egress]
   ingress:
-    - ports: [{protocol: TCP, port: 7701}]
+    - ports: [{protocol: TCP, port: 7701}, {protocol: TCP, port: 8701}]
       from:
         - podSelector: {}
     - ports: [{protocol: TCP, port: 7720}]
@@ -66,7 +66,7 @@ spec:
       app.kubernetes.io/name: outboard
   policyTypes: [Ingress, Egress]
   ingress:
-    - ports: [{protocol: TCP, port: 7702}]
+    - ports: [{protocol: TCP, port: 7702}, {protocol: TCP, port: 8702}]
       from:
         - podSelector: {}
     - ports: [{protocol: TCP, port: 7720}]
@@ -90,7 +90,7 @@ spec:
       app.kubernetes.io/name: outboard
   policyTypes: [Ingress, Egress]
   ingress:
-    - ports: [{protocol: TCP, port: 7703}]
+    - ports: [{protocol: TCP, port: 7703}, {protocol: TCP, port: 8703}]
       from:
         - podSelector: {}
     - ports: [{protocol: TCP, port: 7720}]
@@ -186,6 +186,7 @@ spec:
     app.kubernetes.io/name: outboard
   ports:
     - {name: grpc, port: 7704, targetPort: grpc}
+    - {name: http, port: 8704, targetPort: http}
 ---
 # Gives each pod the name that its leases dial, which must last while it drains.
 apiVersion: v1
@@ -206,6 +207,7 @@ spec:
     app.kubernetes.io/name: outboard
   ports:
     - {name: grpc, port: 7704, targetPort: grpc}
+    - {name: http, port: 8704, targetPort: http}
     - {name: metrics, port: 7720, targetPort: metrics}
 ---
 # Where clients open leases.
@@ -225,6 +227,7 @@ spec:
     app.kubernetes.io/name: outboard
   ports:
     - {name: grpc, port: 7701, targetPort: grpc}
+    - {name: http, port: 8701, targetPort: http}
 ---
 # Gives each pod the name that its leases dial, which must last while it drains.
 apiVersion: v1
@@ -245,6 +248,7 @@ spec:
     app.kubernetes.io/name: outboard
   ports:
     - {name: grpc, port: 7701, targetPort: grpc}
+    - {name: http, port: 8701, targetPort: http}
     - {name: metrics, port: 7720, targetPort: metrics}
 ---
 # Where clients open leases.
@@ -264,6 +268,7 @@ spec:
     app.kubernetes.io/name: outboard
   ports:
     - {name: grpc, port: 7702, targetPort: grpc}
+    - {name: http, port: 8702, targetPort: http}
 ---
 # Gives each pod the name that its leases dial, which must last while it drains.
 apiVersion: v1
@@ -284,6 +289,7 @@ spec:
     app.kubernetes.io/name: outboard
   ports:
     - {name: grpc, port: 7702, targetPort: grpc}
+    - {name: http, port: 8702, targetPort: http}
     - {name: metrics, port: 7720, targetPort: metrics}
 ---
 # Where clients open leases.
@@ -303,6 +309,7 @@ spec:
     app.kubernetes.io/name: outboard
   ports:
     - {name: grpc, port: 7703, targetPort: grpc}
+    - {name: http, port: 8703, targetPort: http}
 ---
 # Gives each pod the name that its leases dial, which must last while it drains.
 apiVersion: v1
@@ -323,6 +330,7 @@ spec:
     app.kubernetes.io/name: outboard
   ports:
     - {name: grpc, port: 7703, targetPort: grpc}
+    - {name: http, port: 8703, targetPort: http}
     - {name: metrics, port: 7720, targetPort: metrics}
 ---
 apiVersion: apps/v1
@@ -394,6 +402,7 @@ spec:
           imagePullPolicy: IfNotPresent
           args:
             - --listen=0.0.0.0:7704
+            - --http-listen=0.0.0.0:8704
             - --health-listen=0.0.0.0:7710
             - --metrics-listen=0.0.0.0:7720
             - --advertise=$(POD_NAME).outboard-caffe-pods.$(POD_NAMESPACE).svc.cluster.local:7704
@@ -409,6 +418,7 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
           ports:
             - {name: grpc, containerPort: 7704}
+            - {name: http, containerPort: 8704}
             - {name: health, containerPort: 7710}
             - {name: metrics, containerPort: 7720}
           resources:
@@ -509,6 +519,7 @@ spec:
           imagePullPolicy: IfNotPresent
           args:
             - --listen=0.0.0.0:7701
+            - --http-listen=0.0.0.0:8701
             - --health-listen=0.0.0.0:7710
             - --metrics-listen=0.0.0.0:7720
             - --advertise=$(POD_NAME).outboard-pytorch-pods.$(POD_NAMESPACE).svc.cluster.local:7701
@@ -523,6 +534,7 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
           ports:
             - {name: grpc, containerPort: 7701}
+            - {name: http, containerPort: 8701}
             - {name: health, containerPort: 7710}
             - {name: metrics, containerPort: 7720}
           resources:
@@ -624,6 +636,7 @@ spec:
           imagePullPolicy: IfNotPresent
           args:
             - --listen=0.0.0.0:7702
+            - --http-listen=0.0.0.0:8702
             - --health-listen=0.0.0.0:7710
             - --metrics-listen=0.0.0.0:7720
             - --advertise=$(POD_NAME).outboard-tensorflow-pods.$(POD_NAMESPACE).svc.cluster.local:7702
@@ -638,6 +651,7 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
           ports:
             - {name: grpc, containerPort: 7702}
+            - {name: http, containerPort: 8702}
             - {name: health, containerPort: 7710}
             - {name: metrics, containerPort: 7720}
           resources:
@@ -752,6 +766,7 @@ spec:
           imagePullPolicy: IfNotPresent
           args:
             - --listen=0.0.0.0:7703
+            - --http-listen=0.0.0.0:8703
             - --health-listen=0.0.0.0:7710
             - --metrics-listen=0.0.0.0:7720
             - --advertise=$(POD_NAME).outboard-tflite-pods.$(POD_NAMESPACE).svc.cluster.local:7703
@@ -767,6 +782,7 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
           ports:
             - {name: grpc, containerPort: 7703}
+            - {name: http, containerPort: 8703}
             - {name: health, containerPort: 7710}
             - {name: metrics, containerPort: 7720}
           resources:

@@ -4,6 +4,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import click
@@ -26,18 +27,24 @@ def serve(worker: str, supervised: bool, log_format: str, **_: object) -> None:
     spec.check_installed()
     # These need what was just checked for.
     from outboard_workers.core.front.listener import socket_path
-    from outboard_workers.core.front.server import Front
+    from outboard_workers.core.front.server import Extension, Front
     from outboard_workers.serving.front.extension import Serving
 
     logs.configure_front(worker, log_format)
     chosen = settings.resolve(click.get_current_context())
+    extensions: list[Callable[[Front], Extension]] = [Serving]
+    if chosen.http_listen:
+        from outboard_workers.serving.http.server import Http
+
+        extensions.append(Http)
     for request in (signal.SIGINT, signal.SIGTERM):  # A shell's "&" leaves SIGINT ignored.
         signal.signal(request, signal.default_int_handler)
     if supervised:
         threading.Thread(target=_stop_with_supervisor, daemon=True).start()
-    with suppress(KeyboardInterrupt), Front(spec, chosen, Serving) as front:
+    with suppress(KeyboardInterrupt), Front(spec, chosen, *extensions) as front:
         if supervised:
-            print("OK", front.address, flush=True)
+            http = f"\t{front.extension(Http).url}" if chosen.http_listen else ""
+            print("OK", front.address + http, flush=True)
         _await_sigterm()
         if not supervised:
             front.drain()  # A second signal cuts it short.

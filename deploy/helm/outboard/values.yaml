@@ -45,6 +45,8 @@ defaults:
   startupSeconds: 300
   # Tell each lease its pod's address. Without it, a lease stays on the connection that opened it.
   advertise: true
+  # Also serve published models over HTTP, at the worker's port plus 1000.
+  http: true
 
   # Models to publish. `volume` is any volume source, such as {persistentVolumeClaim: {claimName: x}}.
   models:

@@ -110,6 +110,15 @@ class Settings:
     drain_seconds: float = _setting(
         25.0, "How long open leases are served after SIGTERM.", **_SECONDS_OR_ZERO
     )
+    http_listen: str = _setting(
+        "", "HOST:PORT for published models over HTTP, with the same tokens and TLS."
+    )
+    http_idle_seconds: float = _setting(
+        65.0, "How long an HTTP connection may be idle, or leave a reply unread.", **_SECONDS
+    )
+    http_hosts: str = _setting(
+        "", "With no token, more names by which HTTP may be called.", metavar="NAME,..."
+    )
     health_listen: str = _setting("", "HOST:PORT for health checks alone, without TLS.")
     metrics_listen: str = _setting("", "HOST:PORT for Prometheus metrics.")
     log_format: str = _setting(
@@ -122,7 +131,9 @@ class Settings:
         "failures", "The calls to log.", type=click.Choice(["none", "failures", "all"])
     )
     port_offset: int = _setting(
-        0, "Added to the health and metrics ports of workers that start together.", hidden=True
+        0,
+        "Added to the HTTP, health and metrics ports of workers that start together.",
+        hidden=True,
     )
 
     def runtime_variables(self) -> dict[str, str]:

@@ -43,6 +43,13 @@ def serve(arguments: tuple[str, ...]) -> None:
     show_default=True,
     help="The port of pytorch; tensorflow, tflite and caffe take the next three. 0: any.",
 )
+@click.option(
+    "--http-listen",
+    metavar="HOST:PORT",
+    envvar="OUTBOARD_HTTP_LISTEN",
+    help="Where the first worker serves HTTP; each of the others takes the next port. By default "
+    "each takes its own port plus 1000, so pytorch has 8701. '': no HTTP.",
+)
 @click.option("--token", envvar="OUTBOARD_TOKEN", help="Use this token instead of a new one.")
 @click.option(
     "--store",
@@ -58,6 +65,7 @@ def serve(arguments: tuple[str, ...]) -> None:
 def up(
     arguments: tuple[str, ...],
     port: int,
+    http_listen: str | None,
     token: str | None,
     store: str | None,
     docker: bool,
@@ -79,6 +87,7 @@ def up(
     names = list(dict.fromkeys(named or wire.WORKERS))
     token = _chosen_token(token) or (None if "--no-token" in flags else secrets.token_urlsafe(32))
     environment = launcher.with_hub(launcher.without(("OUTBOARD_TOKEN",), os.environ))
+    environment.pop("OUTBOARD_HTTP_LISTEN", None)
     store = str(discovery.default_store()) if store is None else store
     environment["OUTBOARD_STORE"] = store
     if token:
@@ -86,9 +95,14 @@ def up(
 
     def start(name: str) -> launcher.Supervised:
         its_port = port and port + wire.WORKERS[name] - _FIRST_PORT
+        offset = names.index(name)
+        http = _http_address(http_listen, its_port, offset)
         if docker:
-            return WorkerContainer(name, flags, environment, Docker(**container), its_port)
-        own = [f"--listen=127.0.0.1:{its_port}", f"--port-offset={names.index(name)}"]
+            chosen = Docker(**container)
+            return WorkerContainer(name, flags, environment, chosen, its_port, http=http)
+        own = [f"--listen=127.0.0.1:{its_port}", f"--port-offset={offset}"]
+        if http:  # The worker adds the offset again.
+            own.append(f"--http-listen={http[0]}:{http[1] and http[1] - offset}")
         return launcher.WorkerProcess(name, [*own, *flags], environment)
 
     for request in (signal.SIGINT, signal.SIGTERM):
@@ -97,7 +111,8 @@ def up(
         running = _start_installed(named, start, cleanup)
         for each, address in running.items():
             cleanup.enter_context(discovery.announced(each.worker, Endpoint(address, token)))
-        display.table(("Worker", "Address"), ((p.worker, a) for p, a in running.items()))
+        rows = ((each.worker, address, each.url) for each, address in running.items())
+        display.table(("Worker", "Address", "HTTP"), rows)
         display.say(f"Published models are kept {f'in {store}' if store else 'until this stops'}.")
         if token:
             display.say("Ready. 'outboard token' prints the token for other clients. Ctrl-C stops.")
@@ -106,6 +121,18 @@ def up(
         while not (ended := [each for each in running if each.has_ended()]):
             time.sleep(0.2)
         raise WorkerUnavailableError(f"the {ended[0].worker} worker has stopped")
+
+
+def _http_address(given: str | None, its_port: int, offset: int) -> tuple[str, int] | None:
+    if given is None:
+        port = its_port + wire.HTTP_PORT_OFFSET
+        return "127.0.0.1", port if its_port and port < 1 << 16 else 0
+    if not given:
+        return None
+    host, _, first = given.rpartition(":")
+    if not (host and first.isdecimal() and int(first) + offset < 1 << 16):
+        raise click.UsageError(f"--http-listen takes HOST:PORT, not {given!r}")
+    return host, int(first) and int(first) + offset
 
 
 def _chosen_token(given: str | None) -> str | None:

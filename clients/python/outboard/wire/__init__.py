@@ -11,6 +11,8 @@ WORKERS: Final = {
     "tflite": 7703,
     "caffe": 7704,
 }
+#: A worker's usual HTTP port is this far above that.
+HTTP_PORT_OFFSET: Final = 1000
 
 #: Where Linux keeps POSIX shared memory.
 SHARED_MEMORY_FOLDER: Final = "/dev/shm"

@@ -25,7 +25,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 
 {{/*
 The enabled workers, as a YAML list: each one's values over the defaults, with its name, fullname,
-port, labels and selector, and `hub` if it reaches that.
+port, httpPort, labels and selector, and `hub` if it reaches that.
 */}}
 {{- define "outboard.workers" -}}
 {{- include "outboard.checkStore" . -}}
@@ -36,6 +36,7 @@ port, labels and selector, and `hub` if it reaches that.
   {{- $component := dict "app.kubernetes.io/component" $name -}}
   {{- $_ := set $worker "name" $name -}}
   {{- $_ = set $worker "port" $port -}}
+  {{- $_ = set $worker "httpPort" (add $port 1000) -}}
   {{- $_ = set $worker "hub" (ternary $.Values.hub dict (and $.Values.hub.enabled (eq $name "pytorch"))) -}}
   {{- $_ = set $worker "fullname" (printf "%s-%s" (include "outboard.fullname" $) $name) -}}
   {{- $_ = set $worker "labels" (merge (include "outboard.labels" $ | fromYaml) $component) -}}

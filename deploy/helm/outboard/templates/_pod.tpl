@@ -13,6 +13,9 @@
 {{- $values := (first .).Values -}}
 {{- $worker := last . -}}
 - --listen=0.0.0.0:{{ $worker.port }}
+{{- if $worker.http }}
+- --http-listen=0.0.0.0:{{ $worker.httpPort }}
+{{- end }}
 - --health-listen=0.0.0.0:7710
 - --metrics-listen=0.0.0.0:7720
 {{- if and $worker.external.enabled $worker.external.domain }}

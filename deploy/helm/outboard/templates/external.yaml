@@ -37,6 +37,9 @@ spec:
     {{- end }}
   ports:
     - {name: grpc, port: {{ $worker.port }}, targetPort: grpc}
+    {{- if and $worker.http (not $pod) }}
+    - {name: http, port: {{ $worker.httpPort }}, targetPort: http}
+    {{- end }}
 {{- end }}
 {{- end }}
 {{- end }}

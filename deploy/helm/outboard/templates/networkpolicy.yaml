@@ -23,9 +23,9 @@ spec:
   {{- if or .external.enabled $policy.clients $policy.scrapers }}
   ingress:
     {{- if .external.enabled }}
-    - ports: [{protocol: TCP, port: {{ .port }}}]
+    - ports: [{protocol: TCP, port: {{ .port }}}{{ if .http }}, {protocol: TCP, port: {{ .httpPort }}}{{ end }}]
     {{- else if $policy.clients }}
-    - ports: [{protocol: TCP, port: {{ .port }}}]
+    - ports: [{protocol: TCP, port: {{ .port }}}{{ if .http }}, {protocol: TCP, port: {{ .httpPort }}}{{ end }}]
       from: {{- toYaml $policy.clients | nindent 8 }}
     {{- end }}
     {{- with $policy.scrapers }}

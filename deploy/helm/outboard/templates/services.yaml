@@ -10,6 +10,9 @@ spec:
   selector: {{- toYaml .selector | nindent 4 }}
   ports:
     - {name: grpc, port: {{ .port }}, targetPort: grpc}
+    {{- if .http }}
+    - {name: http, port: {{ .httpPort }}, targetPort: http}
+    {{- end }}
 ---
 # Gives each pod the name that its leases dial, which must last while it drains.
 apiVersion: v1
@@ -23,6 +26,9 @@ spec:
   selector: {{- toYaml .selector | nindent 4 }}
   ports:
     - {name: grpc, port: {{ .port }}, targetPort: grpc}
+    {{- if .http }}
+    - {name: http, port: {{ .httpPort }}, targetPort: http}
+    {{- end }}
     - {name: metrics, port: 7720, targetPort: metrics}
 {{- if or .models.volume (include "outboard.store" $) }}
 ---
@@ -37,5 +43,8 @@ spec:
   selector: {{- toYaml .selector | nindent 4 }}
   ports:
     - {name: grpc, port: {{ .port }}, targetPort: grpc}
+    {{- if .http }}
+    - {name: http, port: {{ .httpPort }}, targetPort: http}
+    {{- end }}
 {{- end }}
 {{- end }}

@@ -52,6 +52,9 @@ spec:
           {{- end }}
           ports:
             - {name: grpc, containerPort: {{ .port }}}
+            {{- if .http }}
+            - {name: http, containerPort: {{ .httpPort }}}
+            {{- end }}
             - {name: health, containerPort: 7710}
             - {name: metrics, containerPort: 7720}
           resources: {{- include "outboard.resources" $context | nindent 12 }}

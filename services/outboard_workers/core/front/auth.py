@@ -5,11 +5,20 @@ import hmac
 import logging
 from pathlib import Path
 
-from outboard.errors import InvalidArgumentError
+from outboard.errors import (
+    InvalidArgumentError,
+    PermissionDeniedError,
+    UnauthenticatedError,
+)
 from outboard.wire.tokens import read_token
 from outboard_workers.core.settings import Settings
 
 log = logging.getLogger(__name__)
+
+UNAUTHENTICATED = UnauthenticatedError(
+    "the token is missing or wrong; send it as 'authorization: Bearer TOKEN', or set OUTBOARD_TOKEN"
+)
+DENIED = PermissionDeniedError("the inference token can only call published models")
 
 
 class Role(enum.IntEnum):
@@ -28,7 +37,8 @@ class Access:
         self._inference = _bearer(settings.inference_token, settings.inference_token_file)
         if self._owner and settings.no_token:
             log.warning("--no-token or OUTBOARD_NO_TOKEN is ignored, since a token is set")
-        if not (self._owner or settings.no_token or settings.listen.startswith("unix:")):
+        is_private = settings.listen.startswith("unix:") and not settings.http_listen
+        if not (self._owner or settings.no_token or is_private):
             raise InvalidArgumentError(
                 "whoever reaches this port can run code as you, so it needs a token: set "
                 "OUTBOARD_TOKEN or --token-file, use 'outboard up', or pass --no-token"
@@ -38,8 +48,19 @@ class Access:
                 "an inference token restricts nothing unless the worker has another, full token"
             )
 
+    @property
+    def is_open(self) -> bool:
+        """Whether it asks for no token."""
+        return not self._owner
+
+    def check(self, authorization: str, needed: Role) -> None:
+        if (role := self.role(authorization)) < needed:
+            raise (UNAUTHENTICATED if role is Role.STRANGER else DENIED).copy()
+
     def role(self, authorization: str) -> Role:
-        given = authorization.strip().encode()  # perf_analyzer keeps the space after a colon.
+        # perf_analyzer keeps the space after a colon, and a scheme's case does not matter.
+        scheme, _, token = authorization.strip().partition(" ")
+        given = f"{scheme.title()} {token}".encode()
         if not self._owner or hmac.compare_digest(given, self._owner):
             return Role.OWNER
         if self._inference and hmac.compare_digest(given, self._inference):

@@ -27,6 +27,8 @@ MAX_CONCURRENT_CALLS = 480  # Limit: Calls of one kind running or waiting (WORKE
 #: How often a call looks whether anyone still wants its answer.
 POLL_SECONDS = 0.05
 _LONGEST_POLL_SECONDS = 2.0
+# gRPC's clients drop trailers past 8 KiB, and the message travels twice, once percent-encoded.
+_MAX_MESSAGE_BYTES = 1400  # Limit: An error's message, past which it is truncated
 EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.EDQUOT)
 
 
@@ -122,5 +124,16 @@ def explain(error: Exception) -> OutboardError:
         return InvalidArgumentError(f"the request does not parse: {error}")
     if isinstance(error, OSError) and error.errno in EXHAUSTED:
         return OutOfSpaceError(f"the worker's host has run short: {error.strerror}")
+    if isinstance(error, MemoryError):
+        return OutOfSpaceError("the worker has run short of memory")
     log.error("a call failed in the front", exc_info=error)
     return OutboardError(f"the worker failed with {error!r}; its log has the traceback")
+
+
+def one_line(text: str) -> str:
+    """Messages quote users' files, and end up in terminals and logs."""
+    words = " ".join(text[: 4 * _MAX_MESSAGE_BYTES].split())
+    encoded = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in words).encode()
+    if len(encoded) > _MAX_MESSAGE_BYTES:
+        encoded = encoded[:_MAX_MESSAGE_BYTES] + b"..."
+    return encoded.decode(errors="ignore")

@@ -5,15 +5,10 @@ from typing import Any, NoReturn, TypeAlias
 
 import grpc
 
-from outboard.errors import (
-    OutboardError,
-    PermissionDeniedError,
-    UnauthenticatedError,
-    UnsupportedError,
-)
+from outboard.errors import OutboardError, UnsupportedError
 from outboard.wire.methods import Method
 from outboard_workers.core.front import status
-from outboard_workers.core.front.auth import Access, Role
+from outboard_workers.core.front.auth import DENIED, UNAUTHENTICATED, Access, Role
 from outboard_workers.core.front.calls import CallerLeftError, Responder, explain, header
 from outboard_workers.core.front.telemetry import Observers
 
@@ -26,15 +21,8 @@ class Router(grpc.GenericRpcHandler):
         self._access = access
         self._observers = observers
         self._routes: dict[str, tuple[Handler, Role]] = {}
-        self._stranger = self._refusal(
-            UnauthenticatedError(
-                "the token is missing or wrong; send it as 'authorization: Bearer TOKEN', "
-                "or set OUTBOARD_TOKEN"
-            )
-        )
-        self._denied = self._refusal(
-            PermissionDeniedError("the inference token can only call published models")
-        )
+        self._stranger = self._refusal(UNAUTHENTICATED)
+        self._denied = self._refusal(DENIED)
         self._unknown = self._refusal(
             UnsupportedError(f"this is the {worker} worker, and it has no such method")
         )

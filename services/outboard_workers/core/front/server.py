@@ -163,8 +163,8 @@ class Front:
         self.relay = Relay(self._leases, self._pool)
         self._control = Control(spec.name, self._leases, lambda: self.ready)
         self._metrics = Metrics(spec.name, self._readings) if settings.metrics_listen else None
-        observers = Observers([*self._observers()], settings.log_calls)
-        self.router = Router(spec.name, self.access, observers)
+        self.observers = Observers([*self._observers()], settings.log_calls)
+        self.router = Router(spec.name, self.access, self.observers)
         for index, method in enumerate(spec.methods):
             respond = self._control.responder(method) or self.relay.responder(index, method)
             self.router.add(method, respond)

@@ -7,15 +7,14 @@ from google.rpc import error_details_pb2, status_pb2
 
 from outboard import wire
 from outboard.errors import OutboardError
+from outboard_workers.core.front.calls import one_line
 
 DOMAIN = "outboard"
-# Clients drop trailers past 8 KiB, and the message travels twice, once percent-encoded.
-_MAX_MESSAGE_BYTES = 1400  # Limit: An error's message, past which it is truncated
 _MAX_VALUE_BYTES = 200  # Limit: A value of an error's metadata, past which it is truncated
 
 
 def abort(context: grpc.ServicerContext, error: OutboardError) -> NoReturn:
-    message = _one_line(error.message)
+    message = one_line(error.message)
     # A header takes only printable ASCII, and these values may quote users' files.
     metadata = {
         key: ascii(value)[1:-1][:_MAX_VALUE_BYTES].strip() for key, value in error.metadata.items()
@@ -32,12 +31,3 @@ def abort(context: grpc.ServicerContext, error: OutboardError) -> NoReturn:
         )
     )
     context.abort(error.code, message)
-
-
-def _one_line(text: str) -> str:
-    """Messages quote users' files, and end up in terminals and logs."""
-    words = " ".join(text[: 4 * _MAX_MESSAGE_BYTES].split())
-    encoded = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in words).encode()
-    if len(encoded) > _MAX_MESSAGE_BYTES:
-        encoded = encoded[:_MAX_MESSAGE_BYTES] + b"..."
-    return encoded.decode(errors="ignore")

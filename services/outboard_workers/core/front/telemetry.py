@@ -6,7 +6,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import grpc
 
@@ -16,6 +16,13 @@ from outboard_workers.core.front.calls import header
 log = logging.getLogger(__name__)
 
 _REQUEST_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
+
+
+class HttpCall(NamedTuple):
+    method: str
+    #: The route's pattern, or empty.
+    route: str
+    status: int
 
 
 @dataclass(slots=True)
@@ -31,10 +38,11 @@ class Call:
     reason: str = ""
     request_id: str = ""
     trace_id: str = ""
+    http: HttpCall | None = None
 
     @property
     def method(self) -> str:
-        """Such as "LeaseService/OpenLease"."""
+        """Such as "LeaseService/OpenLease" or "HTTP/Predict"."""
         return self.path.rpartition(".")[2].lstrip("/")
 
 
@@ -58,7 +66,7 @@ class Observers:
                 _record_failure(call)
                 raise
             finally:
-                self._report(call)
+                self.report(call)
 
         return observed
 
@@ -75,20 +83,21 @@ class Observers:
                 _record_failure(call)
                 raise
             finally:
-                self._report(call)
+                self.report(call)
 
         return observed
 
-    def _report(self, call: Call) -> None:
+    def report(self, call: Call) -> None:
         call.seconds = time.perf_counter() - call.started
         for observer in self._observers:
             observer(call)
         if self._logs_failures if call.reason else self._logs_successes:
             # An error's message may quote a tensor, so only its reason is logged.
             fields = {
-                "request_id": call.request_id or _request_id(call),
+                "request_id": call.request_id or request_id(call),
                 "trace_id": call.trace_id,
                 "method": call.method,
+                "status": call.http.status if call.http else "",
                 "code": call.code.name,
                 "reason": call.reason,
                 "seconds": round(call.seconds, 6),
@@ -108,7 +117,7 @@ def _counted(request: bytes | Iterator[bytes], call: Call) -> bytes | Iterator[b
     return map(count, request)
 
 
-def _request_id(call: Call) -> str:
+def request_id(call: Call) -> str:
     given = header(call.context.invocation_metadata(), wire.REQUEST_ID_HEADER)
     return given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(8)
 
@@ -117,5 +126,5 @@ def _record_failure(call: Call) -> None:
     trailers = call.context.trailing_metadata() or ()
     call.code = call.context.code() or grpc.StatusCode.CANCELLED
     call.reason = header(trailers, wire.REASON_TRAILER) or call.code.name
-    call.request_id = _request_id(call)
+    call.request_id = request_id(call)
     call.context.set_trailing_metadata((*trailers, (wire.REQUEST_ID_HEADER, call.request_id)))

@@ -59,17 +59,12 @@ class Tracing:
         from opentelemetry import trace
 
         now = time.time_ns()
-        service, _, method = call.path.lstrip("/").partition("/")
+        name, attributes = _described(call)
         span = self._tracer.start_span(
-            call.path.lstrip("/"),
+            name,
             self._propagator.extract(dict(call.context.invocation_metadata())),
             trace.SpanKind.SERVER,
-            {
-                "rpc.system": "grpc",
-                "rpc.service": service,
-                "rpc.method": method,
-                "rpc.grpc.status_code": call.code.value[0],
-            },
+            attributes,
             start_time=now - int(call.seconds * 1e9),
         )
         if call.reason:
@@ -81,6 +76,23 @@ class Tracing:
         flushing = threading.Thread(target=self._provider.shutdown, daemon=True)
         flushing.start()
         flushing.join(_FLUSH_SECONDS)
+
+
+def _described(call: Call) -> tuple[str, dict[str, str | int]]:
+    """A span's name and attributes, by OpenTelemetry's conventions for the protocol."""
+    if http := call.http:
+        return f"{http.method} {http.route}".strip(), {
+            "http.request.method": http.method,
+            "http.response.status_code": http.status,
+            **({"http.route": http.route} if http.route else {}),
+        }
+    service, _, method = call.path.lstrip("/").partition("/")
+    return call.path.lstrip("/"), {
+        "rpc.system": "grpc",
+        "rpc.service": service,
+        "rpc.method": method,
+        "rpc.grpc.status_code": call.code.value[0],
+    }
 
 
 def _provider(worker: str, exporters: Sequence[str]) -> "TracerProvider":

@@ -52,20 +52,21 @@ class Serving:
             default_quota(settings),
             front.report_health,
         )
-        inference = Inference(self._repository, Regions(settings.shared_memory), front.access)
+        regions = Regions(settings.shared_memory)
+        self.inference = inference = Inference(self._repository, regions, front.access)
         self.limit = inference.limit
         self.publishing = Publishing(self._repository, settings.keep_versions)
         if front.spec.loads_pretrained:
             HubService(front, self.hub, self.limit, front.spec.loads_pretrained)
         service = Service(front, inference, self.publishing, self.hub)
-        control = Control(front, inference)
+        self.control = Control(front, inference)
         for method in methods_in(publish_pb2.DESCRIPTOR):
             front.router.add(method, _responder(service, method))
         for method in methods_in(pb.DESCRIPTOR):
             role = Role.INFERENCE if method.name.startswith(("Server", "Model")) else Role.OWNER
             name = method.service.replace(pb.DESCRIPTOR.package, _PACKAGE)
             alias = dataclasses.replace(method, service=name, path=f"/{name}/{method.name}")
-            owner = service if method.request is pb.ModelInferRequest else control
+            owner = service if method.request is pb.ModelInferRequest else self.control
             for each in (method, alias):
                 front.router.add(each, _responder(owner, method), role)
 

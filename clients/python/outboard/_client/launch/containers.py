@@ -85,15 +85,20 @@ class WorkerContainer:
         docker: Docker,
         port: int = 0,
         log: IO[bytes] | None = None,
+        http: tuple[str, int] | None = None,
     ) -> None:
-        self.worker = worker
+        """``http`` is the host and port on this machine at which to publish HTTP."""
+        self.worker, self.url = worker, ""
         self._report = self._last_logged = b""
         self._reported = threading.Event()
         inner_port = f"{wire.WORKERS[worker]}/tcp"
-        settings, resources = (
-            ContainerSettings(worker, flags, environment),
-            _resources(worker, docker),
-        )
+        ports = {inner_port: ("127.0.0.1", port)}
+        http_port = wire.WORKERS[worker] + wire.HTTP_PORT_OFFSET
+        if http:
+            flags = [f"--http-listen=0.0.0.0:{http_port}", *flags]
+            ports[f"{http_port}/tcp"] = http
+        settings = ContainerSettings(worker, flags, environment)
+        resources = _resources(worker, docker)
         self._engine = _connect()
         with _failing_to(f"start the {worker} container"):
             self._container = self._engine.containers.create(
@@ -102,7 +107,7 @@ class WorkerContainer:
                 environment=settings.variables,
                 mounts=list(settings.mounts.values()),
                 user=settings.user and _as_mapped(self._engine, settings.user),
-                ports={inner_port: ("127.0.0.1", port)},
+                ports=ports,
                 labels={"outboard.worker": worker},
                 stdin_open=True,
                 auto_remove=True,
@@ -115,10 +120,13 @@ class WorkerContainer:
                 self._remove()
                 raise
         self.address = self._published(inner_port)
+        self._http_address = self._published(f"{http_port}/tcp") if http else ""
 
     def await_address(self) -> str:
         self._reported.wait()
-        inside, usual_port = launcher.address_in(self._report), wire.WORKERS[self.worker]
+        (inside, url), usual_port = launcher.addresses_in(self._report), wire.WORKERS[self.worker]
+        if url and self._http_address:
+            self.url = f"{urlsplit(url).scheme}://{self._http_address}"
         if inside and not inside.endswith(f":{usual_port}"):
             raise InvalidArgumentError(
                 f"the {self.worker} container listens on {inside}, not on port {usual_port}; "
@@ -172,7 +180,7 @@ class WorkerContainer:
         with suppress(OSError):
             self._container.reload()
             for binding in self._container.ports.get(inner_port) or ():
-                return f"127.0.0.1:{binding['HostPort']}"
+                return f"{binding['HostIp']}:{binding['HostPort']}"
         return ""
 
     def _remove(self) -> None:

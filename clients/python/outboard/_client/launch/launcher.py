@@ -28,6 +28,7 @@ STOP_SECONDS = 10
 _NETWORK_SETTINGS = (
     "OUTBOARD_ADVERTISE",
     "OUTBOARD_HEALTH_LISTEN",
+    "OUTBOARD_HTTP_LISTEN",
     "OUTBOARD_INFERENCE_TOKEN",
     "OUTBOARD_LISTEN",
     "OUTBOARD_METRICS_LISTEN",
@@ -47,10 +48,13 @@ def check_names(workers: Iterable[str]) -> None:
 
 class Supervised(Protocol):
     """A worker run with ``--supervised``. It writes one line, ``OK ADDRESS`` or ``REASON message``,
-    to its standard output, and stops when its standard input closes.
+    to its standard output, and stops when its standard input closes. If it serves HTTP, a tab and
+    the URL follow the address.
     """
 
     worker: str
+    #: Known once its address is. Empty without HTTP.
+    url: str
 
     def await_address(self) -> str: ...
     def has_ended(self) -> bool: ...
@@ -58,12 +62,13 @@ class Supervised(Protocol):
     def await_stop(self) -> None: ...
 
 
-def address_in(report: bytes) -> str | None:
-    """None if the worker ended with no report. A report of a failure is raised."""
+def addresses_in(report: bytes) -> tuple[str, str]:
+    """The address and the URL. Empty if the worker ended with no report. A failure is raised."""
     reason, _, rest = report.decode(errors="replace").strip().partition(" ")
     if reason and reason != "OK":
         raise OutboardError.from_reason(reason, rest)
-    return rest or None
+    address, _, url = rest.partition("\t")
+    return address, url
 
 
 class WorkerProcess:
@@ -74,7 +79,7 @@ class WorkerProcess:
         environment: Mapping[str, str],
         log: IO[bytes] | None = None,
     ) -> None:
-        self.worker = worker
+        self.worker, self.url = worker, ""
         self.process = subprocess.Popen(
             [*WORKER_COMMAND, worker, "--supervised", *flags],
             stdin=subprocess.PIPE,
@@ -88,7 +93,8 @@ class WorkerProcess:
 
     def await_address(self) -> str:
         assert self.process.stdout
-        if address := address_in(self.process.stdout.readline()):
+        address, self.url = addresses_in(self.process.stdout.readline())
+        if address:
             return address
         raise WorkerUnavailableError(
             f"the {self.worker} worker exited with status {self.process.wait()} as it started; "
