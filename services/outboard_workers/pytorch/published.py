@@ -57,10 +57,17 @@ def open_model(folder: Path, settings: ModelSettings) -> Servable:
     exported = exported_file(folder) if choice and choice.engine == ONNXRUNTIME else None
     model: PublishedTask | Eager
     if _is_task(file):
-        model = PublishedTask(task := _open_task(file, settings), settings, exported)
+        model = PublishedTask(task := _open_task(file, settings), settings)
         if exported:
-            task.module.to("meta")  # onnxruntime has the weights.
-            allocator.trim()
+            from outboard_workers.pytorch.engines import shared_weights
+
+            with shared_weights.restored(exported, task.module) as whole:
+                model = PublishedTask(task, settings, whole)
+            if whole:
+                task.module.to("meta")  # onnxruntime has the weights.
+                allocator.trim()
+            else:
+                choice = Choice(EAGER, "the export no longer fits the weights as they now load")
     elif choice and exported:
         from outboard_workers.pytorch.engines.onnx_session import Export
 

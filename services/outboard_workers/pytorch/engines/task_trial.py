@@ -12,7 +12,7 @@ from outboard.v1.publish_pb2 import ModelSettings
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.core.runtime.verification import TOLERANCE, compare
 from outboard_workers.pytorch.base.arrays import to_value
-from outboard_workers.pytorch.engines import trial
+from outboard_workers.pytorch.engines import shared_weights, trial
 from outboard_workers.pytorch.engines.choice import Choice
 from outboard_workers.pytorch.engines.tasks import onnx_network
 from outboard_workers.pytorch.model.modules import Exported
@@ -40,6 +40,7 @@ def run(task: Task, settings: ModelSettings, path: Path) -> Choice:
     # cuDNN's TF32 would put the truth itself off by more than the tolerance.
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         worst = max(_difference(task, network, each) for each in examples)
+    shared_weights.remove(path, task.module)
     return trial.decide(
         settings,
         f"its outputs are within {worst:.1g} of eager PyTorch's at {len(examples)} input sizes",
