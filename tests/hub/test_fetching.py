@@ -87,6 +87,7 @@ def test_a_cache_that_cannot_be_written_is_named(hub, own, tmp_path):
         own.fetch("hf:acme/homeless")
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(
     ("name", "reason", "message"),
     [
@@ -109,6 +110,7 @@ def test_a_failure_names_its_cause(hub, raw, name, reason, message):
     assert hub.sent_of("acme/pickled") == []
 
 
+@pytest.mark.large
 def test_the_token_reaches_the_hub_and_no_runtime_process(hub, worker, raw, pytorch):
     hub.push("acme/granted", NEEDED)
     hub.gated["acme/granted"] = TOKEN
@@ -121,6 +123,7 @@ def test_the_token_reaches_the_hub_and_no_runtime_process(hub, worker, raw, pyto
     assert TOKEN not in worker.log
 
 
+@pytest.mark.large
 def test_callers_share_a_download_which_stops_with_the_last(hub, worker, raw):
     commit = hub.push("acme/large", LARGE)
     hub.flowing.clear()

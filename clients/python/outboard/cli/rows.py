@@ -1,15 +1,11 @@
 """Text, pictures and table rows from the command line, for a model with a task, and its answers."""
 
-import csv
-import io
 import json
-import math
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +14,7 @@ import numpy as np
 
 from outboard import Spec
 from outboard._client.files import read_bytes
-from outboard.cli import data, display
+from outboard.cli import data, display, tables
 from outboard.errors import InvalidArgumentError
 from outboard.wire.tensors import Array
 from outboard.wire.text import TextError, decode_text
@@ -31,9 +27,6 @@ _TABLES = (".csv", ".tsv")
 _ARRAYS = (".json", ".npy", ".npz")
 _PICTURES = (".jpg", ".jpeg", ".png", ".webp")
 _FILES = (*_TABLES, *_ARRAYS, *_PICTURES, ".jsonl", ".txt", ".md")
-_MISSING = ("", "na", "n/a", "nan", "null", "none", "?")
-#: A spreadsheet may have a title above its header.
-_ROWS_BEFORE_HEADER = 20
 _ROWS_IN_A_CALL = 256
 _BYTES_IN_A_CALL = 2 << 20
 _TITLE_WIDTH = 60
@@ -111,7 +104,7 @@ class Rows:
     def _split(self, argument: str) -> tuple[str, str]:
         """The input that it names, if any, and the rest. A column's name may hold anything."""
         for at in (at for at, character in enumerate(argument) if character == "="):
-            if name := _match(argument[:at], self._specs):
+            if name := tables.find(argument[:at], self._specs):
                 return name, argument[at + 1 :]
         pattern = r"([^\[{=][^=]*)=" if self._is_table else r"(\w+)="
         if (named := re.match(pattern, argument)) and not os.path.exists(argument):  # noqa: PTH110
@@ -178,7 +171,7 @@ class Rows:
         """Values, columns by their names, or records."""
         value = value.tolist() if isinstance(value, np.ndarray) else value
         if isinstance(value, dict):
-            if not (found := {n: key for n in self._specs if (key := _match(n, value))}):
+            if not (found := {n: key for n in self._specs if (key := tables.find(n, value))}):
                 raise InvalidArgumentError(
                     f"the model takes {list(self._specs)}, not {list(value)}"
                 )
@@ -187,7 +180,7 @@ class Rows:
                     self._add_structure(each, value[key])
         elif isinstance(value, list) and value and all(isinstance(v, dict) for v in value):
             for record in value:  # One that lacks a column must not shift the later rows.
-                absent = {n: None for n in self._specs if not _match(n, record)}
+                absent = {n: None for n in self._specs if not tables.find(n, record)}
                 gaps = absent if self._is_table and len(absent) < len(self._specs) else {}
                 self._add_structure(name, record | gaps)
         else:
@@ -199,18 +192,24 @@ class Rows:
                 self._add(name, json.dumps(each) if is_word else "" if each is None else each)
 
     def _add_table(self, path: str, columns: Mapping[str, str]) -> None:
-        for where, cells, delimiter in _read_table(path, list(columns.values())):
+        table = tables.read(_read_text(path), path, list(columns.values()))
+        numeric = [at for at, name in enumerate(columns) if self._specs[name].dtype != "string"]
+        mark = table.decimal_mark(numeric)
+        for line, cells in table.rows.items():
             try:
                 for name, cell in zip(columns, cells, strict=True):
-                    self._add(name, cell, decimal_comma=delimiter == ";")
+                    self._add(name, cell, mark=mark)
             except InvalidArgumentError as error:
-                raise InvalidArgumentError(f"{where}: {error.message}") from None
+                raise InvalidArgumentError(f"{path}, line {line}: {error.message}") from None
 
-    def _add(self, name: str, value: object, title: str = "", decimal_comma: bool = False) -> None:
+    def _add(self, name: str, value: object, title: str = "", mark: str = "") -> None:
+        """Only a file can show that a comma is a decimal ``mark``, or that it is not."""
         text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-        content: bytes | float
+        content: bytes | float | None
         if self._specs[name].dtype != "string":
-            content = _number(text, name, decimal_comma)
+            content = tables.number(text, mark or ".") if mark or "," not in text else None
+            if content is None:
+                raise InvalidArgumentError(f"{name!r} takes a number such as 1234.5, not {text!r}")
         elif isinstance(value, bytes):
             content = value
         elif name == "image" and not self._is_table:
@@ -226,62 +225,6 @@ def read(arguments: Sequence[str], task: str, inputs: Sequence[Spec], lines: boo
     if lines and (task.startswith("table") or not (task and any(s.name == "text" for s in inputs))):
         raise click.UsageError("--lines is for a model that takes text")
     return Rows(arguments, task, inputs, lines) if task else None
-
-
-def _read_table(path: str, names: Sequence[str]) -> Iterator[tuple[str, list[str], str]]:
-    """Each row's place, cells and delimiter. The header is the first row that has all the names."""
-    text = _read_text(path)
-    csv.field_size_limit(max(len(text), csv.field_size_limit()))
-    best: list[str] = []
-    for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
-        header = None
-        try:
-            for row in islice(reader, _ROWS_BEFORE_HEADER):
-                row = [cell.strip() for cell in row]
-                best = max(
-                    best, row, key=lambda r: (sum(bool(_match(n, r)) for n in names), len(r))
-                )
-                if all(_match(name, row) for name in names):
-                    header = row
-                    break
-            if not header:
-                continue
-            if twice := [name for name in names if header.count(_match(name, header)) > 1]:
-                raise InvalidArgumentError(f"{path} has two columns called {twice[0]!r}")
-            places = [header.index(_match(name, header)) for name in names]
-            for row in reader:
-                where = f"{path}, line {reader.line_num}"
-                if not any(map(str.strip, row)):
-                    continue
-                if len(row) <= max(places) or any(row[len(header) :]):
-                    raise InvalidArgumentError(
-                        f"{where}, has {len(row)} values, and the header has {len(header)}"
-                    )
-                yield where, [row[place] for place in places], delimiter
-            return
-        except csv.Error as error:
-            if header:
-                raise InvalidArgumentError(f"{path}, line {reader.line_num}: {error}") from None
-    missing = [name for name in names if not _match(name, best)]
-    raise InvalidArgumentError(
-        f"{path} has no column {missing}, but {best[:20]}; to use another, write "
-        f"{missing[0]}={path}:COLUMN"
-    )
-
-
-def _number(text: str, name: str, decimal_comma: bool) -> float:
-    if (text := text.strip()).lower() in _MISSING:
-        return math.nan
-    with suppress(ValueError):
-        return float(text.replace(",", ".") if decimal_comma else text)
-    raise InvalidArgumentError(f"{name!r} takes a number such as 1234.5, not {text!r}")
-
-
-def _match(name: str, names: Mapping[str, Any] | Sequence[str]) -> str:
-    """The same name, or else the only one that differs just in case. Empty if there is neither."""
-    similar = [each for each in names if each.casefold() == name.casefold()]
-    return name if name in similar else similar[0] if len(set(similar)) == 1 else ""
 
 
 def _json(text: str) -> list[Any] | dict[str, Any] | None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, Final, NamedTuple
 
-from outboard.errors import InvalidArgumentError, InvalidModelError
+from outboard.errors import InvalidArgumentError, InvalidModelError, UnsupportedError
 from outboard.wire.model_suffixes import MODEL_SUFFIXES
 from outboard.wire.wrong_files import HEAD_BYTES, refuse_wrong_file
 
@@ -22,6 +22,7 @@ _PART = r"\w(?:[\w.-]{0,94}\w)?"
 _HUB_NAME = re.compile(rf"hf:({_PART}(?:/{_PART})?)(?:@(\w[\w.+/-]{{0,199}}))?", re.ASCII)
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_ADAPTER = "adapter_config.json"
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _PREPROCESSING = re.compile(
     r"(tokenizer(_config)?|special_tokens_map|added_tokens|(pre)?processor_config)\.json"
@@ -60,7 +61,7 @@ def is_model(names: Collection[str]) -> bool:
     Beside a model of another format, a config alone proves nothing. But a repository may have an
     ONNX copy of its weights, and a trainer leaves optimizer.pt.
     """
-    if not any(each in names for each in CONFIGS):
+    if not any(each in names for each in (*CONFIGS, _ADAPTER)):
         return False
     if has_weights(names) and any(map(_PREPROCESSING.fullmatch, names)):
         return True
@@ -70,7 +71,7 @@ def is_model(names: Collection[str]) -> bool:
 
 def has_weights(names: Collection[str]) -> bool:
     """For PyTorch, in any form. Those of a model with modules may be in a folder inside."""
-    return any(each in names for each in (_WEIGHTS, _INDEX, *_PICKLES, "modules.json"))
+    return any(each in names for each in (_WEIGHTS, _INDEX, *_PICKLES, _ADAPTER, "modules.json"))
 
 
 def needed(names: Collection[str], read: Callable[[str, int], bytes], what: str) -> list[str]:
@@ -86,6 +87,11 @@ def needed(names: Collection[str], read: Callable[[str, int], bytes], what: str)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise InvalidModelError(f"{name} of {what} is damaged: {error!r}") from None
 
+    if _ADAPTER in names:  # Without it, the base model would answer in silence.
+        raise UnsupportedError(
+            f"{what} has a peft adapter; merge that into its model with merge_and_unload, and save "
+            "the result"
+        )
     if not any(each in names for each in CONFIGS):
         raise InvalidModelError(f"{what} has no config.json, so transformers cannot load it")
     folders = {"."}

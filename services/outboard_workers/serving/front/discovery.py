@@ -18,7 +18,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TypeAlias
 
-from outboard.errors import InvalidModelError
+from outboard.errors import OutboardError
 from outboard.wire import pretrained
 from outboard.wire.text import peek_text
 from outboard_workers.core.spec import WorkerSpec
@@ -148,7 +148,7 @@ def _files(root: Path, entries: list[Path], spec: WorkerSpec) -> Files | str:
         if _is_pretrained(inside, spec):
             try:
                 needed = pretrained.files_in(place, "the folder")
-            except InvalidModelError as error:
+            except OutboardError as error:
                 return error.message
             return Files(place, _fingerprint(place, needed.values()))
         if _has_model(inside, spec.model_suffixes):
