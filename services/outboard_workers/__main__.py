@@ -28,11 +28,14 @@ def serve(worker: str, supervised: bool, log_format: str, **_: object) -> None:
     # These need what was just checked for.
     from outboard_workers.core.front.listener import socket_path
     from outboard_workers.core.front.server import Extension, Front
+    from outboard_workers.datasets.front.extension import DataSetService
     from outboard_workers.serving.front.extension import Serving
 
     logs.configure_front(worker, log_format)
     chosen = settings.resolve(click.get_current_context())
     extensions: list[Callable[[Front], Extension]] = [Serving]
+    if spec.trains:
+        extensions.append(DataSetService)
     if chosen.http_listen:
         from outboard_workers.serving.http.server import Http
 

@@ -64,6 +64,8 @@ class WorkerSpec:
     weight_suffixes: tuple[str, ...] = ()
     #: The request that loads a model from its ``file``, if that may be a Hugging Face model.
     loads_pretrained: type[Message] | None = None
+    #: Whether it keeps data sets, and runs jobs on them.
+    trains: bool = False
     #: Variables that the framework reads as it is imported. The operator's values win.
     environment: Mapping[str, str] = field(default_factory=dict)
 

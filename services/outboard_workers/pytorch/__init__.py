@@ -8,10 +8,11 @@ from outboard_workers.core.spec import WorkerSpec
 SPEC = WorkerSpec(
     "pytorch",
     tuple(each.DESCRIPTOR for each in (pytorch_pb2, autograd_pb2, training_pb2, modes_pb2)),
-    requires=("torch", "safetensors", "pynvml", "onnxscript", *interchange.REQUIRES),
+    requires=("torch", "safetensors", "pynvml", "onnxscript", "pyarrow", *interchange.REQUIRES),
     model_suffixes=MODEL_SUFFIXES["pytorch"],
     weight_suffixes=WEIGHT_SUFFIXES["pytorch"],
     loads_pretrained=pytorch_pb2.LoadModelRequest,
+    trains=True,
     # By default, idle OpenMP threads spin for milliseconds, on cores that the front needs.
     environment={"GOMP_SPINCOUNT": "10000", **interchange.ENVIRONMENT},
 )

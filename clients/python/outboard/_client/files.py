@@ -9,7 +9,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import BinaryIO, NoReturn, TypeAlias
 
 from outboard.errors import InvalidArgumentError, OutOfSpaceError
 from outboard.wire import pretrained
@@ -87,6 +87,11 @@ def _archive(folder: Path, destination: BinaryIO) -> None:
             for name, path in needed.items():
                 archive.write(path, name)
             return
-        for parent, _, names in os.walk(folder, followlinks=True):
+        for parent, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
+            folders.sort()
             for path in sorted(Path(parent, name) for name in names):
                 archive.write(path, path.relative_to(folder))
+
+
+def _raise(error: OSError) -> NoReturn:
+    raise error

@@ -9,6 +9,7 @@ from outboard import __version__
 from outboard.cli import (
     caffe,
     convert,
+    data_sets,
     devices,
     export,
     model_files,
@@ -51,6 +52,7 @@ for command in (
     model_files.inspect,
     model_files.run,
     models.models,
+    data_sets.data,
     train.train,
     export.export,
     convert.convert,

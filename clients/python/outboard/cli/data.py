@@ -3,12 +3,13 @@
 import json
 import os
 import re
-import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
+from io import BufferedReader
 from itertools import count, islice
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
+from zipfile import ZipFile
 
 import click
 import numpy as np
@@ -16,8 +17,8 @@ import numpy as np
 from outboard._client.arrays import Convertible, Member
 from outboard._client.files import reading
 from outboard.cli import display
-from outboard.errors import InvalidArgumentError, UnsupportedError
-from outboard.wire.tensors import Array, dtype_code
+from outboard.errors import InvalidArgumentError
+from outboard.wire.numpy_files import read_npy, stored_arrays
 from outboard.wire.text import decode_text
 
 _JSON_OPENINGS = tuple('[{"-0123456789')
@@ -96,35 +97,16 @@ def _for_any_model(value: Any) -> Any:
     return value.view(Convertible) if isinstance(value, np.ndarray) else value
 
 
-def _from_numpy(file: BinaryIO, source: str) -> Any:
-    loaded = np.load(file, allow_pickle=False)
-    if not isinstance(loaded, Mapping):
-        return _checked(loaded)
-    arrays = {}
-    for name in loaded:
-        try:
-            array = _checked(loaded[name])
-            dtype_code(array.dtype)
-        except (ValueError, UnsupportedError) as error:
-            # Pickled objects, dates and records are common beside the arrays that matter.
-            if len(loaded) == 1 or not (
-                isinstance(error, UnsupportedError) or "pickle" in str(error)
-            ):
-                raise
-            display.warn(f"{name!r} in {source} is not read: it holds objects, dates or records")
-        else:
-            arrays[name] = array
+def _from_numpy(file: BufferedReader, source: str) -> Any:
+    if not file.peek(2).startswith(b"PK"):
+        return read_npy(file)
+
+    def skip(name: str) -> None:
+        display.warn(f"{name!r} in {source} is not read: it holds objects, dates or records")
+
+    with ZipFile(file) as archive:
+        arrays = {each.name: each.read() for each in stored_arrays(archive, skip)}
     return arrays["arr_0"] if list(arrays) == ["arr_0"] else arrays  # From np.savez(path, x).
-
-
-def _checked(array: Array | bytes) -> Array:
-    if not isinstance(array, np.ndarray):
-        raise ValueError("it holds a file that is not .npy")
-    if array.dtype.kind == "U":
-        codes = array.ravel().view(np.dtype(np.uint32).newbyteorder(array.dtype.byteorder))
-        if (codes > sys.maxunicode).any():
-            raise ValueError("its strings are not Unicode")
-    return array
 
 
 def _from_json(content: bytes, what: str) -> Any:

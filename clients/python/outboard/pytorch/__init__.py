@@ -6,6 +6,7 @@ from typing import Any
 from outboard._client.files import FilePath
 from outboard.errors import WorkerNotInstalledError
 from outboard.pytorch import schedulers
+from outboard.pytorch._data_sets import DataSet
 from outboard.pytorch._messages import Group, Loss, NamedArrays
 from outboard.pytorch._model import Model
 from outboard.pytorch._modes import Mode, StashGuard
@@ -41,6 +42,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "Adamax",
+    "DataSet",
     "Group",
     "Loss",
     "Mode",

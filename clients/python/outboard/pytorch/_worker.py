@@ -14,6 +14,7 @@ from outboard._client.verification import verification, verify_options
 from outboard._client.worker import Worker
 from outboard.errors import InvalidArgumentError
 from outboard.pytorch import _messages as messages
+from outboard.pytorch._data_sets import DataSets
 from outboard.pytorch._model import Model
 from outboard.pytorch._modes import KINDS, Mode, StashGuard
 from outboard.pytorch._optimizer import Optimizer
@@ -24,7 +25,7 @@ from outboard.pytorch.v1 import pytorch_pb2 as pb
 from outboard.wire.tensors import Array, dtype_named
 
 
-class PyTorch(Worker[M]):
+class PyTorch(Worker[M], DataSets[M]):
     def __init__(self, driver: Driver) -> None:
         super().__init__(driver)
         #: The modes that are on the stack or stashed, by id.

@@ -22,13 +22,14 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from outboard.v1 import data_set_pb2 as outboard_dot_v1_dot_data__set__pb2
 from outboard.v1 import handle_pb2 as outboard_dot_v1_dot_handle__pb2
 from outboard.v1 import publish_pb2 as outboard_dot_v1_dot_publish__pb2
 from outboard.v1 import tensor_pb2 as outboard_dot_v1_dot_tensor__pb2
 from outboard.v1 import transfer_pb2 as outboard_dot_v1_dot_transfer__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n+outboard_workers/core/common/internal.proto\x12\x19outboard_workers.internal\x1a\x18outboard/v1/handle.proto\x1a\x19outboard/v1/publish.proto\x1a\x18outboard/v1/tensor.proto\x1a\x1aoutboard/v1/transfer.proto\"\x06\n\x04\x44one\"\x13\n\x11TrimMemoryRequest\"%\n\x0f\x43heckJobRequest\x12\x12\n\nassignment\x18\x01 \x01(\x0c\" \n\x10\x43heckJobResponse\x12\x0c\n\x04plan\x18\x01 \x01(\x0c\"-\n\rRunJobRequest\x12\r\n\x05start\x18\x01 \x01(\x0c\x12\r\n\x05pipes\x18\x02 \x01(\t\"F\n\x10SaveModelRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\"\x9a\x01\n\x10SaveFilesRequest\x12\x45\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x36.outboard_workers.internal.SaveFilesRequest.FilesEntry\x1a?\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.outboard.v1.File:\x02\x38\x01\"K\n\x15SavePretrainedRequest\x12\"\n\x07\x61rchive\x18\x01 \x01(\x0b\x32\x11.outboard.v1.File\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\"\xe7\x01\n\x13\x43hooseEngineRequest\x12\x0e\n\x06\x66older\x18\x01 \x01(\t\x12,\n\x08settings\x18\x02 \x01(\x0b\x32\x1a.outboard.v1.ModelSettings\x12[\n\x0finput_positions\x18\x03 \x03(\x0b\x32\x42.outboard_workers.internal.ChooseEngineRequest.InputPositionsEntry\x1a\x35\n\x13InputPositionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\x8d\x03\n\x10OpenModelRequest\x12\x0e\n\x06\x66older\x18\x01 \x01(\t\x12,\n\x08settings\x18\x02 \x01(\x0b\x32\x1a.outboard.v1.ModelSettings\x12X\n\x0finput_positions\x18\x03 \x03(\x0b\x32?.outboard_workers.internal.OpenModelRequest.InputPositionsEntry\x12Z\n\x10output_positions\x18\x04 \x03(\x0b\x32@.outboard_workers.internal.OpenModelRequest.OutputPositionsEntry\x12\x16\n\x0e\x63heck_batching\x18\x05 \x01(\x08\x1a\x35\n\x13InputPositionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a\x36\n\x14OutputPositionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\xd5\x02\n\x11OpenModelResponse\x12\'\n\x06inputs\x18\x01 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12(\n\x07outputs\x18\x02 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x10\n\x08stateful\x18\x03 \x01(\x08\x12\x17\n\x0fwhy_not_batched\x18\x04 \x01(\t\x12P\n\nproperties\x18\x05 \x03(\x0b\x32<.outboard_workers.internal.OpenModelResponse.PropertiesEntry\x12)\n\nfloat_type\x18\x06 \x01(\x0e\x32\x15.outboard.v1.DataType\x12\x12\n\nbatch_size\x18\x07 \x01(\r\x1a\x31\n\x0fPropertiesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"7\n\x05\x42\x61tch\x12.\n\x05parts\x18\x01 \x03(\x0b\x32\x1f.outboard_workers.internal.Part\"\xc9\x01\n\x04Part\x12\x31\n\x06inputs\x18\x01 \x03(\x0b\x32!.outboard_workers.internal.Placed\x12\x32\n\x07outputs\x18\x02 \x03(\x0b\x32!.outboard_workers.internal.Placed\x12\x14\n\x0c\x65rror_reason\x18\x03 \x01(\t\x12\x15\n\rerror_message\x18\x04 \x01(\t\x12-\n\x04step\x18\x05 \x01(\x0b\x32\x1f.outboard_workers.internal.Step\"H\n\x04Step\x12\x10\n\x08sequence\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x08\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x08\x12\x12\n\nlive_since\x18\x04 \x01(\x01\"\x85\x01\n\x06Placed\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x05\x64type\x18\x02 \x01(\x0e\x32\x15.outboard.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x0e\n\x06offset\x18\x04 \x01(\x04\x12\x0c\n\x04size\x18\x05 \x01(\x04\x12\x0b\n\x03key\x18\x06 \x01(\t\x12\r\n\x05inode\x18\x07 \x01(\x04\x32\xd6\x06\n\x0cInternalCall\x12Y\n\tSaveModel\x12+.outboard_workers.internal.SaveModelRequest\x1a\x1f.outboard_workers.internal.Done\x12Y\n\tSaveFiles\x12+.outboard_workers.internal.SaveFilesRequest\x1a\x1f.outboard_workers.internal.Done\x12\x63\n\x0eSavePretrained\x12\x30.outboard_workers.internal.SavePretrainedRequest\x1a\x1f.outboard_workers.internal.Done\x12_\n\x0c\x43hooseEngine\x12..outboard_workers.internal.ChooseEngineRequest\x1a\x1f.outboard_workers.internal.Done\x12\x66\n\tOpenModel\x12+.outboard_workers.internal.OpenModelRequest\x1a,.outboard_workers.internal.OpenModelResponse\x12K\n\x05Infer\x12 .outboard_workers.internal.Batch\x1a .outboard_workers.internal.Batch\x12[\n\nTrimMemory\x12,.outboard_workers.internal.TrimMemoryRequest\x1a\x1f.outboard_workers.internal.Done\x12\x63\n\x08\x43heckJob\x12*.outboard_workers.internal.CheckJobRequest\x1a+.outboard_workers.internal.CheckJobResponse\x12S\n\x06RunJob\x12(.outboard_workers.internal.RunJobRequest\x1a\x1f.outboard_workers.internal.Doneb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n+outboard_workers/core/common/internal.proto\x12\x19outboard_workers.internal\x1a\x1aoutboard/v1/data_set.proto\x1a\x18outboard/v1/handle.proto\x1a\x19outboard/v1/publish.proto\x1a\x18outboard/v1/tensor.proto\x1a\x1aoutboard/v1/transfer.proto\"\x06\n\x04\x44one\"\x13\n\x11TrimMemoryRequest\"%\n\x0f\x43heckJobRequest\x12\x12\n\nassignment\x18\x01 \x01(\x0c\" \n\x10\x43heckJobResponse\x12\x0c\n\x04plan\x18\x01 \x01(\x0c\"-\n\rRunJobRequest\x12\r\n\x05start\x18\x01 \x01(\x0c\x12\r\n\x05pipes\x18\x02 \x01(\t\"F\n\x10SaveModelRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\"\x9a\x01\n\x10SaveFilesRequest\x12\x45\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x36.outboard_workers.internal.SaveFilesRequest.FilesEntry\x1a?\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.outboard.v1.File:\x02\x38\x01\"K\n\x15SavePretrainedRequest\x12\"\n\x07\x61rchive\x18\x01 \x01(\x0b\x32\x11.outboard.v1.File\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\"t\n\x13ParseDataSetRequest\x12\x1f\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x11.outboard.v1.File\x12,\n\x07options\x18\x02 \x01(\x0b\x32\x1b.outboard.v1.DataSetOptions\x12\x0e\n\x06\x66older\x18\x03 \x01(\t\"8\n\x14ParseDataSetResponse\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\x10\n\x08warnings\x18\x02 \x03(\t\"\xe7\x01\n\x13\x43hooseEngineRequest\x12\x0e\n\x06\x66older\x18\x01 \x01(\t\x12,\n\x08settings\x18\x02 \x01(\x0b\x32\x1a.outboard.v1.ModelSettings\x12[\n\x0finput_positions\x18\x03 \x03(\x0b\x32\x42.outboard_workers.internal.ChooseEngineRequest.InputPositionsEntry\x1a\x35\n\x13InputPositionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\x8d\x03\n\x10OpenModelRequest\x12\x0e\n\x06\x66older\x18\x01 \x01(\t\x12,\n\x08settings\x18\x02 \x01(\x0b\x32\x1a.outboard.v1.ModelSettings\x12X\n\x0finput_positions\x18\x03 \x03(\x0b\x32?.outboard_workers.internal.OpenModelRequest.InputPositionsEntry\x12Z\n\x10output_positions\x18\x04 \x03(\x0b\x32@.outboard_workers.internal.OpenModelRequest.OutputPositionsEntry\x12\x16\n\x0e\x63heck_batching\x18\x05 \x01(\x08\x1a\x35\n\x13InputPositionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a\x36\n\x14OutputPositionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\xd5\x02\n\x11OpenModelResponse\x12\'\n\x06inputs\x18\x01 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12(\n\x07outputs\x18\x02 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x10\n\x08stateful\x18\x03 \x01(\x08\x12\x17\n\x0fwhy_not_batched\x18\x04 \x01(\t\x12P\n\nproperties\x18\x05 \x03(\x0b\x32<.outboard_workers.internal.OpenModelResponse.PropertiesEntry\x12)\n\nfloat_type\x18\x06 \x01(\x0e\x32\x15.outboard.v1.DataType\x12\x12\n\nbatch_size\x18\x07 \x01(\r\x1a\x31\n\x0fPropertiesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"7\n\x05\x42\x61tch\x12.\n\x05parts\x18\x01 \x03(\x0b\x32\x1f.outboard_workers.internal.Part\"\xc9\x01\n\x04Part\x12\x31\n\x06inputs\x18\x01 \x03(\x0b\x32!.outboard_workers.internal.Placed\x12\x32\n\x07outputs\x18\x02 \x03(\x0b\x32!.outboard_workers.internal.Placed\x12\x14\n\x0c\x65rror_reason\x18\x03 \x01(\t\x12\x15\n\rerror_message\x18\x04 \x01(\t\x12-\n\x04step\x18\x05 \x01(\x0b\x32\x1f.outboard_workers.internal.Step\"H\n\x04Step\x12\x10\n\x08sequence\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x08\x12\x0b\n\x03\x65nd\x18\x03 \x01(\x08\x12\x12\n\nlive_since\x18\x04 \x01(\x01\"\x85\x01\n\x06Placed\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x05\x64type\x18\x02 \x01(\x0e\x32\x15.outboard.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x0e\n\x06offset\x18\x04 \x01(\x04\x12\x0c\n\x04size\x18\x05 \x01(\x04\x12\x0b\n\x03key\x18\x06 \x01(\t\x12\r\n\x05inode\x18\x07 \x01(\x04\x32\xc7\x07\n\x0cInternalCall\x12Y\n\tSaveModel\x12+.outboard_workers.internal.SaveModelRequest\x1a\x1f.outboard_workers.internal.Done\x12Y\n\tSaveFiles\x12+.outboard_workers.internal.SaveFilesRequest\x1a\x1f.outboard_workers.internal.Done\x12\x63\n\x0eSavePretrained\x12\x30.outboard_workers.internal.SavePretrainedRequest\x1a\x1f.outboard_workers.internal.Done\x12o\n\x0cParseDataSet\x12..outboard_workers.internal.ParseDataSetRequest\x1a/.outboard_workers.internal.ParseDataSetResponse\x12_\n\x0c\x43hooseEngine\x12..outboard_workers.internal.ChooseEngineRequest\x1a\x1f.outboard_workers.internal.Done\x12\x66\n\tOpenModel\x12+.outboard_workers.internal.OpenModelRequest\x1a,.outboard_workers.internal.OpenModelResponse\x12K\n\x05Infer\x12 .outboard_workers.internal.Batch\x1a .outboard_workers.internal.Batch\x12[\n\nTrimMemory\x12,.outboard_workers.internal.TrimMemoryRequest\x1a\x1f.outboard_workers.internal.Done\x12\x63\n\x08\x43heckJob\x12*.outboard_workers.internal.CheckJobRequest\x1a+.outboard_workers.internal.CheckJobResponse\x12S\n\x06RunJob\x12(.outboard_workers.internal.RunJobRequest\x1a\x1f.outboard_workers.internal.Doneb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -45,46 +46,50 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_OPENMODELREQUEST_OUTPUTPOSITIONSENTRY']._serialized_options = b'8\001'
   _globals['_OPENMODELRESPONSE_PROPERTIESENTRY']._loaded_options = None
   _globals['_OPENMODELRESPONSE_PROPERTIESENTRY']._serialized_options = b'8\001'
-  _globals['_DONE']._serialized_start=181
-  _globals['_DONE']._serialized_end=187
-  _globals['_TRIMMEMORYREQUEST']._serialized_start=189
-  _globals['_TRIMMEMORYREQUEST']._serialized_end=208
-  _globals['_CHECKJOBREQUEST']._serialized_start=210
-  _globals['_CHECKJOBREQUEST']._serialized_end=247
-  _globals['_CHECKJOBRESPONSE']._serialized_start=249
-  _globals['_CHECKJOBRESPONSE']._serialized_end=281
-  _globals['_RUNJOBREQUEST']._serialized_start=283
-  _globals['_RUNJOBREQUEST']._serialized_end=328
-  _globals['_SAVEMODELREQUEST']._serialized_start=330
-  _globals['_SAVEMODELREQUEST']._serialized_end=400
-  _globals['_SAVEFILESREQUEST']._serialized_start=403
-  _globals['_SAVEFILESREQUEST']._serialized_end=557
-  _globals['_SAVEFILESREQUEST_FILESENTRY']._serialized_start=494
-  _globals['_SAVEFILESREQUEST_FILESENTRY']._serialized_end=557
-  _globals['_SAVEPRETRAINEDREQUEST']._serialized_start=559
-  _globals['_SAVEPRETRAINEDREQUEST']._serialized_end=634
-  _globals['_CHOOSEENGINEREQUEST']._serialized_start=637
-  _globals['_CHOOSEENGINEREQUEST']._serialized_end=868
-  _globals['_CHOOSEENGINEREQUEST_INPUTPOSITIONSENTRY']._serialized_start=815
-  _globals['_CHOOSEENGINEREQUEST_INPUTPOSITIONSENTRY']._serialized_end=868
-  _globals['_OPENMODELREQUEST']._serialized_start=871
-  _globals['_OPENMODELREQUEST']._serialized_end=1268
-  _globals['_OPENMODELREQUEST_INPUTPOSITIONSENTRY']._serialized_start=815
-  _globals['_OPENMODELREQUEST_INPUTPOSITIONSENTRY']._serialized_end=868
-  _globals['_OPENMODELREQUEST_OUTPUTPOSITIONSENTRY']._serialized_start=1214
-  _globals['_OPENMODELREQUEST_OUTPUTPOSITIONSENTRY']._serialized_end=1268
-  _globals['_OPENMODELRESPONSE']._serialized_start=1271
-  _globals['_OPENMODELRESPONSE']._serialized_end=1612
-  _globals['_OPENMODELRESPONSE_PROPERTIESENTRY']._serialized_start=1563
-  _globals['_OPENMODELRESPONSE_PROPERTIESENTRY']._serialized_end=1612
-  _globals['_BATCH']._serialized_start=1614
-  _globals['_BATCH']._serialized_end=1669
-  _globals['_PART']._serialized_start=1672
-  _globals['_PART']._serialized_end=1873
-  _globals['_STEP']._serialized_start=1875
-  _globals['_STEP']._serialized_end=1947
-  _globals['_PLACED']._serialized_start=1950
-  _globals['_PLACED']._serialized_end=2083
-  _globals['_INTERNALCALL']._serialized_start=2086
-  _globals['_INTERNALCALL']._serialized_end=2940
+  _globals['_DONE']._serialized_start=209
+  _globals['_DONE']._serialized_end=215
+  _globals['_TRIMMEMORYREQUEST']._serialized_start=217
+  _globals['_TRIMMEMORYREQUEST']._serialized_end=236
+  _globals['_CHECKJOBREQUEST']._serialized_start=238
+  _globals['_CHECKJOBREQUEST']._serialized_end=275
+  _globals['_CHECKJOBRESPONSE']._serialized_start=277
+  _globals['_CHECKJOBRESPONSE']._serialized_end=309
+  _globals['_RUNJOBREQUEST']._serialized_start=311
+  _globals['_RUNJOBREQUEST']._serialized_end=356
+  _globals['_SAVEMODELREQUEST']._serialized_start=358
+  _globals['_SAVEMODELREQUEST']._serialized_end=428
+  _globals['_SAVEFILESREQUEST']._serialized_start=431
+  _globals['_SAVEFILESREQUEST']._serialized_end=585
+  _globals['_SAVEFILESREQUEST_FILESENTRY']._serialized_start=522
+  _globals['_SAVEFILESREQUEST_FILESENTRY']._serialized_end=585
+  _globals['_SAVEPRETRAINEDREQUEST']._serialized_start=587
+  _globals['_SAVEPRETRAINEDREQUEST']._serialized_end=662
+  _globals['_PARSEDATASETREQUEST']._serialized_start=664
+  _globals['_PARSEDATASETREQUEST']._serialized_end=780
+  _globals['_PARSEDATASETRESPONSE']._serialized_start=782
+  _globals['_PARSEDATASETRESPONSE']._serialized_end=838
+  _globals['_CHOOSEENGINEREQUEST']._serialized_start=841
+  _globals['_CHOOSEENGINEREQUEST']._serialized_end=1072
+  _globals['_CHOOSEENGINEREQUEST_INPUTPOSITIONSENTRY']._serialized_start=1019
+  _globals['_CHOOSEENGINEREQUEST_INPUTPOSITIONSENTRY']._serialized_end=1072
+  _globals['_OPENMODELREQUEST']._serialized_start=1075
+  _globals['_OPENMODELREQUEST']._serialized_end=1472
+  _globals['_OPENMODELREQUEST_INPUTPOSITIONSENTRY']._serialized_start=1019
+  _globals['_OPENMODELREQUEST_INPUTPOSITIONSENTRY']._serialized_end=1072
+  _globals['_OPENMODELREQUEST_OUTPUTPOSITIONSENTRY']._serialized_start=1418
+  _globals['_OPENMODELREQUEST_OUTPUTPOSITIONSENTRY']._serialized_end=1472
+  _globals['_OPENMODELRESPONSE']._serialized_start=1475
+  _globals['_OPENMODELRESPONSE']._serialized_end=1816
+  _globals['_OPENMODELRESPONSE_PROPERTIESENTRY']._serialized_start=1767
+  _globals['_OPENMODELRESPONSE_PROPERTIESENTRY']._serialized_end=1816
+  _globals['_BATCH']._serialized_start=1818
+  _globals['_BATCH']._serialized_end=1873
+  _globals['_PART']._serialized_start=1876
+  _globals['_PART']._serialized_end=2077
+  _globals['_STEP']._serialized_start=2079
+  _globals['_STEP']._serialized_end=2151
+  _globals['_PLACED']._serialized_start=2154
+  _globals['_PLACED']._serialized_end=2287
+  _globals['_INTERNALCALL']._serialized_start=2290
+  _globals['_INTERNALCALL']._serialized_end=3257
 # @@protoc_insertion_point(module_scope)

@@ -8,6 +8,7 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import outboard.v1.data_set_pb2
 import outboard.v1.handle_pb2
 import outboard.v1.publish_pb2
 import outboard.v1.tensor_pb2
@@ -162,6 +163,50 @@ class SavePretrainedRequest(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["archive", b"archive", "folder", b"folder"]) -> None: ...
 
 global___SavePretrainedRequest = SavePretrainedRequest
+
+@typing.final
+class ParseDataSetRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FILE_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    FOLDER_FIELD_NUMBER: builtins.int
+    folder: builtins.str
+    @property
+    def file(self) -> outboard.v1.transfer_pb2.File: ...
+    @property
+    def options(self) -> outboard.v1.data_set_pb2.DataSetOptions: ...
+    def __init__(
+        self,
+        *,
+        file: outboard.v1.transfer_pb2.File | None = ...,
+        options: outboard.v1.data_set_pb2.DataSetOptions | None = ...,
+        folder: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["file", b"file", "options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["file", b"file", "folder", b"folder", "options", b"options"]) -> None: ...
+
+global___ParseDataSetRequest = ParseDataSetRequest
+
+@typing.final
+class ParseDataSetResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SHA256_FIELD_NUMBER: builtins.int
+    WARNINGS_FIELD_NUMBER: builtins.int
+    sha256: builtins.str
+    """Of the file."""
+    @property
+    def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        sha256: builtins.str = ...,
+        warnings: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["sha256", b"sha256", "warnings", b"warnings"]) -> None: ...
+
+global___ParseDataSetResponse = ParseDataSetResponse
 
 @typing.final
 class ChooseEngineRequest(google.protobuf.message.Message):

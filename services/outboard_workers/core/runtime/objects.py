@@ -2,13 +2,15 @@
 
 import math
 import os
+import shutil
 import tempfile
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO, Self
 
-from outboard.errors import InvalidArgumentError
+from outboard.errors import InvalidArgumentError, OutOfSpaceError
+from outboard.wire.sizes import format_size
 from outboard.wire.tensors import Array, Bytes, DataTypeCode, dtype_code, encoded_length
 from outboard_workers.core.runtime.handles import LeaseObject
 
@@ -94,3 +96,21 @@ class StoredFile(LeaseObject):
 
     def close(self) -> None:
         self._delete()
+
+
+class DataSetFile(LeaseObject):
+    """Only ever read in pieces, so it takes no room in the quota, and no other call can use it."""
+
+    noun = "a data set's file"
+
+    def __init__(self, size: int, chunks: Iterable[Bytes]) -> None:
+        # What it is parsed into takes about as much again.
+        if 2 * size > (free := shutil.disk_usage(tempfile.gettempdir()).free):
+            raise OutOfSpaceError(
+                f"a data set of {format_size(size)} needs over twice that in the worker's "
+                f"temporary folder, which has {format_size(free)} free"
+            )
+        self.file = StoredFile(chunks)
+
+    def close(self) -> None:
+        self.file.close()

@@ -82,6 +82,7 @@ class OperationTable:
         for name in _CORE_MODULES:
             importlib.import_module(f"outboard_workers.core.runtime.rpc.{name}")
         importlib.import_module("outboard_workers.serving.runtime.rpc")
+        importlib.import_module("outboard_workers.datasets.runtime.rpc")
         importlib.import_module("outboard_workers.jobs.runtime.rpc")
         module = importlib.import_module(f"outboard_workers.{spec.name}.service")
         self.runtime: Runtime = module.RUNTIME

@@ -70,7 +70,7 @@ class Reader:
 
     def read_columns(self, rows: Array, names: Collection[str]) -> dict[str, Array]:
         """Some of ``columns``. A scalar array comes whole."""
-        values = {}
+        values: dict[str, Array] = {}
         for part in {self.columns[name].part for name in names}:
             values |= self._parts[part].read(rows, names)
         return values

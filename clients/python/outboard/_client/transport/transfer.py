@@ -47,12 +47,12 @@ def upload_tensor(lease: Lease, spec: TensorSpec, data: memoryview) -> Handle:
     return _uploading(lease, upload)
 
 
-def upload_file(lease: Lease, file: BinaryIO) -> Handle:
+def upload_file(lease: Lease, file: BinaryIO, data_set: bool = False) -> Handle:
     def from_the_start() -> Iterator[bytes]:
         file.seek(0)
         yield from chunks.split_file(file)
 
-    header = TransferHeader(size=file.seek(0, os.SEEK_END))
+    header = TransferHeader(size=file.seek(0, os.SEEK_END), data_set=data_set)
     return _uploading(lease, partial(_upload, lease, header, from_the_start))
 
 

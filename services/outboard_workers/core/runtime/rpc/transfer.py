@@ -11,7 +11,7 @@ from outboard.wire import chunks, tensors
 from outboard.wire.tensors import Bytes
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.handles import LeaseObject
-from outboard_workers.core.runtime.objects import ResidentTensor, StoredFile
+from outboard_workers.core.runtime.objects import DataSetFile, ResidentTensor, StoredFile
 from outboard_workers.core.runtime.operations import parse, serialized_operation
 
 
@@ -26,6 +26,8 @@ def upload(requests: Iterator[Bytes], context: Context) -> Iterator[bytes]:
         memory = np.empty(header.size, np.uint8).data
         chunks.gather(arriving, memory)
         held = context.runtime.hold(tensors.decode(dtype, shape, memory))
+    elif header.data_set:
+        held = DataSetFile(header.size, arriving)
     else:
         context.handles.make_room(header.size)
         held = StoredFile(arriving)

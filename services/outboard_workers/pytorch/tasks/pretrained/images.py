@@ -11,7 +11,7 @@ from PIL import Image
 
 from outboard.errors import InvalidArgumentError, InvalidModelError
 from outboard.wire.tensors import Array
-from outboard_workers.pytorch.tasks import pictures
+from outboard_workers.core.runtime import pictures
 from outboard_workers.pytorch.tasks.pretrained import network
 from outboard_workers.pytorch.tasks.pretrained.files import ModelFiles
 from outboard_workers.pytorch.tasks.pretrained.network import Pretrained

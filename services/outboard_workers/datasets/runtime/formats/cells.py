@@ -1,0 +1,64 @@
+"""What each format of tables gives: the columns' names, and blocks of cells."""
+
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from outboard.errors import LimitExceededError
+from outboard.wire.tensors import Array
+
+MAX_COLUMNS = 10_000  # Limit: Columns or arrays of a data set (LIMIT_EXCEEDED)
+MAX_LINE_LENGTH = 4 << 20  # Limit: Characters in a line or cell of a data set (INVALID_DATA)
+BLOCK_CELLS = 1 << 17
+BLOCK_BYTES = 4 << 20
+#: Trimmed from both ends of names and cells.
+SPACES = " \t\n\r\u00a0\u2009\u200b\u202f\u3000\ufeff"
+
+
+class Block(NamedTuple):
+    #: Row after row, with no nulls.
+    cells: pa.StringArray
+    #: Where each row is in the file, counted from 1.
+    places: Array
+
+
+@dataclass(frozen=True)
+class Cells:
+    names: Sequence[str]
+    blocks: Iterator[Block]
+    #: What a place is.
+    unit: str = "line"
+    #: What is between a line's cells. It tells something of how numbers are written.
+    delimiter: str = ","
+
+
+def in_blocks(rows: Iterable[tuple[int, Sequence[str]]]) -> Iterator[Block]:
+    cells: list[str] = []
+    places: list[int] = []
+    size = 0
+    for place, row in rows:
+        cells += row
+        places.append(place)
+        size += sum(map(len, row))
+        if len(cells) >= BLOCK_CELLS or size >= BLOCK_BYTES:
+            yield Block(pa.array(cells, pa.string()), np.array(places))
+            cells, places, size = [], [], 0
+    if places:
+        yield Block(pa.array(cells, pa.string()), np.array(places))
+
+
+def check_width(columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise LimitExceededError(f"a data set may have at most {MAX_COLUMNS} columns or arrays")
+
+
+def clean_name(name: str) -> str:
+    return unicodedata.normalize("NFC", " ".join(name.strip(SPACES).split()))
+
+
+def folded(name: str) -> str:
+    return clean_name(name).casefold()
