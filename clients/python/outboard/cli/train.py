@@ -20,7 +20,7 @@ from outboard.cli import data, display
 from outboard.cli.connecting import client_for
 from outboard.cli.outputs import check_output
 from outboard.cli.paths import EXISTING_FILE, NEW_FILE
-from outboard.errors import ExecutionError, InvalidArgumentError, NotFiniteError, OutboardError
+from outboard.errors import InvalidArgumentError, NotFiniteError, OutboardError
 from outboard.pytorch._formats import check_checkpoint_name, output_format
 from outboard.pytorch._options import OPTIMIZERS
 from outboard.pytorch.v1.training_pb2 import Choices, FitResponse, Metrics, Recipe
@@ -48,6 +48,7 @@ def _setting(text: str) -> tuple[str, Any]:
     default="auto",
     help=f"A loss such as mse, or '{_OWN_LOSS}' for the model's. By default the targets decide.",
 )
+@click.option("--loss-output", default="", help="Of several outputs, the one that the loss reads.")
 @click.option(
     "--optimizer",
     "kind",
@@ -114,7 +115,8 @@ def train(model_file: Path, data_file: Path, **given: Any) -> None:
         given["batch_size"],
         not given["no_verify"],
     )
-    loss = None if given["loss"] == _OWN_LOSS else given["loss"]
+    name = "" if given["loss"] == _OWN_LOSS else given["loss"]
+    loss = pytorch.Loss(name, output=given["loss_output"])
     _check_paths(model_file, given["saved"], checkpoint, data_file, given["validation"])
     options, recipe = _optimizer_settings(given)
 
@@ -154,7 +156,8 @@ def train(model_file: Path, data_file: Path, **given: Any) -> None:
             if validation and history:
                 final = history[-1].validation
             else:
-                final = _evaluate(model, evaluated, loss, batch_size, history)
+                chosen = replace(loss, name=history[-1].choices.loss) if history else loss
+                final = model.evaluate(evaluated, loss=chosen, batch_size=batch_size)
             if not math.isfinite(final.loss):
                 raise NotFiniteError(f"the trained model's loss is {final.loss}; lower the rate")
             show(description="Saving", total=None)
@@ -267,30 +270,6 @@ def _resident(worker: pytorch.PyTorch, array: Any) -> Tensor:
         with tensor.view(start * row, start * row + block.size) as view:
             view.copy_from(block)
     return tensor
-
-
-def _evaluate(
-    model: pytorch.Model,
-    examples: pytorch.NamedArrays,
-    loss: str | None,
-    batch_size: int,
-    history: Sequence[FitResponse],
-) -> Metrics:
-    """With the loss that training chose, on every row that the model takes in eval mode."""
-    if not history:
-        return model.evaluate(examples, loss=loss, batch_size=batch_size)
-    choices = history[-1].choices
-    try:
-        return model.evaluate(examples, loss=choices.loss, batch_size=batch_size)
-    except (ExecutionError, InvalidArgumentError, NotFiniteError):
-        if not choices.skipped:
-            raise
-    arrays = dict(examples.arrays)
-    for name in {*choices.inputs.values(), choices.target}:
-        if name and (shape := arrays[name].shape):
-            arrays[name] = _first_rows(arrays[name], shape[0] - choices.skipped)
-    fitting = replace(examples, arrays=arrays)
-    return model.evaluate(fitting, loss=choices.loss, batch_size=batch_size)
 
 
 def _first_rows(rows: Tensor, count: int) -> Tensor:

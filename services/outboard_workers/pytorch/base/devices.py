@@ -51,6 +51,13 @@ def find_device(name: str) -> torch.device:
     raise DeviceNotFoundError(f"there is no device {name!r}; this worker has only {known}{cause}")
 
 
+def seed(value: int, device: torch.device) -> None:
+    """``torch.manual_seed`` takes far longer, since it also tells every kind of device."""
+    torch.default_generator.manual_seed(value)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(value)
+
+
 def get_random_state(device: torch.device) -> list[torch.Tensor]:
     on_gpu = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
     return [torch.get_rng_state(), *on_gpu]

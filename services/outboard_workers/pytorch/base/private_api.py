@@ -3,6 +3,7 @@
 import importlib
 import inspect
 from collections.abc import Callable, Mapping
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -132,6 +133,19 @@ def unprofiled_step(optimizer: Any, closure: Any) -> Any:
     return type(optimizer).step.__wrapped__(optimizer, closure)
 
 
-def sparse_nbytes(tensor: torch.Tensor) -> int:
-    """The public accessors would coalesce it first."""
-    return tensor._values().nbytes + tensor._indices().nbytes
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The indices and the values. The public accessors would coalesce it first."""
+    return tensor._indices(), tensor._values()
+
+
+def writes_to(tensor: torch.Tensor) -> int:
+    """How often it has been changed in place."""
+    return tensor._version
+
+
+def gloo_options(host: str, timeout: timedelta) -> Any:
+    """Without them, gloo listens on whatever address the machine's name has."""
+    gloo: Any = torch.distributed.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(hostname=host)], timeout
+    return options

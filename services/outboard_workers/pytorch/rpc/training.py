@@ -15,7 +15,8 @@ from outboard_workers.pytorch.dispatch.mode_stack import STACK
 from outboard_workers.pytorch.model.model import Model
 from outboard_workers.pytorch.training import checkpoint, optimizer_options
 from outboard_workers.pytorch.training.datasets import Batch, DataSet
-from outboard_workers.pytorch.training.fit import Fit, evaluate
+from outboard_workers.pytorch.training.evaluation import Evaluation
+from outboard_workers.pytorch.training.fit import Fit
 from outboard_workers.pytorch.training.losses import Objective
 from outboard_workers.pytorch.training.optimizer import Optimizer
 from outboard_workers.pytorch.training.preflight import objective_for
@@ -151,7 +152,7 @@ def evaluate_model(request: pb.EvaluateRequest, context: Context) -> pb.Evaluate
     model = context.handles.get(request.model, Model)
     data = DataSet(model, request.data, request.loss, request.batch_size, context)
     objective = objective_for(model, data, request.loss, context, learning=False)
-    return pb.EvaluateResponse(metrics=evaluate(model, data, objective, context))
+    return pb.EvaluateResponse(metrics=Evaluation(model, data, objective).run(context).metrics)
 
 
 @operation

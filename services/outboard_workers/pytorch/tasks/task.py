@@ -134,7 +134,8 @@ class Task(Graph):
         raise UnsupportedError("a task model has several files, so it is saved only as a bundle")
 
     def _forward(self, encoded: Arrays) -> torch.Tensor:
-        return self.forward({name: to_value(x, self.device) for name, x in encoded.items()})
+        # Copies, since a kernel's rounding may depend on alignment, and NumPy's varies.
+        return self.forward({n: to_value(x, self.device, copy=True) for n, x in encoded.items()})
 
 
 def row_count(inputs: Arrays) -> int:

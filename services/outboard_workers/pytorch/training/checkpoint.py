@@ -20,7 +20,7 @@ from outboard.errors import InvalidArgumentError, InvalidCheckpointError
 from outboard.pytorch.v1.training_pb2 import Recipe
 from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.pytorch.base import devices
+from outboard_workers.pytorch.base import devices, private_api
 from outboard_workers.pytorch.model import weights
 from outboard_workers.pytorch.model.model import Model
 from outboard_workers.pytorch.training import optimizer_options, schedulers
@@ -36,9 +36,12 @@ _PREFIX = "outboard/"
 _COUNTERS = ("steps", "batches", "epochs")
 
 
-def save(optimizer: Optimizer) -> StoredFile:
+def save(
+    optimizer: Optimizer, changing: Mapping[str, torch.Tensor] | None = None, job: Any = None
+) -> StoredFile:
+    """A job saves only the model's ``changing`` tensors, and adds its own state."""
     optimizer.check_weights()  # Or this would replace a checkpoint that is still of use.
-    tensors = _weights_of(optimizer)
+    tensors = dict(changing or _weights_of(optimizer))
     window = optimizer.window
     parameters = optimizer.parameters
     state = {
@@ -57,7 +60,7 @@ def save(optimizer: Optimizer) -> StoredFile:
         "gradients": {n: p.grad for n, p in parameters.items() if window.batches},
         "scheduler": optimizer.schedule and optimizer.schedule.native.state_dict(),
         "random": devices.get_random_state(optimizer.device),
-    }
+    } | ({"job": job} if job else {})
     document = json.dumps(_flatten(state, tensors))
     return weights.write(
         tensors,
@@ -69,14 +72,22 @@ def save(optimizer: Optimizer) -> StoredFile:
     )
 
 
-def restore(optimizer: Optimizer, path: Path, keep_options: bool = False) -> None:
-    """With ``keep_options``, those that the optimizer was given beat the checkpoint's."""
+def restore(
+    optimizer: Optimizer,
+    path: Path,
+    keep_options: bool = False,
+    changing: Mapping[str, torch.Tensor] | None = None,
+) -> Any:
+    """With ``keep_options``, those that the optimizer was given beat the checkpoint's.
+
+    Returns what a job added.
+    """
     tensors, metadata = weights.read(path)
     if _VERSION_KEY not in metadata:
         raise InvalidCheckpointError(
             "this file has weights but is no checkpoint; load it as weights"
         )
-    given, targets = weights_in(tensors, metadata), _weights_of(optimizer)
+    given, targets = weights_in(tensors, metadata), changing or _weights_of(optimizer)
     weights.compare(targets, given)
     with failing_as(InvalidCheckpointError, "the checkpoint's state is not valid"):
         saved = _unflatten(json.loads(metadata[_DOCUMENT_KEY]), tensors)
@@ -138,6 +149,7 @@ def restore(optimizer: Optimizer, path: Path, keep_options: bool = False) -> Non
     vars(original).update(vars(optimizer), **counters, window=window)
     if unfrozen:
         optimizer.model.freeze(map(glob.escape, unfrozen), unfreeze=True)
+    return saved.get("job")
 
 
 def weights_in(
@@ -211,7 +223,7 @@ def _with_given_options(
                 "these options need other state than the checkpoint has; leave them as they were"
             )
     if optimizer.schedule:
-        schedulers.scale_rates(saved["scheduler"], factors)
+        schedulers.change_rates(saved["scheduler"], lambda group, rate: rate * factors[group])
     return groups
 
 
@@ -220,7 +232,14 @@ def _gradient(saved: torch.Tensor | None, parameter: torch.Tensor) -> torch.Tens
         return None
     if (saved.shape, saved.dtype) != (parameter.shape, parameter.dtype):
         raise ValueError("a gradient does not fit its parameter")
-    return saved.to(parameter.device)
+    return _laid_out_as(parameter, saved)
+
+
+def _laid_out_as(parameter: torch.Tensor, saved: torch.Tensor) -> torch.Tensor:
+    """Kernels round differently when their operands' strides differ."""
+    if parameter.is_contiguous() or saved.is_sparse or saved.shape != parameter.shape:
+        return saved.to(parameter.device)
+    return torch.empty_like(parameter, dtype=saved.dtype).copy_(saved)
 
 
 def _require_like(saved: Any, ours: Any, name: str) -> None:
@@ -243,7 +262,7 @@ def _on_device(state: Any, parameter: torch.Tensor, group: Mapping[str, Any], ke
         return [_on_device(each, parameter, group) for each in state]
     # PyTorch counts on the CPU, unless a kernel does the counting.
     stays = key in ("step", "mu_product") and not (group.get("fused") or group.get("capturable"))
-    return state.to(parameter.device) if torch.is_tensor(state) and not stays else state
+    return _laid_out_as(parameter, state) if torch.is_tensor(state) and not stays else state
 
 
 def _digest(document: str, tensors: Mapping[str, torch.Tensor]) -> str:
@@ -258,8 +277,8 @@ def _digest(document: str, tensors: Mapping[str, torch.Tensor]) -> str:
 def _flatten(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
     """As JSON in which each object is a tag, because JSON has no tuples or integer keys."""
     if isinstance(value, torch.Tensor) and value.is_sparse:
-        sparse = value.coalesce()
-        return {"sparse": _flatten([sparse.indices(), sparse.values(), list(value.shape)], tensors)}
+        # Coalescing would add its elements in another order than an undisturbed run does.
+        return {"sparse": _flatten([*private_api.sparse_parts(value), list(value.shape)], tensors)}
     if isinstance(value, torch.Tensor):
         tensors[name := f"{_PREFIX}{len(tensors)}"] = value
         return {"tensor": name}

@@ -1,6 +1,7 @@
 """A data set's tensors, and their batches."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,8 @@ from outboard_workers.pytorch.training.losses import AUTO
 # A data set is scanned in blocks of about this many elements, so that no check copies it whole.
 _BLOCK_ELEMENTS = 1 << 20
 _SAMPLE_ROWS = 32
+# PyTorch cannot index these.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +36,7 @@ class Batch:
     target: torch.Tensor | None
 
     def __len__(self) -> int:
-        return next((len(each) for each in self.inputs.values() if each.ndim), 1)
+        return next((each.shape[0] for each in self.inputs.values() if each.ndim), 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,22 +52,67 @@ class _Input:
         return picked if self.text is None else self.text.ravel()[to_numpy(picked), ...]
 
 
-class DataSet:
+class Examples(ABC):
+    """Rows that can be read in any order, as a model's inputs and targets."""
+
+    #: The caller has left it to the worker to make the targets fit the model and the loss.
+    adapts: bool
+    choices: pb.Choices
+    batch_size: int
+    #: The rows of a batch that the model is tried on.
+    sample_size: int
+    #: Every row's, or only the first rows' if they take too much memory.
+    target: torch.Tensor | None
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def inputs(self, rows: torch.Tensor) -> Mapping[str, Any]:
+        """Copies on the model's device, because the model may write to its input."""
+
+    @abstractmethod
+    def targets(self, rows: torch.Tensor) -> torch.Tensor | None: ...
+
+    @abstractmethod
+    def check_sizes(self, sizes: Collection[int]) -> None:
+        """Refuse batches of these sizes, zero aside, if the model's inputs have other shapes."""
+
+    @abstractmethod
+    def non_finite_input(self) -> str:
+        """Which row holds a NaN or an infinity, if any. A model may well expect them."""
+
+    def batch(self, rows: torch.Tensor) -> Batch:
+        return Batch(self.inputs(rows), self.targets(rows))
+
+    def first(self, count: int) -> Batch:
+        self.check_sizes([count])
+        return self.batch(torch.arange(count))
+
+    def conform_targets(self, conform: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        if self.target is not None:
+            self.target = conform(self.target)
+
+    def refuse_non_finite_target(self) -> None:
+        if self.target is not None and (cause := non_finite(self.target, "the target")):
+            raise NotFiniteError(cause)
+
+
+class DataSet(Examples):
+    """The tensors of a request."""
+
     def __init__(
         self, model: Model, message: pb.DataSet, loss: Loss, batch_size: int, context: Context
     ) -> None:
         self._device = model.device
-        #: The caller has left it to the worker to make the targets fit the model and the loss.
         self.adapts = bool(message.arrays) or loss.name == AUTO
+        for each in message.arrays:
+            if each.HasField("handle"):
+                held = _resident(each, context)
+                each.dtype, each.shape[:] = held.dtype, held.shape
         needs_target = bool(loss.name or model.default_loss)
-        given, target = _inputs_and_target(model, message, needs_target, context)
+        given, target, self.choices = match_arrays(model, message, needs_target)
         used = [*(each for _, each in given), *([target] if target else [])]
-        names = {each.name for each in used}
-        self.choices = pb.Choices(
-            inputs={spec.name: each.name for spec, each in given},
-            target=target.name if target else "",
-            unused=[each.name for each in message.arrays if each.name not in names],
-        )
         self.resident = [_resident(each, context) for each in used if each.HasField("handle")]
         self._inputs = [_input(model, spec, each, context) for spec, each in given]
         self.target = model.target(target, context).detach() if target else None
@@ -73,54 +121,70 @@ class DataSet:
         columns = [each.rows for each in self._batched]
         columns += [] if self.target is None else [self.target]
         lengths = [len(column) if column.ndim else 0 for column in columns]
-        if not self._batched or len(set(lengths)) > 1 or not lengths[0]:
-            raise InvalidArgumentError(
-                f"a data set's tensors need one number of examples, above 0, and have {lengths}"
-            )
-        self.examples = lengths[0]
-        self.batch_size = min(batch_size or self.examples, self.examples)
+        self._length = common_length(lengths if self._batched else [0, *lengths])
+        self.batch_size = min(batch_size or self._length, self._length)
+        self.sample_size = sample_size([each.spec for each in self._batched], self.batch_size)
 
     def __len__(self) -> int:
-        return self.examples
+        return self._length
 
-    def batches(self, count: int, shuffle: bool = False) -> Iterator[Batch]:
-        """The first ``count`` examples, of a new order if ``shuffle``."""
-        for size in {min(self.batch_size, count), count % self.batch_size} - {0}:
+    def inputs(self, rows: torch.Tensor) -> Mapping[str, Any]:
+        return {e.spec.name: e.value(self._picked(e.rows, rows, e.dtype)) for e in self._inputs}
+
+    def targets(self, rows: torch.Tensor) -> torch.Tensor | None:
+        return None if self.target is None else self._picked(self.target, rows, self.target.dtype)
+
+    def check_sizes(self, sizes: Collection[int]) -> None:
+        for size in filter(None, sizes):
             for each in self._inputs:
                 check_shape(each.spec, (size, *each.rows.shape[1:]) if each.rows.ndim else ())
-        order = torch.randperm(self.examples) if shuffle else None
-
-        def rows(column: torch.Tensor, span: slice, dtype: torch.dtype) -> torch.Tensor:
-            # A copy either way, because the model may write to its input.
-            if order is None or not column.ndim:
-                return (column[span] if column.ndim else column).to(self._device, dtype, copy=True)
-            return column.index_select(0, order[span].to(column.device)).to(self._device, dtype)
-
-        for start in range(0, count, self.batch_size):
-            span = slice(start, min(start + self.batch_size, count))
-            target = None if self.target is None else rows(self.target, span, self.target.dtype)
-            inputs = {e.spec.name: e.value(rows(e.rows, span, e.dtype)) for e in self._inputs}
-            yield Batch(inputs, target)
-
-    def sample(self) -> Batch:
-        """The first batch, or only its start if the model is known to take any batch size."""
-        dynamic = all(each.spec.shape[:1] == [-1] for each in self._batched)
-        return next(
-            self.batches(min(self.batch_size, _SAMPLE_ROWS) if dynamic else self.batch_size)
-        )
-
-    def refuse_non_finite_target(self) -> None:
-        if self.target is not None and (cause := _non_finite(self.target, "the target")):
-            raise NotFiniteError(cause)
 
     def non_finite_input(self) -> str:
-        """Which row holds a NaN or an infinity, if any. A model may well expect them."""
-        causes = (_non_finite(each.rows, f"input {each.spec.name!r}") for each in self._inputs)
+        causes = (non_finite(each.rows, f"input {each.spec.name!r}") for each in self._inputs)
         return next(filter(None, causes), "")
+
+    def _picked(self, column: torch.Tensor, rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        if not column.ndim:
+            return column.to(self._device, dtype, copy=True)
+        return select_rows(column, rows).to(self._device, dtype)
+
+
+def select_rows(column: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    if signed := _SIGNED.get(column.dtype):
+        return select_rows(column.view(signed), rows).view(column.dtype)
+    return column.index_select(0, rows if column.is_cpu else rows.to(column.device))
+
+
+def common_length(lengths: Sequence[int]) -> int:
+    if len(set(lengths)) != 1 or not lengths[0]:
+        raise InvalidArgumentError(
+            f"a data set's tensors need one number of examples, above 0, and have {lengths}"
+        )
+    return lengths[0]
+
+
+def sample_size(specs: Sequence[TensorSpec], batch_size: int) -> int:
+    """A batch, or only its start if the model is known to take any number of rows."""
+    dynamic = all(spec.shape[:1] == [-1] for spec in specs)
+    return min(batch_size, _SAMPLE_ROWS) if dynamic else batch_size
+
+
+def match_arrays(
+    model: Model, message: pb.DataSet, needs_target: bool
+) -> tuple[list[tuple[TensorSpec, Tensor]], Tensor | None, pb.Choices]:
+    """The tensor for each input, and the target. Only names, types and shapes are read."""
+    given, target = _inputs_and_target(model, message, needs_target)
+    names = {each.name for _, each in given} | ({target.name} if target else set())
+    choices = pb.Choices(
+        inputs={spec.name: each.name for spec, each in given},
+        target=target.name if target else "",
+        unused=[each.name for each in message.arrays if each.name not in names],
+    )
+    return given, target, choices
 
 
 def _inputs_and_target(
-    model: Model, message: pb.DataSet, needs_target: bool, context: Context
+    model: Model, message: pb.DataSet, needs_target: bool
 ) -> tuple[list[tuple[TensorSpec, Tensor]], Tensor | None]:
     target = message.target if message.HasField("target") else None
     if not (message.arrays or message.target_name):
@@ -133,9 +197,6 @@ def _inputs_and_target(
         raise InvalidArgumentError("each of a data set's arrays needs a name of its own")
     for each in message.arrays:
         each.convert = each.optional = True
-        if each.HasField("handle"):
-            held = _resident(each, context)
-            each.dtype, each.shape[:] = held.dtype, held.shape
     specs = model.inputs_for(message.arrays)
     if name := message.target_name or (_target_name(specs, arrays) if needs_target else ""):
         target = choose(arrays, name, "array")
@@ -187,11 +248,12 @@ def _blocks(column: torch.Tensor) -> Sequence[torch.Tensor]:
     return torch.split(column, max(_BLOCK_ELEMENTS // (column.shape[1:].numel() or 1), 1))
 
 
-def _non_finite(column: torch.Tensor, what: str) -> str:
+def non_finite(column: torch.Tensor, what: str, rows: Array | None = None) -> str:
+    """``rows`` has the numbers of its rows, if they are not the data set's own."""
     start = 0
     for block in _blocks(column) if column.is_floating_point() else ():
         if not is_finite(block):
             row = start + int(block.to_dense().double().isfinite().logical_not().nonzero()[0, 0])
-            return f"{what} holds a NaN or an infinity in row {row}"
+            return f"{what} holds a NaN or an infinity in row {row if rows is None else rows[row]}"
         start += len(block)
     return ""

@@ -1,6 +1,7 @@
 """The named losses, and the model's own."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence, Sized
 from functools import cache
 from typing import Any
@@ -99,7 +100,7 @@ class Objective:
             raise InvalidArgumentError(f"the {self.name} loss needs a target")
         if not self._function and target is not None:
             raise InvalidArgumentError("there is a target but no loss; name one, such as 'mse'")
-        prediction = outputs[output_name(outputs, self._output, target)]
+        prediction = outputs[output_name(outputs, self._output, target, self.name)]
         if target is not None:
             return self._aligned(prediction, target)
         if prediction.numel() != 1:
@@ -132,15 +133,18 @@ class Objective:
             return int(counted.count_nonzero())
         return float(weights.detach()[target[counted].to(weights.device)].sum(dtype=torch.float64))
 
-    def hits(self, prediction: torch.Tensor, target: torch.Tensor | None) -> tuple[int, int]:
-        """How many targets were predicted, and how many counted. None count in a regression."""
-        if target is not None and self.is_binary:
-            return int(((prediction > _BINARY[self.name]) == (target > 0.5)).sum()), target.numel()
-        if target is None or not self.takes_classes:
-            return 0, 0
-        classes = target.argmax(dim=1) if target.is_floating_point() else target
-        counted = classes != (_IGNORED_BY_DEFAULT if self.ignored is None else self.ignored)
-        return int(((prediction.argmax(dim=1) == classes) & counted).sum()), int(counted.sum())
+    def classes(
+        self, prediction: torch.Tensor, target: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor, int] | None:
+        """The predicted and the true class of each target that counts, and how many there are."""
+        if self.is_binary:
+            predicted = prediction > _BINARY[self.name]
+            return predicted.flatten().long(), (target > 0.5).flatten().long(), 2
+        if not self.takes_classes:
+            return None
+        true = target.argmax(dim=1) if target.is_floating_point() else target
+        counted = true != (_IGNORED_BY_DEFAULT if self.ignored is None else self.ignored)
+        return prediction.argmax(dim=1)[counted], true[counted], prediction.shape[1]
 
     def _aligned(
         self, prediction: torch.Tensor, target: torch.Tensor
@@ -178,18 +182,58 @@ class Objective:
             return self._function(prediction, target, **options)
 
 
+class MeanLoss:
+    """Adds up batches' losses to what one batch of all their examples would have."""
+
+    def __init__(self, objective: Objective) -> None:
+        self._sums = objective.sums
+        self.total = self.weight = 0.0
+
+    def add(self, loss: float, weight: float) -> None:
+        self.total += loss if self._sums or not weight else loss * weight
+        self.weight += weight
+
+    @property
+    def value(self) -> float:
+        if self._sums:
+            return self.total
+        return self.total / self.weight if self.weight else math.nan
+
+
 def output_name(
-    outputs: Mapping[str, torch.Tensor], given: str, target: torch.Tensor | None
+    outputs: Mapping[str, torch.Tensor], given: str, target: torch.Tensor | None, loss: str
 ) -> str:
     """The output that a loss reads, or with no target, that is the loss."""
-    name = given or next(iter(outputs), "")
-    output = choose(outputs, name, "output")
+    first = given or next(iter(outputs), "")
+    output = choose(outputs, first, "output")
+    if given or len(outputs) == 1:
+        return first
     usual = "loss" if target is None else "logits"
-    if given or usual not in outputs:
-        return name
-    # Class labels would also fit a table of features, and train the wrong thing.
-    is_for_first = target is not None and output.ndim and output.numel() == target.numel()
-    return name if is_for_first else usual
+    if usual in outputs:
+        # Class labels would also fit a table of features, and train the wrong thing.
+        is_for_first = target is not None and output.ndim and output.numel() == target.numel()
+        return first if is_for_first else usual
+    fitting = [name for name, each in outputs.items() if _fits(each, target, loss)]
+    if len(fitting) > 1:
+        role = "be the loss" if target is None else "go with the target"
+        raise InvalidArgumentError(
+            f"any of the outputs {listing(fitting)} could {role}; name one as the loss's output, "
+            "or with --loss-output"
+        )
+    return fitting[0] if fitting else first  # Which then fails for its shape.
+
+
+def _fits(output: torch.Tensor, target: torch.Tensor | None, loss: str) -> bool:
+    if not (output.is_floating_point() or output.is_complex()):
+        return False
+    if target is None:
+        return output.numel() == 1
+    shape, wanted = output.shape, targets.squeezed(target.shape)
+    has_classes = len(shape) > 1 and shape[1] > 1
+    if targets.squeezed(shape) == wanted:
+        return has_classes or loss.removesuffix("_loss") not in _TAKE_CLASSES
+    takes_labels = loss.removesuffix("_loss") in (*_TAKE_CLASSES, AUTO)
+    return takes_labels and has_classes and targets.squeezed([shape[0], *shape[2:]]) == wanted
 
 
 def _computed_in(prediction: torch.Tensor) -> torch.dtype:

@@ -22,7 +22,7 @@ from outboard_workers.pytorch.base.tensors import is_finite
 from outboard_workers.pytorch.dispatch.mode_stack import STACK
 from outboard_workers.pytorch.model.model import Model, matching
 from outboard_workers.pytorch.training import optimizer_options
-from outboard_workers.pytorch.training.schedulers import Schedule
+from outboard_workers.pytorch.training.schedulers import Schedule, change_rates
 
 _TAKE_SPARSE_GRADIENTS = ("sgd", "adagrad", "sparse_adam")
 # For the small allocations of a step, and for the rounding of the large ones.
@@ -181,6 +181,22 @@ class Optimizer(LeaseObject):
         self.group(number).update(new.arguments)
         self._options[number] = new
 
+    def continue_at(self, rate: float) -> None:
+        """Give every group this rate, and scale what is left of a schedule to go on from it."""
+        earlier = [group["lr"] for group in self.native.param_groups]
+
+        def scaled(number: int, value: float) -> float:
+            return float(value * rate / earlier[number]) if earlier[number] else rate
+
+        for number, group in enumerate(self.native.param_groups):
+            for key in group.keys() & {"initial_lr", "max_lr", "min_lr"}:
+                group[key] = scaled(number, group[key])
+            group["lr"] = rate
+        if self.schedule:
+            state = self.schedule.native.state_dict()
+            change_rates(state, scaled, ("base_lrs", "_last_lr", "max_lrs"))
+            self.schedule.native.load_state_dict(state)
+
     def zero_grad(self) -> None:
         for parameter in self.parameters.values():
             parameter.grad = None
@@ -243,7 +259,7 @@ class Optimizer(LeaseObject):
             for parameter in group["params"]:
                 if (gradient := parameter.grad) is not None:
                     sizes.append(
-                        private_api.sparse_nbytes(gradient)
+                        sum(each.nbytes for each in private_api.sparse_parts(gradient))
                         if gradient.is_sparse
                         else parameter.nbytes
                     )
@@ -268,6 +284,10 @@ class Optimizer(LeaseObject):
                     layout = "sparse" if sparse else "dense"
                     raise InvalidArgumentError(
                         f"{self.kind} cannot use the {layout} gradient of {name!r}"
+                    )
+                if sparse and (self.recipe.clip_norm or self.recipe.clip_value):
+                    raise InvalidArgumentError(
+                        f"the gradient of {name!r} is sparse, and PyTorch cannot clip that"
                     )
                 trained.append(parameter)
         if not trained:

@@ -14,7 +14,7 @@ from outboard_workers.pytorch.base.arrays import to_torch
 from outboard_workers.pytorch.dispatch.mode_stack import STACK, Stash
 from outboard_workers.pytorch.model.model import Model
 from outboard_workers.pytorch.training import targets
-from outboard_workers.pytorch.training.datasets import DataSet
+from outboard_workers.pytorch.training.datasets import Examples
 from outboard_workers.pytorch.training.losses import AUTO, Objective, output_name
 
 # The nodes of a backward graph that only rearrange their input.
@@ -22,19 +22,19 @@ _REARRANGING = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Clone"
 
 
 def objective_for(
-    model: Model, data: DataSet, loss: Loss, context: Context, *, learning: bool
+    model: Model, data: Examples, loss: Loss, context: Context, *, learning: bool
 ) -> Objective:
     """The loss to use, chosen if it is "auto". The data set's target takes the form it needs."""
     if loss.reduction == "none":
         raise InvalidArgumentError("a data set's loss is one number, so it needs a reduction")
     with (
         failing_as(ExecutionError, "the model failed"),
-        _trial(model, learning),
+        trial(model, learning),
         torch.set_grad_enabled(data.adapts),
     ):
-        batch = data.sample()
+        batch = data.first(data.sample_size)
         outputs = model(batch.inputs, learning=learning)
-    name = output_name(outputs, loss.output, batch.target)
+    name = output_name(outputs, loss.output, batch.target, loss.name)
     shape, last_op = outputs[name].shape[1:], model.last_op or _last_op(outputs[name])
     chosen = Loss()
     chosen.CopyFrom(loss)
@@ -58,25 +58,24 @@ def objective_for(
     if learning or data.adapts:
         objective.refuse_second_softmax(model)
     objective.after_softmax = data.adapts and last_op == "Softmax"
-    if data.target is not None:
-        with failing_as(InvalidArgumentError, "the target cannot be read"):
-            data.target = _conformed(data.target, data.adapts, shape, objective)
+    with failing_as(InvalidArgumentError, "the target cannot be read"):
+        data.conform_targets(lambda target: _conformed(target, data.adapts, shape, objective))
     return objective
 
 
-def takes_one_example(model: Model, data: DataSet) -> bool:
-    """BatchNorm does not, unless each channel has several values."""
+def takes(model: Model, data: Examples, rows: int, learning: bool) -> bool:
+    """A batch of this size. BatchNorm trains on one row only if each channel has several values."""
     try:
-        with failing_as(ExecutionError, ""), _trial(model, learning=True), torch.no_grad():
-            model(next(data.batches(1)).inputs, learning=True)
-            model.check_statistics(learning=True)
+        with failing_as(ExecutionError, ""), trial(model, learning), torch.no_grad():
+            model(data.first(rows).inputs, learning)
+            model.check_statistics(learning)
     except (ExecutionError, InvalidArgumentError, NotFiniteError):
         return False
     return True
 
 
 @contextmanager
-def _trial(model: Model, learning: bool) -> Iterator[None]:
+def trial(model: Model, learning: bool) -> Iterator[None]:
     """It changes nothing, compiles nothing, and is hidden from the dispatch modes."""
     with (
         closing(Stash(STACK.take(everything=True) if STACK.modes else [])),

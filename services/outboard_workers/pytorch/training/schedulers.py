@@ -3,7 +3,7 @@
 import inspect
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
@@ -70,12 +70,16 @@ class Schedule:
             self.native.step(*[metric] * self.needs_metric)
 
 
-def scale_rates(state: dict[str, Any], factors: Sequence[float]) -> None:
-    """Multiply each group's rates in a scheduler's saved state."""
-    for key in state.keys() & {"base_lrs", "_last_lr"}:
-        state[key] = [rate * factor for rate, factor in zip(state[key], factors, strict=True)]
+def change_rates(
+    state: dict[str, Any],
+    change: Callable[[int, float], float],
+    keys: Collection[str] = ("base_lrs", "_last_lr"),
+) -> None:
+    """In a scheduler's saved state. ``change`` takes a group's number and one of its rates."""
+    for key in state.keys() & keys:
+        state[key] = [change(number, rate) for number, rate in enumerate(state[key])]
     for nested in state.get("_schedulers", ()):
-        scale_rates(nested, factors)
+        change_rates(nested, change, keys)
 
 
 def _build(message: pb.Scheduler, optimizer: torch.optim.Optimizer, nested: bool) -> Any:

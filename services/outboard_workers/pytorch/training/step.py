@@ -13,9 +13,12 @@ from outboard_workers.pytorch.dispatch.mode_stack import STACK
 from outboard_workers.pytorch.training.datasets import Batch
 from outboard_workers.pytorch.training.losses import Objective
 from outboard_workers.pytorch.training.optimizer import Optimizer
+from outboard_workers.pytorch.training.shards import ShardedBatch
 
 
-def train_step(optimizer: Optimizer, batch: Batch, objective: Objective) -> pb.TrainStepResponse:
+def train_step(
+    optimizer: Optimizer, batch: Batch | ShardedBatch, objective: Objective
+) -> pb.TrainStepResponse:
     model = optimizer.model
     parameters = [each for each in optimizer.parameters.values() if each.requires_grad]
     if not parameters:
@@ -24,29 +27,24 @@ def train_step(optimizer: Optimizer, batch: Batch, objective: Objective) -> pb.T
     window = optimizer.window
     response = pb.TrainStepResponse()
 
-    def differentiate() -> float:
+    def in_window(weight: float) -> float:
+        """The factor for a batch's loss, among those that make one update."""
         nonlocal window
-        for parameter in parameters:
-            parameter.grad = None
-        with model.autocast():
-            prediction, target = objective.pair(model(batch.inputs, learning=True), batch.target)
-            if optimizer.recipe.accumulate == 1:
-                loss = part = objective.scalar(prediction, target)
-            else:
-                weight = objective.weight(target, batch)
-                loss = part = objective.scalar(prediction, target, summed=not weight)
-                window = window.adding(weight)
-                if not objective.sums:
-                    part = loss * ((weight or 1) / window.unit) / optimizer.recipe.accumulate
-        if not math.isfinite(value := loss.item()):
-            raise NotFiniteError(
-                f"the loss is {value}, so nothing was changed; look for NaN in the batch, lower "
-                "the rate, or run the step under the nan mode"
+        if optimizer.recipe.accumulate == 1:
+            return 1
+        window = optimizer.window.adding(weight)
+        return 1 if objective.sums else (weight or 1) / window.unit / optimizer.recipe.accumulate
+
+    def differentiate() -> float:
+        if isinstance(batch, Batch):
+            return _backward(optimizer, parameters, objective, batch, in_window)
+        weight = objective.weight(batch.target, batch)
+        factor = in_window(weight)
+        return batch.differentiate(
+            lambda shard: _backward(
+                optimizer, parameters, objective, shard, lambda _: factor, weight
             )
-        model.check_statistics(learning=True)
-        with STACK.active("backward"):
-            part.backward(inputs=parameters)
-        return value
+        )
 
     try:
         with (
@@ -93,6 +91,37 @@ def dry_step(optimizer: Optimizer, batch: Batch, objective: Objective) -> pb.Tra
     with failing_as(ExecutionError, "the dry run failed"):
         model.dry_run(True, differentiate)
     return pb.TrainStepResponse(loss=math.nan, steps=optimizer.steps)
+
+
+def _backward(
+    optimizer: Optimizer,
+    parameters: list[torch.Tensor],
+    objective: Objective,
+    batch: Batch,
+    factor_for: Callable[[float], float],
+    whole: float | None = None,
+) -> float:
+    """Replace the gradients. For a shard of a batch that weighs ``whole``, it gives its share."""
+    model = optimizer.model
+    for parameter in parameters:
+        parameter.grad = None
+    with model.autocast():
+        prediction, target = objective.pair(model(batch.inputs, learning=True), batch.target)
+        is_part = whole is not None or optimizer.recipe.accumulate > 1
+        weight = objective.weight(target, batch) if is_part else 1
+        loss = objective.scalar(prediction, target, summed=not weight)
+    if not math.isfinite(value := loss.item()):
+        raise NotFiniteError(
+            f"the loss is {value}, so nothing was changed; look for NaN in the batch, lower "
+            "the rate, or run the step under the nan mode"
+        )
+    model.check_statistics(learning=True)
+    share = (weight or 1) / whole if whole and not objective.sums else 1
+    factor = share * factor_for(weight)
+    start = None if factor == 1 else torch.full_like(loss, factor)
+    with STACK.active("backward"):
+        loss.backward(start, inputs=parameters)
+    return value * share
 
 
 def _add_gradients(parameters: list[torch.Tensor], earlier: list[torch.Tensor | None]) -> None:

@@ -27,7 +27,7 @@ def choose_loss(target: Array, shape: Sequence[int], after_sigmoid: bool) -> str
     are_labels = after_sigmoid or target.dtype.kind in "biu"
     if _is_one_hot_pair(target, shape):
         return binary
-    if _squeezed(target.shape[1:]) != _squeezed(shape):
+    if squeezed(target.shape[1:]) != squeezed(shape):
         return "cross_entropy"
     low, high = target.min(), target.max()
     if low >= 0 and high <= 1 and _classes(shape) > 1:
@@ -47,7 +47,7 @@ def choose_loss(target: Array, shape: Sequence[int], after_sigmoid: bool) -> str
 def class_indices(target: Array, shape: Sequence[int], ignored: int | None) -> Array:
     """From integers of any type or whole floats, also in a column, or from one-hot rows."""
     classes, rest = _classes(shape), shape[1:]
-    if _squeezed(target.shape[1:]) == _squeezed(rest):
+    if squeezed(target.shape[1:]) == squeezed(rest):
         labels = target.reshape(len(target), *rest)
     elif is_one_hot(target, shape):
         labels = target.reshape(len(target), *shape).argmax(1)
@@ -73,7 +73,7 @@ def like_output(target: Array, shape: Sequence[int], binary: bool) -> Array:
             f"the labels go from {target.min()} to {target.max()}, but two classes count from 0; "
             "make them 0 and 1"
         )
-    if _squeezed(target.shape[1:]) == _squeezed(shape):
+    if squeezed(target.shape[1:]) == squeezed(shape):
         return target.reshape(len(target), *shape)
     return target
 
@@ -81,7 +81,7 @@ def like_output(target: Array, shape: Sequence[int], binary: bool) -> Array:
 def is_one_hot(target: Array, shape: Sequence[int]) -> bool:
     return (
         _classes(shape) > 1
-        and _squeezed(target.shape[1:]) == _squeezed(shape)
+        and squeezed(target.shape[1:]) == squeezed(shape)
         and _holds_only(target, 0, 1)
         and bool((np.count_nonzero(target.reshape(len(target), *shape), axis=1) == 1).all())
     )
@@ -112,5 +112,5 @@ def _classes(shape: Sequence[int]) -> int:
     return shape[0] if shape else 1
 
 
-def _squeezed(shape: Sequence[int]) -> list[int]:
+def squeezed(shape: Sequence[int]) -> list[int]:
     return [size for size in shape if size != 1]

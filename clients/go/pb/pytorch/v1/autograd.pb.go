@@ -35,9 +35,9 @@ type Loss struct {
 	// that the model computes its own. Fit and Evaluate also take "auto", which
 	// chooses from the targets.
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// The model's output that the loss reads, or that is the loss. Empty: the
-	// first, or for the model's own loss, "loss" if there is one. A target that is
-	// not the size of the first goes with "logits" if there is one.
+	// The model's output that the loss reads, or that is the loss. Empty: "loss"
+	// for the model's own, "logits" for a target that is not the size of the first
+	// output, or else the only output that fits. If several do, one must be named.
 	Output string `protobuf:"bytes,2,opt,name=output,proto3" json:"output,omitempty"`
 	// "mean" or "sum"; "batchmean" for kl_div; "none" for ComputeLoss.
 	Reduction *string `protobuf:"bytes,3,opt,name=reduction,proto3,oneof" json:"reduction,omitempty"`

@@ -342,7 +342,7 @@ type Choices struct {
 	Target string `protobuf:"bytes,3,opt,name=target,proto3" json:"target,omitempty"`
 	// The named arrays that are neither.
 	Unused []string `protobuf:"bytes,4,rep,name=unused,proto3" json:"unused,omitempty"`
-	// The examples that each epoch of training leaves out with its last batch.
+	// The examples that each pass leaves out with its last batch.
 	Skipped uint64 `protobuf:"varint,5,opt,name=skipped,proto3" json:"skipped,omitempty"`
 }
 
@@ -425,7 +425,7 @@ type Metrics struct {
 	// The share of targets that were predicted, under a loss for classes or a
 	// binary cross entropy.
 	Accuracy *float64 `protobuf:"fixed64,2,opt,name=accuracy,proto3,oneof" json:"accuracy,omitempty"`
-	// The size of the data set.
+	// The examples that were measured.
 	Examples uint64 `protobuf:"varint,3,opt,name=examples,proto3" json:"examples,omitempty"`
 	// How the data set was read.
 	Choices *Choices `protobuf:"bytes,4,opt,name=choices,proto3" json:"choices,omitempty"`

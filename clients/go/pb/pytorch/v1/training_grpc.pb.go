@@ -46,7 +46,8 @@ type TrainingServiceClient interface {
 	// ContinueFit trains until the next report, and no further. Any other call
 	// may come between two of these. To stop, release the handle.
 	ContinueFit(ctx context.Context, in *ContinueFitRequest, opts ...grpc.CallOption) (*ContinueFitResponse, error)
-	// Evaluate measures a model on a data set and changes nothing.
+	// Evaluate measures a model on a data set and changes nothing. A last batch of
+	// a single example is skipped if the model cannot take it.
 	Evaluate(ctx context.Context, in *EvaluateRequest, opts ...grpc.CallOption) (*EvaluateResponse, error)
 	// Step updates the parameters from their gradients, or from those that it is
 	// given.
@@ -286,7 +287,8 @@ type TrainingServiceServer interface {
 	// ContinueFit trains until the next report, and no further. Any other call
 	// may come between two of these. To stop, release the handle.
 	ContinueFit(context.Context, *ContinueFitRequest) (*ContinueFitResponse, error)
-	// Evaluate measures a model on a data set and changes nothing.
+	// Evaluate measures a model on a data set and changes nothing. A last batch of
+	// a single example is skipped if the model cannot take it.
 	Evaluate(context.Context, *EvaluateRequest) (*EvaluateResponse, error)
 	// Step updates the parameters from their gradients, or from those that it is
 	// given.

@@ -43,9 +43,9 @@ class Loss(google.protobuf.message.Message):
     chooses from the targets.
     """
     output: builtins.str
-    """The model's output that the loss reads, or that is the loss. Empty: the
-    first, or for the model's own loss, "loss" if there is one. A target that is
-    not the size of the first goes with "logits" if there is one.
+    """The model's output that the loss reads, or that is the loss. Empty: "loss"
+    for the model's own, "logits" for a target that is not the size of the first
+    output, or else the only output that fits. If several do, one must be named.
     """
     reduction: builtins.str
     """"mean" or "sum"; "batchmean" for kl_div; "none" for ComputeLoss."""

@@ -94,6 +94,7 @@ class JobSpec(google.protobuf.message.Message):
     PUBLISH_FIELD_NUMBER: builtins.int
     PUBLISH_SETTINGS_FIELD_NUMBER: builtins.int
     MIN_SCORE_FIELD_NUMBER: builtins.int
+    METHOD_FIELD_NUMBER: builtins.int
     task: builtins.str
     """"text-classification", "image-classification", "table-classification" or
     "table-regression". Empty: what the model and the data call for.
@@ -121,8 +122,8 @@ class JobSpec(google.protobuf.message.Message):
     replicas: builtins.int
     """The most replicas that train together. It starts on one. Absent: 1."""
     shards: builtins.int
-    """The parts that each batch is cut into, at least one for each replica. On
-    CPUs, the weights depend on this and on threads, and not on replicas.
+    """The parts that each batch is cut into. On CPUs, the weights depend on this
+    and on threads, and not on replicas. Absent: one for each replica.
     """
     threads: builtins.int
     """The threads for each replica's ops."""
@@ -132,6 +133,8 @@ class JobSpec(google.protobuf.message.Message):
     """Publish the result under this name, exactly once."""
     min_score: builtins.float
     """Publish only if Validation.score is at least this."""
+    method: builtins.str
+    """Only for TorchScript: the method to call. Empty: "forward"."""
     @property
     def loss(self) -> outboard.pytorch.v1.autograd_pb2.Loss:
         """The function to minimize. Its tensors must be sent by value."""
@@ -192,9 +195,10 @@ class JobSpec(google.protobuf.message.Message):
         publish: builtins.str = ...,
         publish_settings: outboard.v1.publish_pb2.ModelSettings | None = ...,
         min_score: builtins.float | None = ...,
+        method: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_batch_size", b"_batch_size", "_checkpoint_seconds", b"_checkpoint_seconds", "_epochs", b"_epochs", "_lora", b"_lora", "_min_score", b"_min_score", "_patience", b"_patience", "_replicas", b"_replicas", "_shards", b"_shards", "_shuffle", b"_shuffle", "_threads", b"_threads", "batch_size", b"batch_size", "checkpoint_seconds", b"checkpoint_seconds", "epochs", b"epochs", "lora", b"lora", "loss", b"loss", "min_score", b"min_score", "onnx", b"onnx", "optimizer", b"optimizer", "options", b"options", "patience", b"patience", "publish_settings", b"publish_settings", "recipe", b"recipe", "replicas", b"replicas", "shards", b"shards", "shuffle", b"shuffle", "threads", b"threads", "validation", b"validation", "validation_data", b"validation_data", "validation_fraction", b"validation_fraction"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_batch_size", b"_batch_size", "_checkpoint_seconds", b"_checkpoint_seconds", "_epochs", b"_epochs", "_lora", b"_lora", "_min_score", b"_min_score", "_patience", b"_patience", "_replicas", b"_replicas", "_shards", b"_shards", "_shuffle", b"_shuffle", "_threads", b"_threads", "batch_size", b"batch_size", "checkpoint_seconds", b"checkpoint_seconds", "data", b"data", "drop_last", b"drop_last", "epochs", b"epochs", "groups", b"groups", "lora", b"lora", "loss", b"loss", "min_score", b"min_score", "only", b"only", "onnx", b"onnx", "optimizer", b"optimizer", "options", b"options", "patience", b"patience", "publish", b"publish", "publish_settings", b"publish_settings", "recipe", b"recipe", "replicas", b"replicas", "seed", b"seed", "shards", b"shards", "shuffle", b"shuffle", "task", b"task", "threads", b"threads", "validation", b"validation", "validation_data", b"validation_data", "validation_fraction", b"validation_fraction"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_batch_size", b"_batch_size", "_checkpoint_seconds", b"_checkpoint_seconds", "_epochs", b"_epochs", "_lora", b"_lora", "_min_score", b"_min_score", "_patience", b"_patience", "_replicas", b"_replicas", "_shards", b"_shards", "_shuffle", b"_shuffle", "_threads", b"_threads", "batch_size", b"batch_size", "checkpoint_seconds", b"checkpoint_seconds", "data", b"data", "drop_last", b"drop_last", "epochs", b"epochs", "groups", b"groups", "lora", b"lora", "loss", b"loss", "method", b"method", "min_score", b"min_score", "only", b"only", "onnx", b"onnx", "optimizer", b"optimizer", "options", b"options", "patience", b"patience", "publish", b"publish", "publish_settings", b"publish_settings", "recipe", b"recipe", "replicas", b"replicas", "seed", b"seed", "shards", b"shards", "shuffle", b"shuffle", "task", b"task", "threads", b"threads", "validation", b"validation", "validation_data", b"validation_data", "validation_fraction", b"validation_fraction"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_batch_size", b"_batch_size"]) -> typing.Literal["batch_size"] | None: ...
     @typing.overload

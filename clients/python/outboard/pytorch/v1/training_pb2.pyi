@@ -232,7 +232,7 @@ class Choices(google.protobuf.message.Message):
     target: builtins.str
     """The name of the target."""
     skipped: builtins.int
-    """The examples that each epoch of training leaves out with its last batch."""
+    """The examples that each pass leaves out with its last batch."""
     @property
     def inputs(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """For each input of the model, by its name, the name of the array that feeds it."""
@@ -273,7 +273,7 @@ class Metrics(google.protobuf.message.Message):
     binary cross entropy.
     """
     examples: builtins.int
-    """The size of the data set."""
+    """The examples that were measured."""
     @property
     def choices(self) -> global___Choices:
         """How the data set was read."""
