@@ -35,7 +35,9 @@ def serve(worker: str, supervised: bool, log_format: str, **_: object) -> None:
     chosen = settings.resolve(click.get_current_context())
     extensions: list[Callable[[Front], Extension]] = [Serving]
     if spec.trains:
-        extensions.append(DataSetService)
+        from outboard_workers.jobs.front.extension import Jobs
+
+        extensions += [DataSetService, Jobs]
     if chosen.http_listen:
         from outboard_workers.serving.http.server import Http
 

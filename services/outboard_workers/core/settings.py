@@ -91,8 +91,9 @@ class Settings:
     )
     store: str = _setting(
         "",
-        "Keep published models in this folder, or s3://, gs:// or az://BUCKET/PREFIX, which "
-        "replicas share. The default is a temporary folder, which ends with the worker.",
+        "Keep published models, data sets and jobs in this folder, or s3://, gs:// or "
+        "az://BUCKET/PREFIX, which replicas share. The default is a temporary folder, which ends "
+        "with the worker.",
         metavar="FOLDER|URL",
     )
     store_poll: float = _setting(
@@ -103,6 +104,21 @@ class Settings:
     )
     hub: bool = _setting(
         False, "Let the PyTorch worker download hf:NAME from the Hugging Face Hub.", is_flag=True
+    )
+    job_slots: int = _setting(
+        2,
+        "The most jobs that this replica trains at once. 0: it only answers for them.",
+        type=click.IntRange(min=0),
+        metavar="N",
+    )
+    job_host: str = _setting(
+        "",
+        "This machine's address, on which the replicas of a job listen for each other. The default "
+        "is the host of --advertise, or of --listen, or else 127.0.0.1.",
+        metavar="HOST",
+    )
+    job_timeout: float = _setting(
+        4.0, "How long this replica may be silent before others take over its jobs.", **_SECONDS
     )
     shared_memory: bool = _setting(
         False, "Let clients on this host pass tensors in shared memory.", is_flag=True

@@ -1,7 +1,7 @@
 """The two named pipes between a front and a job's process.
 
 The link is taken by the one call that runs the job, and any of the process's threads may need the
-front meanwhile. Each end opens both pipes for reading and writing, so that opening never blocks.
+front meanwhile.
 """
 
 import os
@@ -19,8 +19,10 @@ _REQUESTS, _REPLIES = "requests", "replies"
 
 class Pipes:
     def __init__(self, incoming: Path, outgoing: Path) -> None:
-        self._incoming = Connection(os.open(incoming, os.O_RDWR))
-        self._outgoing = Connection(os.open(outgoing, os.O_RDWR))
+        # In place of the other side, so that opening neither blocks nor reads as a hang-up.
+        self._placeholders = [os.open(path, os.O_RDWR) for path in (incoming, outgoing)]
+        self._incoming = Connection(os.open(incoming, os.O_RDONLY), writable=False)
+        self._outgoing = Connection(os.open(outgoing, os.O_WRONLY), readable=False)
         self._sending = threading.Lock()
 
     @classmethod
@@ -37,11 +39,16 @@ class Pipes:
         with self._sending:
             self._outgoing.send_bytes(message.SerializeToString())
 
-    def receive(self, timeout: float | None = None) -> bytes | None:
-        if not self._incoming.poll(timeout):
-            return None
+    def receive(self) -> bytes:
         return self._incoming.recv_bytes(wire.MAX_MESSAGE_BYTES)
 
+    def hang_up(self) -> None:
+        """Once the other side has ended too, receiving raises EOFError, and sending OSError."""
+        while self._placeholders:
+            os.close(self._placeholders.pop())
+
     def close(self) -> None:
+        self.hang_up()
         self._incoming.close()
-        self._outgoing.close()
+        with self._sending:
+            self._outgoing.close()

@@ -4,7 +4,7 @@ import hashlib
 import os
 import secrets
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -23,9 +23,9 @@ class Blob(NamedTuple):
     upload: str
 
     @classmethod
-    def of(cls, path: Path) -> Self:
-        """A new name for the file's content."""
-        return cls(_sha256(path), path.stat().st_size, secrets.token_hex(8))
+    def of(cls, path: Path, sender: str = "") -> Self:
+        """A new name for the file's content, whose ``upload`` starts with ``sender``."""
+        return cls(_sha256(path), path.stat().st_size, sender + secrets.token_hex(8))
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -79,6 +79,17 @@ class Blobs:
         except BaseException:
             path.unlink(missing_ok=True)
             raise
+
+    def read(self, blob: Blob) -> Iterator[bytes]:
+        """Its parts in order. They end without an error only if they pass the checksum."""
+        digest = hashlib.sha256()
+        for part in range(blob.parts):
+            if (content := self._objects.read(self._key(blob, part))) is None:
+                raise self._damaged(self._key(blob, part), "is missing")
+            digest.update(content)
+            yield content
+        if digest.hexdigest() != blob.sha256:
+            raise self._damaged(f"{self._folder}/{blob}", "fails its checksum")
 
     def delete(self, blobs: Iterable[Blob]) -> None:
         self._objects.delete([self._key(b, part) for b in blobs for part in range(b.parts)])

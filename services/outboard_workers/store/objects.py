@@ -59,9 +59,12 @@ class Objects:
                 )
             self._checked = True
 
-    def create(self, key: str, content: bytes) -> bool:
-        """Returns once it is durable. False if the key is taken, perhaps by its own retry."""
-        return self._request("write to", lambda: self._create(key, content))
+    def create(self, key: str, content: bytes, durable: bool = True) -> bool:
+        """False if the key is taken, perhaps by its own retry.
+
+        One that need not be ``durable`` does not wait for a disk that is busy with others.
+        """
+        return self._request("write to", lambda: self._create(key, content, durable))
 
     def read(self, key: str) -> bytes | None:
         def get() -> bytes | None:
@@ -89,7 +92,7 @@ class Objects:
 
         in_parallel(lambda at: self._request("delete from", lambda: delete_one(at)), len(keys))
 
-    def _create(self, key: str, content: bytes) -> bool:
+    def _create(self, key: str, content: bytes, durable: bool) -> bool:
         try:
             obstore.put(self._backend, key, content, mode="create")
         except AlreadyExistsError:
@@ -123,7 +126,7 @@ class _Folder(Objects):
         self._make_folder(path)
         super().__init__(LocalStore(path), str(path), temporary)
 
-    def _create(self, key: str, content: bytes) -> bool:
+    def _create(self, key: str, content: bytes, durable: bool) -> bool:
         path, staged = self._root / key, self._root / STAGING / secrets.token_hex(16)
         if not self.temporary:
             self._root.stat()  # If it has gone, another in its place would not be the store.
@@ -133,7 +136,7 @@ class _Folder(Objects):
             with staged.open("xb") as file:
                 file.write(content)
                 file.flush()
-                if self._synced:
+                if self._synced and durable:
                     os.fsync(file.fileno())
             try:
                 path.hardlink_to(staged)  # Unlike a rename, this never replaces.
@@ -143,7 +146,8 @@ class _Folder(Objects):
             with suppress(OSError):
                 staged.unlink()
         try:
-            self._sync_folder(path.parent)
+            if durable:
+                self._sync_folder(path.parent)
         except OSError as error:  # The object exists, so this must not read as "no room for it".
             raise OSError(errno.EIO, error.strerror) from None
         return True

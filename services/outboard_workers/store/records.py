@@ -11,6 +11,7 @@ import random
 import re
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -77,7 +78,7 @@ class Records:
                 "if it was emptied or restored on purpose, restart the worker"
             )
         if number > known.number:
-            found = written if written and written.number == number else self._load(number)
+            found = written if written and written.number == number else self.load(number)
             with self._advancing:
                 self.newest = max(self.newest, found, key=lambda record: record.number)
         self._listed_at = started
@@ -106,9 +107,9 @@ class Records:
         finally:
             self._writing.release()
 
-    def prune(self) -> None:
+    def prune(self, keep: int = _KEEP_RECORDS) -> None:
         names = self._list()
-        floor = max(names.values(), default=(0, 0))[0] - _KEEP_RECORDS
+        floor = max(names.values(), default=(0, 0))[0] - keep
         old = time.time() - _KEEP_SECONDS
         self._objects.delete(
             [f"{self._folder}/{name}" for name, (n, at) in names.items() if n <= floor and at < old]
@@ -140,7 +141,7 @@ class Records:
                 self._objects.create(f"{key}.copy", content)
         return newest
 
-    def _load(self, number: int) -> Record:
+    def load(self, number: int) -> Record:
         key, location = self._key(number), self._objects.location
         for each in (key, f"{key}.copy"):
             checksum, _, body = (self._objects.read(each) or b"").partition(b"\n")
@@ -173,6 +174,16 @@ class Records:
         return StoreUnavailableError(
             f"the store {self._objects.location} is too slow for the changes that are being made"
         )
+
+
+def survey(objects: Objects, folder: str) -> dict[str, set[int]]:
+    """The numbers in each of a folder's subfolders of records, for the price of one listing."""
+    numbers = defaultdict(set)
+    for path in objects.list(folder):
+        subfolder, _, name = path.partition("/")
+        if found := _NAME.fullmatch(name):
+            numbers[subfolder].add(int(found[1]))
+    return numbers
 
 
 def _encode(record: Record) -> bytes:

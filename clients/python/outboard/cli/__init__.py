@@ -12,6 +12,7 @@ from outboard.cli import (
     data_sets,
     devices,
     export,
+    jobs,
     model_files,
     models,
     tensorflow,
@@ -31,7 +32,7 @@ def outboard() -> None:
     """PyTorch, TensorFlow, TFLite and Caffe, outside your process.
 
     A command uses the workers of 'outboard up', or those named by variables such as
-    OUTBOARD_PYTORCH=HOST:PORT. With none running, all but 'models' start their own.
+    OUTBOARD_PYTORCH=HOST:PORT. With none running, all but 'models' and 'jobs' start their own.
     """
 
 
@@ -53,6 +54,7 @@ for command in (
     model_files.run,
     models.models,
     data_sets.data,
+    jobs.jobs,
     train.train,
     export.export,
     convert.convert,

@@ -1,6 +1,9 @@
 """Gives a command its workers."""
 
-from outboard import Client
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from outboard import Client, Options, connect
 from outboard._client.launch import discovery
 from outboard._client.launch.launcher import LocalWorkers
 from outboard.cli.display import working
@@ -19,11 +22,16 @@ def client_for(*workers: str) -> Client:
     return Client(endpoints | started.endpoints, None, asynchronous=False, owned=started)
 
 
-def running_client(worker: str) -> Client:
-    """It starts no worker, since what a command stores would end with that one."""
-    if not (found := discovery.locate(worker)):
-        raise WorkerUnavailableError(
-            f"no {worker} worker is running; start 'outboard up' in another terminal, or name one "
-            f"with OUTBOARD_{worker.upper()}=HOST:PORT and OUTBOARD_TOKEN"
-        )
-    return Client({worker: found}, None, asynchronous=False)
+@contextmanager
+def running(
+    worker: str | None, options: Options | None = None
+) -> Iterator[tuple[Client, list[str]]]:
+    """A client, and the workers to ask. It starts none, as what they store would end with them."""
+    with connect(options=options) as client:
+        if not (workers := [each for each in client.addresses if worker in (None, each)]):
+            variable = f"OUTBOARD_{(worker or 'pytorch').upper()}"
+            raise WorkerUnavailableError(
+                f"no {worker or ''} worker is running; start 'outboard up' in another terminal, "
+                f"or name one with {variable}=HOST:PORT and OUTBOARD_TOKEN"
+            )
+        yield client, workers

@@ -8,7 +8,7 @@ import click
 
 from outboard import pytorch
 from outboard.cli import display
-from outboard.cli.connecting import running_client
+from outboard.cli.connecting import running
 from outboard.wire.sizes import format_size
 from outboard.wire.tensors import dtype_name
 
@@ -59,7 +59,7 @@ def data() -> None:
 @display.json_option
 def add(path: Path, as_json: bool, **given: Any) -> None:
     """Store a table, a .npz file or a folder of pictures, and show how it was read."""
-    with running_client("pytorch") as client, display.working("Reading") as show:
+    with running("pytorch") as (client, _), display.working("Reading") as show:
         added = upload(client.pytorch, path, given, show)
     _show(added, as_json)
 
@@ -69,7 +69,7 @@ def add(path: Path, as_json: bool, **given: Any) -> None:
 @display.json_option
 def list_(data_set: str | None, as_json: bool) -> None:
     """List the data sets in the store, or show one's columns and classes."""
-    with running_client("pytorch") as client:
+    with running("pytorch") as (client, _):
         if data_set:
             _show(client.pytorch.stored_dataset(data_set), as_json)
             return
@@ -90,7 +90,7 @@ def list_(data_set: str | None, as_json: bool) -> None:
 @click.argument("data_set", metavar="ID")
 def delete(data_set: str) -> None:
     """Delete a data set, unless a job that is queued or running has it."""
-    with running_client("pytorch") as client:
+    with running("pytorch") as (client, _):
         client.pytorch.stored_dataset(data_set).delete()
     display.say(f"Deleted data set {data_set}.")
 

@@ -1,23 +1,22 @@
 """``outboard models``: the published models of the workers that are running."""
 
-import json
 import sys
-import tomllib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import click
 
 import outboard
-from outboard import Client, wire
+from outboard import wire
 from outboard._client.model_files import gather
 from outboard.cli import data, display, model_listing, rows
+from outboard.cli.connecting import running
 from outboard.cli.outputs import arrays_format, check_output, write_arrays
 from outboard.cli.paths import EXISTING_FILE, NEW_FILE, ModelSource
-from outboard.errors import ModelNotFoundError, OutboardError, WorkerUnavailableError
-from outboard.v1.publish_pb2 import ListModelsResponse, ModelSettings
+from outboard.cli.settings import parse_model_settings
+from outboard.errors import ModelNotFoundError, OutboardError
+from outboard.v1.publish_pb2 import ListModelsResponse
 
 _VERSION = click.IntRange(min=1)
 _LIST_OPTIONS = outboard.Options(retry_for=2)
@@ -44,7 +43,7 @@ def list_models(name: str, worker: str | None, as_json: bool) -> None:
     """
     found: dict[str, ListModelsResponse] = {}
     failures = []
-    with _running(worker, _LIST_OPTIONS) as (client, workers):
+    with running(worker, _LIST_OPTIONS) as (client, workers):
         for each in workers:
             try:
                 found[each] = client.worker(each).list_models(name)
@@ -94,12 +93,12 @@ def publish(
     PATH is a file or a folder that a models folder would take. As there, the weights and the .toml
     file that have its name go with it. It may also be hf:NAME[@REVISION], on the Hugging Face Hub.
     """
-    files, chosen = gather(path, weights), _parse_settings(settings)
+    files, chosen = gather(path, weights), parse_model_settings(settings, "--set")
     if task and chosen.setdefault("task", task) != task:
         raise click.UsageError("--task and --set task differ; keep one of them")
     name = files.name if name is None else name
     worker = worker or _only(files.workers, f"{path} has models for")
-    with _running(worker) as (client, _):
+    with running(worker) as (client, _):
         service = client.worker(worker)
         with display.loading(f"Publishing {name}", path):
             version = service.publish(
@@ -146,7 +145,7 @@ def call(
     if output:
         arrays_format(output)
         check_output(output, *inputs)
-    with _running(worker) as (client, workers), display.working(f"Calling {name}"):
+    with running(worker) as (client, workers), display.working(f"Calling {name}"):
         # The inference token may ask for a model's metadata, and not for a list.
         worker = _holder(name, workers, lambda each: client.worker(each).published(name).info())
         model = client.worker(worker).published(name, version)
@@ -173,7 +172,7 @@ def call(
 @display.json_option
 def rollback(name: str, version: int | None, worker: str | None, as_json: bool) -> None:
     """Make VERSION the live one on every replica. Default: the highest below the live one."""
-    with _running(worker) as (client, workers), display.working(f"Rolling back {name}"):
+    with running(worker) as (client, workers), display.working(f"Rolling back {name}"):
         worker = _holder(name, workers, lambda each: client.worker(each).list_models(name))
         live = client.worker(worker).published(name).rollback(version)
     if as_json:
@@ -190,7 +189,7 @@ def rollback(name: str, version: int | None, worker: str | None, as_json: bool) 
 @display.json_option
 def remove(name: str, version: int | None, yes: bool, worker: str | None, as_json: bool) -> None:
     """Delete VERSION from the store for good. Default: every version."""
-    with _running(worker) as (client, workers):
+    with running(worker) as (client, workers):
         worker = _holder(name, workers, lambda each: client.worker(each).list_models(name))
         if version is None and not yes and sys.stdin.isatty():
             question = display.printable(f"Delete every version of {name} from {worker}?")
@@ -201,21 +200,6 @@ def remove(name: str, version: int | None, yes: bool, worker: str | None, as_jso
     else:
         plural = "s" * (len(removed) > 1)
         display.say(f"Removed version{plural} {display.ranges(removed)} of {name}.")
-
-
-@contextmanager
-def _running(
-    worker: str | None, options: outboard.Options | None = None
-) -> Iterator[tuple[Client, list[str]]]:
-    """A client, and the workers to ask. It starts none, since their models would end with them."""
-    with outboard.connect(options=options) as client:
-        if not (workers := [each for each in client.addresses if worker in (None, each)]):
-            variable = f"OUTBOARD_{(worker or 'pytorch').upper()}"
-            raise WorkerUnavailableError(
-                f"no {worker or ''} worker is running; start 'outboard up' in another terminal, "
-                f"or name one with {variable}=HOST:PORT and OUTBOARD_TOKEN"
-            )
-        yield client, workers
 
 
 def _holder(name: str, workers: Sequence[str], look_up: Callable[[str], object]) -> str:
@@ -242,24 +226,3 @@ def _not_found(name: str, workers: Sequence[str]) -> ModelNotFoundError:
     return ModelNotFoundError(
         f"there is no model {name!r} on {', '.join(workers)}; 'outboard models list' shows them"
     )
-
-
-def _parse_settings(given: Sequence[str]) -> dict[str, Any]:
-    """Each is a line of a model's .toml file, in which text may go without quotes."""
-    known = ModelSettings.DESCRIPTOR.fields_by_name
-    lines = []
-    for line in given:
-        key, equals, value = line.partition("=")
-        if not equals or key.partition(".")[0].strip() not in known:
-            raise click.BadParameter(
-                f"{line!r} is not NAME=VALUE for one of {', '.join(known)}", param_hint="--set"
-            )
-        try:
-            tomllib.loads(f"value = {value}")
-        except tomllib.TOMLDecodeError:
-            value = json.dumps(value, ensure_ascii=False)
-        lines.append(f"{key} = {value}")
-    try:
-        return tomllib.loads("\n".join(lines))
-    except tomllib.TOMLDecodeError as error:
-        raise click.BadParameter(str(error), param_hint="--set") from None

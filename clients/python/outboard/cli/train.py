@@ -1,6 +1,5 @@
 """``outboard train``."""
 
-import json
 import math
 import os
 import tempfile
@@ -20,6 +19,7 @@ from outboard.cli import data, display
 from outboard.cli.connecting import client_for
 from outboard.cli.outputs import check_output
 from outboard.cli.paths import EXISTING_FILE, NEW_FILE
+from outboard.cli.settings import parse_option
 from outboard.errors import InvalidArgumentError, NotFiniteError, OutboardError
 from outboard.pytorch._formats import check_checkpoint_name, output_format
 from outboard.pytorch._options import OPTIMIZERS
@@ -29,14 +29,6 @@ _OWN_LOSS = "own"
 _FORMATS = (".safetensors", ".bundle", ".pt2", ".pt", ".onnx")
 _BLOCK_BYTES = 16 << 20
 _LISTED = 20
-
-
-def _setting(text: str) -> tuple[str, Any]:
-    name, _, value = text.partition("=")
-    try:
-        return name, json.loads(value)
-    except ValueError:
-        return name, value
 
 
 @click.command()
@@ -59,7 +51,7 @@ def _setting(text: str) -> tuple[str, Any]:
 @click.option(
     "--set",
     "settings",
-    type=_setting,
+    type=parse_option,
     multiple=True,
     metavar="NAME=VALUE",
     help="Another option of the optimizer.",

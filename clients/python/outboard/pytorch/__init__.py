@@ -7,6 +7,8 @@ from outboard._client.files import FilePath
 from outboard.errors import WorkerNotInstalledError
 from outboard.pytorch import schedulers
 from outboard.pytorch._data_sets import DataSet
+from outboard.pytorch._job_status import EpochReport, JobStatus, Validation
+from outboard.pytorch._jobs import Job
 from outboard.pytorch._messages import Group, Loss, NamedArrays
 from outboard.pytorch._model import Model
 from outboard.pytorch._modes import Mode, StashGuard
@@ -43,7 +45,10 @@ __all__ = [
     "AdamW",
     "Adamax",
     "DataSet",
+    "EpochReport",
     "Group",
+    "Job",
+    "JobStatus",
     "Loss",
     "Mode",
     "Model",
@@ -58,6 +63,7 @@ __all__ = [
     "Rprop",
     "SparseAdam",
     "StashGuard",
+    "Validation",
     "export",
     "layers",
     "schedulers",

@@ -1,15 +1,24 @@
 """Friendly arguments, put into the messages that carry them."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
 from outboard._client.operands import Operands
+from outboard._client.tensor import as_names, checked_arguments
 from outboard.errors import InvalidArgumentError
 from outboard.pytorch._options import OptimizerOptions
-from outboard.pytorch.v1 import autograd_pb2, schedulers_pb2, training_pb2
+from outboard.pytorch.v1 import (
+    autograd_pb2,
+    optimizers_pb2,
+    pytorch_pb2,
+    schedulers_pb2,
+    training_pb2,
+)
+from outboard.wire.tensors import dtype_named
 
 MessageT = TypeVar("MessageT", bound=Message)
 
@@ -69,6 +78,59 @@ def data_set(inputs: Any, target: Any, operands: Operands) -> training_pb2.DataS
     else:
         data.inputs.extend(operands.inputs(inputs))
     return data
+
+
+def model_options(
+    device: str, frozen: str | Iterable[str], autocast: str | None, compiled: bool
+) -> pytorch_pb2.ModelOptions:
+    with checked_arguments():
+        options = pytorch_pb2.ModelOptions(
+            device=str(device), frozen=as_names(frozen), compile=compiled
+        )
+    if autocast:
+        options.autocast = dtype_named(autocast)
+    return options
+
+
+def optimizer_options(options: OptimizerOptions) -> optimizers_pb2.OptimizerOptions:
+    if not isinstance(options, OptimizerOptions):
+        raise InvalidArgumentError(
+            f"expected options such as outboard.pytorch.SGD(), not {options!r}"
+        )
+    return options.to_message()
+
+
+def parameter_groups(groups: Iterable[Group]) -> list[training_pb2.ParameterGroup]:
+    return [
+        training_pb2.ParameterGroup(
+            patterns=as_names(group.patterns), options=group.options.to_message()
+        )
+        for group in groups
+    ]
+
+
+def recipe(
+    base: training_pb2.Recipe | None,
+    scheduler: Message | None,
+    interval: str | None,
+    clip_norm: float | None,
+    clip_value: float | None,
+    accumulate: int | None,
+) -> training_pb2.Recipe | None:
+    """``base`` gives what the others leave out. None if nothing is given."""
+    name = f"SCHEDULER_INTERVAL_{(interval or 'unspecified').upper()}"
+    merged = copy(base or training_pb2.Recipe())
+    merged.MergeFrom(
+        training_pb2.Recipe(
+            scheduler_interval=schedulers_pb2.SchedulerInterval.Value(name),
+            clip_norm=clip_norm,
+            clip_value=clip_value,
+            accumulate=accumulate or 0,
+        )
+    )
+    if scheduler is not None:
+        merged.scheduler.CopyFrom(one_of(schedulers_pb2.Scheduler, scheduler))
+    return merged if base or merged.ListFields() else None
 
 
 def one_of(wrapper: type[MessageT], choice: Message) -> MessageT:

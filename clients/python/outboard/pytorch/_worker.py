@@ -15,17 +15,18 @@ from outboard._client.worker import Worker
 from outboard.errors import InvalidArgumentError
 from outboard.pytorch import _messages as messages
 from outboard.pytorch._data_sets import DataSets
+from outboard.pytorch._jobs import Jobs
 from outboard.pytorch._model import Model
 from outboard.pytorch._modes import KINDS, Mode, StashGuard
 from outboard.pytorch._optimizer import Optimizer
 from outboard.pytorch._options import OptimizerOptions
 from outboard.pytorch._values import from_value, to_value
-from outboard.pytorch.v1 import autograd_pb2, layers_pb2, modes_pb2, schedulers_pb2, training_pb2
+from outboard.pytorch.v1 import autograd_pb2, layers_pb2, modes_pb2, training_pb2
 from outboard.pytorch.v1 import pytorch_pb2 as pb
-from outboard.wire.tensors import Array, dtype_named
+from outboard.wire.tensors import Array
 
 
-class PyTorch(Worker[M], DataSets[M]):
+class PyTorch(Worker[M], DataSets[M], Jobs[M]):
     def __init__(self, driver: Driver) -> None:
         super().__init__(driver)
         #: The modes that are on the stack or stashed, by id.
@@ -61,7 +62,7 @@ class PyTorch(Worker[M], DataSets[M]):
         """
         with checked_arguments():
             request = pb.LoadModelRequest(
-                options=_model_options(device, frozen, autocast, compile),
+                options=messages.model_options(device, frozen, autocast, compile),
                 method=str(method),
                 task=task,
                 labels=as_names(labels),
@@ -94,7 +95,7 @@ class PyTorch(Worker[M], DataSets[M]):
             reply: pb.BuildModelResponse = yield pb.BuildModelRequest(
                 input_shape=as_dims(input_shape),
                 layers=[messages.one_of(layers_pb2.Layer, layer) for layer in layers],
-                options=_model_options(device, frozen, autocast, compile),
+                options=messages.model_options(device, frozen, autocast, compile),
             )
         return Model(self._driver, reply.info)
 
@@ -124,30 +125,15 @@ class PyTorch(Worker[M], DataSets[M]):
         that match. With ``accumulate``, one update in that many batches uses their mean gradient.
         A ``recipe``, such as a Caffe solver's, gives what the arguments before it leave out.
         """
-        if not isinstance(options, OptimizerOptions):
-            raise InvalidArgumentError(
-                f"expected options such as outboard.pytorch.SGD(), not {options!r}"
-            )
         with Operands(self._driver) as operands, checked_arguments():
-            interval = f"SCHEDULER_INTERVAL_{(scheduler_interval or 'unspecified').upper()}"
             request = training_pb2.CreateOptimizerRequest(
-                options=options.to_message(), only=as_names(only), recipe=recipe
+                options=messages.optimizer_options(options),
+                groups=messages.parameter_groups(groups),
+                only=as_names(only),
+                recipe=messages.recipe(
+                    recipe, scheduler, scheduler_interval, clip_norm, clip_value, accumulate
+                ),
             )
-            request.recipe.MergeFrom(
-                training_pb2.Recipe(
-                    scheduler_interval=schedulers_pb2.SchedulerInterval.Value(interval),
-                    clip_norm=clip_norm,
-                    clip_value=clip_value,
-                    accumulate=accumulate or 0,
-                )
-            )
-            if scheduler is not None:
-                wrapped = messages.one_of(schedulers_pb2.Scheduler, scheduler)
-                request.recipe.scheduler.CopyFrom(wrapped)
-            for group in groups:
-                request.groups.add(
-                    patterns=as_names(group.patterns), options=group.options.to_message()
-                )
             if isinstance(trained, Model):
                 request.model.CopyFrom(trained._handle)
             else:
@@ -268,13 +254,3 @@ class PyTorch(Worker[M], DataSets[M]):
         if mode.handle.id not in self._unpopped:
             self._unpopped[mode.handle.id] = Mode(self._driver, mode, self._unpopped)
         return self._unpopped[mode.handle.id]
-
-
-def _model_options(
-    device: str, frozen: str | Iterable[str], autocast: str | None, compiled: bool
-) -> pb.ModelOptions:
-    with checked_arguments():
-        options = pb.ModelOptions(device=str(device), frozen=as_names(frozen), compile=compiled)
-    if autocast:
-        options.autocast = dtype_named(autocast)
-    return options

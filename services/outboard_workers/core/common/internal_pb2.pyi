@@ -89,6 +89,42 @@ class RunJobRequest(google.protobuf.message.Message):
 global___RunJobRequest = RunJobRequest
 
 @typing.final
+class SaveBaseModelRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    path: builtins.str
+    @property
+    def model(self) -> outboard.v1.handle_pb2.Handle: ...
+    def __init__(
+        self,
+        *,
+        model: outboard.v1.handle_pb2.Handle | None = ...,
+        path: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "path", b"path"]) -> None: ...
+
+global___SaveBaseModelRequest = SaveBaseModelRequest
+
+@typing.final
+class SaveBaseModelResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: builtins.int
+    digest: builtins.str
+    """The same whenever the model is, which the file's bytes are not."""
+    def __init__(
+        self,
+        *,
+        digest: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest"]) -> None: ...
+
+global___SaveBaseModelResponse = SaveBaseModelResponse
+
+@typing.final
 class SaveModelRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

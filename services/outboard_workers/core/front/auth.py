@@ -57,6 +57,11 @@ class Access:
         if (role := self.role(authorization)) < needed:
             raise (UNAUTHENTICATED if role is Role.STRANGER else DENIED).copy()
 
+    @property
+    def secret(self) -> bytes:
+        """What replicas share and their store lacks, to derive keys from. Empty with no token."""
+        return self._owner
+
     def role(self, authorization: str) -> Role:
         # perf_analyzer keeps the space after a colon, and a scheme's case does not matter.
         scheme, _, token = authorization.strip().partition(" ")

@@ -96,6 +96,8 @@ class Front:
         self.access = Access(settings)
         #: Called as draining begins. None may block.
         self.on_drain: list[Callable[[], None]] = []
+        #: A drain calls each again and again, and lasts until all say that their work has moved.
+        self.hand_overs: list[Callable[[], bool]] = []
         self._extension_factories = extensions
         self._health = health.HealthServicer()
         self._health_lock = threading.Lock()
@@ -127,7 +129,9 @@ class Front:
             "draining %d leases for up to %g s", len(self._leases), self.settings.drain_seconds
         )
         while self._leases.seconds_left and (
-            len(self._leases) or time.monotonic() < self._last_call_at + _QUIET_SECONDS
+            sum(not hand_over() for hand_over in self.hand_overs)
+            or len(self._leases)
+            or time.monotonic() < self._last_call_at + _QUIET_SECONDS
         ):
             time.sleep(_SWEEP_SECONDS / 4)
 

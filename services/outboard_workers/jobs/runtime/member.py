@@ -1,9 +1,11 @@
 """A job, as its process sees it.
 
-A worker that runs jobs has a module ``jobs`` with two functions, each run in a new process:
+A worker that runs jobs has a module ``jobs`` with these functions:
 
 ``check(assignment: Assignment, context: Context) -> Plan``
-    Before the job is queued. It raises an OutboardError for any mistake that it can find.
+    In a new process, before the job is queued. It raises an OutboardError for any mistake.
+``save_base_model(model: Handle, path: Path, context: Context) -> str``
+    In a lease. It writes a model for ``check`` and ``run`` to open, and returns its digest.
 ``run(member: Member, context: Context) -> None``
     It loads the model, calls ``join``, and trains. It returns after ``commit_result``, or after
     a checkpoint when it has been ordered to leave. A member that leaves the result to another waits
@@ -34,7 +36,7 @@ class Member:
         self.assignment = start.assignment
         #: Its name in ``orders.members``.
         self.id = start.member
-        #: The advertised address, and the only one to listen on.
+        #: The advertised address, and the only one to listen on. Empty if the job has one replica.
         self.host = start.host
         #: A key that the job's members share, for signing what they send each other.
         self.secret = start.secret
@@ -50,7 +52,7 @@ class Member:
 
     def join(self) -> pb.Orders:
         """Enter a new generation. The others train on until then, so load everything first."""
-        return self._ask(pb.Request(join={})).orders
+        return self._ask(pb.Request(join=pb.Nothing())).orders
 
     def wait_for(self, wanted: Callable[[pb.Orders], bool], timeout: float | None = None) -> bool:
         with self._received:
@@ -62,14 +64,15 @@ class Member:
         If a whole generation passed with no step, every member but the oldest gives up its place
         for a while. So the job goes on across a cut link.
         """
-        return self._ask(pb.Request(regroup={"generation": generation, "cause": cause})).orders
+        regroup = pb.Regroup(generation=generation, cause=cause)
+        return self._ask(pb.Request(regroup=regroup)).orders
 
     def rendezvous(self, generation: int) -> pb.Rendezvous:
         """The state, whose signature the front has checked. It starts empty, at version 0.
 
         If the generation has ended, the answer names a later one.
         """
-        return self._ask(pb.Request(get_rendezvous={"generation": generation})).rendezvous
+        return self._ask(pb.Request(get_rendezvous=pb.Rendezvous(generation=generation))).rendezvous
 
     def swap_rendezvous(
         self, generation: int, version: int, state: bytes
@@ -94,7 +97,7 @@ class Member:
 
     def fetch_checkpoint(self) -> Path | None:
         """A folder with the files of the last checkpoint, which is the caller's to delete."""
-        folder = self._ask(pb.Request(fetch_checkpoint={})).folder
+        folder = self._ask(pb.Request(fetch_checkpoint=pb.Nothing())).folder
         return Path(folder) if folder else None
 
     def commit_checkpoint(self, progress: pb.Progress, files: Mapping[str, Path]) -> None:
@@ -119,7 +122,7 @@ class Member:
 
     def _receive(self) -> None:
         while True:
-            reply = pb.Reply.FromString(self._pipes.receive() or b"")
+            reply = pb.Reply.FromString(self._pipes.receive())
             with self._received:
                 self.orders = reply.orders
                 if reply.id:

@@ -33,5 +33,11 @@ def run_job(request: pb.RunJobRequest, context: Context) -> pb.Done:
     return pb.Done()
 
 
+@operation
+def save_base_model(request: pb.SaveBaseModelRequest, context: Context) -> pb.SaveBaseModelResponse:
+    digest = _worker(context).save_base_model(request.model, Path(request.path), context)
+    return pb.SaveBaseModelResponse(digest=digest)
+
+
 def _worker(context: Context) -> Any:
     return importlib.import_module(f"outboard_workers.{context.spec.name}.jobs")

@@ -71,6 +71,12 @@ class Publishing:
             response.warnings.extend(warnings)
             return response
 
+    def version_from(self, name: str, source: str) -> int | None:
+        """A stored version that was published with this source."""
+        self._catalog.records.read()
+        versions = self._catalog.entries.get(name, _NOTHING)["versions"].items()
+        return next((int(n) for n, v in versions if v["provenance"].get("source") == source), None)
+
     def roll_back(self, name: str, number: int, request_id: str) -> int:
         change = _change("roll back", request_id)
         if earlier := self._earlier_result(name, change):

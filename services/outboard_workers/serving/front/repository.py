@@ -317,10 +317,7 @@ class Repository:
     @contextmanager
     def using(self, name: str) -> Iterator[Model]:
         """Afterwards a name that serves nothing, and has no files, is forgotten."""
-        if not (0 < len(name) <= _MAX_NAME_LENGTH and name.isprintable()):
-            raise InvalidArgumentError(
-                f"a model needs a name of 1 to {_MAX_NAME_LENGTH} printable characters"
-            )
+        check_name(name, "a model")
         with self._lock:
             stored = self.stored.offer(name)
             if name not in self._models and len(self._models) >= MAX_MODELS and not stored.versions:
@@ -343,3 +340,10 @@ class Repository:
 
     def _unreadable(self, error: OSError) -> str:
         return f"cannot read {self._folder.path}: {error.strerror}"
+
+
+def check_name(name: str, owner: str) -> None:
+    if not (0 < len(name) <= _MAX_NAME_LENGTH and name.isprintable()):
+        raise InvalidArgumentError(
+            f"{owner} needs a name of 1 to {_MAX_NAME_LENGTH} printable characters"
+        )

@@ -327,6 +327,13 @@ class Connection:
         return kind(f"{self._description}: {failure.details()}")
 
 
+def until_interrupted(responses: Iterator[bytes]) -> Iterator[bytes]:
+    """For a stream that its reader starts again. Only a failure before the first is raised."""
+    yield from islice(responses, 1)
+    with suppress(grpc.RpcError):
+        yield from responses
+
+
 def _with_request_id(request: Message) -> Message:
     """Fills an empty ``request_id``, in a copy, so that the store applies a change once."""
     if getattr(request, "request_id", None) != "":

@@ -2,14 +2,17 @@
 
 import itertools
 import threading
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
 from outboard._client.transport.connection import Connection, Endpoint
 from outboard._client.transport.deadlines import POLICY
 from outboard.errors import LeaseClosedError
+
+T = TypeVar("T")
 
 
 class Replicas:
@@ -21,12 +24,18 @@ class Replicas:
         self._closed = False
 
     def call(self, request: Message) -> Any:
+        return self._next().call(request)
+
+    def read_stream(self, request: Message, consume: Callable[[Iterator[bytes]], T]) -> T:
+        return self._next().read_stream(request, consume, ())
+
+    def _next(self) -> Connection:
         with self._lock:
             if self._closed:
                 raise LeaseClosedError("the client is closed; connect again")
             if (turn := next(self._turns) % POLICY.pool_size) == len(self._connections):
                 self._connections.append(self._dial())
-        return self._connections[turn].call(request)
+        return self._connections[turn]
 
     def close(self) -> None:
         with self._lock:

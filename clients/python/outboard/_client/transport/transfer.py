@@ -92,6 +92,18 @@ def save_folder(lease: Lease, archive: File, folder: FilePath) -> None:
         outputs.unpack(copy, folder)
 
 
+def save_stream(read: Callable[[Callable[[Iterator[bytes]], None]], None], path: FilePath) -> None:
+    """Write a file that a method other than Download sends, in the same form."""
+
+    def receive(report: Progress | None, messages: Iterator[bytes]) -> None:
+        header, arriving = chunks.receive(messages)
+        destination.seek(0)
+        destination.writelines(_reported(arriving, header.size, report))
+
+    with outputs.replacing(path) as destination:
+        with_progress(lambda report: read(partial(receive, report)))
+
+
 @contextmanager
 def _releasing(lease: Lease, *files: File) -> Iterator[None]:
     try:

@@ -1,0 +1,71 @@
+"""A job ends once, in one way: after too many crashes, or with one published version."""
+
+import re
+
+import pytest
+
+from outboard.pytorch.v1 import jobs_pb2 as pb
+from outboard_workers.jobs.front.storage import Storage
+from outboard_workers.jobs.front.transitions import MAX_TRIES
+from outboard_workers.store.catalog import Catalog
+from outboard_workers.store.objects import open_store
+from outboard_workers.store.records import REMEMBERED_CHANGES
+from tests.jobs.training import ENDLESS, when
+from tests.support import eventually
+
+pytestmark = pytest.mark.parametrize("cluster", ["folder"], indirect=True)
+
+
+def test_a_job_that_keeps_crashing_fails_and_holds_up_no_other(cluster, training):
+    (replica,) = cluster.replicas or [cluster.start("--job-slots", 1)]
+    given = {"epochs": ENDLESS, "checkpoint_seconds": 3600}
+    crashing = training.submit(replica.client, "crashing", **given)
+    other = training.submit(replica.client, "other", epochs=1)
+    for crashes in range(1, MAX_TRIES + 1):
+        process = eventually(lambda: replica.job_process("crashing"))
+        assert process.nice() > 0 or eventually(process.nice)
+        process.suspend() if crashes == 1 else process.kill()
+        eventually(lambda: crashing.status().crashes == crashes)  # noqa: B023
+    status = crashing.wait()
+    assert (status.state, status.error.reason) == ("failed", "RUNTIME_CRASHED")
+    assert re.search("crashed 5 times in a row.*SIGKILL", status.error.message)
+    assert other.status().end_time < status.end_time
+
+
+@pytest.mark.parametrize("changes_since", [0, REMEMBERED_CHANGES])
+def test_a_replica_that_died_after_publishing_is_not_repeated(cluster, training, changes_since):
+    (replica,) = cluster.replicas or [cluster.start("--job-slots", 1)]
+    name, objects = f"after-{changes_since}", open_store(cluster.place.location)
+    first = (job := training.submit(replica.client, name, publish=name)).wait()
+    models = Catalog(objects, "pytorch/models", lambda _: ())
+    for number in range(changes_since):
+        models.records.change(f"{name} {number}", lambda document: (document, None))
+
+    def undo_the_last_write(record):
+        record.status.state = pb.JOB_STATE_UNSPECIFIED
+        record.status.ClearField("published_version")
+        record.status.ClearField("end_time")
+
+    eventually(lambda: not Storage(objects, "pytorch").queue.poll())
+    (storage := Storage(objects, "pytorch")).record(name).change(undo_the_last_write)
+    assert job.cancel().state != "cancelled"
+    storage.sweep()
+    second = job.wait()
+    assert (second.published_version, second.end_time > first.end_time) == (1, True)
+    assert len(replica.client.list_models(name).models[0].versions) == 1
+
+
+def test_a_replica_that_dies_with_the_result_stored_leaves_the_publishing_to_another(
+    cluster, training
+):
+    (replica,) = cluster.replicas or [cluster.start("--job-slots", 1)]
+    record = Storage(open_store(cluster.place.location), "pytorch").record("late")
+    job = training.submit(replica.client, "late", publish="late", epochs=ENDLESS)
+    when(job, lambda status: status.step)
+    job.stop()
+    eventually(lambda: record.poll().result)
+    replica.kill()
+    successor = cluster.start()
+    assert successor.client.job("late").wait().published_version == 1
+    assert len(successor.client.list_models("late").models[0].versions) == 1
+    assert not successor.job_process("late")
