@@ -524,6 +524,9 @@ spec:
             - --metrics-listen=0.0.0.0:7720
             - --advertise=$(POD_NAME).outboard-pytorch-pods.$(POD_NAMESPACE).svc.cluster.local:7701
             - --token-file=/etc/outboard/token/token
+            - --job-slots=2
+            - --job-timeout=4
+            - --job-host=$(POD_NAME).outboard-pytorch-pods.$(POD_NAMESPACE).svc.cluster.local
             - --max-physical-bytes=6442450944
             - --drain-seconds=60
             - --log-format=json

@@ -159,6 +159,20 @@ def test_the_network_policy_admits_only_what_is_listed():
         assert {each["port"] for each in rule["ports"]} == {53, port}
 
 
+def test_the_replicas_of_a_job_reach_each_other_and_nobody_else_reaches_their_ports():
+    values = {"store": {"volume": CLAIM}, "jobs": {"slots": 1}, "networkPolicy": {"clients": []}}
+    objects = render(values)
+    policy = objects["NetworkPolicy", "outboard-pytorch"]["spec"]
+    own_pods, any_port = [{"podSelector": policy["podSelector"]}], [{"protocol": "TCP"}]
+    assert policy["egress"] == [{"to": own_pods, "ports": any_port}]
+    assert [rule for rule in policy["ingress"] if "port" not in rule["ports"][0]] == [
+        {"from": own_pods, "ports": any_port}
+    ]
+    flags = dict(each.partition("=")[::2] for each in container_of(objects, "pytorch")["args"])
+    assert (flags["--job-slots"], flags["--advertise"]) == ("1", f"{flags['--job-host']}:7701")
+    assert "--job" not in str(container_of(objects, "caffe"))
+
+
 def egress_of(objects, worker="caffe"):
     """Each destination and port that the policy opens, other than DNS."""
     rules = objects["NetworkPolicy", f"outboard-{worker}"]["spec"]["egress"]

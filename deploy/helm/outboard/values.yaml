@@ -39,7 +39,7 @@ defaults:
   scratchSize: 20Gi
   sharedMemorySize: 256Mi
 
-  # How long a pod that is told to stop goes on serving its leases.
+  # How long a pod that is told to stop goes on serving its leases, and handing over its jobs.
   drainSeconds: 60
   # How long a pod may take to answer its first probe.
   startupSeconds: 300
@@ -135,6 +135,14 @@ hub:
   peers: []
   # Any writable volume. Empty: each pod has its own cache, within its scratchSize.
   cacheVolume: {}
+
+# Training jobs, on the PyTorch worker. With a store, they move between its replicas, and the
+# network policy lets those reach each other.
+jobs:
+  # The most that one replica trains at once. 0: none.
+  slots: 2
+  # How long a replica may be silent before others take over its jobs.
+  timeoutSeconds: 4
 
 auth:
   # A Secret with the key "token". Empty: the chart makes one, and keeps it through upgrades.

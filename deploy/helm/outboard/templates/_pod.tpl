@@ -37,6 +37,12 @@
 {{- with include "outboard.store" (first .) }}
 - {{ printf "--store=%s" . | quote }}
 {{- end }}
+{{- if eq $worker.name "pytorch" }}
+- --job-slots={{ int $values.jobs.slots }}
+- --job-timeout={{ $values.jobs.timeoutSeconds }}
+{{- /* What is advertised may be a load balancer. This name is in the pod's own /etc/hosts. */}}
+- --job-host=$(POD_NAME).{{ $worker.fullname }}-pods.$(POD_NAMESPACE).svc.{{ $values.clusterDomain }}
+{{- end }}
 {{- if $worker.hub }}
 - --hub
 {{- end }}

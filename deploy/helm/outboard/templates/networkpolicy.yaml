@@ -9,6 +9,10 @@
 {{- $egress = concat $egress (list (dict "ports" $dns)) (include "outboard.storeEgress" . | fromYamlArray) }}
 {{- end }}
 {{- range include "outboard.workers" . | fromYamlArray }}
+{{- /* The replicas of a job, which share a store, meet on ports that the system chooses. */}}
+{{- $members := and (eq .name "pytorch") (include "outboard.store" $) }}
+{{- $ownPods := list (dict "podSelector" (dict "matchLabels" .selector)) }}
+{{- $toMembers := ternary list (list (dict "to" $ownPods "ports" (list (dict "protocol" "TCP")))) (empty $members) }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -20,7 +24,7 @@ spec:
     matchLabels: {{- toYaml .selector | nindent 6 }}
   policyTypes: [Ingress, Egress]
   {{- /* A rule with an empty `from` admits everyone, so an empty list must make no rule. */}}
-  {{- if or .external.enabled $policy.clients $policy.scrapers }}
+  {{- if or .external.enabled $policy.clients $policy.scrapers $members }}
   ingress:
     {{- if .external.enabled }}
     - ports: [{protocol: TCP, port: {{ .port }}}{{ if .http }}, {protocol: TCP, port: {{ .httpPort }}}{{ end }}]
@@ -32,8 +36,12 @@ spec:
     - ports: [{protocol: TCP, port: 7720}]
       from: {{- toYaml . | nindent 8 }}
     {{- end }}
+    {{- if $members }}
+    - ports: [{protocol: TCP}]
+      from: {{- toYaml $ownPods | nindent 8 }}
+    {{- end }}
   {{- end }}
-  {{- with concat $egress (ternary list (include "outboard.hubEgress" .hub | fromYamlArray) (empty .hub)) }}
+  {{- with concat $egress $toMembers (ternary list (include "outboard.hubEgress" .hub | fromYamlArray) (empty .hub)) }}
   egress: {{- toYaml . | nindent 4 }}
   {{- end }}
 {{- end }}
