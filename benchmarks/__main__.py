@@ -16,6 +16,7 @@ GROUPS = {
     **dict.fromkeys(("mlp", "resnet"), "training"),
     "scaling": "scaling",
     "store": "store",
+    "jobs": "jobs",
     "partitioning": "tflite",
     "savedmodel": "tensorflow",
     "caffe": "caffe",
