@@ -11,6 +11,7 @@ import socket
 import threading
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from urllib.request import urlopen
 
@@ -95,14 +96,13 @@ class Node(ExitStack):
             proxy.break_connections()
 
     def _proxy(self, name, spec):
-        (port,) = spec["ports"]
-
-        def backends():
+        def backends(port):
             found = self.endpoints(name)
             return sorted((each["addresses"][0], each["ports"][port["name"]]) for each in found)
 
-        self._proxies.append(Proxy((spec["clusterIP"], port["port"]), backends))
-        self.callback(self._proxies[-1].close)
+        for port in spec["ports"]:
+            self._proxies.append(Proxy((spec["clusterIP"], port["port"]), partial(backends, port)))
+            self.callback(self._proxies[-1].close)
 
     def _start(self, pod):
         spec, metadata = pod["spec"], pod["metadata"]

@@ -40,6 +40,23 @@ def test_the_chart_has_the_version_and_ports_of_the_package():
     assert ports == wire.WORKERS
 
 
+@pytest.mark.parametrize("http", [True, False])
+def test_http_is_served_routed_and_admitted_together(http):
+    objects = render(only("caffe", http=http, external={"enabled": True, "allowPlaintext": True}))
+    port = wire.WORKERS["caffe"] + wire.HTTP_PORT_OFFSET
+    (container,) = objects["StatefulSet", "outboard-caffe"]["spec"]["template"]["spec"][
+        "containers"
+    ]
+    assert (f"--http-listen=0.0.0.0:{port}" in container["args"]) == http
+    assert ({"name": "http", "containerPort": port} in container["ports"]) == http
+    for ports in (
+        objects["Service", "outboard-caffe"]["spec"]["ports"],
+        objects["Service", "outboard-caffe-external"]["spec"]["ports"],
+        objects["NetworkPolicy", "outboard-caffe"]["spec"]["ingress"][0]["ports"],
+    ):
+        assert (port in [each["port"] for each in ports]) == http
+
+
 def test_each_worker_is_set_by_itself():
     objects = render(
         {

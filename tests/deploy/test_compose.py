@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+from urllib.request import urlopen
 
 import numpy as np
 import pytest
@@ -44,8 +45,12 @@ def variables(containers, monkeypatch):
 def test_all_four_are_healthy_confined_and_on_loopback(containers):
     for worker, container in containers.items():
         assert container.health == "healthy"
-        port = wire.WORKERS[worker]
-        assert container.ports == {f"{port}/tcp": [{"HostIp": "127.0.0.1", "HostPort": str(port)}]}
+        ports = (wire.WORKERS[worker], wire.WORKERS[worker] + wire.HTTP_PORT_OFFSET)
+        assert container.ports == {
+            f"{port}/tcp": [{"HostIp": "127.0.0.1", "HostPort": str(port)}] for port in ports
+        }
+        with urlopen(f"http://127.0.0.1:{ports[1]}/v2/health/ready") as reply:
+            assert reply.read() == b'{"ready":true}'
         assert b"Read-only file system" in container.exec_run(["touch", "/x"], user="0").output
         assert b"CapBnd:\t0000000000000000" in container.exec_run("cat /proc/self/status").output
 
@@ -80,7 +85,8 @@ def test_each_installation_makes_a_token_and_keeps_it_until_given_one(containers
     other = ("--project-name", "other")
 
     def token_after_up(**given):
-        compose(*other, "up", "--detach", "caffe", env={"OUTBOARD_CAFFE_PORT": "7804", **given})
+        ports = {"OUTBOARD_CAFFE_PORT": "7804", "OUTBOARD_CAFFE_HTTP_PORT": "8804"}
+        compose(*other, "up", "--detach", "caffe", env=ports | given)
         found = client_variables(*other)
         assert found.keys() == {"OUTBOARD_CAFFE", "OUTBOARD_TOKEN"}
         token, patient = found["OUTBOARD_TOKEN"], outboard.Options(retry_for=120)
@@ -104,6 +110,7 @@ def test_a_published_model_survives_down_and_up(engine, tmp_path, request, monke
     """In a project of its own, whose folder is the test's."""
     project = ("-p", "kept", "-f", ROOT / "docker-compose.yml", "--project-directory", tmp_path)
     monkeypatch.setenv("OUTBOARD_TFLITE_PORT", "7803")
+    monkeypatch.setenv("OUTBOARD_TFLITE_HTTP_PORT", "8803")
     monkeypatch.setenv("AWS_PROFILE", "the shell's")
     if kind == "folder":
         (folder := tmp_path / "my store").mkdir()

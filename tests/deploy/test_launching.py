@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import subprocess
+from urllib.request import urlopen
 
 import numpy as np
 import pytest
@@ -111,6 +112,8 @@ def test_up_is_found_by_the_same_user_and_leaves_nothing(launched, blow):
         try:
             assert eventually(lambda: locate("caffe"), 120).address == "127.0.0.1:7804"
             assert "0 of 7" in cli("status").stdout
+            with urlopen("http://127.0.0.1:8804/v2/health/live") as reply:
+                assert reply.status == 200
             assert len(launched()) == 1
         finally:
             up.send_signal(blow)

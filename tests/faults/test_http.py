@@ -125,3 +125,13 @@ def test_a_draining_worker_finishes_requests_and_sends_their_callers_elsewhere(w
         answer = answer_on(uploading)
         assert (answer.status, answer.headers["connection"]) == (200, "close")
         assert worker.process.wait(60) == 0
+
+
+def test_a_request_that_outlasts_the_worker_is_told_so(worker):
+    with ExitStack() as stack, stopped(worker.instance):
+        running = start(worker, stack)
+        await_metric(worker, 2, "outboard_calls_in_flight")
+        worker.process.send_signal(signal.SIGINT)
+        answer = answer_on(running)
+        assert (answer.status, answer.reason) == (503, "WORKER_UNAVAILABLE")
+        assert worker.process.wait(60) == 0

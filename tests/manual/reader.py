@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import outboard
-from outboard.wire import WORKERS
+from outboard.wire import HTTP_PORT_OFFSET, WORKERS
 from tests.manual.pages import readdressed
 from tests.support import cli, installed
 
@@ -25,9 +25,11 @@ class Reader(ExitStack):
         self.page = page
         self.ob = ob
         self.names = {"outboard": outboard, "np": np, "ob": ob}
+        #: Where the page's ``outboard up`` serves HTTP, by the usual port.
+        self._http = {}
 
     def python(self, source):
-        source = readdressed(source, self.ob.addresses)
+        source = self._with_http(readdressed(source, self.ob.addresses))
         if "import tritonclient" in source:  # It needs an older protobuf than the workers do.
             script = f"token = {cli('token').stdout.strip()!r}\n{source}"
             subprocess.run([installed("inference-clients/bin/python"), "-c", script], check=True)
@@ -39,7 +41,9 @@ class Reader(ExitStack):
     def sh(self, script):
         if script.startswith("outboard up"):
             return self._up(script)
-        done = subprocess.run(["bash", "-euo", "pipefail", "-c", script], **_CAPTURED)
+        done = subprocess.run(
+            ["bash", "-euo", "pipefail", "-c", self._with_http(script)], **_CAPTURED
+        )
         assert done.returncode == 0, f"{script}\n{done.stdout}"
         return done.stdout
 
@@ -51,6 +55,11 @@ class Reader(ExitStack):
             pattern = ".*".join(re.escape(_words(part)) for part in shown.split("..."))
             assert re.search(pattern, _words(printed)), f"{command}\n{printed}"
 
+    def _with_http(self, text):
+        for port, address in self._http.items():
+            text = re.sub(rf"(127\.0\.0\.1|localhost):{port}", address, text)
+        return text
+
     def _up(self, command):
         """It runs until the page ends, on free ports, and the page then uses its workers."""
         patch = self.enter_context(pytest.MonkeyPatch.context())
@@ -61,7 +70,12 @@ class Reader(ExitStack):
         patch.setenv("OUTBOARD_STATE_DIR", self.enter_context(tempfile.TemporaryDirectory()))
         process = self.enter_context(subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True))
         self.callback(process.send_signal, signal.SIGINT)
-        assert any(line.startswith("Ready") for line in process.stdout)
+        for line in iter(process.stdout.readline, None):
+            assert line, "it stopped as it started"
+            if line.startswith("Ready"):
+                break
+            if row := re.match(r"\s*(\w+) .* http://(\S+)", line):
+                self._http[WORKERS[row[1]] + HTTP_PORT_OFFSET] = row[2]
         self.ob = self.enter_context(outboard.connect())
         if "ob" in self.names:
             self.names["ob"] = self.ob

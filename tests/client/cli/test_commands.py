@@ -127,7 +127,7 @@ def test_up_keeps_its_token_and_gives_each_worker_its_own_ports(tmp_path):
             socket.create_server(("127.0.0.1", port + 1)).close()
             return port
 
-    metrics, health = eventually(free_pair), eventually(free_pair)
+    metrics, health, http = (eventually(free_pair) for _ in range(3))
     command = [
         *COMMAND,
         "up",
@@ -135,6 +135,7 @@ def test_up_keeps_its_token_and_gives_each_worker_its_own_ports(tmp_path):
         "tflite",
         "--port=0",
         f"--metrics-listen=127.0.0.1:{metrics}",
+        f"--http-listen=127.0.0.1:{http}",
     ]
     variables = {"OUTBOARD_NO_TOKEN": "1", "OUTBOARD_HEALTH_LISTEN": f"127.0.0.1:{health}"}
     with (
@@ -151,6 +152,7 @@ def test_up_keeps_its_token_and_gives_each_worker_its_own_ports(tmp_path):
                 assert (
                     f"{name}: health checks are at 127.0.0.1:{health + offset}" in log.read_text()
                 )
+                assert f"{name}: HTTP is at http://127.0.0.1:{http + offset}" in log.read_text()
                 with outboard.connect(token="guess") as ob, fails("UNAUTHENTICATED"):
                     ob.worker(name).info()
         finally:

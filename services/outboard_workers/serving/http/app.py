@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, TypeAlias
 
 from outboard import wire
-from outboard.errors import OutboardError, UnsupportedError
+from outboard.errors import OutboardError, UnsupportedError, WorkerUnavailableError
 from outboard_workers.core.front.auth import Role
 from outboard_workers.core.front.calls import (
     MAX_CONCURRENT_CALLS,
@@ -83,6 +83,8 @@ class App:
                         reply = await asyncio.get_running_loop().run_in_executor(
                             self._threads, self._respond, route, request, body
                         )
+            except asyncio.CancelledError:  # The server has stopped waiting for it.
+                reply = _failure(WorkerUnavailableError("the worker shut down"), route, call)
             except Exception as error:
                 reply = _failure(explain(error), route, call)
             request.body = b""

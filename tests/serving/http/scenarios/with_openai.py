@@ -6,6 +6,7 @@ import sys
 import cohere
 import numpy as np
 import openai
+from cohere.core import ApiError
 
 url, expected = sys.argv[1], json.loads(sys.argv[2])
 texts = expected["texts"]
@@ -15,7 +16,7 @@ client = openai.OpenAI(base_url=f"{url}/v1", api_key="visitor")
 def refusal(call, **arguments):
     try:
         call(**arguments)
-    except (openai.APIStatusError, cohere.core.ApiError) as error:
+    except (openai.APIStatusError, ApiError) as error:
         return error
     raise AssertionError("it was not refused")
 
