@@ -282,6 +282,17 @@ def test_requests_in_chunks_and_in_a_row_on_one_connection(worker):
             assert answer_on(connection).json == {"predictions": [4]}
 
 
+def test_a_large_request_may_follow_a_large_reply_at_once(worker):
+    size = 3 << 20
+    given = tensor(None, "UINT8", [size], binary_data_size=size)
+    text = json.dumps({"inputs": [given], "parameters": {"binary_data_output": True}}).encode()
+    start = head(ECHO, len(text) + size, inference_header_content_length=len(text))
+    with worker.dial() as connection:
+        for _ in range(10):
+            connection.sendall(start + text + bytes(size))
+            assert answer_on(connection).content.endswith(bytes(size))
+
+
 def test_calls_are_counted_and_failures_logged(worker):
     key = ("outboard_calls_total", "NOT_FOUND", "HTTP/GetModelStatus")
     before = scrape(worker).get(key, 0)

@@ -139,10 +139,11 @@ class App:
             return
         for part in reply.body:
             for start in range(0, len(part), _PIECE_BYTES):
-                request.connection.write()
-                await send(_piece(bytes(part[start : start + _PIECE_BYTES]), more=True))
                 await asyncio.sleep(0)  # A fast client would otherwise keep the loop to itself.
-        await send(_piece(b"", more=not last))
+                length -= len(piece := bytes(part[start : start + _PIECE_BYTES]))
+                request.connection.write()
+                # It ends with its last byte, upon which the client may send its next request.
+                await send(_piece(piece, more=length > 0 or not last))
 
 
 def _piece(content: bytes, more: bool) -> object:
