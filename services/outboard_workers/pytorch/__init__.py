@@ -8,7 +8,15 @@ from outboard_workers.core.spec import WorkerSpec
 SPEC = WorkerSpec(
     "pytorch",
     tuple(each.DESCRIPTOR for each in (pytorch_pb2, autograd_pb2, training_pb2, modes_pb2)),
-    requires=("torch", "safetensors", "pynvml", "onnxscript", "pyarrow", *interchange.REQUIRES),
+    requires=(
+        "torch",
+        "safetensors",
+        "huggingface_hub",
+        "pynvml",
+        "onnxscript",
+        "pyarrow",
+        *interchange.REQUIRES,
+    ),
     model_suffixes=MODEL_SUFFIXES["pytorch"],
     weight_suffixes=WEIGHT_SUFFIXES["pytorch"],
     loads_pretrained=pytorch_pb2.LoadModelRequest,

@@ -54,8 +54,9 @@ class PyTorch(Worker[M], DataSets[M], Jobs[M]):
     ) -> Steps[Model[M]]:
         """Load a bundle, a torch.export file, TorchScript or ONNX, on "cpu", "cuda:N" or "auto".
 
-        ``task``, ``labels`` and ``lora`` are for a Hugging Face model: what it is to do, the
-        classes of a new head, and the rank of adapters to train in place of its weights.
+        It also takes a Hugging Face model: its folder, or "hf:NAME[@REVISION]". ``task``,
+        ``labels`` and ``lora`` are for such a model: what it is to do, the classes of a new head,
+        and the rank of adapters to train in place of its weights.
         ``method`` is the TorchScript method to call, in place of ``forward``.
         The arguments from ``outputs`` on are for ONNX. ``outputs`` may name any values, ``logits``
         takes a final Softmax off, and ``classes`` replaces the last layer.

@@ -61,7 +61,7 @@ def is_model(names: Collection[str]) -> bool:
     Beside a model of another format, a config alone proves nothing. But a repository may have an
     ONNX copy of its weights, and a trainer leaves optimizer.pt.
     """
-    if not any(each in names for each in (*CONFIGS, _ADAPTER)):
+    if "saved_model.pb" in names or not any(each in names for each in (*CONFIGS, _ADAPTER)):
         return False
     if has_weights(names) and any(map(_PREPROCESSING.fullmatch, names)):
         return True

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from outboard.errors import InvalidModelError
-from outboard.wire.pretrained import files_in, holds_model, is_model, needed
+from outboard.wire.pretrained import files_in, has_weights, holds_model, is_model, needed
 from outboard_workers.core.common.archives import check_expansion
 
 __all__ = ["HUB_FOLDER_PREFIX", "SOURCE_FILE", "holds_model", "opened", "source_of", "unpack"]
@@ -47,7 +47,9 @@ def unpack(path: Path, folder: Path, make_room: Callable[[int], None]) -> bool:
         return False
     with archive:
         members = _members(archive)
-        if not is_model([name for name in members if "/" not in name]):
+        top = {name for name in members if "/" not in name}
+        has_onnx = any(name.lower().endswith(".onnx") for name in members)
+        if not is_model(top) or (has_onnx and not has_weights(top)):
             return False
 
         def read(name: str, size: int) -> bytes:
