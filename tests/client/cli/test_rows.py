@@ -81,6 +81,11 @@ def test_values_for_columns_and_the_answers(capsys):
     assert [header, *shown] == [["Row", "Label", "Score"], ["1", "yes", "0.75"], ["2", "no", "0.5"]]
 
 
+@pytest.mark.parametrize("text", ["-0.5", "(0.5)", "\u2212.5", "-$0.50", "$-0.5", "-50 %", "-5e-1"])
+def test_a_number_as_a_spreadsheet_shows_it(text):
+    assert sent("table-classification", f"age={text}", "monthly  plan=")["age"] == [-0.5]
+
+
 def test_many_rows_go_in_several_calls():
     sizes = []
     texts = given("embedding", *map(str, range(600)))

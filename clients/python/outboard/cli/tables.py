@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
 from typing import NamedTuple
@@ -86,7 +87,9 @@ def number(text: str, mark: str = ".") -> float | None:
     """NaN for a missing value, and None for text that is no number with this decimal mark."""
     if _MISSING.fullmatch(text := text.strip()):
         return math.nan
-    digits = text.strip(_UNITS)
+    # Spreadsheets write a negative number as (5), -$5 or $-5.
+    digits = re.sub(r"^\((.+)\)$", r"-\1", text).replace("\u2212", "-")
+    digits = re.sub(rf"^([-+]?)[{_UNITS}]+", r"\1", digits).rstrip(_UNITS)
     if not _NUMBERS[mark].fullmatch(digits):
         return None
     try:
@@ -97,9 +100,13 @@ def number(text: str, mark: str = ".") -> float | None:
 
 
 def find(name: str, names: Iterable[str]) -> str:
-    """The same name, or else the only one that differs just in case. Empty if there is neither."""
-    similar = {each for each in names if each.casefold() == name.casefold()}
+    """The same name, or else the only one that differs just in form. Empty if there is neither."""
+    similar = {each for each in names if _plain(each) == _plain(name)}
     return name if name in similar else similar.pop() if len(similar) == 1 else ""
+
+
+def _plain(name: str) -> str:
+    return unicodedata.normalize("NFC", " ".join(name.casefold().split()))
 
 
 def _lacking(names: Sequence[str], header: Sequence[str]) -> list[str]:
