@@ -7,6 +7,7 @@ import grpc
 import psutil
 import pytest
 
+import outboard
 from outboard.v1.hub_pb2 import FetchModelRequest
 from outboard_workers.hub import Hub
 from tests.hub.conftest import hub_variables
@@ -156,6 +157,13 @@ def test_a_worker_without_the_flag_asks_nothing_of_the_hub(hub, own):
     with fails("PERMISSION_DENIED", "start the PyTorch worker with --hub"):
         Hub(enabled=False).fetch("hf:acme/once")
     assert hub.requests == requests
+
+
+@pytest.mark.large
+@pytest.mark.usefixtures("own")
+def test_a_clients_own_worker_reaches_the_hub():
+    with outboard.local("pytorch") as ob, fails("MODEL_NOT_FOUND", "hf:acme/mispelt"):
+        ob.pytorch.load("hf:acme/mispelt")
 
 
 def test_only_the_pytorch_worker_takes_a_name(ob):
