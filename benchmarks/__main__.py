@@ -16,6 +16,7 @@ GROUPS = {
     **dict.fromkeys(("mlp", "resnet"), "training"),
     "scaling": "scaling",
     "store": "store",
+    "rows": "data_sets",
     "jobs": "jobs",
     "partitioning": "tflite",
     "savedmodel": "tensorflow",

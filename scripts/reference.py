@@ -22,6 +22,7 @@ _TITLES = {
     "core": "Every worker",
     "interchange": "ONNX files",
     "serving": "Published models",
+    "datasets": "Data sets",
     "store": "The store",
 }
 

@@ -94,7 +94,7 @@ def test_a_saved_form_gives_the_same_bytes(parsed, form):
     [
         ('a,label\n"x\ny",1\n\n2\n', "line 5: it has 1 cells, and the header has 2"),
         ("a,label\n1,x\n1,5,y\n", "line 3: it has 3 cells, .* put quotes"),
-        ('a,label\nx,1\n"y,1\nz,0\n', "line 3: a quoted cell does not end"),
+        ('a,label\nx,1\n"y,1\nz,0\n', "line 3: a quoted cell is broken"),
         ("a,label\nx,1\nA,label\n", "line 3: it repeats the header"),
         ("a,label\n1,x\n2,\n", "line 3: the empty cell in the column 'label' is no label"),
         ("a,label\n1,0\n2,NA\n", "line 3: 'NA' in the column 'label' is no label"),

@@ -1,5 +1,6 @@
 """Just past each limit comes the error that it declares, under a cap on CPU time and memory."""
 
+import io
 import json
 import re
 import tempfile
@@ -33,6 +34,7 @@ from tests.support import ROOT, fails
 #: For each limit: a worker, and a function of it and the limit's value that goes past it.
 EXCESSES = []
 ELSEWHERE = {
+    "Data sets in a store": "datasets/test_stored.py",
     "Seconds for one request to the store": "store/test_catalog.py",
     "Calls running or waiting in a lease": "core/front/test_crashes.py",
     "Calls of one kind running or waiting": "faults/test_overload.py",
@@ -350,6 +352,38 @@ for setting in MAXIMA:
     @past(f"The setting `{setting}`", "tflite")
     def large_setting(tflite, most, setting=setting):
         tflite.load(packed(chain_of_nodes(1))).publish("large", **{setting: most + 1})
+
+
+@past("Columns or arrays of a data set", "pytorch")
+def wide_table(worker, most):
+    worker.dataset(",".join(f"c{number}" for number in range(most + 1)).encode())
+
+
+@past("Characters in a line or cell of a data set", "pytorch")
+def long_line(worker, most):
+    worker.dataset(b"a,label\n" + b"x" * most + b",y\n")
+
+
+@past("Characters in a line or cell of a data set", "pytorch")
+def long_cell(worker, most):
+    worker.dataset(b'a,label\n"' + (b"x" * 1023 + b"\n") * (most // 1024 + 1) + b'",y\n')
+
+
+@past("Classes of a data set", "pytorch")
+def many_classes(worker, most):
+    worker.dataset(b"a,label\n" + b"".join(b"1,c%d\n" % number for number in range(most + 1)))
+
+
+@past("Characters in the name of a class", "pytorch")
+def long_class_name(worker, most):
+    worker.dataset(b"a,label\n1," + b"x" * (most + 1))
+
+
+@past("One row of an array, or one picture", "pytorch")
+def large_row(worker, most):
+    header = {"descr": "|u1", "fortran_order": False, "shape": (1, most + 1)}
+    np.lib.format.write_array_header_1_0(file := io.BytesIO(), header)
+    worker.dataset(zipped({"x.npy": file.getvalue()}))
 
 
 @pytest.mark.parametrize(("name", "worker", "excess"), EXCESSES)

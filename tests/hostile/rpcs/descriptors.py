@@ -5,7 +5,7 @@ from functools import cache
 from google.protobuf.message import Message
 
 from outboard.inference.v1 import inference_pb2
-from outboard.v1 import hub_pb2, publish_pb2
+from outboard.v1 import data_set_pb2, hub_pb2, publish_pb2
 from outboard.v1.handle_pb2 import Handle
 from outboard.wire.methods import methods_in
 from outboard_workers.core.spec import WorkerSpec
@@ -18,6 +18,7 @@ def methods_of(worker):
         *WorkerSpec.named(worker).methods,
         *methods_in(publish_pb2.DESCRIPTOR),
         *(methods_in(hub_pb2.DESCRIPTOR) if WorkerSpec.named(worker).loads_pretrained else ()),
+        *(methods_in(data_set_pb2.DESCRIPTOR) if WorkerSpec.named(worker).trains else ()),
         *methods_in(inference_pb2.DESCRIPTOR),
     ]
     named = {method.name: method for method in every}

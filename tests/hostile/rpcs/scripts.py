@@ -3,6 +3,7 @@
 A method that is left out gets a guessed request. Write one here if that guess is refused.
 """
 
+import hashlib
 import math
 import zlib
 
@@ -40,7 +41,21 @@ def everything(scene, stage):
     model = _WORKERS[stage.worker](scene, files)
     core(scene, stage)
     _serving(scene, stage, model)
+    if "CreateDataSet" in scene.methods:
+        _data_sets(scene)
     scene.guess_the_rest()
+
+
+def _data_sets(scene):
+    table = b"a;b;c;y\n1,5;x;?;p\n2;y;0;q\n"
+    options = {"label": "y", "ignore": ["c"], "categories": ["b"], "decimal": ",", "missing": ["-"]}
+    create = scene.add("CreateDataSet", file={"content": table}, options=options, source="s")
+    stored = scene.play(create).data_set.id
+    uploaded = {"handle": _upload(scene, table, data_set=True)}
+    scene.add("CreateDataSet", file=uploaded, options={"text": "b", "label": "y"})
+    scene.add("FindDataSet", sha256=hashlib.sha256(table).hexdigest(), options=options)
+    scene.add("GetDataSet", id=stored, prelude=create)
+    scene.add("DeleteDataSet", id=stored, prelude=create)
 
 
 def _resident(scene, value):

@@ -98,8 +98,10 @@ def _as_byte_strings(array: Array) -> Array:
     strings = np.empty(array.size, object)
     for index, item in enumerate(array.flat):
         if not isinstance(item, str | bytes):
+            advice = '; a missing value is NaN among numbers, and "" among strings' * (item is None)
             raise InvalidArgumentError(
-                f"a tensor holds only numbers or only strings, and this one has {_kinds(array)}"
+                "a tensor holds only numbers or only strings, and this one has "
+                f"{_kinds(array)}{advice}"
             )
         try:
             strings[index] = item.encode() if isinstance(item, str) else bytes(item)

@@ -10,10 +10,10 @@ from itertools import islice
 from typing import NamedTuple
 
 from outboard.errors import InvalidArgumentError
+from outboard.wire.missing import MISSING, MISSING_NUMBER
 
 #: A spreadsheet may have a title above its header.
 _ROWS_BEFORE_HEADER = 20
-_MISSING = re.compile(r"|na|n/a|nan|null|none|nil|<na>|\?|-+|\.|#.+", re.IGNORECASE)
 _UNITS = "$€£¥₹₩₽% \u00a0\u202f"
 _NUMBERS = {
     mark: re.compile(
@@ -85,7 +85,7 @@ def read(text: str, path: str, names: Sequence[str]) -> Table:
 
 def number(text: str, mark: str = ".") -> float | None:
     """NaN for a missing value, and None for text that is no number with this decimal mark."""
-    if _MISSING.fullmatch(text := text.strip()):
+    if (text := text.strip()).lower() in MISSING | MISSING_NUMBER:
         return math.nan
     # Spreadsheets write a negative number as (5), -$5 or $-5.
     digits = re.sub(r"^\((.+)\)$", r"-\1", text).replace("\u2212", "-")

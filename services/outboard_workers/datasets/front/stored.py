@@ -9,13 +9,18 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypedDict
 
 from google.protobuf.json_format import MessageToDict
 
-from outboard.errors import DataSetInUseError, DataSetNotFoundError, LimitExceededError
+from outboard.errors import (
+    DataSetInUseError,
+    DataSetNotFoundError,
+    LimitExceededError,
+    StoreDamagedError,
+)
 from outboard.v1 import data_set_pb2 as pb
 from outboard_workers.core.common import scratch
 from outboard_workers.core.common.inputs import listing
@@ -73,7 +78,8 @@ class DataSets:
         key = _file_key(sha256, options)
         for data_set, entry in self._entries().items():
             if key in entry["sent"]:
-                return self._describe(data_set, entry, entry["sent"][key])
+                with suppress(StoreDamagedError):
+                    return self._describe(data_set, entry, entry["sent"][key])
         return None
 
     def add(
@@ -164,7 +170,7 @@ class DataSets:
                 files = _existing(data_set, self._entries().get(data_set))["files"]
                 for name, blob in files.items():
                     if not (path := scratch.ensure(copy.folder) / name).exists():
-                        self.catalog.blobs.get(Blob.parse(blob), path)
+                        self._fetch(data_set, blob, path)
             yield copy.folder
         finally:
             with self._lock:
@@ -186,6 +192,17 @@ class DataSets:
         self.catalog.records.read()
         return self.catalog.entries
 
+    def _fetch(self, data_set: str, blob: str, path: Path) -> None:
+        def forget_files(entry: Entry | None, _: object) -> tuple[Entry | None, None]:
+            return entry and {**entry, "sent": {}}, None
+
+        try:
+            self.catalog.blobs.get(Blob.parse(blob), path)
+        except StoreDamagedError as error:
+            # Or a client would be told that there is no need to send it.
+            self.catalog.change(data_set, secrets.token_hex(16), forget_files)
+            raise StoreDamagedError(f"{error.message}; send the data set again") from None
+
     def _holds(self, job: str, since: float) -> bool:
         unfinished = self.is_unfinished(job)
         # With no job yet, its submission may be under way.
@@ -193,7 +210,7 @@ class DataSets:
 
     def _describe(self, data_set: str, entry: Entry, warnings: list[str]) -> pb.DataSetInfo:
         with self.staging() as folder:
-            self.catalog.blobs.get(Blob.parse(entry["files"][MANIFEST]), folder / MANIFEST)
+            self._fetch(data_set, entry["files"][MANIFEST], folder / MANIFEST)
             info = Manifest.read(folder).describe()
         info.MergeFrom(_summary(data_set, entry))
         info.warnings.extend(warnings)

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from outboard.wire.missing import MISSING, MISSING_NUMBER
 from outboard.wire.tensors import Array
-from outboard_workers.datasets.runtime.missing import MISSING, MISSING_NUMBER
 
 #: What a spreadsheet shows beside a number. A cell's unit is a place in this.
 UNITS = ("", "%", "$", "€", "£", "¥", "₹", "₩", "₽")

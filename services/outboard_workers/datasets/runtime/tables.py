@@ -11,12 +11,12 @@ import pyarrow.compute as pc
 
 from outboard.errors import InvalidArgumentError, InvalidDataError
 from outboard.v1.data_set_pb2 import DataSetOptions
+from outboard.wire.missing import MISSING
 from outboard.wire.tensors import Array
 from outboard_workers.datasets.manifest import TEXT, Column, Manifest
 from outboard_workers.datasets.runtime import choosing, numbers
 from outboard_workers.datasets.runtime.formats.cells import SPACES, Block, Cells, clean_name
 from outboard_workers.datasets.runtime.labels import Classes
-from outboard_workers.datasets.runtime.missing import MISSING
 from outboard_workers.datasets.runtime.output import Output
 from outboard_workers.datasets.runtime.parts import PartWriter
 from outboard_workers.datasets.runtime.survey import Survey

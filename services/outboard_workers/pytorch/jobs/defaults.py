@@ -8,10 +8,11 @@ from outboard.errors import InvalidArgumentError
 from outboard.pytorch.v1.jobs_pb2 import JobSpec
 from outboard_workers.datasets.runtime.reader import Reader
 from outboard_workers.pytorch.model.model import Model
+from outboard_workers.pytorch.tasks import table
 from outboard_workers.pytorch.tasks.model import TaskModel
 from outboard_workers.pytorch.training.losses import AUTO
 
-TABLE_TASKS = ("table-classification", "table-regression")
+TABLE_TASKS = table.TASKS
 _TASK_FOR = {"text": "text-classification", "pictures": "image-classification"}
 #: Whole numbers with more values than this are taken for a quantity.
 _MOST_NUMBERED_CLASSES = 20
@@ -57,9 +58,7 @@ def fill_before_loading(spec: JobSpec, reader: Reader) -> None:
     given = JobSpec(replicas=1, shuffle=True, threads=torch.get_num_threads())
     given.shards = spec.replicas or 1
     if spec.task in TABLE_TASKS:
-        from outboard_workers.pytorch.tasks import table  # type: ignore[attr-defined]
-
-        usual = table.defaults(len(reader))
+        usual = table.defaults(len(reader), spec)
         given.threads, given.epochs, given.batch_size = 1, usual.epochs, usual.batch_size
         if not spec.WhichOneof("validation") and usual.validation:
             spec.validation_fraction = usual.validation

@@ -20,6 +20,7 @@ from outboard_workers.pytorch.base import devices, private_api
 from outboard_workers.pytorch.jobs import defaults
 from outboard_workers.pytorch.jobs.examples import StoredExamples, split
 from outboard_workers.pytorch.model.model import Model
+from outboard_workers.pytorch.tasks import table
 from outboard_workers.pytorch.tasks.model import TaskModel
 from outboard_workers.pytorch.training import preflight
 from outboard_workers.pytorch.training.datasets import Batch, sample_size
@@ -140,8 +141,6 @@ class Job(Loop):
     ) -> Model:
         spec = self.spec
         if not assignment.model:
-            from outboard_workers.pytorch.tasks import table  # type: ignore[attr-defined]
-
             if spec.lora or spec.onnx.ByteSize():
                 raise InvalidArgumentError(
                     "lora and ONNX options are for a model, and none is given"

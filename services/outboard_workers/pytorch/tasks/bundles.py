@@ -20,6 +20,8 @@ TASKS = {
     "text-classification": "pretrained",
     "image-classification": "pretrained",
     "rerank": "pretrained",
+    "table-classification": "table",
+    "table-regression": "table",
 }
 FILES = "model"
 

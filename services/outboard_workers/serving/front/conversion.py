@@ -13,8 +13,13 @@ from outboard_workers.core.common.optional_inputs import expected_inputs, find_i
 from outboard_workers.serving.front.messages import Request
 
 
-def fitted(request: Request, specs: Sequence[TensorSpec], float_type: DataTypeCode) -> Request:
-    """Without the optional inputs that the model lacks, and with the others in its types."""
+def fitted(
+    request: Request, specs: Sequence[TensorSpec], float_type: DataTypeCode, is_table: bool = False
+) -> Request:
+    """Without the optional inputs that the model lacks, and with the others in its types.
+
+    A table's column takes numbers of any type, since its file gave them none.
+    """
     given = request.header.inputs
     stand_ins = [
         # The handle of each is its position.
@@ -28,7 +33,7 @@ def fitted(request: Request, specs: Sequence[TensorSpec], float_type: DataTypeCo
         each, data = given[stand_in.handle.id], request.elements[stand_in.handle.id]
         is_float = "float" in tensors.dtype_name(each.dtype)
         dtype = spec.dtype or (float_type if is_float else each.dtype)
-        if each.convert and dtype != each.dtype:
+        if (each.convert or is_table) and dtype != each.dtype:
             what = f"input {spec.name!r}"
             if data is None:
                 raise InvalidArgumentError(f"{what} is in shared memory, and cannot be converted")

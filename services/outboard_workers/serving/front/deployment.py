@@ -56,6 +56,7 @@ class Deployment:
         self.stateful = opened.stateful
         self.float_type = opened.float_type
         self.properties = dict(opened.properties)
+        self.is_table = self.properties.get("task", "").startswith("table")
         self.scheduler.max_rows = spec.settings.max_batch_size or opened.batch_size
         if opened.why_not_batched:
             self.warnings.append(f"requests are not batched, because {opened.why_not_batched}")

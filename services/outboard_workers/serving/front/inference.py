@@ -50,8 +50,8 @@ class Inference:
                     if step and not asked.version:
                         step = step._replace(live_since=deployment.live_since)
                     signature, given = deployment.signature, request
-                    if asked.needs_fitting:
-                        given = fitted(request, signature.inputs, deployment.float_type)
+                    if (is_table := deployment.is_table) or asked.needs_fitting:
+                        given = fitted(request, signature.inputs, deployment.float_type, is_table)
                     job = Job(given, signature.bind(given), places, caller, read, step)
                     result: T = deployment.scheduler.submit(job)
                     return result

@@ -47,8 +47,7 @@ class ModelInputs(NamedTuple):
 
     @classmethod
     def of(cls, deployment: "Deployment") -> "ModelInputs":
-        is_table = deployment.properties.get("task", "").startswith("table")
-        return cls(list(deployment.signature.inputs), deployment.float_type, is_table)
+        return cls(list(deployment.signature.inputs), deployment.float_type, deployment.is_table)
 
     def spec(self, name: str) -> TensorSpec | None:
         found = find_input(self.specs, name)

@@ -86,10 +86,12 @@ def _records(
             if any(row) and (row[0].strip() or any(map(str.strip, row))):
                 yield line, row
             line = first + reader.line_num
-    except csv.Error:
-        raise TextError(
-            'a quoted cell does not end where its cell does; write a quote inside one as ""', line
-        ) from None
+    except csv.Error as error:
+        problem = (
+            f"has over {MAX_LINE_LENGTH:,} characters" if "limit" in str(error) else "is broken"
+        )
+        advice = 'close each one, and write a quote inside it as ""'
+        raise TextError(f"a quoted cell {problem}; {advice}", line) from None
 
 
 def _uses_quotes(path: Path, first: int) -> bool:

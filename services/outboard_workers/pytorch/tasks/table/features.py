@@ -1,0 +1,145 @@
+"""How a table's columns become a network's inputs. A model ships with this."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Literal
+
+import numpy as np
+
+from outboard.errors import InvalidArgumentError
+from outboard.v1.tensor_pb2 import DATA_TYPE_FLOAT32, DATA_TYPE_STRING, TensorSpec
+from outboard.wire.missing import MISSING
+from outboard.wire.tensors import Array
+
+#: Of one cell. Later ones are not read.
+MOST_WORDS = 64
+#: Beyond this many deviations a value grows as its logarithm, so that no outlier swamps a row.
+_LINEAR_RANGE = 3.0
+#: In days. A date also tells its place in each of these.
+_PERIODS = (365.2425, 7.0, 1.0)
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+# Chinese and Japanese put no spaces between words, so each character counts as one.
+_WORD = re.compile(r"[\u3040-\u9fff]|[^\W_\u3040-\u9fff]+")
+
+
+@dataclass(frozen=True)
+class Feature:
+    """What was learnt of one column."""
+
+    name: str
+    is_text: bool
+    kind: Literal["number", "date", "category", "words", "unused"]
+    center: float = 0.0
+    scale: float = 1.0
+    #: Some training rows had no number or date, so the network is told when there is none.
+    has_gaps: bool = False
+    vocabulary: Sequence[str] = ()
+
+    def spec(self) -> TensorSpec:
+        # The name of an optional input is a pattern if it has a star.
+        optional = self.kind == "unused" and "*" not in self.name
+        dtype = DATA_TYPE_STRING if self.is_text else DATA_TYPE_FLOAT32
+        return TensorSpec(name=self.name, dtype=dtype, shape=[-1], optional=optional)
+
+
+class Encoder:
+    """Gives "numbers", and "categories" and "words" if there are any, as rows of one embedding."""
+
+    def __init__(self, features: Sequence[Feature]) -> None:
+        def of(*kinds: str) -> list[Feature]:
+            return [each for each in features if each.kind in kinds]
+
+        self._scaled = [*of("number"), *of("date")]
+        self._dates = len(of("date"))
+        self._centers = np.array([each.center for each in self._scaled])
+        self._scales = np.array([each.scale for each in self._scaled])
+        self._gaps = np.array([each.has_gaps for each in self._scaled], bool)
+        #: Row 0 is padding.
+        self.embeddings = 1
+        self._categories = [self._vocabulary(each) for each in of("category")]
+        self._words = [self._vocabulary(each) for each in of("words")]
+        self.numbers = len(self._scaled) + int(self._gaps.sum()) + 2 * len(_PERIODS) * self._dates
+        self.embedded = len(self._categories) + len(self._words)
+
+    @property
+    def unseen(self) -> list[int]:
+        """The rows that stand for no value in particular."""
+        return [0, *(each.other for each in self._categories)]
+
+    def encode(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        encoded = {"numbers": self._numbers(inputs)} if self._scaled else {}
+        if self._categories:
+            columns = [each.categories(inputs[each.name]) for each in self._categories]
+            encoded["categories"] = np.array(columns, np.int64).T.copy()
+        if self._words:
+            encoded["words"] = np.stack([each.words(inputs[each.name]) for each in self._words], 1)
+        return encoded
+
+    def _numbers(self, inputs: Mapping[str, Array]) -> Array:
+        columns = [
+            [days(key(cell)) for cell in inputs[each.name]] if each.is_text else inputs[each.name]
+            for each in self._scaled
+        ]
+        values = np.array(columns, np.float64).T
+        if np.isinf(values).any():
+            row, column = np.argwhere(np.isinf(values))[0]
+            raise InvalidArgumentError(
+                f"input {self._scaled[column].name!r} is infinite in row {row}; for a missing "
+                "value, send NaN"
+            )
+        scores = (values - self._centers) / self._scales
+        within = scores.clip(-_LINEAR_RANGE, _LINEAR_RANGE)
+        parts = [within + np.copysign(np.log1p(np.abs(scores - within)), scores)]
+        for period in _PERIODS if self._dates else ():
+            angles = values[:, -self._dates :] % period * (2 * math.pi / period)
+            parts += [np.sin(angles), np.cos(angles)]
+        joined = np.hstack([*parts, np.isnan(values[:, self._gaps])])
+        return np.where(np.isnan(joined), 0, joined).astype(np.float32, order="C")
+
+    def _vocabulary(self, feature: Feature) -> "_Vocabulary":
+        vocabulary = _Vocabulary(feature, self.embeddings)
+        self.embeddings += 1 + len(feature.vocabulary)
+        return vocabulary
+
+
+class _Vocabulary:
+    def __init__(self, feature: Feature, first: int) -> None:
+        self.name = feature.name
+        #: For values that training saw seldom or never.
+        self.other = first
+        self._rows = {value: row for row, value in enumerate(feature.vocabulary, first + 1)}
+
+    def categories(self, cells: Array) -> list[int]:
+        values = cells.tolist()
+        rows = {value: self._rows.get(key(value), self.other) for value in set(values)}
+        return list(map(rows.__getitem__, values))
+
+    def words(self, cells: Array) -> Array:
+        rows = np.zeros((len(cells), MOST_WORDS), np.int64)
+        for row, cell in zip(rows, cells, strict=True):
+            known = [self._rows[e] for e in words(key(cell)) if e in self._rows][:MOST_WORDS]
+            row[: len(known)] = known
+        return rows
+
+
+def key(cell: bytes) -> str:
+    """The same for all the ways to write one value. Empty for one that is missing."""
+    text = unicodedata.normalize("NFC", cell.decode(errors="replace").strip().casefold())
+    return "" if text in MISSING else text
+
+
+def words(text: str) -> Iterable[str]:
+    return dict.fromkeys(_WORD.findall(text))
+
+
+def days(text: str) -> float:
+    """Since 1970, for an ISO date or time. NaN for any other text."""
+    try:
+        time = datetime.fromisoformat(text.upper() if _DATE.match(text) else "")
+    except ValueError:
+        return math.nan
+    return time.replace(tzinfo=time.tzinfo or UTC).timestamp() / 86400
