@@ -134,7 +134,9 @@ def _node():
     yield from (f"node `{name}`" for name in exported)
     top_level = rf"export (?:abstract )?(?:class|interface) ({'|'.join(exported)})\b"
     member = r"  (?:(?:async|get|readonly|static|override) )*(\w+)\??[(:<]"
-    for path in source.glob("*.ts"):
+    for path in (
+        each for each in source.rglob("*.ts") if "gen" not in each.relative_to(source).parts
+    ):
         members = _declared("node", path.read_text(), top_level, member)
         yield from (line for line in members if "." in line)
 

@@ -1,6 +1,6 @@
 import { type StatusObject, status } from "@grpc/grpc-js";
-import { PROTOCOL } from "./constants.js";
 import { LEASE_ENDINGS, type Reason, TRANSPORT_REASONS } from "./reasons.js";
+import { PROTOCOL } from "./transport/constants.js";
 
 interface Details {
   code?: status;

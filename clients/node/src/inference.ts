@@ -1,8 +1,9 @@
 import { create, getOption } from "@bufbuild/protobuf";
 import { invalid } from "./errors.js";
-import type {
-  ModelInferRequest,
-  ModelInferResponse,
+import {
+  InferTensorSchema,
+  type ModelInferRequest,
+  type ModelInferResponse,
 } from "./gen/outboard/inference/v1/inference_pb.js";
 import { inference_datatype } from "./gen/outboard/v1/options_pb.js";
 import {
@@ -13,15 +14,26 @@ import {
 } from "./gen/outboard/v1/tensor_pb.js";
 
 /** The types that the Open Inference Protocol has, by its names for them. */
-const DTYPES: Record<string, DataType> = Object.fromEntries(
+export const DTYPES: Record<string, DataType> = Object.fromEntries(
   DataTypeSchema.values.map((value) => [getOption(value, inference_datatype), value.number]),
 );
 
-export function describeInput({ name, dtype, shape, handle }: Tensor) {
+/** The fields of a ModelInferRequest that carry these inputs. */
+export function writeInputs(inputs: Tensor[]) {
+  return { inputs: inputs.map(describeInput), rawInputContents: inputs.map(({ data }) => data) };
+}
+
+function describeInput({ name, dtype, shape, handle, convert }: Tensor) {
   if (handle) throw invalid("a published model takes tensors by value; fetch this one first");
   const datatype = Object.keys(DTYPES).find((key) => DTYPES[key] === dtype);
   if (!datatype) throw invalid(`the inference protocol has no datatype for ${DataType[dtype]}`);
-  return { name, datatype, shape };
+  const yes = { parameterChoice: { case: "boolParam", value: true } } as const;
+  return create(InferTensorSchema, {
+    name,
+    datatype,
+    shape,
+    parameters: convert ? { convert: yes } : {},
+  });
 }
 
 /** Whether a request is a step of a model with state. */

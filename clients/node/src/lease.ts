@@ -1,28 +1,31 @@
-import { randomBytes } from "node:crypto";
 import type { DescMethod, DescService } from "@bufbuild/protobuf";
-import { durationFromMs } from "@bufbuild/protobuf/wkt";
-import { type Client, createClient } from "./client.js";
+import type { DType, TensorLike } from "./arrays.js";
+import { Caffe } from "./caffe/caffe.js";
+import type { Driver } from "./driver.js";
+import { type Device as DeviceMessage, DeviceService } from "./gen/outboard/v1/device_pb.js";
 import {
-  begin,
-  type CallOptions,
-  Connection,
-  ONE_REPLICA,
-  type Request,
-  type Requests,
-} from "./connection.js";
-import { POLICY } from "./constants.js";
-import type { Endpoint } from "./endpoint.js";
-import { hasReason, invalid } from "./errors.js";
-import type { Handle } from "./gen/outboard/v1/handle_pb.js";
-import { LeaseService } from "./gen/outboard/v1/lease_pb.js";
-import type { Tensor } from "./gen/outboard/v1/tensor_pb.js";
+  type Handle,
+  HandleService,
+  type MemoryStats as Stats,
+} from "./gen/outboard/v1/handle_pb.js";
+import { type Tensor, TensorService } from "./gen/outboard/v1/tensor_pb.js";
 import type { File } from "./gen/outboard/v1/transfer_pb.js";
-import { idOf } from "./handles.js";
+import { type GetInfoResponse, WorkerService } from "./gen/outboard/v1/worker_pb.js";
+import type { Plain } from "./plain.js";
+import { PyTorch } from "./pytorch/pytorch.js";
+import { ResidentTensor } from "./resident.js";
 import { Resource } from "./resource.js";
-import { Session } from "./session.js";
-import { snapshot } from "./snapshot.js";
-import { Spill } from "./spill.js";
-import { Transfer } from "./transfer.js";
+import { TensorFlow } from "./tensorflow/tensorflow.js";
+import { TfLite } from "./tflite/tflite.js";
+import { type Client, createClient } from "./transport/client.js";
+import type { CallOptions, Requests, TransferOptions } from "./transport/connection.js";
+import { snapshot } from "./transport/snapshot.js";
+import { Spill } from "./transport/spill.js";
+
+const { createTensor } = TensorService.method;
+
+export type Device = Plain<DeviceMessage>;
+export type MemoryStats = Plain<Stats>;
 
 /** What to ask of a lease. What is not set is left to the worker. */
 export interface LeaseOptions {
@@ -43,21 +46,60 @@ export interface LeaseOptions {
  * fails with the cause.
  */
 export class Lease implements AsyncDisposable {
-  readonly #endpoint: Endpoint;
-  readonly #session: Session;
-  readonly #onClose: (lease: Lease) => void;
-  #closing?: Promise<void>;
+  /** Of these four, use the one that the worker is. */
+  readonly pytorch: PyTorch;
+  readonly tensorflow: TensorFlow;
+  readonly tflite: TfLite;
+  readonly caffe: Caffe;
+  readonly #driver: Driver;
 
   /** Use `Worker.openLease`. */
-  constructor(endpoint: Endpoint, session: Session, onClose: (lease: Lease) => void) {
-    this.#endpoint = endpoint;
-    this.#session = session;
-    this.#onClose = onClose;
+  constructor(driver: Driver) {
+    this.#driver = driver;
+    this.pytorch = new PyTorch(driver);
+    this.tensorflow = new TensorFlow(driver);
+    this.tflite = new TfLite(driver);
+    this.caffe = new Caffe(driver);
   }
 
   /** False once the lease is closed, or known to be lost. */
   get isOpen(): boolean {
-    return this.#session.isOpen;
+    return this.#driver.session.isOpen;
+  }
+
+  /** The runtime's name and version, and the id of this lease's process. */
+  info(options?: CallOptions): Promise<Plain<GetInfoResponse>> {
+    return this.#driver.call(WorkerService.method.getInfo, {}, options);
+  }
+
+  /** CPUs first. */
+  async devices(options?: CallOptions): Promise<Device[]> {
+    return (await this.#driver.call(DeviceService.method.listDevices, {}, options)).devices;
+  }
+
+  async memory(options?: CallOptions): Promise<MemoryStats> {
+    const { stats } = await this.#driver.call(HandleService.method.getMemoryStats, {}, options);
+    return stats as MemoryStats;
+  }
+
+  /** Returns the process's freed memory to the system, and reports what is left. */
+  async trim(options?: CallOptions): Promise<MemoryStats> {
+    return (await this.#driver.call(HandleService.method.trim, {}, options)).stats as MemoryStats;
+  }
+
+  /** Copies an array to the worker, so that it crosses the network once. */
+  async tensor(value: TensorLike, options?: CallOptions): Promise<ResidentTensor> {
+    const reply = await this.#driver.call(createTensor, { copyOf: value }, options);
+    return new ResidentTensor(this.#driver, reply.tensor);
+  }
+
+  async zeros(
+    shape: readonly number[],
+    dtype: DType = "float32",
+    options?: CallOptions,
+  ): Promise<ResidentTensor> {
+    const reply = await this.#driver.call(createTensor, { zeros: { dtype, shape } }, options);
+    return new ResidentTensor(this.#driver, reply.tensor);
   }
 
   /**
@@ -67,112 +109,60 @@ export class Lease implements AsyncDisposable {
    */
   client<S extends DescService>(service: S): Client<S> {
     return createClient(service, {
-      unary: (...call) => this.#unary(...call),
+      unary: (method, request, options) => this.#driver.begin(options).send(method, request),
       stream: (...call) => this.#stream(...call),
     });
   }
 
   /** Takes charge of a handle from a response. Inside a `scope`, it joins that. */
   own(handle: Handle | undefined): Resource {
-    return new Resource(this.#endpoint, this.#session, idOf(handle));
+    return new Resource(this.#driver, handle);
   }
 
   /** Makes a resident tensor from one by value. */
-  async upload(tensor: Tensor, options?: CallOptions): Promise<Resource> {
-    return this.own(await this.#transfer(options).uploadTensor(snapshot(tensor)));
+  async upload(tensor: Tensor, options?: TransferOptions): Promise<Resource> {
+    return this.own(await this.#driver.begin(options).transfer.uploadTensor(snapshot(tensor)));
   }
 
   /** Stores a file in the lease, without holding it in memory. */
-  async uploadFile(path: string, options?: CallOptions): Promise<Resource> {
-    return this.own(await this.#transfer(options).uploadFile(path));
+  async uploadFile(path: string, options?: TransferOptions): Promise<Resource> {
+    return this.own(await this.#driver.begin(options).transfer.uploadFile(path));
   }
 
   /** A response's tensor by value. One that came by handle is downloaded and released. */
-  async fetch(tensor: Tensor | undefined, options?: CallOptions): Promise<Tensor> {
-    if (!tensor) throw invalid("there is no tensor to fetch");
-    if (!tensor.handle) return tensor;
-    await using resident = this.own(tensor.handle);
-    return { ...(await resident.read(options)), name: tensor.name };
+  async fetch(tensor: Tensor | undefined, options?: TransferOptions): Promise<Tensor> {
+    const array = await this.#driver.begin(options).fetchOne(tensor);
+    return { ...array.tensor, name: tensor?.name ?? "" };
   }
 
   /** Writes a response's file, whole or not at all, and releases it if it came by handle. */
-  async save(file: File | undefined, path: string, options?: CallOptions): Promise<void> {
-    if (!file) throw invalid("there is no file to save");
-    await using _stored = this.own(file.source.case === "handle" ? file.source.value : undefined);
-    await this.#transfer(options).save(file, path);
+  save(file: File | undefined, path: string, options?: TransferOptions): Promise<void> {
+    return this.#driver.begin(options).save(file, path);
   }
 
   /** Ends the process, and with it every handle and running call. */
   close(): Promise<void> {
-    this.#closing ??= this.#session.close().then(() => this.#onClose(this));
-    return this.#closing;
+    return this.#driver.replicas.closeSession(this.#driver.session);
   }
 
   [Symbol.asyncDispose](): Promise<void> {
     return this.close();
   }
 
-  #transfer(options?: CallOptions): Transfer {
-    return new Transfer(this.#session, begin(this.#endpoint, options));
-  }
-
-  async #unary(method: DescMethod, request: Request<DescMethod>, options?: CallOptions) {
-    const call = begin(this.#endpoint, options);
-    const spill = new Spill(new Transfer(this.#session, call));
-    try {
-      return await this.#session.unary(method, await spill.apply(method.input, request), call);
-    } finally {
-      await this.#session.release(spill.uploads);
-    }
-  }
-
   async *#stream(method: DescMethod, requests: Requests<DescMethod>, options?: CallOptions) {
-    const call = begin(this.#endpoint, options);
+    const [{ session }, { context, transfer }] = [this.#driver, this.#driver.begin(options)];
     if (method.methodKind !== "server_streaming") {
-      return yield* this.#session.stream(method, requests, call);
+      return yield* session.stream(method, requests, context);
     }
-    const spill = new Spill(new Transfer(this.#session, call));
+    const spill = new Spill(transfer);
     try {
       for await (const request of requests) {
         const slim = await spill.apply(method.input, request);
         // It holds the lease until it ends, so it must not wait for a loop that makes other calls.
-        yield* this.#session.stream(method, [slim], { ...call, readAhead: true });
+        yield* session.stream(method, [slim], { ...context, readAhead: true });
       }
     } finally {
-      await this.#session.release(spill.uploads);
-    }
-  }
-}
-
-/** A lease from the first replica that has room. Each new connection may reach another. */
-export async function openSession(
-  endpoint: Endpoint,
-  options: LeaseOptions & CallOptions,
-): Promise<Session> {
-  const call = begin(endpoint, options);
-  const request = {
-    ttl: options.ttlMs === undefined ? undefined : durationFromMs(options.ttlMs),
-    maxBytes: options.maxBytes?.toString(),
-    maxPhysicalBytes: options.maxPhysicalBytes?.toString(),
-    maxHandles: BigInt(options.maxHandles ?? 0),
-    idempotencyKey: randomBytes(16),
-  };
-  for (let tried = 1; ; tried++) {
-    let connection = new Connection(endpoint, ONE_REPLICA);
-    try {
-      const grant = await connection.unary(LeaseService.method.openLease, request, call);
-      const { address } = grant;
-      if (address && address !== endpoint.address && !(await endpoint.isTunnelTo(address))) {
-        connection.close();
-        connection = new Connection(endpoint, ONE_REPLICA, address);
-      }
-      const session = new Session(connection, grant.leaseId);
-      void session.keepAlive(grant, options.onDrain);
-      return session;
-    } catch (error) {
-      connection.close();
-      const full = hasReason(error, "DRAINING", "TOO_MANY_LEASES");
-      if (!full || tried === POLICY.openLeaseAttempts) throw error;
+      await session.release(spill.uploads);
     }
   }
 }

@@ -1,14 +1,13 @@
 import { AsyncLocalStorage } from "node:async_hooks";
 import { create } from "@bufbuild/protobuf";
-import { begin, type CallOptions } from "./connection.js";
-import type { Endpoint } from "./endpoint.js";
+import type { Driver } from "./driver.js";
 import { LeaseLostError } from "./errors.js";
 import { type Handle, HandleService } from "./gen/outboard/v1/handle_pb.js";
 import { type Tensor, TensorSchema } from "./gen/outboard/v1/tensor_pb.js";
 import { type File, FileSchema } from "./gen/outboard/v1/transfer_pb.js";
-import { handleOf } from "./handles.js";
-import type { Session } from "./session.js";
-import { Transfer } from "./transfer.js";
+import type { CallOptions } from "./transport/connection.js";
+import { handleOf, idOf } from "./transport/handles.js";
+import type { Session } from "./transport/session.js";
 
 /** What a scope needs of its members, and their users do not. */
 interface Share {
@@ -27,12 +26,14 @@ const innermost = new AsyncLocalStorage<Group>();
 
 /** Owns a handle. It starts with one reference, which `release`, `await using` or its scope gives up. */
 export class Resource implements AsyncDisposable {
-  readonly #endpoint: Endpoint;
+  /** @internal */
+  readonly driver: Driver;
   readonly #share: Share;
 
   /** Use `Lease.own`. */
-  constructor(endpoint: Endpoint, session: Session, id: bigint) {
-    this.#endpoint = endpoint;
+  constructor(driver: Driver, handle: Handle | undefined) {
+    const [session, id] = [driver.session, idOf(handle)];
+    this.driver = driver;
     this.#share = { session, id, references: id ? 1 : 0 }; // An absent handle has nothing to release.
     if (id) adopt(innermost.getStore(), this, this.#share);
   }
@@ -59,7 +60,7 @@ export class Resource implements AsyncDisposable {
 
   /** A resident tensor by value. */
   read(options?: CallOptions): Promise<Tensor> {
-    return new Transfer(this.#share.session, begin(this.#endpoint, options)).read(this.handle);
+    return this.driver.begin(options).transfer.read(this.handle);
   }
 
   /** Adds a reference, which takes one more `release`. Makes no call. */
@@ -75,13 +76,8 @@ export class Resource implements AsyncDisposable {
 
   /** Frees the object now, whatever still refers to it, with all that depends on it. */
   async deallocate(options?: CallOptions): Promise<void> {
-    const call = begin(this.#endpoint, options);
     try {
-      await this.#share.session.unary(
-        HandleService.method.deallocate,
-        { handle: this.handle },
-        call,
-      );
+      await this.driver.call(HandleService.method.deallocate, { handle: this }, options);
     } catch (error) {
       if (!(error instanceof LeaseLostError)) throw error;
     }
@@ -96,7 +92,7 @@ export class Resource implements AsyncDisposable {
 
 export interface Scope {
   /** Hands a member to the enclosing scope, or to the caller if there is none. */
-  keep(resource: Resource): Resource;
+  keep<R extends Resource>(resource: R): R;
 }
 
 /**
@@ -106,7 +102,7 @@ export interface Scope {
 export async function scope<T>(body: (scope: Scope) => T | Promise<T>): Promise<T> {
   const outer = innermost.getStore();
   const group: Group = { members: new Map(), open: true };
-  const keep = (resource: Resource) => {
+  const keep = <R extends Resource>(resource: R) => {
     const share = group.members.get(resource);
     group.members.delete(resource);
     if (share) adopt(outer, resource, share);

@@ -3,7 +3,7 @@ import { invalid } from "./errors.js";
 import { DataType, type Tensor, TensorSchema } from "./gen/outboard/v1/tensor_pb.js";
 
 // A typed array has the host's byte order, and a tensor is little-endian, as Node's usual hosts are.
-const ARRAYS = [
+export const ARRAYS = [
   [Float32Array, DataType.FLOAT32],
   [Float64Array, DataType.FLOAT64],
   [Int8Array, DataType.INT8],
@@ -18,13 +18,16 @@ const ARRAYS = [
 ] as const;
 
 type ArrayType = (typeof ARRAYS)[number][0];
-type Values = ArrayType["prototype"] | readonly number[] | readonly boolean[] | readonly string[];
+export type TypedArray = ArrayType["prototype"];
+/** A Uint8Array among the elements is a string of bytes, such as a JPEG. */
+export type Element = number | bigint | boolean | string | Uint8Array;
+type Values = TypedArray | readonly Element[];
 
 /**
  * A tensor by value, from elements in row-major order. With no shape it is a vector, and the worker
- * refuses a shape that does not fit them. It shares a typed array's memory, which a call reads as it
- * begins. Plain numbers take the
- * type that the operation expects. For another type, such as bfloat16, set `dtype` on the result.
+ * refuses a shape that does not fit them. It shares a typed array's memory, which a call reads as
+ * it begins. Plain numbers take the type that the operation expects. For another type, such as
+ * bfloat16, set `dtype` on the result.
  */
 export function tensor(
   values: Values,
@@ -44,13 +47,20 @@ export function tensor(
   if (plain.every((value) => typeof value === "number")) {
     return { ...tensor(Float64Array.from(plain), shape), convert: true };
   }
+  if (plain.every((value) => typeof value === "bigint")) {
+    const whole = (plain.some((value) => value < 0) ? BigInt64Array : BigUint64Array).from(plain);
+    const lost = plain.find((value, i) => value !== whole[i]);
+    if (lost !== undefined) throw invalid(`${lost} does not fit in 64 bits`);
+    const signed = plain.every((value) => value < 2n ** 63n);
+    return { ...tensor(signed ? new BigInt64Array(whole.buffer) : whole, shape), convert: true };
+  }
   if (plain.every((value) => typeof value === "boolean")) {
     return { ...made, dtype: DataType.BOOL, data: Uint8Array.from(plain, Number) };
   }
-  if (plain.every((value) => typeof value === "string")) {
-    return { ...made, dtype: DataType.STRING, data: Buffer.concat(plain.map(withLength)) };
+  if (plain.every((value) => typeof value === "string" || value instanceof Uint8Array)) {
+    return { ...made, dtype: DataType.STRING, data: Buffer.concat(plain.flatMap(withLength)) };
   }
-  throw invalid("a tensor takes a flat array of all numbers, all booleans or all strings");
+  throw invalid("a tensor's elements are all numbers, all bigints, all booleans or all strings");
 }
 
 /** The tensor under a name, which picks a model's input. */
@@ -93,10 +103,9 @@ function dataOf(tensor: Tensor | undefined, dtype: DataType): Uint8Array {
   return tensor.data;
 }
 
-function withLength(text: string): Buffer {
-  const element = Buffer.alloc(4 + Buffer.byteLength(text));
-  element.writeUInt32LE(element.write(text, 4));
-  return element;
+function withLength(element: string | Uint8Array): Uint8Array[] {
+  const bytes = typeof element === "string" ? Buffer.from(element) : element;
+  return [new Uint8Array(Uint32Array.of(bytes.length).buffer), bytes];
 }
 
 function cutShort(): Error {

@@ -1,56 +1,78 @@
 import type { DescService } from "@bufbuild/protobuf";
-import { type Client, createClient } from "./client.js";
-import { begin, type CallOptions, Connection, EVERY_REPLICA, ONE_REPLICA } from "./connection.js";
-import { POLICY } from "./constants.js";
-import { Endpoint, type Options } from "./endpoint.js";
-import { closed } from "./errors.js";
+import { Driver } from "./driver.js";
 import { GRPCInferenceService } from "./gen/outboard/inference/v1/inference_pb.js";
+import { type ListModelsResponse, PublishService } from "./gen/outboard/v1/publish_pb.js";
 import type { Tensor } from "./gen/outboard/v1/tensor_pb.js";
-import { describeInput, hasSequenceId, readOutputs } from "./inference.js";
-import { Lease, type LeaseOptions, openSession } from "./lease.js";
+import { type GetStatusResponse, WorkerService } from "./gen/outboard/v1/worker_pb.js";
+import { readOutputs, writeInputs } from "./inference.js";
+import { Lease, type LeaseOptions } from "./lease.js";
+import type { Plain } from "./plain.js";
+import { Published, type PublishOptions, publishFiles } from "./published.js";
+import { Training } from "./pytorch/training.js";
+import { type Client, createClient } from "./transport/client.js";
+import { begin, type CallOptions } from "./transport/connection.js";
+import { Endpoint, type Options } from "./transport/endpoint.js";
+import { Replicas } from "./transport/replicas.js";
+import { snapshot } from "./transport/snapshot.js";
 
 /** Checks its arguments, and makes no call. The address is HOST:PORT or unix:PATH. */
 export function connect(address: string, options: Options = {}): Worker {
   return new Worker(new Endpoint(address, options));
 }
 
-/** The address of a worker, or of its replicas. */
+/** The address of a worker, or of its replicas, and what they keep in their store. */
 export class Worker implements AsyncDisposable {
-  readonly #endpoint: Endpoint;
-  readonly #connections: Connection[] = [];
-  readonly #leases = new Set<Lease>();
-  #pinned?: Connection;
-  #turns = 0;
-  #closed = false;
+  /** The PyTorch worker's data sets and jobs. */
+  readonly pytorch: Training;
+  readonly #driver: Driver;
 
   /** Use `connect`. */
   constructor(endpoint: Endpoint) {
-    this.#endpoint = endpoint;
+    this.#driver = new Driver(new Replicas(endpoint));
+    this.pytorch = new Training(this.#driver);
   }
 
   /** Starts a runtime process, and keeps it alive until the lease or this is closed. */
   async openLease(options: LeaseOptions & CallOptions = {}): Promise<Lease> {
-    const session = await openSession(this.#endpoint, options);
-    if (this.#closed) {
-      await session.close();
-      throw closed();
-    }
-    const lease = new Lease(this.#endpoint, session, (ended) => this.#leases.delete(ended));
-    this.#leases.add(lease);
-    return lease;
+    const { replicas } = this.#driver;
+    const session = await replicas.openSession(options, begin(replicas.endpoint, options));
+    return new Lease(new Driver(replicas, session));
+  }
+
+  /** Makes no call. */
+  published(name: string, version?: number): Published {
+    return new Published(this.#driver, name, version);
+  }
+
+  /**
+   * Stores and serves the next version of a name, from a file or folder that a models folder would
+   * take, or from "hf:NAME[@REVISION]". The weights and the .toml that have a file's name go with it.
+   */
+  async publish(name: string, path: string, options?: PublishOptions): Promise<Published> {
+    return publishFiles(this.#driver.begin(options), name, path);
+  }
+
+  /** Every published model, or one: its versions, their states and their provenance. */
+  listModels(name?: string, options?: CallOptions): Promise<Plain<ListModelsResponse>> {
+    return this.#driver.call(PublishService.method.listModels, { name }, options);
+  }
+
+  /** Of any one replica. */
+  status(options?: CallOptions): Promise<Plain<GetStatusResponse>> {
+    return this.#driver.call(WorkerService.method.getStatus, {}, options);
   }
 
   /** A service's methods with no lease. Calls go to any replica, or with a sequence_id to one. */
   client<S extends DescService>(service: S): Client<S> {
+    const { replicas } = this.#driver;
     return createClient(service, {
-      unary: async (method, request, options) =>
-        this.#next(hasSequenceId(request)).unary(method, request, begin(this.#endpoint, options)),
+      unary: (method, request, options) => this.#driver.begin(options).send(method, request),
       stream: (method, requests, options) =>
-        this.#next().stream(method, requests, begin(this.#endpoint, options)),
+        replicas.next().stream(method, requests, begin(replicas.endpoint, options)),
     });
   }
 
-  /** Runs a published model, by default its newest version. The outputs are in order. */
+  /** Like a published model's `run`, on raw tensors. The outputs are in order. */
   async infer(
     model: string,
     inputs: Tensor[],
@@ -59,35 +81,18 @@ export class Worker implements AsyncDisposable {
     const request = {
       modelName: model,
       modelVersion: options.version,
-      inputs: inputs.map(describeInput),
-      rawInputContents: inputs.map((input) => new Uint8Array(input.data)),
+      ...writeInputs(snapshot(inputs)),
     };
-    const call = begin(this.#endpoint, options);
-    return readOutputs(
-      await this.#next().unary(GRPCInferenceService.method.modelInfer, request, call),
-    );
+    const { modelInfer } = GRPCInferenceService.method;
+    return readOutputs(await this.#driver.begin(options).send(modelInfer, request));
   }
 
   /** Closes the leases that are still open, and the connections. */
-  async close(): Promise<void> {
-    this.#closed = true;
-    for (const connection of this.#connections) connection.close();
-    this.#pinned?.close();
-    await Promise.all([...this.#leases].map((lease) => lease.close()));
+  close(): Promise<void> {
+    return this.#driver.replicas.close();
   }
 
   [Symbol.asyncDispose](): Promise<void> {
     return this.close();
-  }
-
-  #next(pin = false): Connection {
-    if (this.#closed) throw closed();
-    if (pin) {
-      this.#pinned ??= new Connection(this.#endpoint, ONE_REPLICA);
-      return this.#pinned;
-    }
-    const turn = this.#turns++ % POLICY.poolSize;
-    this.#connections[turn] ??= new Connection(this.#endpoint, EVERY_REPLICA);
-    return this.#connections[turn];
   }
 }

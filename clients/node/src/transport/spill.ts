@@ -1,8 +1,8 @@
 import { create, type DescMessage, isMessage, type MessageInitShape } from "@bufbuild/protobuf";
+import type { Handle } from "../gen/outboard/v1/handle_pb.js";
+import { TensorSchema } from "../gen/outboard/v1/tensor_pb.js";
+import { FileSchema } from "../gen/outboard/v1/transfer_pb.js";
 import { PROTOCOL } from "./constants.js";
-import type { Handle } from "./gen/outboard/v1/handle_pb.js";
-import { TensorSchema } from "./gen/outboard/v1/tensor_pb.js";
-import { FileSchema } from "./gen/outboard/v1/transfer_pb.js";
 import { idOf } from "./handles.js";
 import { isContainer } from "./snapshot.js";
 import type { Transfer } from "./transfer.js";

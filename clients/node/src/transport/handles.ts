@@ -1,5 +1,5 @@
 import { create } from "@bufbuild/protobuf";
-import { type Handle, HandleSchema } from "./gen/outboard/v1/handle_pb.js";
+import { type Handle, HandleSchema } from "../gen/outboard/v1/handle_pb.js";
 
 export function handleOf(id: bigint): Handle {
   return create(HandleSchema, { target: { case: "id", value: id } });

@@ -1,6 +1,11 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { type DescMethod, getOption } from "@bufbuild/protobuf";
 import { type Duration, durationMs } from "@bufbuild/protobuf/wkt";
+import { closed, hasReason, LeaseLostError } from "../errors.js";
+import { HandleService } from "../gen/outboard/v1/handle_pb.js";
+import { LeaseService, type OpenLeaseResponse } from "../gen/outboard/v1/lease_pb.js";
+import { out_of_band } from "../gen/outboard/v1/options_pb.js";
+import { OUTCOME_UNKNOWN } from "../reasons.js";
 import {
   type Call,
   type Connection,
@@ -10,12 +15,7 @@ import {
   withHeader,
 } from "./connection.js";
 import { POLICY, PROTOCOL } from "./constants.js";
-import { closed, hasReason, LeaseLostError } from "./errors.js";
-import { HandleService } from "./gen/outboard/v1/handle_pb.js";
-import { LeaseService, type OpenLeaseResponse } from "./gen/outboard/v1/lease_pb.js";
-import { out_of_band } from "./gen/outboard/v1/options_pb.js";
 import { handleOf } from "./handles.js";
-import { OUTCOME_UNKNOWN } from "./reasons.js";
 
 /** The protocol under a lease: sequence numbers, heartbeats, releases and the end. */
 export class Session {
@@ -29,6 +29,7 @@ export class Session {
   readonly #abandoned = new Set<bigint>();
   #sequence = 0n;
   #lost?: LeaseLostError;
+  #closing?: Promise<void>;
 
   constructor(connection: Connection, id: string) {
     this.connection = connection;
@@ -77,7 +78,12 @@ export class Session {
     await this.#collect(within(POLICY.cleanupTimeoutMs)).catch(() => {});
   }
 
-  async close(): Promise<void> {
+  close(): Promise<void> {
+    this.#closing ??= this.#close();
+    return this.#closing;
+  }
+
+  async #close(): Promise<void> {
     if (!this.#lost) {
       this.#note(closed());
       const call = this.#named(within(POLICY.cleanupTimeoutMs));

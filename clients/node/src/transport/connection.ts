@@ -10,11 +10,12 @@ import {
   toBinary,
 } from "@bufbuild/protobuf";
 import { Client, Metadata, status } from "@grpc/grpc-js";
+import { closed, fromStatus, hasReason, invalid, isTransient, OutboardError } from "../errors.js";
+import { hasSequenceId } from "../inference.js";
 import { POLICY, PROTOCOL } from "./constants.js";
 import { type Endpoint, isLocal } from "./endpoint.js";
-import { closed, fromStatus, hasReason, invalid, isTransient, OutboardError } from "./errors.js";
 import { Exchange } from "./exchange.js";
-import { hasSequenceId } from "./inference.js";
+import { KEEPALIVE_OPTIONS } from "./keepalive.js";
 
 export type Request<M extends DescMethod> = MessageInitShape<M["input"]>;
 export type Response<M extends DescMethod> = MessageShape<M["output"]>;
@@ -29,6 +30,11 @@ export interface CallOptions {
   requestId?: string;
 }
 
+export interface TransferOptions extends CallOptions {
+  /** Told the bytes of each file as it is sent or received. Throwing stops the call. */
+  onProgress?: (done: number, total: number) => void;
+}
+
 /** What all the attempts of one call share. */
 export interface Call {
   deadline: number;
@@ -36,12 +42,13 @@ export interface Call {
   headers: Record<string, string>;
   /** Take the responses as they come, however slowly they are consumed. */
   readAhead?: boolean;
+  onProgress?: TransferOptions["onProgress"];
 }
 
-export function begin(endpoint: Endpoint, options: CallOptions = {}): Call {
-  const { timeoutMs = endpoint.timeoutMs, signal, requestId } = options;
+export function begin(endpoint: Endpoint, options: TransferOptions = {}): Call {
+  const { timeoutMs = endpoint.timeoutMs, signal, requestId, onProgress } = options;
   const headers: Call["headers"] = requestId ? { [PROTOCOL.requestIdHeader]: requestId } : {};
-  return { deadline: Date.now() + timeoutMs, signal, headers };
+  return { deadline: Date.now() + timeoutMs, signal, headers, onProgress };
 }
 
 export function withHeader(call: Call, name: string, value: string): Call {
@@ -73,9 +80,7 @@ export class Connection {
       "grpc.initial_reconnect_backoff_ms": POLICY.minReconnectBackoffMs,
       "grpc.max_reconnect_backoff_ms": POLICY.maxReconnectBackoffMs,
       "grpc.dns_min_time_between_resolutions_ms": POLICY.minLookupIntervalMs,
-      "grpc.keepalive_time_ms": POLICY.keepaliveTimeMs,
-      "grpc.keepalive_timeout_ms": POLICY.keepaliveTimeoutMs,
-      "grpc.enable_retries": 0,
+      ...KEEPALIVE_OPTIONS,
       // A worker on this machine is never behind the proxy that http_proxy names.
       "grpc.enable_http_proxy": isLocal(address) ? 0 : 1,
       "grpc.service_config_disable_resolution": 1,

@@ -1,8 +1,8 @@
 import { lookup } from "node:dns/promises";
 import { readFileSync } from "node:fs";
 import { type ChannelCredentials, credentials, type Interceptor } from "@grpc/grpc-js";
+import { invalid } from "../errors.js";
 import { POLICY } from "./constants.js";
-import { invalid } from "./errors.js";
 
 /** Paths of PEM files. `ca` defaults to the public roots; mutual TLS needs the other two. */
 export interface Tls {

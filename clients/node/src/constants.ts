@@ -1,5 +1,0 @@
-import { create } from "@bufbuild/protobuf";
-import { ClientPolicySchema, ProtocolSchema } from "./gen/outboard/v1/constants_pb.js";
-
-export const PROTOCOL = create(ProtocolSchema);
-export const POLICY = create(ClientPolicySchema);
