@@ -14,6 +14,7 @@ GROUPS = {
     **dict.fromkeys(("minilm", "auto"), "serving.engines"),
     **dict.fromkeys(("calls", "uploads", "batches", "leases", "memory"), "core"),
     **dict.fromkeys(("mlp", "resnet"), "training"),
+    "embeddings": "embeddings",
     "scaling": "scaling",
     "store": "store",
     "rows": "data_sets",

@@ -68,9 +68,9 @@ def _triton(folder: Path, port: int, models: Sequence[str] = ("identity", "cnn")
     }
 
 
-def _kserve(_: Path, port: int) -> Launch:
+def _kserve(_: Path, port: int, module: str = "for_kserve") -> Launch:
     python = environment("kserve") / "bin/python"
-    return [python, "-m", "benchmarks.serving.rivals.for_kserve", str(port)], {}
+    return [python, "-m", f"benchmarks.serving.rivals.{module}", str(port)], {}
 
 
 def _mlserver(folder: Path, port: int) -> Launch:
@@ -116,6 +116,17 @@ def triton_with_pytorch(folder: Path, threads: int) -> AbstractContextManager[tu
         folder,
         BENCHMARK_PACKAGES=sysconfig.get_path("platlib"),
         OMP_NUM_THREADS=str(threads),
+    )
+
+
+def kserve_with_embeddings(folder: Path, model: Path) -> AbstractContextManager[tuple[str, int]]:
+    """With that sentence-transformers model as "minilm"."""
+    return _running(
+        "KServe",
+        partial(_kserve, module="embeddings_for_kserve"),
+        folder,
+        BENCHMARK_PACKAGES=sysconfig.get_path("platlib"),
+        BENCHMARK_MODEL=str(model),
     )
 
 

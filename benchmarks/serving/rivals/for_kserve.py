@@ -28,10 +28,10 @@ class Model(kserve.Model):  # type: ignore[misc]
         return kserve.InferResponse(payload.id or "", self.name, [output])
 
 
-async def serve(port: str) -> None:
+async def serve(port: str, served: list[kserve.Model]) -> None:
     models = kserve.ModelRepository()
-    for name in ("identity", "cnn"):
-        models.update(model := Model(name))
+    for model in served:
+        models.update(model)
         model.ready = True
     server = grpc.aio.server(options=[("grpc.max_receive_message_length", -1)])
     servicer = InferenceServicer(DataPlane(models), ModelRepositoryExtension(models))
@@ -42,4 +42,4 @@ async def serve(port: str) -> None:
 
 
 if __name__ == "__main__":
-    uvloop.run(serve(sys.argv[1]))
+    uvloop.run(serve(sys.argv[1], [Model("identity"), Model("cnn")]))
