@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from outboard.errors import ConversionDivergedError
+from outboard.errors import ConversionDivergedError, OutboardError
 from outboard.v1.publish_pb2 import ModelSettings
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.core.runtime.verification import TOLERANCE, compare
@@ -21,6 +21,8 @@ from outboard_workers.pytorch.tasks.task import Arrays, Network, Task
 
 #: For each answer. With eager PyTorch's own rounding, it stays within 1e-4 of the pipelines'.
 _ABSOLUTE, _RELATIVE = 5e-5, 2e-6
+#: It has Attention and Gelu as single ops, which saves MiniLM a tenth of its time on long text.
+_FUSED_OPSET = 23
 
 
 class _Network(torch.nn.Module):
@@ -35,11 +37,19 @@ class _Network(torch.nn.Module):
 def run(task: Task, settings: ModelSettings, path: Path) -> Choice:
     """Leaves the exported file at ``path``. Raises unless that gives the model's answers."""
     examples = task.examples()
-    _export(task, list(map(task.encode, examples)), path)
-    network, tokens = onnx_network(path, task, settings), settings.max_batch_tokens
-    # cuDNN's TF32 would put the truth itself off by more than the tolerance.
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        worst = max(_difference(task, network, each) for each in examples)
+    graph, tokens = _traced(task, list(map(task.encode, examples))), settings.max_batch_tokens
+
+    def checked(opset: int) -> tuple[Network, float]:
+        exporter.write(graph, task.device, (), path, opset=opset)
+        network = onnx_network(path, task, settings)
+        # cuDNN's TF32 would put the truth itself off by more than the tolerance.
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            return network, max(_difference(task, network, each) for each in examples)
+
+    try:
+        network, worst = checked(_FUSED_OPSET)
+    except OutboardError:  # onnxruntime's Attention does not take every kind of mask.
+        network, worst = checked(exporter.OPSET)
     shared_weights.remove(path, task.module)
     return trial.decide(
         settings,
@@ -49,7 +59,7 @@ def run(task: Task, settings: ModelSettings, path: Path) -> Choice:
     )
 
 
-def _export(task: Task, samples: Sequence[Arrays], path: Path) -> None:
+def _traced(task: Task, samples: Sequence[Arrays]) -> Exported:
     """An axis is dynamic if the samples differ in it."""
     encoded = {name: to_value(x, task.device) for name, x in samples[0].items()}
     dynamic = {
@@ -64,7 +74,7 @@ def _export(task: Task, samples: Sequence[Arrays], path: Path) -> None:
     graph = Exported(program, under_autocast=False)
     for spec, name in zip(graph.inputs, encoded, strict=True):
         spec.name = name
-    exporter.write(graph, task.device, (), path)
+    return graph
 
 
 def _difference(task: Task, network: Network, inputs: Arrays) -> float:

@@ -79,6 +79,7 @@ def write(
     samples: Sequence[Values],
     path: Path,
     dynamic_axes: Mapping[str, Sequence[int]] | None = None,
+    opset: int = OPSET,
 ) -> tuple[list[str], Layers]:
     """The names of the model's outputs, and how to compare its layers with the file's.
 
@@ -92,14 +93,14 @@ def write(
         path.write_bytes(graph.serialize())
         layers = graph.layers
     elif isinstance(graph, Traceable):
-        layers = _export_program(graph, device, path)
+        layers = _export_program(graph, device, path, opset)
     else:
         assert isinstance(graph, Scripted)
         names = _export_script(graph, device, samples, path, dynamic_axes)
     return names, layers
 
 
-def _export_program(graph: Traceable, device: torch.device, path: Path) -> Layers:
+def _export_program(graph: Traceable, device: torch.device, path: Path, opset: int) -> Layers:
     inputs = [spec.name for spec in graph.inputs]
     outputs = _output_names([spec.name for spec in graph.outputs], inputs)
     constants = graph.constants if isinstance(graph, Exported) else {}
@@ -111,7 +112,7 @@ def _export_program(graph: Traceable, device: torch.device, path: Path) -> Layer
                 program,
                 input_names=inputs,
                 output_names=[new for name, new in outputs.items() if name not in constants],
-                opset_version=OPSET,
+                opset_version=opset,
                 verbose=False,
             )
         except torch.onnx.OnnxExporterError as error:  # It stops at the first op that it lacks.

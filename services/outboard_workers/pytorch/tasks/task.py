@@ -22,8 +22,18 @@ Arrays: TypeAlias = Mapping[str, Array]
 #: Runs a network on encoded inputs.
 Network: TypeAlias = Callable[[Arrays], Array]
 
-#: The tokens, padding included, in one pass through a network. More no longer fit a CPU's cache.
-_CPU_TOKENS, _GPU_TOKENS = 1024, 16384
+
+class Budget(NamedTuple):
+    """For one pass through a network."""
+
+    #: Padding included.
+    tokens: int
+    #: What one more pass would cost, in tokens. That much padding is worth it, and no more.
+    padding: int
+
+
+#: A CPU gains nothing from more tokens. A pass of MiniLM costs it 9 ms eagerly, and 2 ms exported.
+_ON_CPU, _EXPORTED_ON_CPU, _ON_GPU = Budget(1024, 40), Budget(1024, 10), Budget(16384, 2048)
 
 
 class Pass(NamedTuple):
@@ -80,10 +90,10 @@ class Task(Graph):
         values: torch.Tensor = self.module(**encoded)
         return values
 
-    def passes(self, inputs: Arrays, tokens: int) -> Iterator[Pass]:
-        """For inference: every row once, in pieces of about ``tokens``. Here a row is one."""
-        for start in range(0, row_count(inputs), tokens):
-            rows = slice(start, start + tokens)
+    def passes(self, inputs: Arrays, budget: Budget) -> Iterator[Pass]:
+        """For inference: every row once, in pieces. Here a row counts as one token."""
+        for start in range(0, row_count(inputs), budget.tokens):
+            rows = slice(start, start + budget.tokens)
             yield Pass(rows, self.encode({name: each[rows] for name, each in inputs.items()}))
 
     def examples(self) -> Sequence[Arrays]:
@@ -120,9 +130,10 @@ class Task(Graph):
 
     def values(self, inputs: Arrays, tokens: int = 0, network: Network | None = None) -> Inferred:
         """For inference, in passes of about ``tokens``. ``network`` stands in for the module."""
-        tokens = tokens or (_CPU_TOKENS if self.device.type == "cpu" else _GPU_TOKENS)
+        usual = _ON_GPU if self.device != CPU else _EXPORTED_ON_CPU if network else _ON_CPU
+        budget = usual._replace(tokens=tokens or usual.tokens)
         counts, found = np.zeros(row_count(inputs), np.int32), None
-        for rows, encoded, lengths in self.passes(inputs, tokens):
+        for rows, encoded, lengths in self.passes(inputs, budget):
             part = network(encoded) if network else to_numpy(self._forward(encoded).float())
             if found is None:
                 found = np.empty((len(counts), *part.shape[1:]), np.float32)

@@ -36,7 +36,8 @@ def config(deployment: Deployment, worker: str) -> pb.ModelConfig:
         idle = round(settings.sequence_idle_seconds * 1e6)
         described.sequence_batching.max_sequence_idle_microseconds = idle
     elif deployment.scheduler.max_rows:
-        described.dynamic_batching.max_queue_delay_microseconds = round(settings.max_wait_ms * 1000)
+        delay = round(deployment.scheduler.max_wait_ns / 1000)
+        described.dynamic_batching.max_queue_delay_microseconds = delay
     for ports, specs in (
         (described.input, signature.inputs),
         (described.output, signature.outputs),

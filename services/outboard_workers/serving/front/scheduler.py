@@ -54,7 +54,7 @@ class Scheduler:
         self._statistics = statistics
         #: Zero if requests are never joined.
         self.max_rows = settings.max_batch_size
-        self._max_wait_ns = int(settings.max_wait_ms * 1e6) if self.max_rows else 0
+        self.max_wait_ns = int(settings.max_wait_ms * 1e6) if self.max_rows else 0
         self._max_queue = settings.max_queue
         self._lock = threading.Lock()
         self._waiting: list[_Ticket] = []
@@ -133,7 +133,7 @@ class Scheduler:
 
     def _await_call(self, ticket: _Ticket) -> None:
         for pause in pauses():
-            due_in = (ticket.arrived + self._max_wait_ns - time.perf_counter_ns()) / 1e9
+            due_in = (ticket.arrived + self.max_wait_ns - time.perf_counter_ns()) / 1e9
             if due_in <= 0:
                 with self._lock:
                     self._dispatch()
@@ -194,7 +194,7 @@ class Scheduler:
                 batch.append(ticket)
         is_full = rows == self.max_rows or len(self._waiting) >= self._max_queue
         return (
-            batch if is_full or time.perf_counter_ns() >= first.arrived + self._max_wait_ns else []
+            batch if is_full or time.perf_counter_ns() >= first.arrived + self.max_wait_ns else []
         )
 
     def _run(self, instance: Instance, batch: list[_Ticket]) -> bool:

@@ -15,7 +15,7 @@ from outboard_workers.core.runtime import pictures
 from outboard_workers.pytorch.tasks.pretrained import network
 from outboard_workers.pytorch.tasks.pretrained.files import ModelFiles
 from outboard_workers.pytorch.tasks.pretrained.network import Pretrained
-from outboard_workers.pytorch.tasks.task import Arrays, Pass
+from outboard_workers.pytorch.tasks.task import Arrays, Budget, Pass
 
 #: What a picture counts for in a budget of tokens: about a vision transformer's patches.
 _PICTURE_TOKENS = 256
@@ -47,10 +47,10 @@ class ImageClassification(Pretrained):
             )
         return {"pixel_values": np.stack(rows)}
 
-    def passes(self, inputs: Arrays, tokens: int) -> Iterator[Pass]:
+    def passes(self, inputs: Arrays, budget: Budget) -> Iterator[Pass]:
         start = 0
         for _, alike in groupby(self._pixels(inputs), np.shape):
-            while rows := list(islice(alike, max(tokens // _PICTURE_TOKENS, 1))):
+            while rows := list(islice(alike, max(budget.tokens // _PICTURE_TOKENS, 1))):
                 yield Pass(slice(start, start + len(rows)), {"pixel_values": np.stack(rows)})
                 start += len(rows)
 

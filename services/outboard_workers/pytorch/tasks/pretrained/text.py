@@ -17,7 +17,7 @@ from outboard_workers.pytorch.tasks.pretrained.files import WEIGHTS, ModelFiles
 from outboard_workers.pytorch.tasks.pretrained.network import Network, Pretrained
 from outboard_workers.pytorch.tasks.pretrained.sentence_config import TextOptions
 from outboard_workers.pytorch.tasks.pretrained.tokenizing import Tokenizer, by_length
-from outboard_workers.pytorch.tasks.task import Arrays, Pass, row_count
+from outboard_workers.pytorch.tasks.task import Arrays, Budget, Pass, row_count
 
 #: The rows that are tokenized and sorted at a time, which bounds the memory of a large request.
 _WINDOW_ROWS = 4096
@@ -51,13 +51,13 @@ class _Text(Pretrained):
         left = self._tokenizer.pads_left and not self._may_pad
         return self._tokenizer.pad(tokens, range(row_count(inputs)), left)
 
-    def passes(self, inputs: Arrays, tokens: int) -> Iterator[Pass]:
+    def passes(self, inputs: Arrays, budget: Budget) -> Iterator[Pass]:
         for start in range(0, row_count(inputs), _WINDOW_ROWS):
             found = self._tokenizer(
                 self._columns(inputs, slice(start, start + _WINDOW_ROWS)), start
             )
             lengths = list(map(len, found["input_ids"]))
-            for rows in by_length(lengths, tokens, bool(self._may_pad)):
+            for rows in by_length(lengths, budget if self._may_pad else budget._replace(padding=0)):
                 counts = [lengths[row] for row in rows]
                 yield Pass(np.add(rows, start), self._tokenizer.pad(found, rows), counts)
 

@@ -13,6 +13,7 @@ from outboard.wire.tensors import Array
 from outboard_workers.pytorch.tasks.pretrained.files import ModelFiles
 from outboard_workers.pytorch.tasks.pretrained.network import LOCAL
 from outboard_workers.pytorch.tasks.pretrained.sentence_config import TextOptions
+from outboard_workers.pytorch.tasks.task import Budget
 
 #: For a model whose files give no limit, since attention's cost grows with the square.
 _DEFAULT_MAX_TOKENS = 8192
@@ -21,8 +22,6 @@ _DEFAULT_MAX_TOKENS = 8192
 _CUTS = (1 << 16, 1 << 19, 1 << 22)
 _SPARE_TOKENS = 256
 _POSITION_TABLES = ("position_embeddings", "embed_positions", "wpe")
-#: What one more pass costs, in tokens: padding is worth that much to avoid it.
-_PASS_COST = 32
 
 #: For each of the network's inputs, such as "input_ids", a list for each row.
 Tokens = Mapping[str, Sequence[Sequence[int]]]
@@ -111,7 +110,7 @@ class Tokenizer:
         return part
 
 
-def by_length(lengths: Sequence[int], budget: int, may_pad: bool) -> Iterator[list[int]]:
+def by_length(lengths: Sequence[int], budget: Budget) -> Iterator[list[int]]:
     """Groups of rows of about one length, each within the budget once it is padded."""
     group: list[int] = []
     padding = 0
@@ -119,8 +118,7 @@ def by_length(lengths: Sequence[int], budget: int, may_pad: bool) -> Iterator[li
         if group:
             width = lengths[group[0]]
             padding += width - lengths[row]
-            allowed = max(_PASS_COST, budget // 32) if may_pad else 0
-            if padding > allowed or width * (len(group) + 1) > budget:
+            if padding > budget.padding or width * (len(group) + 1) > budget.tokens:
                 yield group
                 group, padding = [], 0
         group.append(row)
