@@ -35,6 +35,9 @@ from tests.support import ROOT, fails
 EXCESSES = []
 ELSEWHERE = {
     "Data sets in a store": "datasets/test_stored.py",
+    "Pixels in a picture": "pytorch/tasks/test_classifiers.py",
+    "A picture's long side, in times its short side": "pytorch/tasks/test_classifiers.py",
+    "The rank of `lora`": "pytorch/tasks/test_classifiers.py",
     "Seconds for one request to the store": "store/test_catalog.py",
     "Calls running or waiting in a lease": "core/front/test_crashes.py",
     "Calls of one kind running or waiting": "faults/test_overload.py",

@@ -9,6 +9,7 @@ import numpy as np
 import outboard
 from outboard.pytorch import SGD, layers
 from outboard_examples import make_caffe_net, make_tutorial
+from tests.pytorch.tasks import tiny
 from tests.support import shared
 
 SETTINGS = {}
@@ -183,3 +184,9 @@ def _(ob):
     for name in ("x.npy", "images.npy"):
         np.save(name, x := noise(4, 4))
     return {"x": x, "array": x, "batch_1": x, "batch_2": -x, "batches": [(x, x)], "bias": x[0]}
+
+
+@setting("tasks.md")
+def _(ob):
+    tiny.embedding("embedder")
+    return {}

@@ -35,7 +35,8 @@ def text_model(folder, architecture="BertModel", *, lower=True, seed=0, **config
     )
     tokenizer.save_pretrained(folder)
     usual = {"vocab_size": len(vocabulary), "max_position_embeddings": MAX_POSITIONS}
-    return _save(folder, architecture, seed, SIZES | usual | {"pad_token_id": 0} | config)
+    config = SIZES | usual | {"pad_token_id": 0} | config
+    return _save(folder, architecture, seed, {k: v for k, v in config.items() if v is not None})
 
 
 def embedding(folder, pooling="mean", normalize=True, **config):
@@ -55,7 +56,9 @@ def reranker(folder, activation="torch.nn.modules.linear.Identity"):
     return classifier(folder, ["LABEL_0"], sbert_ce_default_activation_function=activation)
 
 
-def image_classifier(folder, labels=("cat", "dog", "bird"), **config):
+def image_classifier(
+    folder, labels=("cat", "dog", "bird"), architecture="ViTForImageClassification", **config
+):
     write(
         Path(folder) / "preprocessor_config.json",
         image_processor_type="BitImageProcessor",
@@ -63,7 +66,7 @@ def image_classifier(folder, labels=("cat", "dog", "bird"), **config):
         crop_size={"height": 16, "width": 16},
     )
     usual = {"image_size": 16, "patch_size": 8, "id2label": dict(enumerate(labels))}
-    return _save(folder, "ViTForImageClassification", 0, SIZES | usual | config)
+    return _save(folder, architecture, 0, SIZES | usual | config)
 
 
 def picture(kind="PNG", mode="RGB", size=(30, 22), seed=0, **options):
