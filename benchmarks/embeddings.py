@@ -18,9 +18,9 @@ import numpy as np
 from huggingface_hub import snapshot_download
 
 import outboard
-from benchmarks.harness import Row, duration, race, stub, tcp_worker
+from benchmarks.harness import Row, duration, race, tcp_worker
 from benchmarks.serving import servers
-from outboard.inference.v1.inference_pb2 import ModelInferRequest
+from outboard.inference.v1.inference_pb2 import ModelInferRequest, ModelInferResponse
 from outboard.wire import tensors
 from outboard.wire.tensors import Array
 
@@ -93,7 +93,11 @@ def _paragraphs() -> list[str]:
 def _caller(stack: ExitStack, address: str, model: str, token: str) -> Embed:
     """On a connection of its own."""
     channel = grpc.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1)])
-    call = stub(stack.enter_context(channel), ModelInferRequest)
+    call = stack.enter_context(channel).unary_unary(
+        "/inference.GRPCInferenceService/ModelInfer",
+        ModelInferRequest.SerializeToString,
+        ModelInferResponse.FromString,
+    )
 
     def embed(text: str) -> Array:
         request = ModelInferRequest(model_name=model)
