@@ -37,7 +37,7 @@ java-client: $(JAVA_TARGET)/classpath
 	rm -r $(JAVA_TARGET)/programs/outboard
 
 node-client: clients/node/node_modules/.package-lock.json
-	cd clients/node && npm run --silent build && npm run --silent lint
+	cd clients/node && npm pack --silent && npm run --silent lint
 
 go-client:
 	scripts/generate-go.sh --check

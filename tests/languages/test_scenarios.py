@@ -27,6 +27,10 @@ SCENARIOS = [
     "caffe_message",
     "versions",
     "replica_dies",
+    "tasks",
+    "picture_data_set",
+    "table_job",
+    "stopped_job",
     "restart",
     "lost_reply",
     "timed_out_call",
@@ -56,7 +60,7 @@ def run(served, files, tmp_path_factory):
         @cache
         def run(scenario, language):
             runner, out = program(language), tmp_path_factory.mktemp(scenario)
-            with Stage(served, replicas) as stage:
+            with Stage(served, replicas, files) as stage:
                 getattr(stage, f"for_{scenario}", lambda: None)()
                 setup = {"scenario": scenario, "files": files, "out": out, "name": uuid.uuid4().hex}
                 return comparable(runner.run(setup | stage.addresses, stage.ask))

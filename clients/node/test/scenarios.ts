@@ -1,7 +1,17 @@
 // Node's column of the table in tests/languages/scenarios, whose program.py has the protocol.
 
+import { readFile } from "node:fs/promises";
 import { createInterface } from "node:readline";
-import { adamW, connect, type NdArray, OutboardError, scope, sgd, tensor } from "outboard";
+import {
+  adamW,
+  type Classification,
+  connect,
+  type NdArray,
+  OutboardError,
+  scope,
+  sgd,
+  tensor,
+} from "outboard";
 
 type Setup = Record<
   "pytorch" | "tensorflow" | "tflite" | "caffe" | "files" | "out" | "name",
@@ -15,6 +25,7 @@ const X = [
 ];
 const Y = [0, 2, 1];
 const CE = { loss: "cross_entropy" };
+const TEXTS = ["Where is my refund?", "the parcel is late, très late"];
 
 const lines = createInterface({ input: process.stdin })[Symbol.asyncIterator]();
 
@@ -25,6 +36,7 @@ async function ask(action: string, pid = 0): Promise<void> {
 
 const flat = (array: NdArray) => [array.toArray<unknown>()].flat(9);
 const only = (outputs: Record<string, NdArray>) => Object.values(outputs).flatMap(flat);
+const answers = (all: Classification[]) => all.map((each) => [each.label, each.score, each.scores]);
 const times = <T>(count: number, items: T[]) => Array.from({ length: count }, () => items).flat();
 
 function reason(call: Promise<unknown>): Promise<string> {
@@ -263,6 +275,74 @@ const scenarios: Record<string, (s: Setup) => Promise<unknown>> = {
     await ask("kill one");
     while (outputs.length < 16) outputs.push(only(await worker.published("net").run(X)));
     return outputs;
+  },
+
+  async tasks(s) {
+    await using worker = connect(s.pytorch);
+    const embedder = await worker.publish(s.name, `${s.files}/embedder`, { engine: "eager" });
+    const pictures = ["cat/0.png", "dog/0.png"].map((each) => readFile(`${s.files}/pets/${each}`));
+    const result = {
+      embed: (await embedder.embed(TEXTS)).flat(),
+      classify: answers(await worker.published("classifier").classify(TEXTS)),
+      rerank: await worker.published("reranker").rerank("my refund", TEXTS),
+      pictures: answers(await worker.published("pictures").classify(await Promise.all(pictures))),
+      wrong_task: await reason(embedder.classify(TEXTS)),
+    };
+    await embedder.remove();
+    return result;
+  },
+
+  async picture_data_set(s) {
+    await using worker = connect(s.pytorch);
+    const reports: boolean[] = [];
+    const onProgress = (done: number, total: number) => reports.push(done === total);
+    const send = () => worker.pytorch.dataset(`${s.files}/pets`, { onProgress });
+    const data = await send();
+    const sent = reports.splice(0).at(-1);
+    const same = (await send()).id === data.id;
+    await data.delete();
+    const deleted = await reason(worker.pytorch.storedDataset(data.id));
+    const { id, rows, classes } = data;
+    return { id, rows, classes, sent, same, sent_again: reports.length > 0, deleted };
+  },
+
+  async table_job(s) {
+    await using worker = connect(s.pytorch);
+    const { pytorch } = worker;
+    const data = await pytorch.dataset(`${s.files}/churn.csv`, { label: "churned" });
+    const recipe = { epochs: 2, batchSize: 8, validation: 0.25, seed: 1, threads: 1 };
+    const options = { ...recipe, data, optimizer: adamW({ lr: 0.01 }), publish: s.name };
+    await pytorch.submit(s.name, options);
+    const status = await pytorch.job(s.name).wait();
+    await (await pytorch.submit(s.name, options)).save(`${s.out}/tuned.bundle`);
+    const rows = { age: [25, 60], plan: ["gold", "basic"] };
+    const saved = await (await worker.openLease()).pytorch.load(`${s.out}/tuned.bundle`);
+    return {
+      status: [status.state, status.step, status.publishedVersion],
+      losses: status.history.map(({ loss }) => loss),
+      accuracy: status.validation?.accuracy,
+      listed: (await pytorch.jobs(s.name)).map(({ name }) => name).join() === s.name,
+      another: await reason(pytorch.submit(s.name, { data, epochs: 3 })),
+      published: answers(await worker.published(s.name).classify(rows)),
+      saved: flat((await saved.run(rows)).scores as NdArray),
+    };
+  },
+
+  async stopped_job(s) {
+    await using worker = connect(s.pytorch);
+    const data = await worker.pytorch.dataset(`${s.files}/arrays.npz`);
+    const options = { model: `${s.files}/net.bundle`, optimizer: sgd({ lr: 0.1 }), epochs: 1e7 };
+    const job = await worker.pytorch.submit(s.name, { data, ...options, ...CE });
+    let cutAt = 0;
+    for await (const { step } of job.watch()) {
+      if (!cutAt && step) {
+        cutAt = step;
+        await ask("cut the connections");
+      } else if (cutAt && step > cutAt) await job.stop();
+    }
+    const { state, stopped } = await job.wait();
+    await job.delete();
+    return { status: [state, stopped], deleted: await reason(job.status()) };
   },
 
   async restart(s) {

@@ -14,6 +14,7 @@ from tests.languages.conftest import TOKEN
 X = [[0.5, -1, 2, 0.25], [1.5, 0, -0.75, 1], [-2, 0.5, 1, -0.5]]
 Y = [0.0, 2.0, 1.0]
 CE = {"loss": "cross_entropy"}
+TEXTS = ["Where is my refund?", "the parcel is late, très late"]
 
 
 def connect(s, worker, **options):
@@ -24,6 +25,10 @@ def connect(s, worker, **options):
 def only(outputs):
     (output,) = outputs.values()
     return output.ravel()
+
+
+def answers(classified):
+    return [[each.label, each.score, each.scores] for each in classified]
 
 
 def reason(function, *arguments):
@@ -269,6 +274,89 @@ def replica_dies(s):
         s.ask("check that both answered")
         s.ask("kill one")
         return before + [only(served.run(X)) for _ in range(8)]
+
+
+def tasks(s):
+    """The worker already serves "classifier", "reranker" and "pictures"."""
+    with connect(s, "pytorch") as ob:
+        embedder = ob.pytorch.publish(s.name, s.files / "embedder", engine="eager")
+        pictures = [(s.files / "pets" / each).read_bytes() for each in ("cat/0.png", "dog/0.png")]
+        result = {
+            "embed": embedder.embed(TEXTS).ravel(),
+            "classify": answers(ob.pytorch.published("classifier").classify(TEXTS)),
+            "rerank": ob.pytorch.published("reranker").rerank("my refund", TEXTS),
+            "pictures": answers(ob.pytorch.published("pictures").classify(pictures)),
+            "wrong_task": reason(embedder.classify, TEXTS),
+        }
+        embedder.remove()
+    assert (len(result["embed"]), len(set(result["rerank"]))) == (2 * 16, 2)
+    return result
+
+
+# Data sets and jobs.
+
+
+def picture_data_set(s):
+    """A folder is sent with progress, and only once."""
+    with connect(s, "pytorch") as ob:
+        reports = []
+
+        def note(done, total):
+            reports.append(done == total)
+
+        data = ob.pytorch.dataset(s.files / "pets", on_progress=note)
+        result = {"id": data.id, "rows": data.rows, "classes": data.classes, "sent": reports[-1]}
+        reports.clear()
+        result["same"] = ob.pytorch.dataset(s.files / "pets", on_progress=note).id == data.id
+        result["sent_again"] = bool(reports)
+        data.delete()
+        result["deleted"] = reason(ob.pytorch.stored_dataset, data.id)
+    assert (result["classes"], result["sent_again"]) == ({"cat": 2, "dog": 2}, False)
+    return result
+
+
+def table_job(s):
+    with connect(s, "pytorch") as ob:
+        data = ob.pytorch.dataset(s.files / "churn.csv", label="churned")
+        options = {"epochs": 2, "batch_size": 8, "validation": 0.25, "seed": 1, "threads": 1}
+        options |= {"data": data, "optimizer": AdamW(lr=0.01), "publish": s.name}
+        ob.pytorch.submit(s.name, **options)
+        status = ob.pytorch.job(s.name).wait()
+        ob.pytorch.submit(s.name, **options).save(s.out / "tuned.bundle")
+        rows = {"age": [25, 60], "plan": ["gold", "basic"]}
+        assert status.state == "succeeded"
+        return {
+            "status": [status.state, status.step, status.published_version],
+            "losses": [each.loss for each in status.history],
+            "accuracy": status.validation.accuracy,
+            "listed": [each.name for each in ob.pytorch.jobs(s.name)] == [s.name],
+            "another": reason(lambda: ob.pytorch.submit(s.name, data=data, epochs=3)),
+            "published": answers(ob.pytorch.published(s.name).classify(rows)),
+            "saved": ob.pytorch.load(s.out / "tuned.bundle").run(rows)["scores"].ravel(),
+        }
+
+
+def stopped_job(s):
+    """The watch outlasts its connection, and then stops a job that would never end."""
+    with connect(s, "pytorch") as ob:
+        data = ob.pytorch.dataset(s.files / "arrays.npz")
+        options = {"model": s.files / "net.bundle", "optimizer": SGD(lr=0.1), "epochs": 10**7}
+        job = ob.pytorch.submit(s.name, data=data, **options, **CE)
+        cut_at = None
+
+        def on_status(status):
+            nonlocal cut_at
+            if cut_at is None and status.step:
+                cut_at = status.step
+                s.ask("cut the connections")
+            elif cut_at and status.step > cut_at:
+                job.stop()
+
+        status = job.watch(on_status)
+        job.delete()
+        result = {"status": [status.state, status.stopped], "deleted": reason(job.status)}
+    assert result == {"status": ["succeeded", True], "deleted": "JOB_NOT_FOUND"}
+    return result
 
 
 # Faults.

@@ -13,6 +13,7 @@ from outboard.v1.constants_pb2 import ClientPolicy
 from tests.faults.relay import Relay
 from tests.languages.conftest import TOKEN
 from tests.network import free_port
+from tests.pytorch.tasks import tiny
 from tests.support import Served
 
 CONNECTION_AGE = 2
@@ -40,6 +41,19 @@ def make_files(served, folder):
         net, weights = ob.caffe.load(_NET.encode()), np.linspace(-1, 1, 8).reshape(2, 4).tolist()
         net.set_params({"dense": [weights, [0.5, 0]], "norm": [[1, -1], [2, 3], [1]]})
         net.save(folder / "net.prototxt", folder / "net.caffemodel")
+    _make_data(folder)
+
+
+def _make_data(folder):
+    for seed, name in enumerate(["cat/0", "cat/1", "dog/0", "dog/1"]):
+        (path := folder / "pets" / f"{name}.png").parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(tiny.picture(seed=seed))
+    (folder / "pets/.DS_Store").write_text("Not a picture")
+    rows = (f"{20 + n},{('gold', 'basic')[n % 2]},{('no', 'yes')[n > 20]}\n" for n in range(40))
+    (folder / "churn.csv").write_text("age,plan,churned\n" + "".join(rows))
+    x = np.random.default_rng(0).normal(size=(64, 4))
+    np.savez(folder / "arrays.npz", x=x, y=x[:, :3].argmax(axis=1))
+    tiny.embedding(folder / "embedder")
 
 
 class Replicas:
@@ -80,8 +94,9 @@ class Replicas:
 class Stage(ExitStack):
     """One run of one scenario. Each method that begins with "for_" prepares that scenario."""
 
-    def __init__(self, served, replicas):
+    def __init__(self, served, replicas, files):
         super().__init__()
+        self._served, self._files = served, files
         self.addresses = {name: each.address for name, each in served.items()}
         self._replicas = replicas
         self._actions = {
@@ -105,6 +120,24 @@ class Stage(ExitStack):
             self.callback(replicas.revive)
 
         self._actions |= {"check that both answered": check, "kill one": kill}
+
+    def for_tasks(self):
+        makers = {"classifier": tiny.classifier, "reranker": tiny.reranker}
+        with self._served["pytorch"].connect() as ob:
+            for name, make in (makers | {"pictures": tiny.image_classifier}).items():
+                if not (folder := self._files / name).exists():
+                    ob.pytorch.publish(name, make(folder), engine="eager")
+
+    def for_stopped_job(self):
+        relay = self.enter_context(Relay(self.addresses["pytorch"]))
+        self.addresses["pytorch"] = relay.address
+        self._actions["cut the connections"] = lambda _: relay.cut_all()
+        self.callback(self._cancel_jobs)
+
+    def _cancel_jobs(self):
+        with self._served["pytorch"].connect() as ob:
+            for each in ob.pytorch.jobs():
+                ob.pytorch.job(each.name).cancel()
 
     def for_restart(self):
         replicas = self._replicas()
