@@ -26,6 +26,7 @@ def _in_a_new_folder(tmp_path, monkeypatch):
 
 def given(task, *arguments, lines=False):
     specs = [Spec(name, dtype, (-1,)) for name, dtype in TAKES[task].items()]
+    specs.append(Spec("id", "string", (-1,), optional=True))
     return rows.read(arguments, task, specs, lines)
 
 
@@ -72,7 +73,7 @@ def test_a_table_however_it_was_saved(name, content):
 
 
 def test_values_for_columns_and_the_answers(capsys):
-    values = ("age=1041.5", "monthly plan=gold, too", "age=", "Monthly plan=")
+    values = ("age=1041.5", "monthly plan=gold, too", "age=", "Monthly plan=", "id=7")
     assert sent("table-classification", *values) == PEOPLE
     labels, scores = np.array([b"yes", b"no"], object), np.float32([[0.75, 0.25], [0.5, 0.5]])
     outputs = {"label": labels, "score": scores[:, 0], "scores": scores}

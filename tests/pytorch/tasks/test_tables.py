@@ -56,6 +56,7 @@ def test_each_kind_of_column_is_learnt_from_and_ships_in_the_model(ob):
     assert "'customer_id': they hold identifiers" in status.warnings[0]
     assert "'note' have too many values" in status.warnings[1]
     assert [spec.name for spec in model.info().inputs] == list(columns)[:-1]
+    assert [spec.name for spec in model.info().inputs if spec.optional] == ["customer_id"]
 
     def answers(name, values):
         usual = {"spend (€) *": 2_000_200, "plan.name": "plus", "score": 5.0}

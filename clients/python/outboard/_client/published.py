@@ -1,6 +1,7 @@
 """Published models, which belong to the worker and need no lease."""
 
 import getpass
+import json
 import os
 import socket
 import warnings
@@ -130,9 +131,9 @@ class Published(Remote[M]):
     def info(self) -> Steps[PublishedInfo]:
         reply = yield from self._ask(pb.ModelMetadataRequest, version=self._version)
         versions = tuple(map(int, reply.versions))
-        return PublishedInfo(
-            versions, _specs(reply.inputs), _specs(reply.outputs), dict(reply.properties)
-        )
+        properties = dict(reply.properties)
+        inputs = _specs(reply.inputs, json.loads(properties.get("optional_inputs", "[]")))
+        return PublishedInfo(versions, inputs, _specs(reply.outputs), properties)
 
     @out_of_band
     def is_ready(self) -> Steps[bool]:
@@ -310,12 +311,15 @@ def _this_user() -> str:
         return socket.gethostname()
 
 
-def _specs(described: Sequence[pb.TensorMetadata]) -> tuple[Spec, ...]:
+def _specs(
+    described: Sequence[pb.TensorMetadata], optional: Sequence[str] = ()
+) -> tuple[Spec, ...]:
     return tuple(
         Spec(
             each.name,
             tensors.dtype_name(datatype_code(each.datatype)) if each.datatype else "unknown",
             tuple(each.shape),
+            each.name in optional,
         )
         for each in described
     )

@@ -45,12 +45,15 @@ class Rows:
         self, arguments: Sequence[str], task: str, inputs: Sequence[Spec], lines: bool
     ) -> None:
         self._is_table = task.startswith("table")
-        self._specs = {spec.name: spec for spec in inputs}
+        self._specs = {spec.name: spec for spec in inputs if not spec.optional}
+        #: A table model also takes the columns that it does not use, such as an id.
+        self._names = [spec.name for spec in inputs]
         self._lines = lines
         self._columns: dict[str, list[Cell]] = {}
         split = [self._split(argument) for argument in arguments]
         for name, value in sorted(split, key=lambda pair: pair[0] != "query"):
-            self._add_argument(name, value)
+            if not name or name in self._specs:
+                self._add_argument(name, value)
         if missing := [name for name in self._specs if not self._columns.get(name)]:
             advice = ", or NAME= for a value that is missing" * self._is_table
             raise InvalidArgumentError(f"give the model {missing}, as NAME=VALUE{advice}")
@@ -104,7 +107,7 @@ class Rows:
     def _split(self, argument: str) -> tuple[str, str]:
         """The input that it names, if any, and the rest. A column's name may hold anything."""
         for at in (at for at, character in enumerate(argument) if character == "="):
-            if name := tables.find(argument[:at], self._specs):
+            if name := tables.find(argument[:at], self._names):
                 return name, argument[at + 1 :]
         pattern = r"([^\[{=][^=]*)=" if self._is_table else r"(\w+)="
         if (named := re.match(pattern, argument)) and not os.path.exists(argument):  # noqa: PTH110

@@ -1,5 +1,6 @@
 """A published model in the protocol's words."""
 
+import json
 from collections.abc import Iterable
 
 from outboard.inference.v1 import inference_pb2 as pb
@@ -11,13 +12,16 @@ from outboard_workers.serving.front.deployment import Deployment
 def metadata(
     deployment: Deployment, versions: Iterable[str], worker: str
 ) -> pb.ModelMetadataResponse:
+    properties = dict(deployment.properties)
+    if optional := [spec.name for spec in deployment.signature.inputs if spec.optional]:
+        properties["optional_inputs"] = json.dumps(optional)  # The protocol has no field for it.
     return pb.ModelMetadataResponse(
         name=deployment.spec.name,
         versions=sorted(versions, key=int),
         platform=worker,
         inputs=map(_tensor, deployment.signature.inputs),
         outputs=map(_tensor, deployment.signature.outputs),
-        properties=deployment.properties,
+        properties=properties,
     )
 
 
