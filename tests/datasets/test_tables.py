@@ -64,6 +64,7 @@ SAVED = {
     "other spellings of numbers": CLEAN.replace("-0.25", "\u2212.25").replace("80", "+8E1"),
     "NA": CLEAN.replace("\n,", "\nNA,").replace(",,", ",#N/A,"),
     "a dash": CLEAN.replace("\n,", "\n-,").replace(",,", ",null,"),
+    "a no-break space": CLEAN.replace(", old", ",\u00a0old"),
     "decomposed letters": CLEAN.replace("ä", "a\u0308"),
     "JSON Lines": json_lines(),
     "JSON Lines that leave keys out": json_lines(leave_out=True),
@@ -110,14 +111,16 @@ def test_a_saved_form_gives_the_same_bytes(parsed, form):
         ("a,b,a,label\n1,2,3,x\n", "columns 1 and 3 are both called 'a'"),
         ("a,,label\n1,2,x\n", "column 2 has values and no name"),
         ("a,b\n1,2\n", "label= names 'label', which the file lacks; it has 'a', 'b'"),
+        ("a,b\nx,y\nz,label\nw,label\n", "label= names 'label', which the file lacks"),
         ("a,label\n", "no rows below its header"),
         ("label\nx\n", "no input"),
         ("\n\n", "no rows"),
         ("", "the file is empty"),
         ("a,label\n1,x\n2,é\n".encode("cp1252"), "line 3: the byte 0xe9 is not text"),
         ("a,label\n1,x\n".encode("utf-16") + b"\0\xd8a\0", "line 3: its UTF-16 is damaged"),
-        ('{"a": 1, "label": "x"}\n\n{"a": 2, "lab', "line 3: it is not one whole JSON object"),
-        ('[{"a": 1, "label": "x"}]', "line 1: .* put one on each line"),
+        ('{"a": 1, "label": "x"}\n\n{"a": 2, "lab', "line 3: it is not JSON"),
+        ('[{"a": 1, "label": "x"}]', "line 1: .* no list around them"),
+        ('// Export\n{"a": 1, "label": "x"}', "line 1: it is not JSON"),
         ('{"a": [1], "label": "x"}', "line 1: 'a' is a list"),
         ('{"a": 1, "a": 2, "label": "x"}', "line 1: .* a key twice"),
         ('{"a": "\\ud800", "label": "x"}', "line 1: 'a' has half of a surrogate"),
@@ -171,6 +174,11 @@ def test_classes(parsed):
     assert (quantity.classes, quantity["target"]) == ([], [1, 2.5])
     with fails("INVALID_ARGUMENT", "'target' has no classes"):
         quantity.class_indices(np.arange(2))
+
+
+def test_a_row_of_totals_is_named(parsed):
+    (warning,) = parsed("shop,target\nNorth,1\nSouth,2\nTotal,3\n").warnings
+    assert warning.startswith("line 4 looks like a row of totals")
 
 
 def test_a_text_column_is_the_one_input_and_is_kept_as_it_is(parsed):

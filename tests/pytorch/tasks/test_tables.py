@@ -92,6 +92,16 @@ def test_a_regression_answers_in_the_labels_own_units(ob, scale, offset):
 
 
 @pytest.mark.large
+def test_a_validation_file_that_shows_less_of_its_columns_types(ob):
+    columns = {"age": [1, 2, 3, 4], "grade": ["a", "a", "b", "b"], "label": [*"xxyy"]}
+    held_out = as_csv({"LABEL": ["y"], "Grade": [7], "Age": [""]})
+    with fails("INVALID_ARGUMENT", "takes 'grade' as text.* categories="):
+        trained(ob, columns, validation=ob.pytorch.dataset(held_out))
+    validation = ob.pytorch.dataset(held_out, categories="grade")
+    assert trained(ob, columns, validation=validation, epochs=1)[1].validation.examples == 1
+
+
+@pytest.mark.large
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ["digits", "breast_cancer"])
 def test_within_two_points_of_scikit_learn(ob, name):
@@ -118,6 +128,19 @@ def test_only_the_training_rows_shape_the_model(parsed, tmp_path):  # noqa: F811
         return (tmp_path / "table.json").read_text()
 
     assert settings("1e9,c,1e9", ",c,5") == settings()
+
+
+@pytest.mark.parametrize("form", ["%m/%d/%Y", "%d/%m/%y", "%d.%m.%Y %H:%M", "%d %b %Y"])
+def test_dates_as_spreadsheets_write_them(parsed, form):  # noqa: F811
+    def encoded(form, days):
+        dates = [f"{date(2024, 1, 1) + timedelta(day):{form}}" for day in range(days)]
+        data = parsed(as_csv({"on": dates, "target": range(days), "x": range(days)}))
+        task = table.new_task("table-regression", data, None)
+        return task.encode(data.read(np.arange(days)))["numbers"].tolist(), task.warnings
+
+    assert encoded(form, 20) == encoded("%Y-%m-%d", 20)
+    if "/" in form:
+        assert "either the day or the month could come first" in encoded(form, 12)[1][0]
 
 
 @pytest.mark.parametrize(

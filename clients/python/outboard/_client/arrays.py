@@ -98,7 +98,8 @@ def _as_byte_strings(array: Array) -> Array:
     strings = np.empty(array.size, object)
     for index, item in enumerate(array.flat):
         if not isinstance(item, str | bytes):
-            advice = '; a missing value is NaN among numbers, and "" among strings' * (item is None)
+            has_none = any(each is None for each in array.flat)
+            advice = '; a missing value is NaN among numbers, and "" among strings' * has_none
             raise InvalidArgumentError(
                 "a tensor holds only numbers or only strings, and this one has "
                 f"{_kinds(array)}{advice}"

@@ -32,6 +32,8 @@ _WRONG_FILES = {
     b"\xff\xd8\xff": "one picture; send a folder with a subfolder for each class",
     b"\x89PNG": "one picture; send a folder with a subfolder for each class",
 }
+# A line of something else may come first. Within a cell of CSV, a quote would be doubled.
+_JSON = re.compile(r'\s*(.*\n)?\s*(\[\s*)?\{\s*"[^"]')
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".parquet")
 
 
@@ -88,6 +90,6 @@ def _cells(path: Path, options: DataSetOptions, output: Output) -> Cells:
 
     if head.startswith(b"PAR1"):
         return parquet.read(path, is_used)
-    if re.match(r'\s*(\[\s*)?\{\s*["}]', peek_text(head)):
+    if _JSON.match(peek_text(head)):
         return json_lines.read(path, is_used)
     return delimited.read(path, wanted, output.warnings)

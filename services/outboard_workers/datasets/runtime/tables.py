@@ -22,6 +22,7 @@ from outboard_workers.datasets.runtime.parts import PartWriter
 from outboard_workers.datasets.runtime.survey import Survey
 
 USUAL_LABELS = ("label", "target")
+_TOTALS = ("total", "totals", "grand total", "sum")
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -62,12 +63,18 @@ class _Table:
         if self._surveyed:
             self._survey.add(Block(_pick(block, self._surveyed), block.places))
         self._rows += len(block.places)
+        self._last_row = block.places[-1], block.cells[-len(self._used) :].to_pylist()
         return block
 
     def decide(self) -> None:
         if not self._rows:
             raise InvalidDataError("the file has no rows below its header")
         survey, warnings = self._survey, self._output.warnings
+        place, last = self._last_row
+        if next(filter(None, last), "").casefold().rstrip(":") in _TOTALS:
+            warnings.append(
+                f"{self._cells.unit} {place} looks like a row of totals, and is read as an example"
+            )
         kept, numeric = list(self._verbatim), []
         for place, at in enumerate(self._surveyed):
             if self._names[at]:
@@ -148,7 +155,9 @@ class _Table:
         if is_missing.any():
             cells = pc.if_else(is_missing, "", cells)
         is_prose = self._options.text and columns != [self._label]
-        return cells if is_prose else pc.utf8_normalize(cells, "NFC")
+        if is_prose:
+            return cells
+        return pc.replace_substring(pc.utf8_normalize(cells, "NFC"), "\u00a0", " ")
 
     def _count_classes(self, block: Block, values: Array, texts: pa.StringArray) -> None:
         assert self._label is not None

@@ -67,6 +67,8 @@ def fill_before_loading(spec: JobSpec, reader: Reader) -> None:
         if not spec.HasField("optimizer"):
             given.optimizer.CopyFrom(usual.optimizer)
             given.recipe.CopyFrom(usual.recipe)
+        if spec.task == TABLE_TASKS[0] and usual.label_smoothing:
+            given.loss.name, given.loss.label_smoothing = "cross_entropy", usual.label_smoothing
     if not spec.WhichOneof("validation") and (spec.patience or spec.HasField("min_score")):
         spec.validation_fraction = _VALIDATION_FRACTION
     _fill(spec, given)

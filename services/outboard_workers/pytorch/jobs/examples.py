@@ -40,8 +40,21 @@ class _Input:
         # A task model encodes arrays, and so does whatever takes text.
         self._is_raw = isinstance(model, TaskModel) or self._wanted == DATA_TYPE_STRING
         self._device = model.device
+        #: A column with no values shows no type, so it suits an input of numbers too.
+        self._is_blank = False
+        if isinstance(model, TaskModel) and reader.kind == "table":
+            if spec.dtype == DATA_TYPE_STRING and not first.is_text:
+                raise InvalidArgumentError(
+                    f"the model takes {spec.name!r} as text, and the data set has it as numbers; "
+                    "name it in the data set's categories="
+                )
+            self._is_blank = spec.dtype != DATA_TYPE_STRING and first.missing == len(reader)
+            if not first.is_text:  # The model converts all its columns at once.
+                self._wanted = self._stored
 
     def array(self, values: Mapping[str, Array]) -> Array:
+        if self._is_blank:
+            return np.full(len(values[self.columns[0]]), np.nan)
         if self._stacked:
             array = np.stack([values[name] for name in self.columns], axis=1)
         else:

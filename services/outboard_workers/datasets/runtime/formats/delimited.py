@@ -125,7 +125,10 @@ def _header(sample: Sequence[str], delimiter: str, wanted: set[str]) -> _Header 
             _Header(has_wanted, is_complete, agreement, -line, len(named), delimiter, line)
         )
         widths[len(row)] -= 1
-    # Any row of data is complete too, so take the first.
+    # Any row of data is complete too, so take the first. What several of them have is a value.
+    complete = [each for each in candidates if each.is_complete]
+    if sum(each.has_wanted for each in complete) > 1:
+        return complete[0]
     return max(candidates, key=lambda each: (each.has_wanted, each.is_complete, each.earliness))
 
 

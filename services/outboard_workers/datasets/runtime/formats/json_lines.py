@@ -9,6 +9,7 @@ from outboard.wire.text import TextError, read_lines
 from outboard_workers.datasets.runtime.formats import cells
 from outboard_workers.datasets.runtime.formats.cells import MAX_LINE_LENGTH, Cells
 
+_ADVICE = "JSON Lines has one whole object on each line, and no list around them"
 _CONSTANTS = {None: "", True: "true", False: "false"}
 
 
@@ -47,9 +48,9 @@ def _objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
                     fields = decoder.decode(text)
                 except (ValueError, RecursionError) as error:
                     problem = getattr(error, "msg", error)
-                    raise TextError(f"it is not one whole JSON object: {problem}", line) from None
+                    raise TextError(f"it is not JSON ({problem}); {_ADVICE}", line) from None
                 if not isinstance(fields, dict):
-                    raise TextError("it is not a JSON object; put one on each line", line)
+                    raise TextError(f"it is not an object; {_ADVICE}", line)
                 yield line, fields
 
 

@@ -5,7 +5,6 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Literal
 
 import numpy as np
@@ -14,6 +13,7 @@ from outboard.errors import InvalidArgumentError
 from outboard.v1.tensor_pb2 import DATA_TYPE_FLOAT32, DATA_TYPE_STRING, TensorSpec
 from outboard.wire.missing import MISSING
 from outboard.wire.tensors import Array
+from outboard_workers.pytorch.tasks.table import dates
 
 #: Of one cell. Later ones are not read.
 MOST_WORDS = 64
@@ -21,7 +21,6 @@ MOST_WORDS = 64
 _LINEAR_RANGE = 3.0
 #: In days. A date also tells its place in each of these.
 _PERIODS = (365.2425, 7.0, 1.0)
-_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 # Chinese and Japanese put no spaces between words, so each character counts as one.
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W_\u3040-\u9fff]+")
 
@@ -38,6 +37,10 @@ class Feature:
     #: Some training rows had no number or date, so the network is told when there is none.
     has_gaps: bool = False
     vocabulary: Sequence[str] = ()
+    date_form: str = dates.ISO
+
+    def numbers(self, cells: Array) -> Array | list[float]:
+        return [dates.days(key(cell), self.date_form) for cell in cells] if self.is_text else cells
 
     def spec(self) -> TensorSpec:
         # The name of an optional input is a pattern if it has a star.
@@ -80,11 +83,9 @@ class Encoder:
         return encoded
 
     def _numbers(self, inputs: Mapping[str, Array]) -> Array:
-        columns = [
-            [days(key(cell)) for cell in inputs[each.name]] if each.is_text else inputs[each.name]
-            for each in self._scaled
-        ]
-        values = np.array(columns, np.float64).T
+        columns = [each.numbers(inputs[each.name]) for each in self._scaled]
+        # Training rounds as a caller's float32 does.
+        values = np.array(columns, np.float32).T.astype(np.float64)
         if np.isinf(values).any():
             row, column = np.argwhere(np.isinf(values))[0]
             raise InvalidArgumentError(
@@ -128,18 +129,9 @@ class _Vocabulary:
 
 def key(cell: bytes) -> str:
     """The same for all the ways to write one value. Empty for one that is missing."""
-    text = unicodedata.normalize("NFC", cell.decode(errors="replace").strip().casefold())
+    text = " ".join(unicodedata.normalize("NFKC", cell.decode(errors="replace")).casefold().split())
     return "" if text in MISSING else text
 
 
 def words(text: str) -> Iterable[str]:
     return dict.fromkeys(_WORD.findall(text))
-
-
-def days(text: str) -> float:
-    """Since 1970, for an ISO date or time. NaN for any other text."""
-    try:
-        time = datetime.fromisoformat(text.upper() if _DATE.match(text) else "")
-    except ValueError:
-        return math.nan
-    return time.replace(tzinfo=time.tzinfo or UTC).timestamp() / 86400

@@ -1,9 +1,8 @@
 """Learns each column's scale or vocabulary from the training rows."""
 
-import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import chain
 
 import numpy as np
@@ -12,7 +11,8 @@ from outboard.errors import InvalidArgumentError
 from outboard.wire.tensors import Array
 from outboard_workers.core.common.inputs import listing
 from outboard_workers.datasets.runtime.reader import Reader
-from outboard_workers.pytorch.tasks.table.features import Feature, days, key, words
+from outboard_workers.pytorch.tasks.table import dates
+from outboard_workers.pytorch.tasks.table.features import Feature, key, words
 
 #: With more than any of these, a random sample of the rows is enough.
 _SAMPLE_ROWS, _SAMPLE_CELLS, _SAMPLE_TEXT_BYTES = 100_000, 2_000_000, 16 << 20
@@ -42,7 +42,7 @@ def fit(reader: Reader, rows: Array, warnings: list[str]) -> list[Feature]:
     unused: dict[str, list[str]] = {}
     for name, cells in columns.items():
         if is_text := reader.inputs[name].is_text:
-            found = _from_text(name, cells, _VOCABULARY // texts)
+            found = _from_text(name, cells, _VOCABULARY // texts, warnings)
         else:
             found = _from_numbers(name, cells, len(cells) == len(rows))
         if isinstance(found, str):
@@ -96,22 +96,33 @@ def _scale(values: Array) -> tuple[float, float]:
     return float(values[0]), max(abs(float(values[0])), 1.0)
 
 
-def _from_text(name: str, cells: Array, room: int) -> Feature | str:
+def _from_text(name: str, cells: Array, room: int, warnings: list[str]) -> Feature | str:
     counts = Counter[str]()
     for cell, count in Counter(cells.tolist()).items():
         counts[key(cell)] += count
     if len(counts) == 1:
         return "constant"
     present = {value: count for value, count in counts.items() if value}
-    if len(present) > _FEW_CATEGORIES and not any(math.isnan(days(each)) for each in present):
-        dates = np.repeat(list(map(days, present)), list(present.values()))
-        return Feature(name, True, "date", *_scale(dates), "" in counts)
+    forms = dates.forms_of(present) if len(present) > _FEW_CATEGORIES else []
+    if len(forms) == 1:
+        days = np.array([dates.days(value, forms[0]) for value in counts])
+        known = np.repeat(days, list(counts.values()))
+        known = known[~np.isnan(known)]
+        has_gaps = len(known) < len(cells)
+        return Feature(name, True, "date", *_scale(known), has_gaps, date_form=forms[0])
+    if forms:
+        warnings.append(
+            f"the column {name!r} is not read as dates, since either the day or the month could "
+            "come first; write them as 2024-01-31"
+        )
     is_few = len(counts) <= _FEW_CATEGORIES and len(counts) < len(cells)
     common = _common(counts, 1 if is_few else 2, room)
     if 2 * sum(present.get(value, 0) for value in common) >= sum(present.values()):
         return Feature(name, True, "category", vocabulary=common)
-    if _IDENTIFIER.search(name):
-        return "identifier"
+    return "identifier" if _IDENTIFIER.search(name) else _from_words(name, present, room)
+
+
+def _from_words(name: str, present: Iterable[str], room: int) -> Feature | str:
     rows = [list(words(value)) for value in present]
     seen = Counter(chain.from_iterable(rows))
     # Parts of identifiers meet by chance, and a word in every row says nothing.
@@ -121,10 +132,10 @@ def _from_text(name: str, cells: Array, room: int) -> Feature | str:
         for word, count in seen.items()
         if count < len(rows) and (word.isalpha() or count >= 4 * least)
     }
-    known = _common(telling, least, room)
-    if 5 * sum(map(set(known).isdisjoint, rows)) > 4 * len(rows):
+    vocabulary = _common(telling, least, room)
+    if 5 * sum(map(set(vocabulary).isdisjoint, rows)) > 4 * len(rows):
         return "identifier"
-    return Feature(name, True, "words", vocabulary=known)
+    return Feature(name, True, "words", vocabulary=vocabulary)
 
 
 def _common(counts: Mapping[str, int], least: int, most: int) -> list[str]:

@@ -6,14 +6,17 @@ from torch import nn
 from outboard_workers.pytorch.tasks.table.features import Encoder
 
 _EMBEDDING = 16
-_DROPOUT = 0.1
 
 
 class Network(nn.Module):
     """Two hidden layers beside a linear model, which learns first and carries trends outward."""
 
-    def __init__(self, encoder: Encoder, hidden: int, outputs: int) -> None:
+    def __init__(
+        self, encoder: Encoder, outputs: int, hidden: int, dropout: float, noise: float
+    ) -> None:
+        """``noise`` is the deviation of what training adds to the scaled numbers."""
         super().__init__()
+        self._noise = noise
         width = encoder.numbers + encoder.embedded * _EMBEDDING
         self.embedding = None
         if encoder.embedded:
@@ -23,9 +26,10 @@ class Network(nn.Module):
         self.hidden = nn.Sequential(
             nn.Linear(width, hidden),
             nn.ReLU(),
-            nn.Dropout(_DROPOUT),
+            nn.Dropout(dropout),
             nn.Linear(hidden, hidden),
             nn.ReLU(),
+            nn.Dropout(dropout),
         )
         self.output = nn.Linear(hidden, outputs)
         self.linear = nn.Linear(width, outputs, bias=False)
@@ -37,6 +41,8 @@ class Network(nn.Module):
         categories: torch.Tensor | None = None,
         words: torch.Tensor | None = None,
     ) -> torch.Tensor:
+        if numbers is not None and self.training and self._noise:
+            numbers = numbers + self._noise * torch.randn_like(numbers)
         parts = [] if numbers is None else [numbers]
         if self.embedding and categories is not None:
             parts.append(self.embedding(categories).flatten(1))

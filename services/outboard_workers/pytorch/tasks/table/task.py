@@ -14,14 +14,13 @@ from outboard.errors import InvalidArgumentError
 from outboard.wire.tensors import Array
 from outboard_workers.datasets.runtime.reader import Reader
 from outboard_workers.pytorch.tasks.heads import Classes, Head
-from outboard_workers.pytorch.tasks.table import fitting
+from outboard_workers.pytorch.tasks.table import fitting, recipe
 from outboard_workers.pytorch.tasks.table.features import Encoder, Feature
 from outboard_workers.pytorch.tasks.table.network import Network
 from outboard_workers.pytorch.tasks.task import Arrays, Task
 
 TASKS = CLASSIFICATION, REGRESSION = "table-classification", "table-regression"
 _SETTINGS, _WEIGHTS = "table.json", "model.safetensors"
-_HIDDEN, _HIDDEN_FOR_MANY, _MANY_ROWS = 128, 256, 20_000
 
 
 class Quantity(Head):
@@ -43,16 +42,20 @@ class TableTask(Task):
     batch_size = 1024
 
     def __init__(
-        self, name: str, features: Sequence[Feature], hidden: int, target: Mapping[str, Any]
+        self,
+        name: str,
+        features: Sequence[Feature],
+        network: Mapping[str, Any],
+        target: Mapping[str, Any],
     ) -> None:
-        """``target`` has the arguments of the head."""
+        """``network`` and ``target`` have the arguments of the network and of the head."""
         head = Classes(**target) if name == CLASSIFICATION else Quantity(**target)
         self._encoder = Encoder(features)
-        network = Network(self._encoder, hidden, len(head.labels) or 1)
-        super().__init__(name, network, [each.spec() for each in features], head)
+        module = Network(self._encoder, len(head.labels) or 1, **network)
+        super().__init__(name, module, [each.spec() for each in features], head)
         #: What a user should know of how the columns are used.
         self.warnings: list[str] = []
-        self._features, self._hidden, self._target = features, hidden, target
+        self._features, self._network, self._target = features, network, target
 
     def encode(self, inputs: Arrays) -> Arrays:
         return self._encoder.encode(inputs)
@@ -63,7 +66,7 @@ class TableTask(Task):
 
     def save(self, folder: Path) -> None:
         features = list(map(asdict, self._features))
-        settings = {"features": features, "hidden": self._hidden, "target": self._target}
+        settings = {"features": features, "network": self._network, "target": self._target}
         (folder / _SETTINGS).write_text(json.dumps(settings))
         save_file({name: each.cpu() for name, each in self.weights().items()}, folder / _WEIGHTS)
 
@@ -73,8 +76,8 @@ def new_task(name: str, reader: Reader, rows: Array | None) -> TableTask:
     rows = np.arange(len(reader)) if rows is None else rows
     target = _classes(reader) if name == CLASSIFICATION else _quantity(reader, rows)
     warnings: list[str] = []
-    hidden = _HIDDEN if len(rows) < _MANY_ROWS else _HIDDEN_FOR_MANY
-    task = TableTask(name, fitting.fit(reader, rows, warnings), hidden, target)
+    network = recipe.network(len(rows), name == CLASSIFICATION)
+    task = TableTask(name, fitting.fit(reader, rows, warnings), network, target)
     task.warnings = warnings
     task.drawn = {"output.weight": task.weights()["output.weight"].clone()}
     return task
@@ -84,7 +87,7 @@ def open_task(folder: Path, name: str) -> TableTask:
     settings = json.loads((folder / _SETTINGS).read_bytes())
     features = [Feature(**each) for each in settings["features"]]
     with torch.device("meta"):  # So that only the weights' file decides what is allocated.
-        task = TableTask(name, features, settings["hidden"], settings["target"])
+        task = TableTask(name, features, settings["network"], settings["target"])
     weights = load_file(folder / _WEIGHTS)
     task.module.load_state_dict({key: each.clone() for key, each in weights.items()}, assign=True)
     return task
