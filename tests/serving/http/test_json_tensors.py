@@ -23,7 +23,9 @@ def read(text, dtype, is_table=False):
 
 
 def written(array, not_finite=str):
-    result = Result("y", tensors.dtype_code(array.dtype), array.shape, bytes(tensors.encode(array)))
+    result = Result(
+        "y", tensors.dtype_code(array.dtype), array.shape, np.array(tensors.encode(array))
+    )
     return dumps(to_json(result, not_finite)).decode()
 
 

@@ -244,7 +244,7 @@ def test_the_document_is_valid_and_lists_exactly_the_routes(worker):
     openapi_spec_validator.validate(worker.document)
     listed = {(m.upper(), path) for path, each in worker.document["paths"].items() for m in each}
     assert listed == {(route.method, route.path) for route in ROUTES}
-    assert worker.send("GET", "/v2/absent").status == 404
+    assert worker.send("POST", "/v1/models/half:classify").status == 404
     wrong = worker.send("GET", PREDICT)
     assert (wrong.status, wrong.headers["allow"]) == (405, "POST")
 

@@ -17,7 +17,7 @@ from outboard.wire.tensors import Bytes
 MAX_HELD_BYTES = 512 << 20  # Limit: The bodies of all HTTP requests in flight (WORKER_BUSY)
 #: This much of each body is not counted, so that large requests cannot keep small ones out.
 _FREE_BYTES = 64 << 10
-_PIECE_BYTES = 1 << 20
+_PIECE_BYTES, _SMALL_BYTES = 1 << 20, 4096
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
 
@@ -48,34 +48,42 @@ class Body:
         if self._encoding not in ("identity", *_WINDOW_BITS):
             raise UnsupportedError(f"a body's encoding can be gzip or deflate, not {encoding!r}")
         self._budget = budget
-        self._content = bytearray()
-        self._size = self._taken = 0
+        self._pieces: list[bytes] = []
+        #: Bytes in those pieces; bytes before and after decoding; bytes taken from the budget.
+        self._length = self._size = self._taken = 0
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._content = bytearray()
+        self._pieces = []
         if self._taken:
             self._budget.give_back(self._taken)
 
     def add(self, piece: bytes) -> None:
-        _check_length(len(self._content) + len(piece))
+        self._length += len(piece)
+        _check_length(self._length)
         self._size += len(piece)
         if (due := self._size - _FREE_BYTES - self._taken) > 0:
             self._budget.take(due)
             self._taken += due
-        self._content += piece
+        if self._pieces and len(self._pieces[-1]) + len(piece) < _SMALL_BYTES:
+            piece = self._pieces.pop() + piece  # Or a byte at a time would take 40 times the room.
+        self._pieces.append(piece)
 
     def decoded(self) -> Bytes:
         """This can take long, so it is not for the event loop."""
         if self._encoding != "identity":
-            packed, self._content = memoryview(self._content), bytearray()
             try:
-                self._inflate(packed)
+                self._inflate(self._join())
             except zlib.error as error:
                 raise InvalidArgumentError(f"the body is not {self._encoding}: {error}") from None
-        return memoryview(self._content)
+        return self._join()
+
+    def _join(self) -> memoryview:
+        """Unlike a buffer that grows, this frees the GIL as it copies."""
+        pieces, self._pieces, self._length = self._pieces, [], 0
+        return memoryview(b"".join(pieces))
 
     def _inflate(self, packed: memoryview) -> None:
         inflater = zlib.decompressobj(_WINDOW_BITS[self._encoding])

@@ -69,10 +69,11 @@ class Result(NamedTuple):
     name: str
     dtype: DataTypeCode
     shape: tuple[int, ...]
-    data: bytes
+    #: Its bytes.
+    data: Array
 
     def array(self) -> Array:
-        return tensors.decode(self.dtype, self.shape, self.data)
+        return tensors.decode(self.dtype, self.shape, self.data.data)
 
 
 class Answer(NamedTuple):
@@ -81,11 +82,12 @@ class Answer(NamedTuple):
 
 
 def copy_out(response: Response) -> Answer:
-    memory = response.memory
+    """Through NumPy, which frees the GIL as it copies."""
+    memory = np.frombuffer(response.memory, np.uint8)
     return Answer(
         response.version,
         [
-            Result(x.name, x.dtype, x.shape, bytes(memory[x.start : x.end]))
+            Result(x.name, x.dtype, x.shape, memory[x.start : x.end].copy())
             for x in response.outputs
         ],
     )

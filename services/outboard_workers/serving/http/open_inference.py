@@ -144,7 +144,7 @@ def _reply(request: HttpRequest, services: Services, parsed: _Parsed, answer: An
             }
         elif parsed.binary.get(name, parsed.all_binary):
             output["parameters"] = {"binary_data_size": len(result.data)}
-            binary.append(result.data)
+            binary.append(result.data.data)
         else:
             in_json[at] = result
     document = {

@@ -147,7 +147,7 @@ def methods_of(path: str) -> list[str]:
 def _find(method: str, path: str) -> tuple[Route | None, str, str]:
     # Some clients encode the colon.
     path = re.sub(r"%3[Aa](?=predict/?$)", ":", path)
-    if method == "GET" and path.endswith(":predict"):
+    if method == "GET" and path.endswith((":predict", ":classify", ":regress")):
         return None, "", ""
     for matcher, route in _MATCHERS:
         if route.method == method and (found := matcher.fullmatch(path)):
