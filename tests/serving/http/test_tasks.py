@@ -92,3 +92,24 @@ def test_openais_and_coheres_clients_work_unmodified(worker):
     command = [installed("inference-clients/bin/python"), script, worker.url, json.dumps(expected)]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
+
+
+def test_table_rows_with_missing_values(worker, tmp_path):
+    lines = (f"{20 + n % 50},{('gold', 'free')[n % 2]},{('no', 'yes')[n % 2]}" for n in range(200))
+    (file := tmp_path / "churn.csv").write_text("\n".join(["age,plan,churned", *lines]))
+    with worker.connect() as ob:
+        data = ob.pytorch.dataset(file, label="churned")
+        ob.pytorch.submit("churn-1", data=data, publish="churn", epochs=2).wait()
+        try:
+            expected = worker.run(
+                "churn", age=np.float32([41, np.nan, 30]), plan=["gold", "free", ""]
+            )
+            rows = [{"age": 41, "plan": "gold"}, {"age": None, "plan": "free"}, {"age": 30}]
+            reply = worker.call("/v1/models/churn:predict", {"instances": rows})["predictions"]
+            columns = [tensor([row.get(name) for row in rows], name=name) for name in rows[0]]
+            body = {"inputs": columns, "outputs": [{"name": "scores"}]}
+            (output,) = worker.call("/v2/models/churn/infer", body)["outputs"]
+        finally:
+            ob.pytorch.published("churn").remove()
+    np.testing.assert_allclose([row["scores"] for row in reply], expected["scores"], rtol=1e-6)
+    np.testing.assert_allclose(output["data"], expected["scores"].ravel(), rtol=1e-6)
