@@ -39,6 +39,7 @@ def serve(worker: str, supervised: bool, log_format: str, **_: object) -> None:
 
         extensions += [DataSetService, Jobs]
     if chosen.http_listen:
+        spec.check_installed("orjson", "uvicorn", "uvloop", "zttp")
         from outboard_workers.serving.http.server import Http
 
         extensions.append(Http)

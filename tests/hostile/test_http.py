@@ -13,6 +13,8 @@ import pytest
 
 from outboard import wire
 from outboard.errors import OutboardError
+from outboard_workers.serving.http import tf_serving
+from outboard_workers.serving.http.json_tensors import ModelInputs
 from tests.hostile.capping import capped
 from tests.hostile.limits import LIMITS
 from tests.hostile.mutating import damaged_bytes, damaged_json
@@ -20,7 +22,7 @@ from tests.hostile.searching import search
 from tests.serving.http import models
 from tests.serving.http.client import HttpWorker, answer_on, head, is_closed, tensor
 from tests.serving.http.models import INFER, NEGATE, STRINGS
-from tests.support import eventually, scrape
+from tests.support import eventually, fails, scrape
 
 #: For each limit, a function of the worker and the limit's value that returns the refusal.
 EXCESSES, SLOW = {}, {}
@@ -179,6 +181,14 @@ def test_the_worst_json_within_the_limits_fits_under_the_cap(worker):
         count = LIMITS["Values in the JSON of an HTTP request"].value // 2 - 2
         answer = worker.send("POST", NEGATE, b'{"inputs": [%s]}' % b",".join([element] * count))
         assert answer.reason == "INVALID_ARGUMENT", answer.content
+
+
+def test_a_short_request_cannot_ask_for_a_long_one(worker):
+    body = {"model": "negate", "query": "a" * 60_000, "documents": [""] * 16_000}
+    worker.refuses("/v1/rerank", body, "paired with each document", "LIMIT_EXCEEDED", 413)
+    table = ModelInputs([], 0, is_table=True)
+    with capped(), fails("INVALID_ARGUMENT", "leave out too many"):
+        tf_serving._columns([{str(n): 1} for n in range(100_000)], table)
 
 
 def test_a_long_body_is_refused_however_it_comes(worker):

@@ -80,8 +80,8 @@ class WorkerSpec:
         files = [*(module.DESCRIPTOR for module in _CORE_PROTOS), *self.protos]
         return [method for file in files for method in methods_in(file)]
 
-    def check_installed(self) -> None:
-        for module in (*self.requires, *_CORE_REQUIRES):
+    def check_installed(self, *more: str) -> None:
+        for module in (*self.requires, *_CORE_REQUIRES, *more):
             if not any(map(_is_installed, module.split(" or "))):
                 raise WorkerNotInstalledError(
                     f"the {self.name} worker needs {module}, which is not installed; "

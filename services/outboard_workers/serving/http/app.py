@@ -119,7 +119,7 @@ class App:
         return body
 
     def _respond(self, route: Route, request: HttpRequest, body: Body) -> Reply:
-        request.body = body.decoded()
+        request.body, request.reserve = body.decoded(), body.reserve
         return route.respond(request, self._services)
 
     async def _send(

@@ -49,7 +49,7 @@ class Body:
             raise UnsupportedError(f"a body's encoding can be gzip or deflate, not {encoding!r}")
         self._budget = budget
         self._pieces: list[bytes] = []
-        #: Bytes in those pieces; bytes before and after decoding; bytes taken from the budget.
+        #: Bytes in those pieces; all that are reserved; those taken from the budget.
         self._length = self._size = self._taken = 0
 
     def __enter__(self) -> Self:
@@ -63,13 +63,17 @@ class Body:
     def add(self, piece: bytes) -> None:
         self._length += len(piece)
         _check_length(self._length)
-        self._size += len(piece)
-        if (due := self._size - _FREE_BYTES - self._taken) > 0:
-            self._budget.take(due)
-            self._taken += due
+        self.reserve(len(piece))
         if self._pieces and len(self._pieces[-1]) + len(piece) < _SMALL_BYTES:
             piece = self._pieces.pop() + piece  # Or a byte at a time would take 40 times the room.
         self._pieces.append(piece)
+
+    def reserve(self, size: int) -> None:
+        """Count more memory as the request's."""
+        self._size += size
+        if (due := self._size - _FREE_BYTES - self._taken) > 0:
+            self._budget.take(due)
+            self._taken += due
 
     def decoded(self) -> Bytes:
         """This can take long, so it is not for the event loop."""

@@ -1,6 +1,6 @@
 """A request as a route's function gets it, and the reply that the function returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -35,6 +35,8 @@ class HttpRequest:
     name: str = ""
     version: str = ""
     body: Bytes = b""
+    #: Counts bytes that are about to be built from the body against the limit on all bodies.
+    reserve: Callable[[int], None] = lambda _: None
 
     def is_active(self) -> bool:
         return self.connection.is_open

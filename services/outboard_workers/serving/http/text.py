@@ -57,6 +57,14 @@ def embeddings(request: HttpRequest, services: Services) -> Reply:
 def rerank(request: HttpRequest, services: Services) -> Reply:
     run, size = services.offload.run, json_text.check_size(request.body)
     texts, top, documents = run(size, request, _parse_rerank, request.body)
+    query = texts.inputs["query"]
+    if len(query) * texts.rows + len(texts.inputs["text"]) > wire.MAX_MESSAGE_BYTES:
+        raise LimitExceededError(
+            "the query is paired with each document, and the pairs have more than "
+            f"{format_size(wire.MAX_MESSAGE_BYTES)}; send fewer documents"
+        )
+    request.reserve(len(query) * texts.rows)
+    texts.inputs["query"] = b"".join([query] * texts.rows)  # Unlike *, this frees the GIL.
     scores, tokens = _infer(request, services, texts, "rerank", "score")
     size = sum(map(len, documents))
     return Reply([run(size, request, _write_ranking, texts.model, scores, tokens, top, documents)])
@@ -99,7 +107,7 @@ def _parse_embeddings(text: Bytes) -> tuple[_Texts, bool, int | None]:
 
 
 def _parse_rerank(text: Bytes) -> tuple[_Texts, int | None, list[str]]:
-    """And the documents, if they are wanted back."""
+    """With the query just once; and the documents, if they are wanted back."""
     document = json_text.parse(text, _RERANK_KEYS)
     documents: list[Any] = [
         json_text.as_object(each, "a document", ["text"]).get("text")
@@ -111,13 +119,8 @@ def _parse_rerank(text: Bytes) -> tuple[_Texts, int | None, list[str]]:
         raise InvalidArgumentError("'query' must be a string")
     if (top := optional(document, "top_n", int)) is not None and top < 1:
         raise InvalidArgumentError("'top_n' must be at least 1")
-    encoded, asked = _encoded(documents, "'documents'"), utf8(query, "'query'")
-    if len(asked) * len(encoded) + sum(map(len, encoded)) > wire.MAX_MESSAGE_BYTES:
-        raise LimitExceededError(
-            "the query is paired with each document, and the pairs have more than "
-            f"{format_size(wire.MAX_MESSAGE_BYTES)}; send fewer documents"
-        )
-    inputs = {"query": pack_strings([asked] * len(encoded)), "text": pack_strings(encoded)}
+    encoded = _encoded(documents, "'documents'")
+    inputs = {"query": pack_strings([utf8(query, "'query'")]), "text": pack_strings(encoded)}
     texts = _Texts(required(document, "model", str), len(encoded), inputs)
     return texts, top, documents if optional(document, "return_documents", bool) else []
 

@@ -18,6 +18,8 @@ from outboard_workers.serving.http.json_tensors import ModelInputs, Result, is_b
 from outboard_workers.serving.http.json_text import Object
 
 _DEFAULT_SIGNATURE = "serving_default"
+#: Rows may leave out this many values, or as many as they give, so a short body stays small.
+_FREE_GAPS = 10_000
 #: Where TensorFlow's name for a type is not ours.
 _TYPES = {"unknown": "invalid", "float16": "half", "float32": "float", "float64": "double"}
 _STATES = {"READY": "AVAILABLE", "LOADING": "LOADING", "UNAVAILABLE": "END"}
@@ -147,8 +149,9 @@ def _columns(rows: list[Any], model: ModelInputs) -> Object:
                 f"instance {number} is not an object with the keys of the first, {listing(names)}"
             )
         names |= dict.fromkeys(row)
-    if len(rows) * len(names) > json_text.MAX_VALUES:
-        raise InvalidArgumentError("the instances leave out too many values; send fewer rows")
+    given = sum(map(len, rows))
+    if len(rows) * len(names) - given > max(given, _FREE_GAPS):
+        raise InvalidArgumentError("the instances leave out too many values; send them as null")
     return {name: [row.get(name) for row in rows] for name in names}
 
 
