@@ -56,6 +56,7 @@ lint: install
 generate: install $(GENERATOR)/.installed
 	scripts/generate.sh $(GENERATOR) clients/python
 	$(BIN)/python scripts/generate_errors.py
+	$(BIN)/python -m scripts.java_types clients/java/src/main/generated/outboard
 	$(BIN)/python -m scripts.reference docs/reference
 
 check-generated: install $(GENERATOR)/.installed

@@ -7,6 +7,7 @@ LANGUAGE_PACKAGES := \
 	libgeronimo-annotation-1.3-spec-java libmaven-resources-plugin-java \
 	libmaven-compiler-plugin-java libmaven-jar-plugin-java libsurefire-java \
 	libexec-maven-plugin-java libbuild-helper-maven-plugin-java \
+	libmaven-javadoc-plugin-java libmaven-source-plugin-java \
 	golang-go protoc-gen-go protoc-gen-go-grpc golang-google-grpc-dev golang-google-protobuf-dev \
 	golang-github-golang-protobuf-1-5-dev
 
@@ -33,7 +34,7 @@ test-languages: install
 java-client: $(JAVA_TARGET)/classpath
 	javac $(BRIEF_JVM:%=-J%) -Xlint:all,-path -Xdoclint:all,-missing -Werror -encoding UTF-8 -implicit:none -proc:none \
 		-cp $(JAVA_CLASSPATH) -d $(JAVA_TARGET)/programs \
-		clients/java/src/main/java/outboard/*.java clients/java/examples/*.java clients/java/test/*.java
+		clients/java/src/main/*/outboard/*.java clients/java/examples/*.java clients/java/test/*.java
 	rm -r $(JAVA_TARGET)/programs/outboard
 
 node-client: clients/node/node_modules/.package-lock.json
@@ -49,7 +50,7 @@ go-client:
 generate-go:
 	scripts/generate-go.sh
 
-$(JAVA_TARGET)/classpath: clients/java/pom.xml $(wildcard clients/java/src/main/java/outboard/*) $(PROTOS)
+$(JAVA_TARGET)/classpath: clients/java/pom.xml $(wildcard clients/java/src/main/*/outboard/*) $(PROTOS)
 	rm -rf $(JAVA_TARGET)
 	cd clients/java && MAVEN_OPTS="$(BRIEF_JVM)" mvn --batch-mode --quiet -Ddebian --settings debian-settings.xml package
 

@@ -19,6 +19,7 @@
     <maven.compiler.release>17</maven.compiler.release>
     <project.build.sourceEncoding>UTF-8</project.build.sourceEncoding>
     <protos>${project.basedir}/../../protos</protos>
+    <stubs>${project.build.directory}/generated-sources/protobuf</stubs>
     <grpc.version>1.85.1</grpc.version>
     <grpc.transport>grpc-netty-shaded</grpc.transport>
     <protobuf.version>4.36.2</protobuf.version>
@@ -51,6 +52,24 @@
   <build>
     <plugins>
       <plugin>
+        <groupId>org.codehaus.mojo</groupId>
+        <artifactId>build-helper-maven-plugin</artifactId>
+        <version>3.3.0</version>
+        <executions>
+          <execution>
+            <goals>
+              <goal>add-source</goal>
+            </goals>
+            <configuration>
+              <sources>
+                <source>src/main/generated</source>
+                <source>${stubs}</source>
+              </sources>
+            </configuration>
+          </execution>
+        </executions>
+      </plugin>
+      <plugin>
         <artifactId>maven-resources-plugin</artifactId>
         <version>3.3.0</version>
       </plugin>
@@ -79,6 +98,39 @@
             </manifestEntries>
           </archive>
         </configuration>
+      </plugin>
+      <plugin>
+        <artifactId>maven-source-plugin</artifactId>
+        <version>3.2.1</version>
+        <executions>
+          <execution>
+            <goals>
+              <goal>jar-no-fork</goal>
+            </goals>
+          </execution>
+        </executions>
+      </plugin>
+      <plugin>
+        <artifactId>maven-javadoc-plugin</artifactId>
+        <version>3.4.1</version>
+        <configuration>
+          <!-- The RPC reference describes what protoc generates. -->
+          <sourcepath>src/main/java:src/main/generated:${stubs}</sourcepath>
+          <sourceFileIncludes>
+            <include>outboard/*.java</include>
+          </sourceFileIncludes>
+          <doclint>all,-missing</doclint>
+          <failOnWarnings>true</failOnWarnings>
+          <detectJavaApiLink>false</detectJavaApiLink>
+          <quiet>true</quiet>
+        </configuration>
+        <executions>
+          <execution>
+            <goals>
+              <goal>jar</goal>
+            </goals>
+          </execution>
+        </executions>
       </plugin>
     </plugins>
   </build>
@@ -135,7 +187,6 @@
         <grpc.version>debian</grpc.version>
         <grpc.transport>grpc-netty</grpc.transport>
         <protobuf.version>debian</protobuf.version>
-        <stubs>${project.build.directory}/generated-sources/protobuf</stubs>
       </properties>
       <!-- Debian's gRPC names two artifacts that it does not install, and that we do not need. -->
       <dependencyManagement>
@@ -212,23 +263,6 @@
                     <argument>${project.build.directory}/native</argument>
                   </arguments>
                   <outputFile>${project.build.directory}/classpath</outputFile>
-                </configuration>
-              </execution>
-            </executions>
-          </plugin>
-          <plugin>
-            <groupId>org.codehaus.mojo</groupId>
-            <artifactId>build-helper-maven-plugin</artifactId>
-            <version>3.3.0</version>
-            <executions>
-              <execution>
-                <goals>
-                  <goal>add-source</goal>
-                </goals>
-                <configuration>
-                  <sources>
-                    <source>${stubs}</source>
-                  </sources>
                 </configuration>
               </execution>
             </executions>

@@ -32,7 +32,7 @@ def built(relative):
 def java_classpath():
     """With the jar in place of the loose classes, which Maven lists first."""
     _, *dependencies = built("java/target/classpath").read_text().strip().split(":")
-    (ours,) = built("java/target").glob("outboard-client-*.jar")
+    (ours,) = built("java/target").glob("outboard-client-*[0-9].jar")
     return ":".join([str(ours), *dependencies])
 
 

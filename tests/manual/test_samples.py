@@ -19,6 +19,9 @@ ELSEWHERE = {
     "kubernetes.md": "tests/deploy/test_manual.py",
     "deploy-kubernetes.md": "tests/deploy/test_manual.py",
     "java-node-go.md": "tests/languages/test_docs.py",
+    "from-java.md": "tests/languages/test_java_docs.py",
+    "java.md": "tests/languages/test_java_docs.py",
+    "javacpp.md": "tests/languages/test_java_docs.py",
     "grpcurl.md": "tests/languages/test_docs.py",
 }
 #: Blocks that show an output or a picture.

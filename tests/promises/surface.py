@@ -122,8 +122,12 @@ def _declared(language, text, top_level, member):
 def _java():
     top_level = r"public [a-z ]*(?:class|record|enum|interface) (\w+)"
     member = r"  public [^(=]*?(\w+)\(|  ([A-Z_]+)[,;(]"
-    for path in (ROOT / "clients/java/src/main").rglob("*.java"):
-        yield from _declared("java", path.read_text(), top_level, member)
+    sources = {p.stem: p.read_text() for p in (ROOT / "clients/java/src/main").rglob("*.java")}
+    for name, source in sources.items():
+        yield from _declared("java", source, top_level, member)
+        if base := re.search(rf"^public .*class {name} extends (\w+)", source, re.MULTILINE):
+            inherited = sources.get(base[1], "").replace(f"class {base[1]}", f"class {name}")
+            yield from _declared("java", inherited, top_level, member)
 
 
 def _node():

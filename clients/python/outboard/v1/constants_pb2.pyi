@@ -74,6 +74,7 @@ class FileNames(google.protobuf.message.Message):
     FORMATS_FIELD_NUMBER: builtins.int
     ONNX_DATA_FIELD_NUMBER: builtins.int
     COMPANIONS_FIELD_NUMBER: builtins.int
+    PRETRAINED_FIELD_NUMBER: builtins.int
     formats: builtins.str
     """Suffixes that promise a format. A result is not saved under another format's."""
     onnx_data: builtins.str
@@ -84,15 +85,20 @@ class FileNames(google.protobuf.message.Message):
     """Items MODEL:OTHER,OTHER. NAME + OTHER is published with NAME + MODEL, if it
     lies beside it.
     """
+    pretrained: builtins.str
+    """Of a folder that has config.json or modules.json, and a .safetensors file,
+    only the files that end in these are sent. The rest are other formats' copies.
+    """
     def __init__(
         self,
         *,
         formats: builtins.str | None = ...,
         onnx_data: builtins.str | None = ...,
         companions: builtins.str | None = ...,
+        pretrained: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["companions", b"companions", "formats", b"formats", "onnx_data", b"onnx_data"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["companions", b"companions", "formats", b"formats", "onnx_data", b"onnx_data"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["companions", b"companions", "formats", b"formats", "onnx_data", b"onnx_data", "pretrained", b"pretrained"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["companions", b"companions", "formats", b"formats", "onnx_data", b"onnx_data", "pretrained", b"pretrained"]) -> None: ...
 
 global___FileNames = FileNames
 

@@ -5,6 +5,7 @@ import io.grpc.CallOptions;
 import io.grpc.Channel;
 import io.grpc.ClientCall;
 import io.grpc.ClientInterceptors;
+import io.grpc.Context;
 import io.grpc.Deadline;
 import io.grpc.Grpc;
 import io.grpc.ManagedChannel;
@@ -14,13 +15,18 @@ import io.grpc.Status;
 import io.grpc.StatusRuntimeException;
 import io.grpc.stub.ClientCalls;
 import io.grpc.stub.MetadataUtils;
+import io.grpc.stub.StreamObserver;
 import java.util.List;
 import java.util.Map;
 import java.util.UUID;
+import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.ThreadLocalRandom;
 import java.util.concurrent.TimeUnit;
+import java.util.function.Consumer;
+import java.util.function.Function;
 import java.util.function.Supplier;
 import outboard.v1.ClientPolicy;
+import outboard.v1.FileNames;
 import outboard.v1.Protocol;
 
 /** A channel to one worker: credentials, retries, and gRPC statuses turned into exceptions. */
@@ -32,6 +38,7 @@ final class Connection {
 
   static final Protocol PROTOCOL = Protocol.getDefaultInstance();
   static final ClientPolicy POLICY = ClientPolicy.getDefaultInstance();
+  static final FileNames FILE_NAMES = FileNames.getDefaultInstance();
 
   private final Endpoint endpoint;
   private final String address;
@@ -46,7 +53,7 @@ final class Connection {
               .overrideAuthority(endpoint.authority())
               .disableServiceConfigLookUp()
               .defaultServiceConfig(Map.of("loadBalancingConfig", List.of(balancing)))
-              .disableRetry()
+              .enableRetry() // With no policy, only what never reached the worker is sent again.
               .maxInboundMessageSize(PROTOCOL.getMaxMessageBytes())
               .keepAliveTime(POLICY.getKeepaliveTimeMs(), TimeUnit.MILLISECONDS)
               .keepAliveTimeout(POLICY.getKeepaliveTimeoutMs(), TimeUnit.MILLISECONDS)
@@ -83,8 +90,12 @@ final class Connection {
 
   <Q, R> ClientCall<Q, R> start(
       MethodDescriptor<Q, R> method, Map<String, String> headers, Deadline deadline) {
+    return with(headers).newCall(method, by(deadline));
+  }
+
+  private static CallOptions by(Deadline deadline) {
     var options = CallOptions.DEFAULT.withMaxOutboundMessageSize(PROTOCOL.getMaxMessageBytes());
-    return with(headers).newCall(method, options.withDeadline(deadline));
+    return options.withDeadline(deadline);
   }
 
   /**
@@ -103,6 +114,64 @@ final class Connection {
         () -> ClientCalls.blockingUnaryCall(start(method, headers, deadline), sent));
   }
 
+  /** Like {@link #call}, but no thread waits. Cancelling the future cancels the call. */
+  <Q, R, T> CompletableFuture<T> callAsync(
+      MethodDescriptor<Q, R> method, Q request, Deadline deadline, Function<R, T> convert) {
+    var context = Context.current().withCancellation();
+    CompletableFuture<T> future = Background.futureFor(context);
+    var backoff = new Backoff(deadline, !Inference.hasSequenceId(request));
+    Channel named = with(Map.of()); // On the caller's thread, which knows its request's id.
+    class Attempt implements Runnable, StreamObserver<R> {
+      private R reply;
+
+      @Override
+      public void run() {
+        context.run(
+            () -> ClientCalls.asyncUnaryCall(named.newCall(method, by(deadline)), request, this));
+      }
+
+      @Override
+      public void onNext(R response) {
+        reply = response;
+      }
+
+      @Override
+      public void onCompleted() {
+        future.completeAsync(() -> convert.apply(reply), Runnable::run);
+      }
+
+      @Override
+      public void onError(Throwable failure) {
+        try {
+          long pause = backoff.after(translated(failure));
+          CompletableFuture.delayedExecutor(pause, TimeUnit.MILLISECONDS, Background.THREADS)
+              .execute(this);
+        } catch (OutboardException e) {
+          future.completeExceptionally(e);
+        }
+      }
+    }
+    new Attempt().run();
+    return future;
+  }
+
+  /** Gives each response of a server's stream to a consumer. It is not retried. */
+  <Q, R> void read(
+      MethodDescriptor<Q, R> method,
+      Q request,
+      Map<String, String> headers,
+      Deadline deadline,
+      Consumer<? super R> consumer) {
+    var call = start(method, headers, deadline);
+    try {
+      ClientCalls.blockingServerStreamingCall(call, request).forEachRemaining(consumer);
+    } catch (StatusRuntimeException e) {
+      throw translated(e);
+    } finally {
+      call.cancel("the reader has finished", null);
+    }
+  }
+
   /** Fills an empty request_id, so that the store applies a change once. */
   @SuppressWarnings("unchecked") // A message's builder builds the same type.
   private static <Q> Q withRequestId(Q request) {
@@ -119,8 +188,14 @@ final class Connection {
     try {
       return attempt.get();
     } catch (StatusRuntimeException e) {
-      throw channel.isShutdown() ? OutboardException.closed() : OutboardException.from(e, address);
+      throw translated(e);
     }
+  }
+
+  private OutboardException translated(Throwable cause) {
+    return channel.isShutdown()
+        ? OutboardException.closed()
+        : OutboardException.from(cause, address);
   }
 
   <T> T retrying(Deadline deadline, Supplier<T> attempt) {
@@ -128,26 +203,58 @@ final class Connection {
   }
 
   private <T> T retrying(Deadline deadline, boolean repeatable, Supplier<T> attempt) {
-    Deadline giveUp = null;
-    long pause = POLICY.getMinRetryPauseMs();
-    for (; ; pause = Math.min(2 * pause, POLICY.getMaxRetryPauseMs())) {
+    for (var backoff = new Backoff(deadline, repeatable); ; ) {
       try {
         return once(attempt);
       } catch (OutboardException e) {
-        if (giveUp == null) {
-          giveUp = Endpoint.after(endpoint.retryFor);
-          giveUp = deadline == null ? giveUp : giveUp.minimum(deadline);
-        }
-        long wait = ThreadLocalRandom.current().nextLong(pause / 2, pause);
-        if (!e.isTransient() || giveUp.timeRemaining(TimeUnit.MILLISECONDS) < wait) {
-          throw e;
-        }
-        channel.resetConnectBackoff(); // Its own grows to minutes.
-        if (!repeatable && e.reason() == Reason.WORKER_UNAVAILABLE) {
-          throw e;
-        }
-        sleep(wait);
+        sleep(backoff.after(e));
       }
+    }
+  }
+
+  /** The pauses between the attempts of one call. */
+  final class Backoff {
+    private final Deadline deadline;
+    private final boolean repeatable;
+    private Deadline giveUp;
+    private long longest;
+
+    Backoff(Deadline deadline, boolean repeatable) {
+      this.deadline = deadline;
+      this.repeatable = repeatable;
+    }
+
+    /** Starts again, for a stream that has made progress. */
+    void reset() {
+      giveUp = null;
+    }
+
+    /** The milliseconds to wait. It throws the failure if there is to be no other attempt. */
+    long after(OutboardException failure) {
+      if (!failure.isTransient()) {
+        throw failure;
+      }
+      long pause = next(failure);
+      if (!repeatable && failure.reason() == Reason.WORKER_UNAVAILABLE) {
+        throw failure;
+      }
+      return pause;
+    }
+
+    /** The same, whatever the failure's reason. */
+    long next(OutboardException failure) {
+      if (giveUp == null) {
+        giveUp = Endpoint.after(endpoint.retryFor);
+        giveUp = deadline == null ? giveUp : giveUp.minimum(deadline);
+        longest = POLICY.getMinRetryPauseMs();
+      }
+      long pause = ThreadLocalRandom.current().nextLong(longest / 2, longest);
+      longest = Math.min(2 * longest, POLICY.getMaxRetryPauseMs());
+      if (giveUp.timeRemaining(TimeUnit.MILLISECONDS) < pause) {
+        throw failure;
+      }
+      channel.resetConnectBackoff(); // Its own grows to minutes.
+      return pause;
     }
   }
 
@@ -160,7 +267,7 @@ final class Connection {
     return OutboardException.of(Reason.CANCELLED, Status.CANCELLED, "the thread was interrupted");
   }
 
-  private static void sleep(long milliseconds) {
+  static void sleep(long milliseconds) {
     try {
       Thread.sleep(milliseconds);
     } catch (InterruptedException e) {

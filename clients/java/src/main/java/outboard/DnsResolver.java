@@ -76,7 +76,8 @@ final class DnsResolver extends NameResolver {
         try {
           listener.onResult(ResolutionResult.newBuilder().setAddresses(lookUp(spelling)).build());
         } catch (IOException | IllegalArgumentException e) {
-          listener.onError(Status.UNAVAILABLE.withDescription("cannot resolve " + host).withCause(e));
+          listener.onError(
+              Status.UNAVAILABLE.withDescription("cannot resolve " + host).withCause(e));
         }
         Thread.sleep(Connection.POLICY.getMinLookupIntervalMs());
         wanted.acquire();
@@ -104,8 +105,8 @@ final class DnsResolver extends NameResolver {
   }
 
   /**
-   * The same name to DNS, which ignores letter case, and a new one to the JVM's cache, whose setting
-   * is the application's to choose.
+   * The same name to DNS, which ignores letter case, and a new one to the JVM's cache, whose
+   * setting is the application's to choose.
    */
   private String respelled() {
     var name = new StringBuilder();

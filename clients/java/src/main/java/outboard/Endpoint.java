@@ -22,6 +22,7 @@ final class Endpoint {
   final ChannelCredentials credentials;
   final Duration retryFor;
   final Supplier<String> requestIds;
+  final TransferProgress progress;
   final List<ClientInterceptor> interceptors;
   private final Duration timeout;
 
@@ -39,12 +40,14 @@ final class Endpoint {
     timeout = options.timeout;
     retryFor = options.retryFor;
     requestIds = options.requestIds;
+    progress = options.progress;
     interceptors = List.copyOf(options.interceptors);
   }
 
   /** For a call that starts now. Null: none. */
   Deadline deadline() {
-    return timeout == null ? null : after(timeout);
+    Deadline given = CallTimeout.DEADLINE.get();
+    return given != null || timeout == null ? given : after(timeout);
   }
 
   static Deadline after(Duration time) {

@@ -3,18 +3,21 @@ package outboard;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.stream.Stream;
+import outboard.inference.v1.InferParameter;
 import outboard.inference.v1.InferTensor;
 import outboard.inference.v1.ModelInferRequest;
 import outboard.inference.v1.ModelInferResponse;
+import outboard.inference.v1.TensorMetadata;
 import outboard.v1.DataType;
 import outboard.v1.OptionsProto;
 import outboard.v1.Tensor;
+import outboard.v1.TensorSpec;
 
 /** Tensors as the Open Inference Protocol writes them. */
 final class Inference {
   private Inference() {}
 
-  static ModelInferRequest request(String model, String version, List<Tensor> inputs) {
+  static ModelInferRequest.Builder request(String model, String version, List<Tensor> inputs) {
     var request = ModelInferRequest.newBuilder().setModelName(model).setModelVersion(version);
     for (Tensor input : inputs) {
       if (input.hasHandle()) {
@@ -25,14 +28,24 @@ final class Inference {
         throw OutboardException.invalid(
             "the inference protocol has no datatype for " + input.getDtype());
       }
-      request
-          .addRawInputContents(input.getData())
-          .addInputsBuilder()
-          .setName(input.getName())
-          .setDatatype(datatype(input.getDtype()))
-          .addAllShape(input.getShapeList());
+      var described = request.addRawInputContents(input.getData()).addInputsBuilder();
+      described.setName(input.getName()).setDatatype(datatype(input.getDtype()));
+      described.addAllShape(input.getShapeList());
+      if (input.getConvert()) {
+        described.putParameters("convert", flag(true));
+      }
     }
-    return request.build();
+    return request;
+  }
+
+  static InferParameter flag(boolean value) {
+    return InferParameter.newBuilder().setBoolParam(value).build();
+  }
+
+  static ArraySpec spec(TensorMetadata described) {
+    var spec = TensorSpec.newBuilder().setName(described.getName());
+    spec.setDtype(dtype(described.getDatatype())).addAllShape(described.getShapeList());
+    return ArraySpec.of(spec.build());
   }
 
   /** Whether a request is a step of a model with state. */

@@ -14,7 +14,7 @@ public final class LeaseOptions {
 
   /** How long the lease outlives a client that has died. */
   public LeaseOptions ttl(Duration ttl) {
-    request.getTtlBuilder().setSeconds(ttl.getSeconds()).setNanos(ttl.getNano());
+    request.setTtl(Conversions.duration(ttl));
     return this;
   }
 

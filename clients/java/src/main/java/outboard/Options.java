@@ -13,6 +13,7 @@ public final class Options {
   Duration timeout;
   Duration retryFor = Duration.ofMillis(Connection.POLICY.getRetryForMs());
   Supplier<String> requestIds = () -> null;
+  TransferProgress progress = TransferProgress.NONE;
   final List<ClientInterceptor> interceptors = new ArrayList<>();
 
   /** Starts with every default. */
@@ -45,6 +46,12 @@ public final class Options {
   /** Asked on each caller's thread for its call's name in the worker's log. It may answer null. */
   public Options requestIds(Supplier<String> requestIds) {
     this.requestIds = requestIds;
+    return this;
+  }
+
+  /** Hears how far each upload of a file, or download from the hub, has come. */
+  public Options progress(TransferProgress progress) {
+    this.progress = progress;
     return this;
   }
 

@@ -13,6 +13,9 @@ import java.nio.file.attribute.BasicFileAttributes;
 import java.nio.file.attribute.PosixFileAttributeView;
 import java.nio.file.attribute.PosixFileAttributes;
 import java.nio.file.attribute.PosixFilePermissions;
+import java.util.List;
+import java.util.Locale;
+import java.util.stream.Collectors;
 
 /** Writes the user's files. */
 final class Outputs {
@@ -20,6 +23,25 @@ final class Outputs {
 
   interface Filler {
     void fill(Path partial) throws IOException;
+  }
+
+  /**
+   * The suffix of a path, without its dot, which must be one of the formats. If the name promises
+   * no format, as /dev/stdout does not, it is the first of them.
+   */
+  static String format(Path path, String what, List<String> formats) {
+    String name = String.valueOf(path.getFileName()).toLowerCase(Locale.ROOT);
+    String suffix = name.lastIndexOf('.') > 0 ? name.substring(name.lastIndexOf('.')) : ".";
+    if (formats.contains(suffix.substring(1))) {
+      return suffix.substring(1);
+    }
+    if (List.of(Connection.FILE_NAMES.getFormats().split(" ")).contains(suffix)) {
+      var endings = formats.stream().filter(each -> !each.isEmpty()).map(each -> "." + each);
+      throw OutboardException.invalid(
+          "cannot write %s to %s, which is the name of a %s file; end the name in %s"
+              .formatted(what, path, suffix, endings.collect(Collectors.joining(" or "))));
+    }
+    return formats.get(0);
   }
 
   /**
@@ -36,7 +58,8 @@ final class Outputs {
     while (!isStream && Files.isSymbolicLink(target)) {
       target = target.resolveSibling(Files.readSymbolicLink(target));
     }
-    // In a private folder, so that a new file has the usual mode and an old one's content is hidden.
+    // In a private folder, so that a new file has the usual mode and an old one's content is
+    // hidden.
     Path folder =
         isStream
             ? Files.createTempDirectory("outboard-")

@@ -1,40 +1,13 @@
 package outboard;
 
-import java.util.List;
-import java.util.concurrent.atomic.AtomicInteger;
-import outboard.v1.DeallocateRequest;
 import outboard.v1.File;
 import outboard.v1.Handle;
-import outboard.v1.HandleServiceGrpc;
 import outboard.v1.Tensor;
 
-/**
- * Owns a handle. It starts with one reference, which {@link #close} or its {@link Scope} gives up.
- * Garbage collection does not: a request may still name the handle.
- */
-public final class Resource implements AutoCloseable {
-  final Lease lease;
-  final long id;
-  volatile Scope scope;
-  private final AtomicInteger references = new AtomicInteger();
-
-  private Resource(Lease lease, long id) {
-    this.lease = lease;
-    this.id = id;
-  }
-
-  static Resource adopt(Lease lease, Handle handle) {
-    var resource = new Resource(lease, handle.getId());
-    if (resource.id != 0) { // An absent handle has nothing to release.
-      resource.references.set(1);
-      Scope.adoptInnermost(resource);
-    }
-    return resource;
-  }
-
-  /** Names the object in a request. */
-  public Handle handle() {
-    return Handle.newBuilder().setId(id).build();
+/** Owns a handle that a raw call returned. */
+public final class Resource extends LeaseObject {
+  Resource(Lease lease, Handle handle) {
+    super(lease, handle);
   }
 
   /** Names a resident tensor in a request. */
@@ -52,55 +25,9 @@ public final class Resource implements AutoCloseable {
     return lease.transfer().read(handle());
   }
 
-  /** The number of references. At zero the handle is released. */
-  public int referenceCount() {
-    return references.get();
-  }
-
-  /** Adds a reference, which takes one more {@link #close}. Makes no call. */
+  @Override
   public Resource retain() {
-    references.updateAndGet(count -> count == 0 ? 0 : count + 1);
+    super.retain();
     return this;
-  }
-
-  /** Frees the object now, whatever still refers to it, with all that depends on it. */
-  public void deallocate() {
-    var request = DeallocateRequest.newBuilder().setHandle(handle()).build();
-    try {
-      lease.call(HandleServiceGrpc.getDeallocateMethod(), request);
-    } catch (LeaseLostException e) {
-      // It went with its lease.
-    }
-    references.set(0);
-    leaveScope();
-  }
-
-  /** Gives up a reference, and with the last one the handle. After that it does nothing. */
-  @Override
-  public void close() {
-    if (dropReference()) {
-      lease.session.release(List.of(id));
-    }
-  }
-
-  @Override
-  public String toString() {
-    return "Resource " + id + (referenceCount() == 0 ? ", released" : "");
-  }
-
-  /** Whether that was the last reference. */
-  boolean dropReference() {
-    boolean last = references.getAndUpdate(count -> Math.max(count - 1, 0)) == 1;
-    if (last) {
-      leaveScope();
-    }
-    return last;
-  }
-
-  private void leaveScope() {
-    Scope owner = scope;
-    if (owner != null) {
-      owner.remove(this);
-    }
   }
 }

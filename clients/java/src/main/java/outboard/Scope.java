@@ -9,15 +9,15 @@ import java.util.Map;
 import java.util.Set;
 
 /**
- * Closes, when it is closed, every {@link Resource} that its thread has made since it opened.
- * Scopes nest. A resource outlives its scope if it was retained, or passed to {@link #keep}.
+ * Closes, when it is closed, every {@link LeaseObject} that its thread has made since it opened.
+ * Scopes nest. One outlives its scope if it was retained, or passed to {@link #keep}.
  */
 public final class Scope implements AutoCloseable {
   private static final ThreadLocal<Scope> INNERMOST = new ThreadLocal<>();
 
   private final Scope outer = innermost();
   // Another thread may close a member.
-  private final Set<Resource> members = Collections.synchronizedSet(new LinkedHashSet<>());
+  private final Set<LeaseObject> members = Collections.synchronizedSet(new LinkedHashSet<>());
   private volatile boolean closed;
 
   private Scope() {}
@@ -30,11 +30,11 @@ public final class Scope implements AutoCloseable {
   }
 
   /** Hands a member to the enclosing scope, or to the caller if there is none. */
-  public Resource keep(Resource resource) {
-    if (remove(resource)) {
-      adopt(firstOpen(outer), resource);
+  public <T extends LeaseObject> T keep(T member) {
+    if (remove(member)) {
+      adopt(firstOpen(outer), member);
     }
-    return resource;
+    return member;
   }
 
   /** Gives up one reference to each member, newest first, in one call for each lease. */
@@ -42,10 +42,10 @@ public final class Scope implements AutoCloseable {
   public void close() {
     closed = true;
     INNERMOST.set(innermost());
-    List<Resource> leaving = new ArrayList<>(members);
+    List<LeaseObject> leaving = new ArrayList<>(members);
     Collections.reverse(leaving);
     Map<Lease, List<Long>> unused = new HashMap<>();
-    for (Resource member : leaving) {
+    for (LeaseObject member : leaving) {
       if (remove(member) && member.dropReference()) {
         unused.computeIfAbsent(member.lease, lease -> new ArrayList<>()).add(member.id);
       }
@@ -53,18 +53,18 @@ public final class Scope implements AutoCloseable {
     unused.forEach((lease, ids) -> lease.session.release(ids));
   }
 
-  static void adoptInnermost(Resource resource) {
-    adopt(innermost(), resource);
+  static void adoptInnermost(LeaseObject member) {
+    adopt(innermost(), member);
   }
 
-  boolean remove(Resource resource) {
-    return members.remove(resource);
+  boolean remove(LeaseObject member) {
+    return members.remove(member);
   }
 
-  private static void adopt(Scope scope, Resource resource) {
-    resource.scope = scope;
+  private static void adopt(Scope scope, LeaseObject member) {
+    member.scope = scope;
     if (scope != null) {
-      scope.members.add(resource);
+      scope.members.add(member);
     }
   }
 

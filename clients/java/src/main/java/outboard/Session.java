@@ -2,6 +2,7 @@ package outboard;
 
 import static outboard.Connection.POLICY;
 import static outboard.Connection.PROTOCOL;
+import static outboard.Conversions.duration;
 
 import com.google.protobuf.DescriptorProtos.MethodOptions;
 import com.google.protobuf.DescriptorProtos.MethodOptions.IdempotencyLevel;
@@ -82,20 +83,9 @@ final class Session {
     return whileAlive(() -> repeatable ? send.apply(named) : numbered(send));
   }
 
-  /** Gives each response of a server's stream to a consumer. Failures are left as gRPC's. */
-  <Q, R> void read(
-      MethodDescriptor<Q, R> method, Q request, Deadline deadline, Consumer<? super R> consumer) {
-    var call = connection.start(method, named, deadline);
-    try {
-      ClientCalls.blockingServerStreamingCall(call, request).forEachRemaining(consumer);
-    } finally {
-      call.cancel("the reader has finished", null);
-    }
-  }
-
   /**
-   * Like {@link #read}, but the worker never waits for the consumer. The call holds its lease until
-   * it ends, so a consumer that made another call would otherwise wait for good.
+   * Like {@link Connection#read}, but the worker never waits for the consumer. The call holds its
+   * lease until it ends, so a consumer that made another call would otherwise wait for good.
    */
   <Q, R> void readAhead(
       MethodDescriptor<Q, R> method, Q request, Deadline deadline, Consumer<? super R> consumer) {
@@ -251,9 +241,5 @@ final class Session {
     return method.getSchemaDescriptor() instanceof ProtoMethodDescriptorSupplier schema
         ? schema.getMethodDescriptor().getOptions()
         : MethodOptions.getDefaultInstance();
-  }
-
-  private static Duration duration(com.google.protobuf.Duration time) {
-    return Duration.ofSeconds(time.getSeconds(), time.getNanos());
   }
 }

@@ -3,6 +3,8 @@ package outboard;
 import com.google.protobuf.ByteString;
 import com.google.protobuf.Message;
 import io.grpc.Deadline;
+import java.io.IOException;
+import java.nio.file.Path;
 import java.util.ArrayList;
 import java.util.List;
 import outboard.v1.File;
@@ -16,9 +18,20 @@ final class Spill implements AutoCloseable {
   private final List<Long> uploads = new ArrayList<>();
   private int left = Connection.PROTOCOL.getInlineBytes();
 
-  Spill(Session session, Deadline deadline) {
+  Spill(Session session, Deadline deadline, TransferProgress progress) {
     this.session = session;
-    this.transfer = new Transfer(session, deadline);
+    this.transfer = new Transfer(session, deadline, progress);
+  }
+
+  /** A file of any size for a request. A folder goes as an archive, as does ONNX with its data. */
+  File add(Path path) throws IOException {
+    try (var archive = Archives.ofModel(path)) {
+      return addFile(archive.path(), false);
+    }
+  }
+
+  File addFile(Path path, boolean isDataSet) throws IOException {
+    return File.newBuilder().setHandle(owned(transfer.upload(path, isDataSet))).build();
   }
 
   @SuppressWarnings("unchecked") // A message's builder builds its own type.

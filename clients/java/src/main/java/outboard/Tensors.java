@@ -2,78 +2,59 @@ package outboard;
 
 import static java.nio.charset.StandardCharsets.UTF_8;
 
-import com.google.protobuf.ByteString;
 import com.google.protobuf.UnsafeByteOperations;
 import java.nio.ByteBuffer;
 import java.nio.ByteOrder;
 import java.util.ArrayList;
-import java.util.Arrays;
 import java.util.List;
 import outboard.v1.DataType;
 import outboard.v1.Tensor;
 
 /**
- * Copies Java's arrays into tensors by value, and out of them. Elements are in row-major order.
- * With no shape a tensor is a vector. The worker refuses a shape that does not fit the elements.
+ * For raw calls, copies Java's arrays into tensor messages and out of them. Other calls use {@link
+ * NdArray}. Elements are in row-major order, and with no shape a tensor is a vector.
  */
 public final class Tensors {
   private Tensors() {}
 
   /** A tensor of FLOAT32. */
   public static Tensor of(float[] values, long... shape) {
-    ByteBuffer data = allocate((long) values.length * Float.BYTES);
-    data.asFloatBuffer().put(values);
-    return wrap(DataType.DATA_TYPE_FLOAT32, data, values.length, shape);
+    return shaped(values, shape);
   }
 
   /** A tensor of FLOAT64. */
   public static Tensor of(double[] values, long... shape) {
-    ByteBuffer data = allocate((long) values.length * Double.BYTES);
-    data.asDoubleBuffer().put(values);
-    return wrap(DataType.DATA_TYPE_FLOAT64, data, values.length, shape);
+    return shaped(values, shape);
   }
 
   /** A tensor of INT16. */
   public static Tensor of(short[] values, long... shape) {
-    ByteBuffer data = allocate((long) values.length * Short.BYTES);
-    data.asShortBuffer().put(values);
-    return wrap(DataType.DATA_TYPE_INT16, data, values.length, shape);
+    return shaped(values, shape);
   }
 
   /** A tensor of INT32. */
   public static Tensor of(int[] values, long... shape) {
-    ByteBuffer data = allocate((long) values.length * Integer.BYTES);
-    data.asIntBuffer().put(values);
-    return wrap(DataType.DATA_TYPE_INT32, data, values.length, shape);
+    return shaped(values, shape);
   }
 
   /** A tensor of INT64. */
   public static Tensor of(long[] values, long... shape) {
-    ByteBuffer data = allocate((long) values.length * Long.BYTES);
-    data.asLongBuffer().put(values);
-    return wrap(DataType.DATA_TYPE_INT64, data, values.length, shape);
+    return shaped(values, shape);
   }
 
   /** A tensor of BOOL. */
   public static Tensor of(boolean[] values, long... shape) {
-    ByteBuffer data = allocate(values.length);
-    for (boolean value : values) {
-      data.put((byte) (value ? 1 : 0));
-    }
-    return wrap(DataType.DATA_TYPE_BOOL, data.flip(), values.length, shape);
+    return shaped(values, shape);
   }
 
   /** A tensor of STRING, in UTF-8. */
   public static Tensor of(String[] values, long... shape) {
-    List<byte[]> encoded = Arrays.stream(values).map(value -> value.getBytes(UTF_8)).toList();
-    ByteBuffer data = allocate(encoded.stream().mapToLong(e -> Integer.BYTES + e.length).sum());
-    encoded.forEach(element -> data.putInt(element.length).put(element));
-    return wrap(DataType.DATA_TYPE_STRING, data.flip(), values.length, shape);
+    return shaped(values, shape);
   }
 
   /** A tensor of any type, such as UINT8, from little-endian bytes. No shape means a scalar. */
   public static Tensor of(DataType dtype, byte[] data, long... shape) {
-    return build(dtype, ByteString.copyFrom(data), shape);
+    return wrap(dtype, ByteBuffer.wrap(data.clone())).addAllShape(Conversions.dims(shape)).build();
   }
 
   /** The one element of a tensor, with no dimensions. */
@@ -175,21 +156,28 @@ public final class Tensors {
     return OutboardException.invalid("the tensor's data ends in the middle of an element");
   }
 
-  private static ByteBuffer allocate(long size) {
+  static ByteBuffer allocate(long size) {
     if (size > Integer.MAX_VALUE) {
       throw OutboardException.invalid("a tensor by value holds under 2 GiB; fill one by its views");
     }
     return ByteBuffer.allocate((int) size).order(ByteOrder.LITTLE_ENDIAN);
   }
 
-  private static Tensor wrap(DataType dtype, ByteBuffer data, int count, long[] shape) {
-    var bytes = UnsafeByteOperations.unsafeWrap(data); // Nothing else has the buffer.
-    return build(dtype, bytes, shape.length == 0 ? new long[] {count} : shape);
+  static ByteBuffer lengthPrefixed(List<byte[]> elements) {
+    ByteBuffer data = allocate(elements.stream().mapToLong(e -> Integer.BYTES + e.length).sum());
+    elements.forEach(element -> data.putInt(element.length).put(element));
+    return data.flip();
   }
 
-  private static Tensor build(DataType dtype, ByteString data, long[] shape) {
-    var tensor = Tensor.newBuilder().setDtype(dtype).setData(data);
-    Arrays.stream(shape).forEach(tensor::addShape);
-    return tensor.build();
+  /** Takes the buffer, which nothing else may have. */
+  static Tensor.Builder wrap(DataType dtype, ByteBuffer data) {
+    return Tensor.newBuilder().setDtype(dtype).setData(UnsafeByteOperations.unsafeWrap(data));
+  }
+
+  private static Tensor shaped(Object vector, long[] shape) {
+    Tensor flat = NestedArrays.flatten(vector);
+    return shape.length == 0
+        ? flat
+        : flat.toBuilder().clearShape().addAllShape(Conversions.dims(shape)).build();
   }
 }

@@ -28,10 +28,12 @@ final class Transfer {
 
   private final Session session;
   private final Deadline deadline;
+  private final TransferProgress progress;
 
-  Transfer(Session session, Deadline deadline) {
+  Transfer(Session session, Deadline deadline, TransferProgress progress) {
     this.session = session;
     this.deadline = deadline;
+    this.progress = progress;
   }
 
   Handle upload(Tensor tensor) {
@@ -44,8 +46,9 @@ final class Transfer {
     return upload(TransferHeader.newBuilder().setSize(content.size()).build(), content::newInput);
   }
 
-  Handle upload(Path path) throws IOException {
-    var header = TransferHeader.newBuilder().setSize(Files.size(path)).build();
+  Handle upload(Path path, boolean isDataSet) throws IOException {
+    var header =
+        TransferHeader.newBuilder().setSize(Files.size(path)).setDataSet(isDataSet).build();
     if (!Files.isRegularFile(path)) {
       throw OutboardException.invalid(
           path + " is not a regular file; send a folder as a zip archive");
@@ -57,15 +60,15 @@ final class Transfer {
     }
   }
 
+  ByteString readFile(Handle handle) {
+    var data = ByteString.newOutput(CHUNK_BYTES);
+    download(handle, data);
+    return data.toByteString();
+  }
+
   Tensor read(Handle handle) {
     var data = ByteString.newOutput(CHUNK_BYTES);
-    TransferHeader header =
-        download(
-            handle,
-            () -> {
-              data.reset();
-              return data;
-            });
+    TransferHeader header = download(handle, data);
     if (!header.hasTensor()) {
       throw OutboardException.invalid("handle " + handle.getId() + " is a file, not a tensor");
     }
@@ -107,14 +110,25 @@ final class Transfer {
               var sender = new Sender<>(call)) {
             var checksum = new CRC32();
             boolean wanted = sender.send(UploadRequest.newBuilder().setHeader(header).build());
+            long sent = 0;
             for (byte[] chunk; wanted && (chunk = input.readNBytes(CHUNK_BYTES)).length > 0; ) {
               checksum.update(chunk);
               var bytes = UnsafeByteOperations.unsafeWrap(chunk);
               wanted = sender.send(UploadRequest.newBuilder().setChunk(bytes).build());
+              progress.update(sent += chunk.length, header.getSize());
             }
             sender.send(UploadRequest.newBuilder().setCrc32((int) checksum.getValue()).build());
             return sender.finish().getHandle();
           }
+        });
+  }
+
+  private TransferHeader download(Handle handle, ByteString.Output data) {
+    return download(
+        handle,
+        () -> {
+          data.reset();
+          return data;
         });
   }
 
@@ -125,7 +139,7 @@ final class Transfer {
         () -> {
           try (var output = destination.open()) {
             var receiver = new Receiver(output);
-            session.read(method, request, deadline, receiver::take);
+            session.connection.read(method, request, session.named, deadline, receiver::take);
             return receiver.finish();
           }
         });
@@ -136,7 +150,7 @@ final class Transfer {
         deadline, () -> session.connection.retrying(deadline, attempt::unchecked));
   }
 
-  private interface Opener<T> {
+  interface Opener<T> {
     T open() throws IOException;
 
     default T unchecked() {
@@ -148,7 +162,7 @@ final class Transfer {
     }
   }
 
-  private static final class Receiver {
+  static final class Receiver {
     private final OutputStream output;
     private final CRC32 checksum = new CRC32();
     private TransferHeader header;
