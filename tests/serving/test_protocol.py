@@ -9,12 +9,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from google.protobuf.message import DecodeError
 from torch import nn
 
 from outboard.inference.v1 import inference_pb2 as pb
 from outboard.v1 import publish_pb2
 from outboard.wire.methods import methods_in
+from outboard_workers.core.common import copying
 from outboard_workers.core.spec import WorkerSpec
+from outboard_workers.serving.front import codec
 from tests.core.test_contract import grpcurl
 from tests.pytorch.conftest import exported
 from tests.support import Raw, Served, fails, installed, refused
@@ -31,6 +34,14 @@ class Arithmetic(nn.Module):
 class Overwrite(nn.Module):
     def forward(self, x):
         return x.mul_(2)
+
+
+class Scribble(nn.Module):
+    def forward(self, x):
+        """Writes to one page of its input, and only sometimes."""
+        if x[-1] < 0:
+            x[-1] = -x[-1]
+        return x
 
 
 class Echo(nn.Module):
@@ -79,6 +90,7 @@ def worker(tmp_path_factory):
     with warnings.catch_warnings(action="ignore"):
         torch.jit.save(torch.jit.script(Positive()), folder / "positive.pt")
         torch.jit.save(torch.jit.script(Reckless()), folder / "reckless.pt")
+        torch.jit.save(torch.jit.script(Scribble()), folder / "scribble.pt")
         for name in ("echo", "typed_echo"):
             torch.jit.save(torch.jit.script(Echo()), folder / f"{name}.pt")
     (folder / "typed_echo.toml").write_text('inputs.x = {dtype = "int16", shape = [-1, 2]}')
@@ -231,6 +243,36 @@ def test_unknown_fields_are_passed_over_and_damage_is_refused(raw):
             call(damaged, metadata=raw.metadata())
 
 
+def test_requests_of_one_length_are_read_as_protobuf_reads_them():
+    random = np.random.default_rng(0)
+
+    def read(message):
+        request, id_field = codec.read_request(message)
+        given = [(each.name, each.shape) for each in request.header.inputs]
+        elements = [bytes(each) for each in request.elements]
+        return request.header.model, pb.ModelInferRequest.FromString(id_field).id, given, elements
+
+    for _ in range(2000):
+        model, name = random.choice(["a", "b"], 2, p=[0.9, 0.1])
+        id_, cut = random.choice(["12", "34", "\u00e9"]), random.choice([2, 3], p=[0.9, 0.1])
+        data = random.bytes(5)
+        given, elements = [(name, (cut,)), ("y", (5 - cut,))], [data[:cut], data[cut:]]
+        inputs = [{"name": each, "datatype": "UINT8", "shape": shape} for each, shape in given]
+        message = pb.ModelInferRequest(
+            model_name=model, id=id_, inputs=inputs, raw_input_contents=elements
+        ).SerializeToString()
+        assert read(message) == (model, id_, given, elements)
+        with pytest.raises(DecodeError):
+            read(message.replace(id_.encode(), b"\xff\xff", 1))
+
+
+def test_a_large_tensor_comes_back_whole(worker):
+    x = np.random.default_rng(0).integers(0, 256, copying.LARGE_BYTES + 3, np.uint8)
+    with worker.connect() as ob:
+        (y,) = ob.pytorch.published("echo").run(x).values()
+    assert np.array_equal(x, y)
+
+
 def test_requests_of_one_shape_get_their_own_answers_whatever_came_before(worker):
     with worker.connect() as ob:
         model = ob.pytorch.published("positive")
@@ -322,6 +364,27 @@ def test_shared_memory_is_bounded_and_inputs_are_left_as_they_were(raw, region):
         region.write_bytes(bytes(8192))
     with refused("INVALID_ARGUMENT", "replaced"):
         double(in_region(16), in_region(16))
+
+
+@pytest.mark.parametrize("model", ["overwrite", "scribble"])
+def test_a_large_shared_input_is_always_what_the_client_last_wrote(raw, region, model):
+    count = 1 << 19
+    os.truncate(region, 8 * count + 4)
+    raw.call(register(region.name, 8 * count, offset=4))
+    x, y = np.memmap(region, "float32", offset=4).reshape(2, count)
+    outputs = [{"name": "output", "parameters": in_region(4 * count, 4 * count)}]
+    source = in_region(4 * count)
+    request = infer(model, (), outputs, datatype="FP32", shape=[count], parameters=source)
+    for turn, value in enumerate([1, 2, 3, 4, -5, 6, 7, 8, -9, -10, 11]):
+        if turn == 7:
+            os.truncate(region, 0)
+            os.truncate(region, 8 * count + 4)
+        x[:] = value
+        raw.call(request)
+        expected = np.full(count, 2 * value if model == "overwrite" else value)
+        expected[-1] = abs(value) if model == "scribble" else expected[-1]
+        assert (y == expected).all()
+        assert (x == value).all()
 
 
 def test_a_region_that_shrinks_during_calls_costs_the_front_nothing(worker, raw, region):

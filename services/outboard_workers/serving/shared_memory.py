@@ -4,30 +4,25 @@ The front only checks a region's bounds, and never maps it, so no client can cra
 one. An instance checks the object again for each tensor, and lets go of it when it rests.
 """
 
-import mmap
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from typing import NamedTuple
 
 from outboard.errors import (
     AlreadyExistsError,
     InvalidArgumentError,
     LimitExceededError,
-    OutOfSpaceError,
     PermissionDeniedError,
 )
 from outboard.inference.v1 import inference_pb2 as pb
 from outboard.wire import UPLOAD_KEY_PREFIX
-from outboard.wire.tensors import Bytes
 from outboard_workers.core.common import shared_memory
 from outboard_workers.serving.workspace import Place
 
 MAX_REGIONS = 4096  # Limit: Shared-memory regions (LIMIT_EXCEEDED)
 _MAX_NAME_LENGTH = 256  # Limit: Characters in a region's name (INVALID_ARGUMENT)
-_BLOCK_BYTES = 512
 # What Outboard, the C library, PyTorch, OpenMP and the GPU's libraries make for themselves.
 _RESERVED = (UPLOAD_KEY_PREFIX, "sem.", "torch_", "__KMP_", "cuda.shm.", "nccl-")
 
@@ -54,7 +49,7 @@ class Regions:
             )
         if key.lstrip("/").startswith(_RESERVED):
             raise PermissionDeniedError(f"the key {key!r} is of a kind that the worker itself uses")
-        with _opened(Place(offset, size, key)) as descriptor, self._lock:
+        with opened(Place(offset, size, key)) as descriptor, self._lock:
             if name in self._registered:
                 raise AlreadyExistsError(f"the region {name!r} is registered; unregister it first")
             if len(self._registered) >= MAX_REGIONS:
@@ -87,46 +82,8 @@ class Regions:
         return region
 
 
-def read(place: Place) -> Bytes:
-    """A private view, so a model that writes to its input leaves the client's as it was."""
-    with _opened(place) as descriptor:
-        return _map(descriptor, place, mmap.ACCESS_COPY) if place.size else b""
-
-
-def write(place: Place, data: memoryview) -> None:
-    with _opened(place):
-        if data:
-            _mapped_for_writing(place)[: len(data)] = data
-
-
-def forget_mappings() -> None:
-    _mapped_for_writing.cache_clear()
-
-
-@lru_cache(32)
-def _mapped_for_writing(place: Place) -> memoryview:
-    """Kept, because faulting its pages in again would take longer than filling them."""
-    with _opened(place) as descriptor:
-        return _map(descriptor, place, mmap.ACCESS_WRITE)
-
-
-def _map(descriptor: int, place: Place, access: int) -> memoryview:
-    # Touching a page that was never written, even to read it, is a SIGBUS on a full host.
-    if (found := os.fstat(descriptor)).st_blocks * _BLOCK_BYTES < found.st_size:
-        try:
-            os.posix_fallocate(descriptor, place.offset, place.size)
-        except OSError as error:
-            raise OutOfSpaceError(f"{place.key!r} cannot be filled: {error.strerror}") from None
-    skipped = place.offset % mmap.ALLOCATIONGRANULARITY
-    length, start = skipped + place.size, place.offset - skipped
-    try:
-        return memoryview(mmap.mmap(descriptor, length, access=access, offset=start))[skipped:]
-    except ValueError:
-        raise InvalidArgumentError(f"{place.key!r} shrank during the call") from None
-
-
 @contextmanager
-def _opened(place: Place) -> Iterator[int]:
+def opened(place: Place) -> Iterator[int]:
     descriptor = shared_memory.open_object(place.key, os.O_RDWR)
     try:
         found = os.fstat(descriptor)

@@ -24,7 +24,7 @@ from outboard.errors import LimitExceededError, OutboardError
 from outboard.wire.sizes import format_size
 from outboard.wire.tensors import Bytes
 
-_FRAME = struct.Struct("=BiQ")
+_FRAME = struct.Struct("=BqQ")
 # At the buffer's start: whether the running call is cancelled or asked to pause, and its number.
 _CALL = struct.Struct("=??Q")
 _PAYLOAD_START = mmap.PAGESIZE
@@ -42,6 +42,7 @@ class Kind(enum.IntEnum):
     ITEM = enum.auto()
     END = enum.auto()
     ABORT = enum.auto()
+    #: The number is the microseconds that the call took.
     REPLY = enum.auto()
     ERROR = enum.auto()
     #: From the fork server, when the process has ended. The number is its exit code.
@@ -59,6 +60,13 @@ class Start:
     max_handles: int
     #: Whether its client may attach shared memory.
     shares_memory: bool
+
+
+def create_channel() -> tuple[socket.socket, socket.socket]:
+    """On a stream, Linux would also wake each reader whenever the other end read its frame."""
+    return socket.socketpair(
+        type=socket.SOCK_SEQPACKET if sys.platform == "linux" else socket.SOCK_STREAM
+    )
 
 
 def create_buffer(workspace_bytes: int = 0) -> int:
@@ -91,7 +99,7 @@ class Link:
         self.socket = channel
         self._memory = mmap.mmap(buffer, _BUFFER_BYTES)
         self._payload = memoryview(self._memory)[_PAYLOAD_START:]
-        self._high_water = 0
+        self._grown = False
         #: More shared memory, if the buffer has any, which lasts as long as it is referred to.
         self.workspace: mmap.mmap | None = None
         if beyond := os.fstat(buffer).st_size - _BUFFER_BYTES:
@@ -105,16 +113,19 @@ class Link:
                 f"{format_size(wire.MAX_MESSAGE_BYTES)}; ask for less at a time"
             )
         self._payload[:length] = payload
-        self._high_water = max(self._high_water, length)
+        self._grown |= length > _KEPT_BYTES
         self.socket.sendall(_FRAME.pack(kind, number, length))
 
     def receive(self) -> tuple[int, memoryview, int]:
         """The next frame's kind, payload and number. The payload lasts until the next ``send``."""
-        frame = self.socket.recv(_FRAME.size)
+        try:
+            frame = self.socket.recv(_FRAME.size)
+        except ConnectionResetError:  # It left a frame unread. That news comes ahead of its own.
+            frame = self.socket.recv(_FRAME.size)
         if len(frame) != _FRAME.size:
             raise ConnectionResetError("the other end has gone")
         kind, number, length = _FRAME.unpack(frame)
-        self._high_water = max(self._high_water, length)
+        self._grown |= length > _KEPT_BYTES
         return kind, self._payload[:length], number
 
     def begin_call(self, sequence: int) -> None:
@@ -143,9 +154,9 @@ class Link:
 
     def shrink(self) -> None:
         """Give back the pages that an unusually large message touched. Only between calls."""
-        if self._high_water > _KEPT_BYTES and sys.platform == "linux":
+        if self._grown and sys.platform == "linux":
             self._memory.madvise(mmap.MADV_REMOVE, _PAYLOAD_START + _KEPT_BYTES)
-        self._high_water = 0
+        self._grown = False
 
     def close(self) -> None:
         """No payload may still be in use."""

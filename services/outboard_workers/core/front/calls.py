@@ -47,6 +47,14 @@ class StreamingCaller(Caller, Protocol):
         """End the call, from any thread."""
 
 
+class PolledCaller:
+    """A caller whose call runs on the thread that polled for it, which may be the only one."""
+
+    def expect(self, brief: bool) -> None:
+        """Say, before it waits, whether the call will wait for less than threads cost."""
+        raise NotImplementedError
+
+
 #: From a serialized request to a serialized response. Either is an iterator if it streams.
 Responder: TypeAlias = Callable[[Any, Caller], Any]
 
@@ -86,7 +94,10 @@ class Waiters:
     grace: float | None = None
 
     def present(self) -> bool:
-        return any(c.is_active() for c in self.callers) or time.monotonic() < self.waits_until
+        for caller in self.callers:
+            if caller.is_active():
+                return True
+        return time.monotonic() < self.waits_until
 
 
 class ConcurrencyLimit:

@@ -11,18 +11,25 @@ import logging
 import threading
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
 import grpc
 from grpc._cython import cygrpc  # type: ignore[attr-defined]
 
+from outboard_workers.core.front.calls import PolledCaller
+from outboard_workers.core.front.pollers import Pollers
+
 log = logging.getLogger(__name__)
 
 _TESTED_RELEASE = "1.86"
-_SPARE_THREADS = 4
+# A caller whose message has only just come is taken to be there. Most calls never have to ask.
+_FRESH_SECONDS = 0.005
+# HTTP/2's first window. A longer message may have to wait for the network.
+_BRIEF_BYTES = 65_535
 _NO_FLAGS = 0
 _MESSAGE, _CLOSE, _ANSWER = "message", "close", "answer"
+_OK = grpc.StatusCode.OK.value[0]
+_COMPLETE = cygrpc.CompletionType.operation_complete
 
 
 def is_usable() -> bool:
@@ -45,10 +52,12 @@ class _AbortedError(Exception):
     pass
 
 
-class _Call:
+class _Call(PolledCaller):
     """One call, and the part of ``grpc.ServicerContext`` that the front's handlers use."""
 
-    def __init__(self, arrival: Any, queue: Any) -> None:
+    def __init__(self, arrival: Any, queue: Any, pollers: Pollers) -> None:
+        self.brief = False
+        self._pollers = pollers
         self._call = arrival.call
         self._headers = arrival.invocation_metadata
         self._queue = queue
@@ -60,6 +69,10 @@ class _Call:
         # Other threads ask whether the call is active. None may poll once it is being answered.
         self._polling = threading.Lock()
         self._active = True
+        #: Whether gRPC has been asked to report the call's end.
+        self._watched = False
+        self._fresh_until = 0.0
+        self._received = 0
 
     def invocation_metadata(self) -> Any:
         return self._headers
@@ -78,14 +91,23 @@ class _Call:
         raise _AbortedError
 
     def is_active(self) -> bool:
+        if time.monotonic() < self._fresh_until:
+            return True
         with self._polling:
             if self._active:
+                if not self._watched:
+                    self._watched = True
+                    self._start(_CLOSE, cygrpc.ReceiveCloseOnServerOperation(_NO_FLAGS))
                 self._note(self._queue.poll(0))
             return self._active
 
+    def expect(self, brief: bool) -> None:
+        self.brief = brief and self._received <= _BRIEF_BYTES
+        if not self.brief:
+            self._pollers.keep_polling()
+
     def serve(self, handler: Any) -> None:
         response = None
-        self._start(_CLOSE, cygrpc.ReceiveCloseOnServerOperation(_NO_FLAGS))
         try:
             if handler.unary_unary:
                 response = handler.unary_unary(self._receive(), self)
@@ -105,21 +127,27 @@ class _Call:
         message: bytes | None = operation.message()
         if message is None:
             self.abort(grpc.StatusCode.UNIMPLEMENTED, "this method takes exactly one message")
+        self._received, self._fresh_until = len(message), time.monotonic() + _FRESH_SECONDS
         return message
 
     def _answer(self, response: bytes | None) -> None:
         with self._polling:
             wanted, self._active = self._active, False
         if wanted:
-            code = (self._code or grpc.StatusCode.OK).value[0]
-            self._start(
-                _ANSWER,
+            code = self._code.value[0] if self._code else _OK
+            operations = [
                 cygrpc.SendInitialMetadataOperation(None, _NO_FLAGS),
                 cygrpc.SendStatusFromServerOperation(
                     self._trailers, code, self._message, _NO_FLAGS
                 ),
-                *([] if response is None else [cygrpc.SendMessageOperation(response, _NO_FLAGS)]),
-            )
+            ]
+            if response is not None:
+                if len(response) > _BRIEF_BYTES:
+                    self.expect(brief=False)
+                operations.append(cygrpc.SendMessageOperation(response, _NO_FLAGS))
+            if not self._watched:
+                operations.append(cygrpc.ReceiveCloseOnServerOperation(_NO_FLAGS))
+            self._start(_ANSWER, *operations)
         while self._due:
             self._note(self._queue.poll())
         self._call = None  # The server cannot stop while anything refers to a call.
@@ -140,68 +168,56 @@ class UnaryServer:
     def __init__(self, server: Any, router: Any, paths: Iterable[str], most_threads: int) -> None:
         self._server = server._state.server
         self._router = router
-        self._paths = list(paths)
-        self._most_threads = most_threads
         self._arrivals = cygrpc.CompletionQueue()
         self._server.register_completion_queue(self._arrivals)
-        for path in self._paths:
+        #: For each method, how many of its calls have been asked for and not yet taken.
+        self._requested = dict.fromkeys(paths, 0)
+        for path in self._requested:
             self._server.register_method(path)
         self._lock = threading.Lock()
-        self._threads: set[threading.Thread] = set()
-        self._waiting = 0
         self._closed = False
         self._free_queues: list[Any] = []
+        #: The methods that have had a brief call, and so say of each call what to expect.
+        self._forecast: set[str] = set()
+        self._pollers = Pollers(self._serve_next, most_threads)
 
     def start(self) -> None:
         with self._lock:
-            for path in self._paths:
-                self._expect(path)
-            self._add_thread()
+            for path in self._requested:
+                self._request(path, up_to=1)
+        self._pollers.start()
 
     def close(self) -> None:
         with self._lock:
-            self._closed, threads = True, list(self._threads)
-        self._arrivals.shutdown()
-        give_up_at = time.monotonic() + 1
-        for thread in threads:
-            thread.join(max(give_up_at - time.monotonic(), 0))
+            self._closed = True
+        self._pollers.close(self._arrivals.shutdown)
 
-    def _expect(self, path: str) -> None:
+    def _request(self, path: str, up_to: int) -> None:
         """Ask for the next call of a method."""
-        queue = self._free_queues.pop() if self._free_queues else cygrpc.CompletionQueue()
-        with suppress(ValueError):  # The server is stopping.
-            self._server.request_registered_call(queue, self._arrivals, path, (path, queue))
-
-    def _add_thread(self) -> None:
-        thread = threading.Thread(target=self._work, name="call", daemon=True)
-        with suppress(RuntimeError):  # The host has no more, so calls wait for those there are.
-            thread.start()
-            self._threads.add(thread)
-            self._waiting += 1
-
-    def _work(self) -> None:
-        while self._serve_next():
-            pass
+        if self._requested[path] < up_to and not self._closed:
+            queue = self._free_queues.pop() if self._free_queues else cygrpc.CompletionQueue()
+            try:
+                self._server.request_registered_call(queue, self._arrivals, path, (path, queue))
+            except ValueError:  # The server is stopping.
+                return
+            self._requested[path] += 1
 
     def _serve_next(self) -> bool:
         """Whether this thread is still needed."""
         arrival = self._arrivals.poll()
-        if arrival.completion_type != cygrpc.CompletionType.operation_complete:
+        if arrival.completion_type != _COMPLETE:
             return False
         path, queue = arrival.tag
         with self._lock:
-            if not self._closed:
-                self._expect(path)
-            self._waiting -= 1
-            if not (self._waiting or self._closed) and len(self._threads) < self._most_threads:
-                self._add_thread()
+            self._requested[path] -= 1
+            self._request(path, up_to=1)
+        self._pollers.begin(may_be_brief=path in self._forecast)
+        call = _Call(arrival, queue, self._pollers)
         if arrival.success:
-            handler = self._router.service(_Details(path, arrival.invocation_metadata))
-            _Call(arrival, queue).serve(handler)
+            call.serve(self._router.service(_Details(path, arrival.invocation_metadata)))
         with self._lock:
             self._free_queues.append(queue)
-            if self._waiting >= _SPARE_THREADS:
-                self._threads.discard(threading.current_thread())
-                return False
-            self._waiting += 1
-        return True
+            self._request(path, up_to=2)  # With one to spare, the next call need not stop to ask.
+        if call.brief:
+            self._forecast.add(path)
+        return self._pollers.end(call.brief)

@@ -71,6 +71,8 @@ class RuntimeProcess:
         #: Why the process is no more.
         self.failure: LeaseLostError | None = None
         self.pid = 0
+        #: What its last unary call took, by its own clock.
+        self.call_microseconds = 0
         self._host = host
         self._advice = _ADVICE if leased else ""
         self._max_physical_bytes = quota.max_physical_bytes
@@ -134,7 +136,7 @@ class RuntimeProcess:
         self._take_turn(waiters)
         try:
             self._send(Kind.CALL, request, method)
-            kind, payload, _ = self._receive(waiters)
+            kind, payload, self.call_microseconds = self._receive(waiters)
             if kind == Kind.ERROR:
                 raise link.unpack_error(payload)
             return payload
@@ -198,7 +200,7 @@ class RuntimeProcess:
                     f"{format_size(self._max_physical_bytes)}, and was killed{self._advice}"
                 )
             )
-        self.notice_death()
+        self.has_ended()
 
     def physical_bytes(self) -> int:
         with suppress(psutil.Error):
@@ -210,7 +212,8 @@ class RuntimeProcess:
             return 0 if self.failure else psutil.Process(self.pid).memory_full_info().uss
         return self.physical_bytes()
 
-    def notice_death(self) -> None:
+    def has_ended(self) -> bool:
+        """It also notices a death between calls."""
         if not self.failure and self._turn.acquire(blocking=False):
             try:
                 # Between calls, the only thing to read is the news of its end.
@@ -219,6 +222,7 @@ class RuntimeProcess:
                         self._receive(Waiters([]))
             finally:
                 self._leave_turn()
+        return self.failure is not None
 
     def end(self, cause: LeaseLostError) -> None:
         """Kill the process. Its running call, and every later one, fails with ``cause``."""
@@ -227,7 +231,7 @@ class RuntimeProcess:
 
     def _fork(self, workspace_bytes: int) -> None:
         with ExitStack() as handed_over, ExitStack() as on_failure:
-            ours, theirs = socket.socketpair()
+            ours, theirs = link.create_channel()
             on_failure.enter_context(ours)
             handed_over.enter_context(theirs)
             handed_over.callback(os.close, buffer := link.create_buffer(workspace_bytes))
@@ -289,8 +293,10 @@ class RuntimeProcess:
             self._dispose_if_idle()
 
     def _send(self, kind: Kind, payload: bytes = b"", number: int = 0) -> None:
-        with suppress(ConnectionError):  # The next receive finds out how the process ended.
+        try:
             self._link.send(kind, payload, number)
+        except ConnectionError:
+            return  # The next receive finds out how the process ended.
 
     def _receive(self, waiters: Waiters) -> tuple[int, bytes, int]:
         deserted_at = None

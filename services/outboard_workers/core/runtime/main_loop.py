@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
@@ -32,6 +33,7 @@ def serve(table: OperationTable, front: Link) -> NoReturn:
 def _answer(
     table: OperationTable, method: Method, request: memoryview, context: Context, front: Link
 ) -> None:
+    started = time.perf_counter_ns()
     context.begin_call()
     try:
         # An instance of a published model, which has a workspace, writes nothing once it is loaded.
@@ -50,7 +52,7 @@ def _answer(
                 context.handles.release(context.handles.issued_in_call)
             context.handles.remember_call(front.sequence)
         context.end_call()
-        front.send(Kind.REPLY, reply)
+        front.send(Kind.REPLY, reply, (time.perf_counter_ns() - started) // 1000)
     except Exception as error:
         context.handles.release(context.handles.issued_in_call)
         context.end_call()

@@ -1,13 +1,14 @@
 """Reads ModelInferRequest and writes ModelInferResponse, without protobuf's copies of the elements.
 
 What is left of a request once its id and raw elements are cut out is the same from call to call,
-so it is parsed and checked once.
+so it is parsed and checked once, and after that only compared.
 """
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -18,14 +19,18 @@ from outboard.wire import tensors
 from outboard.wire.datatypes import datatype_name
 from outboard.wire.tensors import Bytes
 from outboard.wire.wire_format import DELIMITED, field_prefix, spans
+from outboard_workers.core.common import copying
 from outboard_workers.core.common.casting import convert
-from outboard_workers.serving.front.messages import Input, Output, Request, Response
+from outboard_workers.serving.front.messages import Header, Input, Output, Request, Response
 from outboard_workers.serving.front.parameters import Parameters, read_header, read_input, read_step
+
+T = TypeVar("T")
 
 _ID = pb.ModelInferRequest.ID_FIELD_NUMBER
 _RAW_INPUT = pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
 _RAW_OUTPUT = pb.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 _REMEMBERED_HEADER_BYTES = 2048
+_REMEMBERED_LENGTHS = 256
 _MAX_FIELDS = 4096
 _FINAL = pb.ModelInferResponse(
     parameters={"triton_final_response": pb.InferParameter(bool_param=True)}
@@ -43,27 +48,76 @@ _TYPED = {
 }
 
 
+class _Outline(NamedTuple):
+    """Where the parts of a request lie."""
+
+    #: Its whole field.
+    id: slice
+    raw: list[slice]
+    #: The other fields, joined.
+    rest: bytes
+
+
+class _Template:
+    """Reads the requests that differ from one only in the bytes of their ids and raw elements."""
+
+    __slots__ = ("_fixed", "_header", "_id", "_raw", "_step")
+
+    def __init__(self, message: bytes, outline: _Outline, request: Request) -> None:
+        self._header, self._step, self._id = request.header, request.step, outline.id
+        self._raw = _by_input(request.header, outline.raw)
+        free = [(each.start, each.stop) for each in outline.raw]
+        if self._id.stop:  # Its key and its length take a byte each, or it would not be ASCII.
+            free.append((self._id.start + 2, self._id.stop))
+        self._fixed, at = [], 0
+        for start, end in sorted(free):
+            self._fixed.append((at, message[at:start]))
+            at = end
+        if at < len(message):
+            self._fixed.append((at, message[at:]))
+
+    def read(self, message: bytes) -> tuple[Request, bytes] | None:
+        for at, expected in self._fixed:
+            if not message.startswith(expected, at):
+                return None
+        if not (id_field := message[self._id]).isascii():
+            return None
+        view = memoryview(message)
+        elements = [each and view[each] for each in self._raw]
+        return Request(self._header, elements, self._step), id_field
+
+
+#: From the last request of each length.
+_templates: dict[int, _Template] = {}
+
+
 def read_request(message: bytes) -> tuple[Request, bytes]:
     """And the whole field of its id, which a response repeats as it is."""
-    rest, id_field, raw = _cut(message)
+    if (template := _templates.get(len(message))) and (found := template.read(message)):
+        return found
+    outline = _outline(message)
+    rest, id_field, raw = _cut(message, outline)
     small = len(rest) <= _REMEMBERED_HEADER_BYTES
-    header, elements, step = (_parse_remembering if small else _parse)(rest, bool(raw))
-    if raw:
-        if len(raw) != (inline := sum(not each.shared for each in header.inputs)):
-            raise InvalidArgumentError(
-                f"the request has {len(raw)} raw_input_contents for {inline} inputs"
-            )
-        given = iter(raw)
-        elements = [None if each.shared else next(given) for each in header.inputs]
-    return Request(header, elements, step), id_field
+    request = (_parse_remembering if small else _parse)(rest, bool(raw))
+    if not raw:
+        return request, id_field
+    request = Request(request.header, _by_input(request.header, raw), request.step)
+    if outline and len(message) - sum(map(len, raw)) <= _REMEMBERED_HEADER_BYTES:
+        if len(_templates) >= _REMEMBERED_LENGTHS:
+            _templates.clear()
+        if id_field.isascii():
+            _templates[len(message)] = _Template(message, outline, request)
+    return request, id_field
 
 
 def write_response(id_field: bytes, response: Response) -> bytes:
     model, version, outputs, memory = response
     pieces: list[Bytes] = [id_field]
+    size = 0
     for prefix, start, end in _response_layout(model, version, outputs):
         pieces += (prefix, memory[start:end])
-    return b"".join(pieces)
+        size += end - start
+    return b"".join(pieces) if size < copying.LARGE_BYTES else copying.join(pieces)
 
 
 def stream_response(response: bytes) -> bytes:
@@ -75,28 +129,32 @@ def stream_failure(request: bytes, problem: str) -> bytes:
     failure = pb.ModelStreamInferResponse(error_message=problem)
     failure.infer_response.MergeFromString(_FINAL)
     with suppress(DecodeError):
-        failure.infer_response.MergeFromString(_cut(request)[1])
+        failure.infer_response.MergeFromString(_cut(request, _outline(request))[1])
     return failure.SerializeToString()
 
 
-def _cut(message: bytes) -> tuple[bytes, bytes, Sequence[Bytes]]:
-    """The message without its id and raw elements; the id's field; and those elements."""
-    rest, id_field, raw, view = [], b"", [], memoryview(message)
+def _outline(message: bytes) -> _Outline | None:
+    """None if it has a great many fields, or is damaged: protobuf will know."""
+    id_field, raw, rest, view, end = slice(0, 0), [], [], memoryview(message), 0
     try:
-        end = 0
         for number, wire_type, start, payload, end in islice(spans(message), _MAX_FIELDS):
             if number == _RAW_INPUT and wire_type == DELIMITED:
-                raw.append(view[payload:end])
+                raw.append(slice(payload, end))
             elif number == _ID and wire_type == DELIMITED:
                 message[payload:end].decode()  # Or the response would not parse.
-                id_field = message[start:end]
+                id_field = slice(start, end)
             else:
                 rest.append(view[start:end])
-        if end == len(message):
-            return b"".join(rest), id_field, raw
     except (DecodeError, UnicodeDecodeError):
-        pass
-    # It has a great many fields, or is damaged: protobuf will know.
+        return None
+    return _Outline(id_field, raw, b"".join(rest)) if end == len(message) else None
+
+
+def _cut(message: bytes, outline: _Outline | None) -> tuple[bytes, bytes, Sequence[Bytes]]:
+    """The message without its id and raw elements; the id's field; and those elements."""
+    if outline:
+        view = memoryview(message)
+        return outline.rest, message[outline.id], [view[each] for each in outline.raw]
     parsed = pb.ModelInferRequest.FromString(message)
     copies = list(parsed.raw_input_contents)
     parsed.ClearField("raw_input_contents")
@@ -105,6 +163,16 @@ def _cut(message: bytes) -> tuple[bytes, bytes, Sequence[Bytes]]:
         pb.ModelInferResponse(id=parsed.id).SerializeToString(),
         copies,
     )
+
+
+def _by_input(header: Header, raw: Sequence[T]) -> list[T | None]:
+    """An input in shared memory has no raw elements."""
+    if len(raw) != (inline := sum(not each.shared for each in header.inputs)):
+        raise InvalidArgumentError(
+            f"the request has {len(raw)} raw_input_contents for {inline} inputs"
+        )
+    given = iter(raw)
+    return [None if each.shared else next(given) for each in header.inputs]
 
 
 def _parse(message: bytes, has_raw: bool) -> Request:

@@ -20,7 +20,6 @@ from outboard_workers.serving.front.validation import Signature
 log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 0.2
-_REST_AFTER_SECONDS = 5.0
 _FIRST_PAUSE_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 60.0
 
@@ -157,8 +156,7 @@ class Deployment:
             while not (failure := instance.process.failure):
                 self._retired.wait(_WATCH_SECONDS)
                 instance.check()
-                used_at = instance.used_at
-                if used_at and time.monotonic() > used_at + _REST_AFTER_SECONDS:
+                if instance.needs_rest:
                     with self.scheduler.borrow(instance) as idle, suppress(OutboardError):
                         if idle:
                             instance.rest()

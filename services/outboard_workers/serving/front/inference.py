@@ -11,7 +11,13 @@ from outboard.errors import (
     PermissionDeniedError,
 )
 from outboard_workers.core.front.auth import Access, Role
-from outboard_workers.core.front.calls import Caller, ConcurrencyLimit, Waiters, header
+from outboard_workers.core.front.calls import (
+    Caller,
+    ConcurrencyLimit,
+    PolledCaller,
+    Waiters,
+    header,
+)
 from outboard_workers.serving.front.conversion import fitted
 from outboard_workers.serving.front.deployment import Deployment
 from outboard_workers.serving.front.instance import Job
@@ -39,9 +45,12 @@ class Inference:
         """
         asked = request.header
         with self.limit:
-            places = self._locate(asked, caller) if asked.slices else {}
+            places = self._locate(asked, caller) if asked.slices else ()
             while True:
-                deployment = self._loaded(asked.model, asked.version) or self.repository.wake(
+                loaded = self._loaded(asked.model, asked.version)
+                if isinstance(caller, PolledCaller):
+                    caller.expect(brief=loaded is not None and loaded.scheduler.brief)
+                deployment = loaded or self.repository.wake(
                     asked.model, asked.version, Waiters([caller])
                 )
                 started = time.perf_counter_ns()
@@ -75,8 +84,8 @@ class Inference:
         except (ModelNotFoundError, ModelNotReadyError):
             return None
 
-    def _locate(self, asked: Header, caller: Caller) -> dict[object, Place]:
+    def _locate(self, asked: Header, caller: Caller) -> tuple[Place, ...]:
         token = header(caller.invocation_metadata(), "authorization")
         if self._access.role(token) is not Role.OWNER:
             raise PermissionDeniedError("the inference token cannot use shared memory")
-        return {each: self.regions.locate(each) for each in asked.slices}
+        return tuple(map(self.regions.locate, asked.slices))

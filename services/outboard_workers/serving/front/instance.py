@@ -15,22 +15,22 @@ from outboard.errors import (
 )
 from outboard.v1.lease_pb2 import Quota
 from outboard.v1.publish_pb2 import ModelSettings
-from outboard.wire.tensors import Bytes
+from outboard_workers.core.common import copying
 from outboard_workers.core.common import internal_pb2 as pb
 from outboard_workers.core.front.calls import Caller, CallerLeftError, Waiters, explain
 from outboard_workers.core.front.process import Host, RuntimeProcess
 from outboard_workers.core.spec import internal_number
-from outboard_workers.serving.front.messages import Input, Output, Request, Response, Step
+from outboard_workers.serving.front.messages import Output, Request, Response, Step
 from outboard_workers.serving.front.settings import Config
 from outboard_workers.serving.front.validation import Binding
 from outboard_workers.serving.workspace import WORKSPACE_BYTES, Place, after
 
 _INFER = internal_number(pb.Batch)
 _ANYWHERE = Place(0, 0)
-#: Where a request's inputs are, where its outputs should go, and its step.
-_Layout: TypeAlias = tuple[
-    tuple[tuple[Input, Place], ...], tuple[tuple[str, Place], ...], Step | None
-]
+# How long an instance is idle before it gives back the memory that requests have used.
+_REST_SECONDS, _LONGEST_REST_SECONDS = 5.0, 60.0
+#: All that decides where a request's elements go, and what the instance is told of them.
+_Form: TypeAlias = tuple[Binding, tuple[Place, ...], Step | None]
 
 
 @dataclass(slots=True)
@@ -39,12 +39,20 @@ class Job:
 
     request: Request
     binding: Binding
-    #: Where each slice of shared memory that it names really is.
-    places: dict[object, Place]
+    #: Where each of its header's slices of shared memory really is.
+    places: tuple[Place, ...]
     caller: Caller
     read: Callable[[Response], Any]
     #: The request's, if the model has state.
     step: Step | None
+
+    @property
+    def in_place(self) -> bool:
+        """Whether its outputs go to shared memory that holds its inputs."""
+        asked = self.request.header
+        keys = {each: place.key for each, place in zip(asked.slices, self.places, strict=True)}
+        written = {keys[at] for _, at in asked.outputs if at}
+        return any(keys[each.shared] in written for each in asked.inputs if each.shared)
 
 
 class Timing(NamedTuple):
@@ -83,13 +91,17 @@ class Instance:
         )
         assert self.process.workspace
         self._workspace = memoryview(self.process.workspace)
-        self._free = 0
-        #: When it last ran, or None if it has rested since.
-        self.used_at: float | None = None
+        self._used_at = time.monotonic()
+        self._rested = False
+        self._rest_after = _REST_SECONDS
         #: The batch that is running, and when it started.
         self._running: tuple[Sequence[Job], float] | None = None
         #: When that batch started, and when it was first seen to have lost a caller.
         self._deserted = (0.0, 0.0)
+
+    @property
+    def needs_rest(self) -> bool:
+        return not self._rested and time.monotonic() > self._used_at + self._rest_after
 
     def load(self, check_batching: bool) -> pb.OpenModelResponse:
         settings = self._spec.settings
@@ -108,19 +120,30 @@ class Instance:
                 f"it did not load and warm up in {settings.load_timeout_seconds:g} s; raise "
                 "load_timeout_seconds"
             ) from None
-        self.used_at = time.monotonic()
+        self._used_at = time.monotonic()
         return pb.OpenModelResponse.FromString(reply)
 
     def run(self, jobs: Sequence[Job]) -> tuple[list[Any], Timing]:
         """What each job read from its response, or its OutboardError."""
-        self.used_at = time.monotonic()
+        now = time.monotonic()
+        if self._rested:  # If requests come at this pace, each would pay for new pages.
+            longer = 2 * (now - self._used_at)
+            self._rest_after = longer if longer <= _LONGEST_REST_SECONDS else _REST_SECONDS
+        self._used_at, self._rested = now, False
         started = time.perf_counter_ns()
-        self._free = 0
-        batch = _pack(tuple(map(self._lay_out, jobs)))
+        forms, callers = [], []
+        elements: list[Any] = []
+        for job in jobs:
+            forms.append((job.binding, job.places, job.step))
+            callers.append(job.caller)
+            elements += job.request.elements
+        batch, destinations = _lay_out(*forms)
+        for at, destination in destinations:
+            copying.copy(self._workspace[destination], elements[at])
         sent = time.perf_counter_ns()
-        self._running = jobs, self.used_at
+        self._running = jobs, now
         try:
-            answers = self.process.call(_INFER, batch, Waiters([job.caller for job in jobs]))
+            answers = self.process.call(_INFER, batch, Waiters(callers))
         finally:
             self._running = None
         answered = time.perf_counter_ns()
@@ -146,27 +169,12 @@ class Instance:
         self.process.end(RuntimeUnresponsiveError(f"a request {cause}, so the instance was killed"))
 
     def rest(self) -> None:
-        self.used_at = None
+        self._rested = True
         waiters = Waiters([], waits_until=time.monotonic() + 1)
         self.process.call_internal(pb.TrimMemoryRequest(), waiters)
 
     def stop(self) -> None:
         self.process.end(LeaseClosedError("the model was unloaded"))
-
-    def _lay_out(self, job: Job) -> _Layout:
-        header, inputs = job.request.header, []
-        for at in job.binding.order:
-            given, elements = header.inputs[at], job.request.elements[at]
-            place = job.places[given.shared] if elements is None else self._copy_in(elements)
-            inputs.append((given, place))
-        outputs = [(name, job.places.get(at, _ANYWHERE)) for name, at in header.outputs]
-        return tuple(inputs), tuple(outputs), job.step
-
-    def _copy_in(self, elements: Bytes) -> Place:
-        offset, size = self._free, len(elements)
-        self._workspace[offset : offset + size] = elements
-        self._free = after(offset, size)
-        return Place(offset, size)
 
     def _outcome(self, job: Job, answer: tuple[Output, ...] | OutboardError) -> Any:
         if isinstance(answer, OutboardError):
@@ -179,15 +187,29 @@ class Instance:
 
 # A model sees the same few batches again and again, so both directions remember them.
 @lru_cache(64)
-def _pack(layouts: tuple[_Layout, ...]) -> bytes:
-    batch = pb.Batch()
-    for inputs, outputs, step in layouts:
+def _lay_out(*forms: _Form) -> tuple[bytes, list[tuple[int, slice]]]:
+    """The serialized Batch, and the range of the workspace for each input that is copied there.
+
+    Inputs are numbered on from one request to the next.
+    """
+    batch, destinations, first, free = pb.Batch(), [], 0, 0
+    for binding, places, step in forms:
+        asked = binding.header
+        shared = dict(zip(asked.slices, places, strict=True))
         part = batch.parts.add(step=step and step._asdict())
-        for given, at in inputs:
-            part.inputs.add(name=given.name, dtype=given.dtype, shape=given.shape, **at._asdict())
-        for name, at in outputs:
-            part.outputs.add(name=name, **at._asdict())
-    return batch.SerializeToString()
+        for at in binding.order:
+            name, dtype, shape, region, *_ = asked.inputs[at]
+            if region:
+                place = shared[region]
+            else:
+                place = Place(free, binding.sizes[at] or 0)
+                destinations.append((first + at, slice(free, free + place.size)))
+                free = after(free, place.size)
+            part.inputs.add(name=name, dtype=dtype, shape=shape, **place._asdict())
+        for name, region in asked.outputs:
+            part.outputs.add(name=name, **(shared[region] if region else _ANYWHERE)._asdict())
+        first += len(asked.inputs)
+    return batch.SerializeToString(), destinations
 
 
 @lru_cache(64)

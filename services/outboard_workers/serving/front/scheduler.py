@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from outboard import wire
@@ -28,6 +28,10 @@ from outboard_workers.serving.front.statistics import Statistics
 _DEATHS = (RuntimeCrashedError, MemoryLimitExceededError, RuntimeUnresponsiveError)
 # More than the longest pause before an instance restarts.
 _RESTART_SECONDS = 90.0
+# About what the front itself spends on a call, and the queue that such calls may find.
+_BRIEF_MICROSECONDS, _BRIEF_DEPTH = 250, 16
+# The weight of each run in the moving average of their times.
+_SMOOTHING = 1 / 32
 
 
 class RetiredError(ModelNotReadyError):
@@ -41,7 +45,7 @@ class _Ticket:
     #: The instance that holds its sequence's state.
     slot: int | None
     #: Released when the ticket has an outcome, or a batch to run.
-    called: threading.Lock = field(default_factory=threading.Lock)
+    called: threading.Lock
     work: "tuple[Instance, list[_Ticket]] | None" = None
     outcome: Any = None
     #: Set when its batch has crashed: until when it waits for an instance, to run alone.
@@ -64,6 +68,13 @@ class Scheduler:
         self._idle: list[Instance] = []
         self._busy = 0
         self._retired = False
+        self._run_microseconds = 2.0 * _BRIEF_MICROSECONDS
+
+    @property
+    def brief(self) -> bool:
+        """Whether requests gain nothing by overlapping."""
+        quick = self._run_microseconds < _BRIEF_MICROSECONDS
+        return quick and self.max_rows <= 1 and len(self._waiting) < _BRIEF_DEPTH
 
     @property
     def depth(self) -> int:
@@ -92,9 +103,8 @@ class Scheduler:
             self._retired = True
 
     def submit(self, job: Job) -> Any:
-        ticket = _Ticket(
-            job, time.perf_counter_ns(), hash(job.step.sequence) % self._slots if job.step else None
-        )
+        slot = hash(job.step.sequence) % self._slots if job.step else None
+        ticket = _Ticket(job, time.perf_counter_ns(), slot, threading.Lock())
         ticket.called.acquire()
         with self._lock:
             if self._retired:
@@ -104,19 +114,18 @@ class Scheduler:
                     f"{self._title} has {self._max_queue} requests waiting; slow down, or give it "
                     "more instances"
                 )
-            self._waiting.append(ticket)
-            self._dispatch()
+            if not self._start_alone(ticket):
+                self._waiting.append(ticket)
+                self._dispatch()
         if not ticket.work:
             self._await_call(ticket)
         while work := ticket.work:
             ticket.work = None  # It is in its own batch, and a cycle would keep the request.
             if not self._run(*work):
                 self._await_call(ticket)
-        if isinstance(ticket.outcome, RetiredError):
-            raise ticket.outcome
-        if isinstance(ticket.outcome, OutboardError):
-            raise ticket.outcome.copy()
-        return ticket.outcome
+        if isinstance(outcome := ticket.outcome, OutboardError):
+            raise outcome if isinstance(outcome, RetiredError) else outcome.copy()
+        return outcome
 
     @contextmanager
     def borrow(self, instance: Instance) -> Iterator[bool]:
@@ -145,13 +154,24 @@ class Scheduler:
                         self._waiting.remove(ticket)
                         raise CallerLeftError("the caller left before its turn")
 
+    def _start_alone(self, ticket: _Ticket) -> bool:
+        """What ``_dispatch`` comes to for a request that has nothing to wait for, and sooner."""
+        if self._waiting or not self._idle or ticket.job.step:
+            return False
+        if self.max_wait_ns and 0 < ticket.job.binding.rows < self.max_rows:
+            return False
+        if self._idle[-1].process.has_ended():
+            return False
+        self._busy += 1
+        ticket.work = (self._idle.pop(), [ticket])
+        return True
+
     def _dispatch(self) -> None:
         """With the lock held, start every batch that can start."""
         for instance in self._idle[::-1]:
             if not self._waiting:
                 return
-            instance.process.notice_death()
-            if instance.process.failure:
+            if instance.process.has_ended():
                 self._idle.remove(instance)
             elif batch := self._next_batch(instance.slot):
                 for ticket in batch:
@@ -202,21 +222,27 @@ class Scheduler:
         started = time.perf_counter_ns()
         try:
             outcomes, timing = instance.run([ticket.job for ticket in batch])
-            served = [
-                (ticket.job.binding.rows if self.max_rows else 1, started - ticket.arrived)
-                for ticket, outcome in zip(batch, outcomes, strict=True)
-                if not isinstance(outcome, OutboardError)
-            ]
+            served = []
+            for ticket, outcome in zip(batch, outcomes, strict=True):
+                ticket.outcome = outcome
+                if not isinstance(outcome, OutboardError):
+                    rows = ticket.job.binding.rows if self.max_rows else 1
+                    served.append((rows, started - ticket.arrived))
             self._statistics.count_batch(served, timing)
+            # Capped, so that a run that lost its CPU for a while is soon forgotten.
+            took = min(instance.process.call_microseconds, 8 * _BRIEF_MICROSECONDS)
+            self._run_microseconds += (took - self._run_microseconds) * _SMOOTHING
         except Exception as error:
-            if isinstance(error, _DEATHS) and len(batch) > 1 and not any(map(_in_place, batch)):
+            # A second run of a request that works in place would read what the first wrote.
+            repeatable = not any(ticket.job.in_place for ticket in batch)
+            if isinstance(error, _DEATHS) and len(batch) > 1 and repeatable:
                 self._suspect(batch)
                 self._give_back(instance)
                 return False
-            outcomes = [explain(error)] * len(batch)
+            failure = explain(error)
+            for ticket in batch:
+                ticket.outcome = failure
         self._give_back(instance)
-        for ticket, outcome in zip(batch, outcomes, strict=True):
-            ticket.outcome = outcome
         for ticket in batch[1:]:
             ticket.called.release()
         return True
@@ -234,15 +260,9 @@ class Scheduler:
             self._busy -= 1
             if not instance.process.failure:
                 self._idle.append(instance)
-            self._dispatch()
+            if self._waiting:
+                self._dispatch()
 
 
 def _size(ticket: _Ticket) -> int:
     return sum(len(elements) for elements in ticket.job.request.elements if elements)
-
-
-def _in_place(ticket: _Ticket) -> bool:
-    """Whether its outputs go to memory that holds its inputs, which a second run would read."""
-    asked, places = ticket.job.request.header, ticket.job.places
-    written = {places[at].key for _, at in asked.outputs if at in places}
-    return any(places[each.shared].key in written for each in asked.inputs if each.shared in places)

@@ -1,8 +1,8 @@
 """Holds a request to a model's inputs, in the front, so that a wrong one never joins a batch."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import NamedTuple
 
 from outboard.errors import InvalidArgumentError
 from outboard.v1.tensor_pb2 import DATA_TYPE_STRING, Tensor, TensorSpec
@@ -13,11 +13,15 @@ from outboard_workers.core.common.optional_inputs import expected_inputs
 from outboard_workers.serving.front.messages import Header, Input, Request
 
 
-class Binding(NamedTuple):
+@dataclass(frozen=True, slots=True, eq=False)
+class Binding:
+    """Requests of the same form share one, so it is a cheap key for what depends on that form."""
+
+    header: Header
     #: For each of the model's inputs, its position in the request.
     order: tuple[int, ...]
-    #: The bytes that each input of the request must have. None for strings.
-    sizes: tuple[int | None, ...]
+    #: The bytes that the request carries for each of its inputs. None for one in shared memory.
+    sizes: list[int | None]
     #: The length of the inputs' first axis, or zero if they share none. Also zero with an optional
     #: input, since rows were shown to be independent only without.
     rows: int
@@ -36,12 +40,14 @@ class Signature:
 
     def bind(self, request: Request) -> Binding:
         binding = self._binding(request.header)
-        for given, elements, size in zip(
-            request.header.inputs, request.elements, binding.sizes, strict=True
-        ):
-            if (length := given.shared.size if given.shared else len(elements or b"")) != size:
-                _check_length(given, length)
-        return binding
+        sizes = [None if each is None else len(each) for each in request.elements]
+        if sizes == binding.sizes:
+            return binding
+        # Only those of strings may differ.
+        for given, size in zip(request.header.inputs, sizes, strict=True):
+            if size is not None:
+                _check_length(given, size)
+        return replace(binding, sizes=sizes)
 
     def _work_out(self, header: Header) -> Binding:
         given = header.inputs
@@ -60,17 +66,22 @@ class Signature:
             choose(self._all_outputs, name, "output")
         first = {each.shape[0] if each.shape else 0 for each in given}
         return Binding(
+            header,
             order,
-            tuple(map(_size, given)),
+            list(map(_size, given)),
             rows=first.pop() if len(first) == 1 and len(specs) == self._required else 0,
             kind=tuple((given[at].dtype, given[at].shape[1:]) for at in order),
         )
 
 
 def _size(given: Input) -> int | None:
+    """Also None for strings, whose length the header does not give."""
     count = tensors.element_count(given.shape)
-    is_text = given.dtype == DATA_TYPE_STRING
-    return None if is_text else count * tensors.numpy_dtype(given.dtype).itemsize
+    if given.shared:
+        _check_length(given, given.shared.size)
+    if given.shared or given.dtype == DATA_TYPE_STRING:
+        return None
+    return count * tensors.numpy_dtype(given.dtype).itemsize
 
 
 def _check_length(given: Input, length: int) -> None:

@@ -12,11 +12,12 @@ from outboard.v1.tensor_pb2 import DATA_TYPE_STRING
 from outboard.wire import tensors
 from outboard.wire.sizes import format_size
 from outboard.wire.tensors import Array
+from outboard_workers.core.common import copying
 from outboard_workers.core.common.inputs import choose
 from outboard_workers.core.common.internal_pb2 import Batch, Part, Placed
 from outboard_workers.core.runtime.operations import as_outboard_error, failing_as
 from outboard_workers.core.runtime.servable import Servable, State
-from outboard_workers.serving import shared_memory
+from outboard_workers.serving.runtime.mappings import Mappings
 from outboard_workers.serving.runtime.sequences import Sequences
 from outboard_workers.serving.workspace import Place, after
 
@@ -46,6 +47,7 @@ class _Routine(NamedTuple):
 class Executor:
     def __init__(self, model: Servable, workspace: memoryview, sequences: Sequences) -> None:
         self.sequences = sequences
+        self.mappings = Mappings()
         self._model = model
         self._workspace = workspace
         self._outputs = model.outputs
@@ -68,6 +70,7 @@ class Executor:
         inputs = (each for part in parts for each in part.inputs if not each.key)
         self._free = max((after(each.offset, each.size) for each in inputs), default=0)
         answers = [self._answer(parts[0], results)] if known else self._run_or_halve(parts)
+        self.mappings.end_batch()
         if len(parts) == 1 and not (parts[0].HasField("step") or self._takes_names):
             self._learn(batch, parts[0], answers[0])
         return Batch(parts=answers).SerializeToString()
@@ -125,7 +128,7 @@ class Executor:
     def _read(self, tensor: Placed) -> Array:
         at = _place(tensor)
         data = (
-            shared_memory.read(at) if at.key else self._workspace[at.offset : at.offset + at.size]
+            self.mappings.read(at) if at.key else self._workspace[at.offset : at.offset + at.size]
         )
         array = tensors.decode(tensor.dtype, tuple(tensor.shape), data)
         return array if array.flags.aligned else array.copy()
@@ -148,7 +151,7 @@ class Executor:
                 raise InvalidArgumentError(
                     f"output {name!r} has {len(data)} bytes, and its shared memory only {at.size}"
                 )
-            shared_memory.write(at, data)
+            self.mappings.write(at, data)
         else:
             at = Place(self._free, len(data))
             if at.offset + at.size > limit:
@@ -156,7 +159,7 @@ class Executor:
                     f"output {name!r}, of {format_size(at.size)}, would take the response past "
                     f"{format_size(_MAX_OUTPUT_BYTES)}; send less, or use shared memory"
                 )
-            self._workspace[at.offset : at.offset + at.size] = data
+            copying.copy(self._workspace[at.offset : at.offset + at.size], data)
             self._free = after(at.offset, at.size)
         dtype = tensors.dtype_code(array.dtype)
         return Placed(name=name, dtype=dtype, shape=array.shape, **at._asdict())

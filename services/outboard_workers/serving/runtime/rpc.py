@@ -14,7 +14,6 @@ from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import failing_as, operation, serialized_operation
-from outboard_workers.serving import shared_memory
 from outboard_workers.serving.runtime.batching import why_not_batched
 from outboard_workers.serving.runtime.executor import Executor
 from outboard_workers.serving.runtime.renaming import Renamed, renamed
@@ -114,7 +113,7 @@ def trim_memory(request: pb.TrimMemoryRequest, context: Context) -> pb.Done:
     if sys.platform == "linux":
         context.workspace.madvise(mmap.MADV_REMOVE)
     _executor.sequences.expire()
-    shared_memory.forget_mappings()
+    _executor.mappings.clear()
     allocator.trim()
     return pb.Done()
 

@@ -9,6 +9,7 @@ from outboard.v1 import transfer_pb2 as pb
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire import chunks, tensors
 from outboard.wire.tensors import Bytes
+from outboard_workers.core.common import copying
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.core.runtime.objects import DataSetFile, ResidentTensor, StoredFile
@@ -24,7 +25,7 @@ def upload(requests: Iterator[Bytes], context: Context) -> Iterator[bytes]:
         tensors.check_length(dtype, shape, header.size)
         context.handles.make_room(header.size)
         memory = np.empty(header.size, np.uint8).data
-        chunks.gather(arriving, memory)
+        chunks.gather(copying.populating(memory, arriving), memory)
         held = context.runtime.hold(tensors.decode(dtype, shape, memory))
     elif header.data_set:
         held = DataSetFile(header.size, arriving)
