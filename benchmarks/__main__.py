@@ -10,7 +10,7 @@ from outboard.cli import display
 
 #: The module of each group.
 GROUPS = {
-    **dict.fromkeys(("serving", "batching"), "serving.groups"),
+    **dict.fromkeys(("serving", "http", "batching"), "serving.groups"),
     **dict.fromkeys(("minilm", "auto"), "serving.engines"),
     **dict.fromkeys(("calls", "uploads", "batches", "leases", "memory"), "core"),
     **dict.fromkeys(("mlp", "resnet"), "training"),

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import psutil
 import tritonclient.grpc as triton
+import tritonclient.http as triton_http
 from tritonclient.utils import shared_memory
 
 from benchmarks.serving.plan import Figures, Target, Trial
@@ -58,12 +59,31 @@ def caller(target: Target, trial: Trial, x: Any) -> Iterator[Callable[[], Any]]:
             shared_memory.destroy_shared_memory_region(region)
 
 
+@contextmanager
+def http_caller(target: Target, trial: Trial, x: Any) -> Iterator[Callable[[], Any]]:
+    binary = trial.http == "binary"
+    headers = {"content-type": "application/octet-stream" if binary else "application/json"}
+    headers |= {"authorization": f"Bearer {target.token}"} if target.token else {}
+    given = triton_http.InferInput(target.input, x.shape, "FP32")
+    wanted = triton_http.InferRequestedOutput(target.output, binary)
+    with triton_http.InferenceServerClient(target.address) as client:
+
+        def call() -> Any:
+            inputs = [given.set_data_from_numpy(x, binary)]
+            result = client.infer(target.model, inputs, outputs=[wanted], headers=dict(headers))
+            return result.as_numpy(target.output)
+
+        yield call
+
+
 def run(trial: Trial) -> dict[str, Figures]:
     x = np.random.default_rng(0).random(trial.shape, np.float32)
-    targets = trial.targets
+    targets, connect = trial.targets, http_caller if trial.http else caller
     with ExitStack() as stack:
         calls = {
-            name: [stack.enter_context(caller(target, trial, x)) for _ in range(trial.clients or 1)]
+            name: [
+                stack.enter_context(connect(target, trial, x)) for _ in range(trial.clients or 1)
+            ]
             for name, target in targets.items()
         }
         _check_agreement([np.array(each[0]()) for each in calls.values()])

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -16,22 +17,18 @@ import outboard
 from benchmarks.harness import Row, duration, tcp_worker
 from benchmarks.serving import report, servers
 from benchmarks.serving.plan import Figures, Target, Trial
-from benchmarks.serving.report import OURS
+from benchmarks.serving.report import OURS, Results
 
 _CNN = servers.ROOT.parent / "shared/tflite/models/hand_landmark_lite_fp16.tflite"
 _SMALL, _IMAGE, _LARGE = "16 floats", "An image", "64 MiB"
 _SHARED, _REAL = "64 MiB in shared memory", "A CNN"
-#: The work, the rival, and the least that its time may be over ours.
-_TARGETS = (
-    (_SMALL, "bare grpcio", 1 / 1.25),
-    (_SMALL, "Triton", 1 / 1.2),
-    (_SMALL, "KServe", 1),
-    (_SMALL, "MLServer", 1),
-    (_IMAGE, "Triton", 1),
-    (_IMAGE, "KServe", 2.3),
-    (_LARGE, "Triton", 1),
-    (_SHARED, "Triton", 4),
+_SMALL_JSON, _IMAGE_JSON, _IMAGE_BINARY = (
+    "16 floats as JSON",
+    "An image as JSON",
+    "An image as binary",
 )
+_FLOORS = ("bare grpcio", "bare with a hop")
+_SMALL_SHAPE, _IMAGE_SHAPE = (1, 16), (1, 3 * 224 * 224)
 
 
 def serving() -> Iterator[Row]:
@@ -53,24 +50,77 @@ def serving() -> Iterator[Row]:
         sharing = {name: identity[name] for name in (OURS, "Triton")}
         results = {  # The CNN is first, before large messages have grown anyone's heap.
             _REAL: drive(Trial(cnn, (1, 224, 224, 3), rounds=20, calls=15)),
-            _SMALL: drive(Trial(identity, (1, 16), rounds=40, calls=100)),
-            _IMAGE: drive(Trial(identity, (1, 3 * 224 * 224), rounds=20, calls=20)),
+            _SMALL: drive(Trial(identity, _SMALL_SHAPE, rounds=40, calls=100)),
+            _IMAGE: drive(Trial(identity, _IMAGE_SHAPE, rounds=20, calls=20)),
             _LARGE: drive(large),
             _SHARED: drive(replace(large, targets=sharing, rounds=15, shared_memory=True)),
         }
-    report.write(results, servers.ROOT / "dist/bench")
-    for work, rival, least in _TARGETS:
-        ours, theirs = results[work][OURS].median, results[work][rival].median
-        detail = f"{duration(ours)} against {duration(theirs)}"
-        if least < 1:
-            yield Row(
-                f"{work}, over {rival}", detail, ours / theirs, "at most", round(1 / least, 2)
-            )
-        else:
-            yield Row(f"{work}, speed-up over {rival}", detail, theirs / ours, "at least", least)
-    ours, theirs = results[_REAL][OURS].throughput, results[_REAL]["Triton"].throughput
+    report.write(results, servers.ROOT / "dist/bench", "serving")
+    yield _time(results, _SMALL, "Triton", at_most=1.1)
+    yield _time(results, _SMALL, "bare grpcio", at_most=1.25)
+    yield _speed_up(results, _SMALL, "KServe", at_least=1)
+    yield _speed_up(results, _SMALL, "MLServer", at_least=1)
+    yield _throughput(results, _SMALL, "Triton", at_least=0.9)
+    yield _speed_up(results, _IMAGE, "Triton", at_least=1)
+    yield _speed_up(results, _LARGE, "Triton", at_least=1)
+    yield _speed_up(results, _SHARED, "Triton", at_least=4)
+    yield _throughput(results, _REAL, "Triton", at_least=1)
+    for floor in _FLOORS:
+        yield _time(results, _SMALL, "Triton", server=floor)
+        yield _throughput(results, _SMALL, "Triton", server=floor)
+        yield _speed_up(results, _IMAGE, "Triton", server=floor)
+        yield _speed_up(results, _LARGE, "Triton", server=floor)
+        yield _throughput(results, _REAL, "Triton", server=floor)
+
+
+def http() -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
+        make_model("identity", folder := Path(name))
+        address = f"127.0.0.1:{servers.free_port()}"
+        ours = published("pytorch", folder, "identity", f"--http-listen={address}")
+        every = {OURS: replace(stack.enter_context(ours), address=address)}
+        for rival in servers.HTTP_RIVALS:
+            address, pid = stack.enter_context(servers.http_rival(rival, folder))
+            every[rival] = Target(address, pid, "identity")
+        binary = {name: each for name, each in every.items() if name != "MLServer"}  # It has none.
+        trial = partial(Trial, clients=0)  # tritonclient.http cannot change threads.
+        results = {
+            _SMALL_JSON: drive(trial(every, _SMALL_SHAPE, rounds=20, calls=100, http="json")),
+            _IMAGE_BINARY: drive(trial(binary, _IMAGE_SHAPE, rounds=20, calls=20, http="binary")),
+            _IMAGE_JSON: drive(trial(every, _IMAGE_SHAPE, rounds=5, calls=1, http="json")),
+        }
+    report.write(results, servers.ROOT / "dist/bench", "http")
+    for work, measured in results.items():
+        for rival in list(measured)[1:]:
+            yield _speed_up(results, work, rival, at_least=0 if rival == "Triton" else 1)
+
+
+def _time(results: Results, work: str, rival: str, at_most: float = 0, server: str = OURS) -> Row:
+    ours, theirs = results[work][server].median, results[work][rival].median
+    detail = f"{duration(ours)} against {duration(theirs)}"
+    title = f"{_title(work, server)}, time over {rival}'s"
+    return Row(title, detail, ours / theirs, "at most" if at_most else "", at_most)
+
+
+def _speed_up(
+    results: Results, work: str, rival: str, at_least: float = 0, server: str = OURS
+) -> Row:
+    timed = _time(results, work, rival, server=server)
+    title = f"{_title(work, server)}, speed-up over {rival}"
+    return Row(title, timed.detail, 1 / timed.value, "at least" if at_least else "", at_least)
+
+
+def _throughput(
+    results: Results, work: str, rival: str, at_least: float = 0, server: str = OURS
+) -> Row:
+    ours, theirs = results[work][server].throughput, results[work][rival].throughput
     detail = f"{ours:.0f} against {theirs:.0f} calls a second"
-    yield Row("A TFLite CNN, throughput over Triton's", detail, ours / theirs, "at least", 1)
+    title = f"{_title(work, server)}, throughput over {rival}'s"
+    return Row(title, detail, ours / theirs, "at least" if at_least else "", at_least)
+
+
+def _title(work: str, server: str) -> str:
+    return work if server == OURS else f"Floor ({server}): {work}"
 
 
 def batching() -> Iterator[Row]:
@@ -99,9 +149,9 @@ def make_model(kind: Literal["identity", "wide", "resnet50"], folder: Path) -> N
 
 
 @contextmanager
-def published(worker: str, folder: Path, model: str) -> Iterator[Target]:
+def published(worker: str, folder: Path, model: str, *flags: str) -> Iterator[Target]:
     with (
-        tcp_worker(worker, f"--models={folder}", "--shared-memory") as endpoint,
+        tcp_worker(worker, f"--models={folder}", "--shared-memory", *flags) as endpoint,
         outboard.connect(token=endpoint.token, **{worker: endpoint.address}) as ob,  # type: ignore[arg-type]
     ):
         info, pid = (

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Trial:
     #: For throughput. Zero: it is not measured.
     clients: int = 8
     shared_memory: bool = False
+    #: How tensors travel over HTTP. Empty: the targets speak gRPC.
+    http: Literal["", "json", "binary"] = ""
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ Results: TypeAlias = Mapping[str, Mapping[str, Figures]]
 _LEFT, _UNIT, _LONGEST, _LINE = 110, 90, 5, 18
 
 
-def write(results: Results, folder: Path) -> None:
+def write(results: Results, folder: Path, name: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "serving.md").write_text("\n".join(_table(results)) + "\n")
-    (folder / "serving.svg").write_text("\n".join(_chart(results)) + "\n")
+    (folder / f"{name}.md").write_text("\n".join(_table(results)) + "\n")
+    (folder / f"{name}.svg").write_text("\n".join(_chart(results)) + "\n")
 
 
 def _table(results: Results) -> Iterator[str]:

@@ -35,7 +35,10 @@ def environment(name: str) -> Path:
     return (ROOT / ".tools/rivals" / name).resolve()
 
 
-def _triton(folder: Path, port: int, models: Sequence[str] = ("identity", "cnn")) -> Launch:
+def _triton(
+    folder: Path, port: int, models: Sequence[str] = ("identity", "cnn"), http: bool = False
+) -> Launch:
+    served, other = ("http", "grpc") if http else ("grpc", "http")
     version = sysconfig.get_python_version()
     packages = environment("triton") / f"lib/python{version}/site-packages"
     home = packages / "pytriton/tritonserver"
@@ -54,9 +57,9 @@ def _triton(folder: Path, port: int, models: Sequence[str] = ("identity", "cnn")
         f"--model-repository={folder}",
         f"--backend-directory={home / 'backends'}",
         f"--backend-config=python,shm-default-byte-size={192 << 20}",
-        "--grpc-address=127.0.0.1",
-        f"--grpc-port={port}",
-        "--allow-http=false",
+        f"--{served}-address=127.0.0.1",
+        f"--{served}-port={port}",
+        f"--allow-{other}=false",
         "--allow-metrics=false",
         "--log-info=false",
     ]
@@ -73,11 +76,11 @@ def _kserve(_: Path, port: int, module: str = "for_kserve") -> Launch:
     return [python, "-m", f"benchmarks.serving.rivals.{module}", str(port)], {}
 
 
-def _mlserver(folder: Path, port: int) -> Launch:
+def _mlserver(folder: Path, port: int, http: bool = False) -> Launch:
     settings = {
         "host": "127.0.0.1",
-        "grpc_port": port,
-        "http_port": _free_port(),
+        "grpc_port": free_port() if http else port,
+        "http_port": port if http else free_port(),
         "grpc_max_message_length": 1 << 30,
         "parallel_workers": 0,
         "debug": False,
@@ -91,21 +94,31 @@ def _mlserver(folder: Path, port: int) -> Launch:
     return [environment("mlserver") / "bin/mlserver", "start", folder], {}
 
 
-def _bare(_: Path, port: int) -> Launch:
-    return [sys.executable, "-m", "benchmarks.serving.rivals.bare", str(port)], {}
+def _bare(_: Path, port: int, flags: Sequence[str] = ()) -> Launch:
+    return [sys.executable, "-m", "benchmarks.serving.rivals.bare", str(port), *flags], {}
 
 
 RIVALS: dict[str, Callable[[Path, int], Launch]] = {
     "bare grpcio": _bare,
+    "bare with a hop": partial(_bare, flags=["--hop"]),
     "Triton": _triton,
     "KServe": _kserve,
     "MLServer": _mlserver,
+}
+HTTP_RIVALS: dict[str, Callable[[Path, int], Launch]] = {
+    "Triton": partial(_triton, models=["identity"], http=True),
+    "KServe": partial(_kserve, module="rest_for_kserve"),
+    "MLServer": partial(_mlserver, http=True),
 }
 
 
 def rival(name: str, folder: Path, cnn: Path) -> AbstractContextManager[tuple[str, int]]:
     """Its address and process id."""
     return _running(name, RIVALS[name], folder, BENCHMARK_CNN=str(cnn))
+
+
+def http_rival(name: str, folder: Path) -> AbstractContextManager[tuple[str, int]]:
+    return _running(name, HTTP_RIVALS[name], folder)
 
 
 def triton_with_pytorch(folder: Path, threads: int) -> AbstractContextManager[tuple[str, int]]:
@@ -135,7 +148,7 @@ def _running(
     name: str, launch: Callable[[Path, int], Launch], folder: Path, **extra: str
 ) -> Iterator[tuple[str, int]]:
     (home := folder / name).mkdir()
-    command, variables = launch(home, port := _free_port())
+    command, variables = launch(home, port := free_port())
     variables = {**os.environ, **ALLOCATOR, **extra, **variables}
     variables["PYTHONPATH"] = os.pathsep.join(
         filter(None, (variables.get("PYTHONPATH"), str(ROOT)))
@@ -162,6 +175,6 @@ def _accepts(port: int) -> bool:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return int(listener.getsockname()[1])
