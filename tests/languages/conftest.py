@@ -5,9 +5,10 @@ import pytest
 from outboard.wire import WORKERS
 from tests.faults.relay import Relay
 from tests.languages.puppet import LANGUAGES, Puppet
+from tests.languages.scenarios.files import make_files
 from tests.support import Served
 
-pytest.register_assert_rewrite("tests.languages.scenarios")
+pytest.register_assert_rewrite("tests.languages.scenarios.python")
 
 TOKEN = "sesame"
 
@@ -29,6 +30,12 @@ def served():
 def variables(served):
     addresses = {f"OUTBOARD_{name.upper()}": worker.address for name, worker in served.items()}
     return {**addresses, "OUTBOARD_TOKEN": TOKEN}
+
+
+@pytest.fixture(scope="session")
+def files(served, tmp_path_factory):
+    make_files(served, folder := tmp_path_factory.mktemp("files"))
+    return folder
 
 
 @pytest.fixture(scope="session", params=LANGUAGES)

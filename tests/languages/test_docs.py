@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 
 import numpy as np
@@ -10,9 +9,9 @@ import pytest
 
 from outboard.wire import WORKERS
 from outboard_workers.core.spec import WorkerSpec
-from tests.languages.puppet import CLIENTS, built, java_classpath
+from tests.languages.puppet import built, java_classpath
 from tests.manual import pages
-from tests.support import ROOT, shared, tool
+from tests.support import shared, tool
 
 GUIDE = "java-node-go.md"
 MODEL = "tflite/models/hello_world_float.tflite"
@@ -43,29 +42,15 @@ def run_java(blocks, run, folder):
     return run("java", "-XX:TieredStopAtLevel=1", "-cp", java_classpath(), "Hello.java")
 
 
-def run_node(blocks, run, folder):
-    """Packed and installed as the page says, in a copy of the sources."""
-    made = shutil.ignore_patterns("node_modules", "dist", "gen")
-    shutil.copytree(CLIENTS / "node", folder / "clients/node", ignore=made)
-    shutil.copytree(ROOT / "protos", folder / "protos")
-    (folder / "package.json").write_text("{}")
-    (script,) = blocks(GUIDE, "sh")
-    run("bash", "-ec", script.replace("path/to/", "./"), npm_config_audit="false")
-    modules = built("node/node_modules")
-    (folder / "hello.mts").write_text(*blocks(GUIDE, "ts"))
-    flags = ["--strict", "--module", "nodenext", "--target", "es2022", "--types", "node"]
-    run(modules / ".bin" / "tsc", *flags, "hello.mts")
-    return run("node", "hello.mjs")
-
-
 def run_go(blocks, run, folder):
     (folder / "hello.go").write_text(*blocks(GUIDE, "go"))
     path = f"{built('go/.gopath')}:/usr/share/gocode"
     return run("go", "run", "hello.go", GO111MODULE="off", GOPATH=path)
 
 
+@pytest.mark.parametrize("language", ["java", "go"])
 def test_the_first_program_runs_a_model(language, blocks, run, served, tmp_path):
-    printed = {"java": run_java, "node": run_node, "go": run_go}[language](blocks, run, tmp_path)
+    printed = {"java": run_java, "go": run_go}[language](blocks, run, tmp_path)
     with served["tflite"].connect() as ob:
         (expected,) = ob.tflite.load(shared(MODEL)).run([[1.5]]).values()
     assert np.float32(printed) == expected.item()

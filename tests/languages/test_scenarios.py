@@ -10,7 +10,7 @@ import pytest
 from tests.languages.conftest import TOKEN
 from tests.languages.puppet import LANGUAGES
 from tests.languages.scenarios.program import Program, Python, comparable
-from tests.languages.scenarios.stage import Replicas, Stage, make_files
+from tests.languages.scenarios.stage import Replicas, Stage
 
 SCENARIOS = [
     "pytorch_model",
@@ -35,12 +35,6 @@ SCENARIOS = [
     "lost_reply",
     "timed_out_call",
 ]
-
-
-@pytest.fixture(scope="session")
-def files(served, tmp_path_factory):
-    make_files(served, folder := tmp_path_factory.mktemp("files"))
-    return folder
 
 
 @pytest.fixture(scope="session")

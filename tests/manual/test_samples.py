@@ -22,6 +22,8 @@ ELSEWHERE = {
     "from-java.md": "tests/languages/test_java_docs.py",
     "java.md": "tests/languages/test_java_docs.py",
     "javacpp.md": "tests/languages/test_java_docs.py",
+    "from-node.md": "tests/languages/test_packages.py",
+    "node.md": "tests/languages/test_node.py",
     "grpcurl.md": "tests/languages/test_docs.py",
 }
 #: Blocks that show an output or a picture.

@@ -1,0 +1,60 @@
+"""Each built package, in a new project outside the checkout, runs its guide's example service."""
+
+import os
+import subprocess
+from contextlib import closing
+from http.client import HTTPConnection
+
+from tests.languages.puppet import CLIENTS, built
+from tests.manual import pages
+from tests.support import ROOT, lacking
+
+
+def install_node(project):
+    built("node/outboard-0.1.0.tgz")
+    (service,) = pages.blocks("from-node.md", "ts")
+    assert service.text == (CLIENTS / "node/examples/ticket-router.ts").read_text()
+    (project / "ticket-router.mts").write_text(service.text)
+    (script,) = pages.blocks("from-node.md", "sh")
+    quiet = {"npm_config_audit": "false", "npm_config_prefer_offline": "true"}
+    commands = script.text.replace("path/to", str(ROOT))
+    subprocess.run(["bash", "-ec", commands], cwd=project, env=os.environ | quiet, check=True)
+    return ["node", "ticket-router.mjs"]
+
+
+#: Each installs the package, builds the example in the project, and returns its command.
+INSTALLERS = {"node": install_node}
+
+
+def answer(port, ticket):
+    with closing(HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+        connection.request("POST", "/", ticket.encode())
+        return connection.getresponse().read().decode().strip()
+
+
+def test_the_example_tunes_and_serves_a_classifier(language, served, variables, files, tmp_path):
+    if language not in INSTALLERS:
+        lacking(f"an installer for {language}")
+    command = INSTALLERS[language](tmp_path)
+    # Rows of its own make it this language's own job.
+    tickets = (files / "tickets.csv").read_text() + f"hello from {language},billing\n"
+    (tmp_path / "tickets.csv").write_text(tickets)
+    arguments = [served["pytorch"].address, "tickets.csv", files / "encoder", "0"]
+    texts = ["where is my refund", "the parcel is très late"]
+    service = subprocess.Popen(
+        [*command, *arguments],
+        cwd=tmp_path,
+        env=os.environ | variables,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    with service, served["pytorch"].connect() as ob:
+        try:
+            ready = next((line for line in service.stdout if "listening on port" in line), None)
+            assert ready, "the service has exited"
+            answers = [answer(int(ready.split()[-1]), text) for text in texts]
+        finally:
+            service.kill()
+        version = ob.pytorch.jobs("router-")[-1].published_version
+        expected = ob.pytorch.published("router", version).classify(texts)
+        assert answers == [each.label for each in expected]
