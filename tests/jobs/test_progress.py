@@ -28,12 +28,20 @@ def test_a_checkpoint_keeps_nothing_that_came_after_its_step():
     assert not any(each.validation.confusion for each in status.history)
 
 
+def test_an_epoch_is_kept_whose_last_step_was_committed_before_its_report():
+    timeline, committed = Timeline(100), Progress(step=10, epoch=0)
+    recorded = advanced(pb.JobStatus(), timeline.as_of(committed))
+    train(timeline, [1, 2])
+    timeline.forget_until(committed)
+    assert [each.epoch for each in advanced(recorded, timeline.now()).history] == [1, 2]
+
+
 def test_the_history_of_a_long_job_is_an_even_sample():
     timeline, status = Timeline(50_010), pb.JobStatus()
     for first, last in ((1, 2500), (2501, 2600), (2601, 5001)):
         train(timeline, range(first, last + 1))
         status = advanced(status, timeline.now())
-        timeline.forget_until(status.step)
+        timeline.forget_until(Progress(step=status.step, epoch=status.epoch))
     assert [each.epoch for each in status.history] == [*range(8, 5001, 8), 5001]
     assert 100 <= len(status.curve) <= 200
     for point in status.curve:

@@ -126,6 +126,11 @@ class _Folder(Objects):
         self._make_folder(path)
         super().__init__(LocalStore(path), str(path), temporary)
 
+    def list(self, folder: str, after: str = "") -> dict[str, float]:
+        if not ((found := super().list(folder, after)) or self.temporary):
+            self._request("read", self._root.stat)  # A store that has gone is not an empty one.
+        return found
+
     def _create(self, key: str, content: bytes, durable: bool) -> bool:
         path, staged = self._root / key, self._root / STAGING / secrets.token_hex(16)
         if not self.temporary:

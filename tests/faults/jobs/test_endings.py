@@ -1,17 +1,22 @@
 """A job ends once, in one way: after too many crashes, or with one published version."""
 
+import os
 import re
+from functools import partial
 
 import pytest
 
 from outboard.pytorch.v1 import jobs_pb2 as pb
+from outboard_workers.jobs.front.extension import MAX_JOB_CALLS
 from outboard_workers.jobs.front.storage import Storage
+from outboard_workers.jobs.front.submission import MAX_OPEN_JOBS
 from outboard_workers.jobs.front.transitions import MAX_TRIES
 from outboard_workers.store.catalog import Catalog
 from outboard_workers.store.objects import open_store
 from outboard_workers.store.records import REMEMBERED_CHANGES
+from tests.faults.jobs.conftest import TOKEN
 from tests.jobs.training import ENDLESS, when
-from tests.support import eventually
+from tests.support import Raw, eventually, fails, refused
 
 pytestmark = pytest.mark.parametrize("cluster", ["folder"], indirect=True)
 
@@ -23,7 +28,7 @@ def test_a_job_that_keeps_crashing_fails_and_holds_up_no_other(cluster, training
     other = training.submit(replica.client, "other", epochs=1)
     for crashes in range(1, MAX_TRIES + 1):
         process = eventually(lambda: replica.job_process("crashing"))
-        assert process.nice() > 0 or eventually(process.nice)
+        assert eventually(lambda: process.nice() > os.nice(0) or os.nice(0) == 19)  # noqa: B023
         process.suspend() if crashes == 1 else process.kill()
         eventually(lambda: crashing.status().crashes == crashes)  # noqa: B023
     status = crashing.wait()
@@ -69,3 +74,23 @@ def test_a_replica_that_dies_with_the_result_stored_leaves_the_publishing_to_ano
     assert successor.client.job("late").wait().published_version == 1
     assert len(successor.client.list_models("late").models[0].versions) == 1
     assert not successor.job_process("late")
+
+
+def test_past_the_limits_of_watchers_and_of_the_queue(cluster, training):
+    (replica,) = cluster.replicas or [cluster.start("--job-slots", 1)]
+    job = training.submit(replica.client, "watched", epochs=ENDLESS)
+    with Raw(replica.address, authorization=f"Bearer {TOKEN}") as raw:
+        watch = partial(raw.method(pb.WatchJobRequest), metadata=raw.metadata())
+        watchers = [watch(pb.WatchJobRequest(name=job.name)) for _ in range(MAX_JOB_CALLS)]
+        assert all(next(each).status.name == job.name for each in watchers)
+        with refused("WORKER_BUSY"):
+            next(watch(pb.WatchJobRequest(name=job.name)))
+    queue = Storage(open_store(cluster.place.location), "pytorch").queue
+    training.submit(replica.client, "waiting")  # The replica reads the queue no further.
+    others = {str(number): "waiting" for number in range(MAX_OPEN_JOBS - 2)}
+    queue.records.change("fill", lambda jobs: ({**jobs, **others}, None))
+    with fails("LIMIT_EXCEEDED", "cancel them"):
+        training.submit(replica.client, "one too many")
+    job.cancel()
+    assert replica.client.job("waiting").wait().state == "succeeded"
+    eventually(lambda: not queue.poll())

@@ -13,6 +13,11 @@ from tests.support import COMMAND, SOAK, eventually
 #: A few seconds of training, so that a blow just after the first checkpoint falls in its middle.
 RECIPE = {"epochs": 1000 if SOAK else 150, "validation": 0.2, "patience": 0}
 
+#: For a fault that tells nothing more of a bucket than the others do.
+briefly = pytest.mark.parametrize(
+    "cluster", ["folder", "s3"] if SOAK else ["folder"], indirect=True
+)
+
 
 @pytest.fixture
 def begin(cluster, training, undisturbed):
@@ -48,8 +53,9 @@ def other_than(replica, cluster):
     return next(each for each in cluster.replicas if each is not replica)
 
 
+@briefly
 def test_its_process_is_killed_again_and_again(cluster, begin):
-    job = begin("process", epochs=RECIPE["epochs"])
+    job = begin("process")
     for _ in range(2):
         step = job.status().checkpoint_step
         cluster.running("process")[0].job_process("process").kill()
@@ -89,6 +95,7 @@ def test_sigterm_loses_no_step(cluster, begin):
     assert "has gone silent" not in staying.log.partition("'sigterm'")[2]
 
 
+@briefly
 def test_every_replica_is_killed(cluster, begin):
     job = begin("all", replicas=1)
     step = job.status().checkpoint_step
@@ -108,6 +115,7 @@ def test_the_store_is_down_for_longer_than_a_claim_lasts(cluster, begin):
     assert replica.log.count("the job 'outage' runs in process") == 1
 
 
+@briefly
 def test_the_client_is_killed(cluster, training):
     (replica, *_) = cluster.replicas or cluster.scale(1)
     command = ["jobs", "submit", training.data, "--model", training.model, "--name", "client"]

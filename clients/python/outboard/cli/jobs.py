@@ -104,7 +104,12 @@ def submit(data: Path, **given: Any) -> None:
             if isinstance(validation, Path):
                 validation = data_sets.upload(worker, validation, given, show).id
             arguments["validation"] = validation
-            show(description="Checking the job", total=None)
+            show(
+                description="Fetching the model, and checking the job"
+                if given["model"]
+                else "Checking the job",
+                total=None,
+            )
             name = given["name"]
             if name is None:
                 name = _default_name(worker, given["publish"] or data.resolve().stem, arguments)

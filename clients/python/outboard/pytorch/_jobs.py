@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, Literal
 
@@ -10,12 +10,13 @@ from google.protobuf.message import Message
 
 from outboard._client.external_data import with_external_data
 from outboard._client.files import FilePath, FileSource
+from outboard._client.hub import fetch_model
 from outboard._client.operands import Operands
 from outboard._client.operation import Driver, M, Remote, Steps, call_back, out_of_band
 from outboard._client.tensor import as_names, checked_arguments
-from outboard._client.transport import transfer
+from outboard._client.transport import progress, transfer
 from outboard._client.transport.connection import until_interrupted
-from outboard.errors import InvalidArgumentError
+from outboard.errors import InvalidArgumentError, OutboardError
 from outboard.pytorch import _messages as messages
 from outboard.pytorch._data_sets import DataSet
 from outboard.pytorch._formats import output_format
@@ -217,16 +218,19 @@ class Jobs(Remote[M]):
                 spec.validation_data = _id_of(validation)
             elif validation is not None:
                 spec.validation_fraction = validation
-            request = pb.SubmitJobRequest(name=name, spec=spec)
+            request, fetched = pb.SubmitJobRequest(name=name, spec=spec), ""
             if isinstance(model, Model):
                 request.handle.CopyFrom(model._handle)
             elif isinstance(model, str) and is_hub_name(model):
                 request.pretrained = model  # As it is, so that a repeat is one after a new commit.
+                if progress.is_reported():
+                    with suppress(OutboardError):  # The submission tells what matters.
+                        fetched = fetch_model(self._driver.lease, model)
             elif model is not None:
                 source = cleanup.enter_context(with_external_data(model))
                 request.file.CopyFrom(operands.file(source))
-            if request.HasField("handle") or request.file.HasField("handle"):
-                reply = yield request
+            if fetched or request.HasField("handle") or request.file.HasField("handle"):
+                reply = yield request  # To the replica that has the model.
             else:
                 reply = self._driver.lease.replicas.call(request)
         for warning in reply.status.warnings:

@@ -254,7 +254,7 @@ class Attempt:
                     return pb.Reply(folder=target)
             case "checkpoint":
                 self._commit(membership.commit_checkpoint, request.checkpoint)
-                timeline.forget_until(min(request.checkpoint.progress.step, self._recorded_step()))
+                timeline.forget_until(request.checkpoint.progress)
             case "result":
                 self._commit(membership.commit_result, request.result)
         return pb.Reply()
@@ -271,9 +271,6 @@ class Attempt:
 
     def _is_scratch(self, path: Path) -> bool:
         return Path(os.path.realpath(path)).is_relative_to(self._facilities.host.scratch.resolve())
-
-    def _recorded_step(self) -> int:
-        return self.membership.record.job.status.step
 
     def _send(self, reply: pb.Reply) -> None:
         """With the latest orders. One that answers no request goes only if they are new."""

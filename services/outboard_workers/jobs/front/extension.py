@@ -20,7 +20,7 @@ from outboard_workers.jobs.front.scheduler import Scheduler
 from outboard_workers.jobs.front.storage import Storage
 from outboard_workers.serving.front.extension import Serving
 
-MAX_JOB_CALLS = 128  # Limit: Calls about jobs, and apart from those, their watchers (WORKER_BUSY)
+MAX_JOB_CALLS = 128  # Limit: Calls about jobs at once, and as many watchers (WORKER_BUSY)
 #: For a worker that stops with no drain, as on Ctrl-C, or whose drain has run out.
 _LAST_HAND_OVER_SECONDS = 5.0
 

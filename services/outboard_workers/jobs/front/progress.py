@@ -61,11 +61,11 @@ class Timeline:
             if epoch.best and report.HasField("validation"):
                 self._best.append(report)
 
-    def forget_until(self, step: int) -> None:
-        """The record has these now."""
+    def forget_until(self, committed: Progress) -> None:
+        """The record has these now. It may have an epoch's last step, and not yet its report."""
         with self._lock:
-            self._curve = [point for point in self._curve if point.step > step]
-            self._history = {n: each for n, each in self._history.items() if each.step > step}
+            self._curve = [point for point in self._curve if point.step > committed.step]
+            self._history = {n: each for n, each in self._history.items() if n > committed.epoch}
 
     def as_of(self, progress: Progress) -> pb.JobStatus:
         with self._lock:

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from outboard.errors import (
@@ -31,8 +32,8 @@ from outboard_workers.serving.front.repository import check_name
 from outboard_workers.store.blobs import Blob
 
 _WATCH_SECONDS = 0.1
-#: However many watch a job, its record is polled no more often.
 _WATCH_POLL_SECONDS = 0.5
+_WATCHED_JOBS = 128
 
 
 class Service:
@@ -45,6 +46,10 @@ class Service:
         self._scheduler = scheduler
         self._relay = relay
         self._submissions = Submissions(storage, facilities)
+        # However many watch a job, its status is put together once in each tick.
+        self._watched = lru_cache(_WATCHED_JOBS)(
+            lambda record, _tick: scheduler.describe(record.find(_WATCH_POLL_SECONDS))
+        )
 
     def submit_job(self, request: pb.SubmitJobRequest, caller: Caller) -> pb.SubmitJobResponse:
         def run(lease: RuntimeProcess | None, waiters: Waiters) -> bytes:
@@ -71,7 +76,7 @@ class Service:
         return response
 
     def watch_job(self, request: pb.WatchJobRequest, caller: Caller) -> Iterator[bytes]:
-        record, sent = self._record(request), None
+        record, sent = self._record(request), pb.JobStatus()
         status = self._scheduler.describe(record.find())
         while caller.is_active():
             if status != sent:
@@ -80,9 +85,9 @@ class Service:
                 return
             time.sleep(_WATCH_SECONDS)
             with suppress(StoreUnavailableError):  # The job waits it out, and so does its watcher.
-                if (job := record.find(_WATCH_POLL_SECONDS)).status.id != status.id:
-                    raise record.not_found()
-                status = self._scheduler.describe(job)
+                status = self._watched(record, time.monotonic() // _WATCH_SECONDS)
+            if status.id != sent.id:
+                raise record.not_found()
 
     def set_job_learning_rate(
         self, request: pb.SetJobLearningRateRequest, _: Caller

@@ -180,8 +180,8 @@ class Scheduler:
             if unused:
                 record.change(lambda job: transitions.leave(job, unused))  # noqa: B023
             if any(claim.id in lapsed for claim in record.job.members):
-                log.warning("a replica of the job %r has gone silent, and is evicted", record.name)
                 record.change(lambda job: transitions.evict(job, lapsed))
+                log.warning("a replica of the job %r has gone silent, and is evicted", record.name)
                 self._collect_later(job_id, record.name)
                 if attempt:
                     attempt.follow()

@@ -98,7 +98,8 @@ class JobRecord:
         record is read, so a sender that is not a member then has lost its claim for good.
         """
         listed = self.blobs(job_id).list()
-        job = self.poll()
+        self._records.read()  # A poll may lag if a replica with a fast clock prunes too soon.
+        job = self.job
         kept = referred_to(job) if job.status.id == job_id else set()
         senders = tuple(claim.id for claim in job.members)
         self.blobs(job_id).delete(

@@ -149,6 +149,8 @@ def _check_request(request: SubmitJobRequest) -> None:
         raise LimitExceededError(f"a job's request may have at most {MAX_SPEC_BYTES} bytes")
     if not spec.data:
         raise InvalidArgumentError("a job needs data: the id of a data set")
+    if spec.loss.weight.HasField("handle") or spec.loss.pos_weight.HasField("handle"):
+        raise InvalidArgumentError("a job outlasts any lease, so send its loss's weights by value")
     if spec.HasField("replicas") and not 1 <= spec.replicas <= MAX_REPLICAS:
         raise InvalidArgumentError(
             f"replicas must be from 1 to {MAX_REPLICAS}, not {spec.replicas}"

@@ -35,6 +35,10 @@ def transfer_progress(report: Progress | None) -> Iterator[None]:
         _callback.reset(token)
 
 
+def is_reported() -> bool:
+    return _callback.get() is not None
+
+
 def with_progress(transfer: Callable[[Progress | None], T]) -> T:
     """Run the callback, if there is one, on this thread, and the transfer on another."""
     if not (callback := _callback.get()):
