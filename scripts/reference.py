@@ -21,6 +21,7 @@ _LIMIT = re.compile(r"^ *(\S+)(?:.* =|:) (.+?),?  # Limit: (.+?)(?: \(([A-Z_]+)\
 _TITLES = {
     "core": "Every worker",
     "interchange": "ONNX files",
+    "jobs": "Jobs",
     "serving": "Published models",
     "datasets": "Data sets",
     "store": "The store",

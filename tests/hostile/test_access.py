@@ -43,6 +43,8 @@ STRANGERS = [
 IGNORED = {"Split.plan.model", "Split.plan.file.handle"}
 #: Only the PyTorch worker takes it, and tests/hub gives that one another lease's handle.
 IGNORED |= {"Publish.pretrained.handle"}
+#: A job takes them only by value.
+IGNORED |= {"SubmitJob.spec.loss.weight.handle", "SubmitJob.spec.loss.pos_weight.handle"}
 # The four share their front, so a quick run starts only one of them a second time.
 PLAIN = [f"{worker} --plain-grpc" for worker in (wire.WORKERS if SOAK else ["tflite"])]
 

@@ -42,6 +42,8 @@ ELSEWHERE = {
     "Calls running or waiting in a lease": "core/front/test_crashes.py",
     "Calls of one kind running or waiting": "faults/test_overload.py",
     "Calls running or waiting with no lease": "faults/test_overload.py",
+    "Calls about jobs at once, and as many watchers": "faults/jobs/test_endings.py",
+    "Jobs that are queued or running": "faults/jobs/test_endings.py",
     "Reflection streams": "faults/test_overload.py",
     "Replies kept for retries, per lease": "core/front/test_retries.py",
     "Replies over 1 KiB kept, per lease": "core/front/test_retries.py",
@@ -348,6 +350,16 @@ def large_response(caffe, most):
 @past("Characters in a `sequence_id`", "tflite")
 def long_sequence_id(tflite, most):
     tflite.published("any").run(np.ones(1, np.float32), sequence_id="a" * (most + 1))
+
+
+@past("A job's `replicas`", "pytorch")
+def many_replicas(pytorch, most):
+    pytorch.submit("wide", data="any", replicas=most + 1)
+
+
+@past("A job's request, without its model", "pytorch")
+def long_job(pytorch, most):
+    pytorch.submit("long", data="any", only="*" * most)
 
 
 for setting in MAXIMA:

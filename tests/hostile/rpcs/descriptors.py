@@ -5,6 +5,7 @@ from functools import cache
 from google.protobuf.message import Message
 
 from outboard.inference.v1 import inference_pb2
+from outboard.pytorch.v1 import jobs_pb2
 from outboard.v1 import data_set_pb2, hub_pb2, publish_pb2
 from outboard.v1.handle_pb2 import Handle
 from outboard.wire.methods import methods_in
@@ -18,9 +19,10 @@ def methods_of(worker):
         *WorkerSpec.named(worker).methods,
         *methods_in(publish_pb2.DESCRIPTOR),
         *(methods_in(hub_pb2.DESCRIPTOR) if WorkerSpec.named(worker).loads_pretrained else ()),
-        *(methods_in(data_set_pb2.DESCRIPTOR) if WorkerSpec.named(worker).trains else ()),
         *methods_in(inference_pb2.DESCRIPTOR),
     ]
+    if WorkerSpec.named(worker).trains:
+        every += [*methods_in(data_set_pb2.DESCRIPTOR), *methods_in(jobs_pb2.DESCRIPTOR)]
     named = {method.name: method for method in every}
     assert len(named) == len(every)
     return named

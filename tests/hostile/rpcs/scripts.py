@@ -15,6 +15,7 @@ from outboard.pytorch.v1.optimizers_pb2 import OptimizerOptions
 from outboard.v1.tensor_pb2 import Tensor
 from outboard.wire import tensors
 from outboard.wire.datatypes import datatype_code
+from tests.hostile.rpcs import jobs
 
 PUBLISHED = "net"
 COMMIT = "c" * 40
@@ -182,6 +183,7 @@ def _pytorch(scene, files):
     scene.add("ExportToOnnx", model=loaded, verify=verify)
     _training(scene, model, x, classes)
     _autograd(scene, model, x, classes)
+    jobs.script(scene, loaded, files)
 
     pop = scene.request("PopMode")
     push = scene.add("PushMode", kind="MODE_KIND_TRACE", max_ops=100, prelude=pop)

@@ -11,7 +11,7 @@ from collections import Counter
 import grpc
 
 from outboard import wire
-from tests.hostile.rpcs import scripts
+from tests.hostile.rpcs import jobs, scripts
 from tests.hostile.rpcs.calls import HANG_SECONDS
 from tests.hostile.rpcs.descriptors import handles_in
 from tests.support import SEED
@@ -20,6 +20,7 @@ from tests.support import SEED
 COSTLY = frozenset(
     {"Publish", "RepositoryModelLoad", "RepositoryModelUnload", "ConvertToTfLite", "ExportToOnnx"}
     | {"RollBackModel", "RemoveModel", "OpenLease", "CloseLease", "ConfigureDevices"}
+    | {"SubmitJob", "SetJobLearningRate", "CancelJob", "DeleteJob"}
 )
 #: A valid request can ask these to go on for years. They must stop when the caller leaves.
 _OPEN_ENDED = frozenset({"Fit", "TimePieces", "WaitEvent", "WatchEvents", "RunBatch"})
@@ -115,6 +116,8 @@ class Trial:
         if outcome and example.method.name == "OpenLease":
             self._stage.caller(**{wire.LEASE_HEADER: outcome.responses[0].lease_id}).__exit__()
         elif example.method.name in COSTLY:
+            if example.method.service.endswith(".JobService"):
+                jobs.tidy(self.scene)
             for model in ask("RepositoryIndex").responses[0].models:
                 ask("RemoveModel", name=model.name)
                 if model.name != scripts.PUBLISHED:
