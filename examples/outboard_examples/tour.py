@@ -1,21 +1,25 @@
 """Gives each worker a real job, through the Python client, and checks what comes back."""
 
+import secrets
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
 
 import outboard
+from outboard.cli import job_display
 from outboard.cli.caffe import show_net
 from outboard.cli.connecting import client_for
 from outboard.cli.display import say, table, working
 from outboard.cli.tflite import show_plan
 from outboard.errors import OutboardError
 from outboard.wire.tensors import Array
-from outboard_examples import make_caffe_net
+from outboard_examples import make_caffe_net, make_churn
 
 #: (steps, learning rate)
 SCHEDULE = ((10, 0.1), (20, 0.1), (30, 0.1), (60, 0.02), (80, 0.02))
@@ -30,6 +34,7 @@ def main() -> None:
         folder = Path(name)
         with working("Making the example models"):
             make_models(folder)
+        train_in_a_job(ob, folder)
         train_classifier(ob, folder)
         edges = run_saved_model(ob, folder)
         partition_and_run(ob, folder, edges)
@@ -50,6 +55,42 @@ def make_models(folder: Path) -> None:
     with ThreadPoolExecutor() as threads:
         list(threads.map(make, ("make_torch_model", "make_tensorflow_models")))
     make_caffe_net.main(folder)
+    make_churn.main(folder)
+
+
+def train_in_a_job(ob: outboard.Client, folder: Path) -> None:
+    heading("PyTorch", ob.pytorch, "from a CSV of customers to a served model, in a job")
+    name = f"demo-{secrets.token_hex(3)}"  # The workers may be the user's own, with a real store.
+    say(f"$ outboard jobs submit churn.csv --label churned --publish {name}", "dim")
+    with ExitStack() as cleanup:
+        customers = ob.pytorch.dataset(folder / "churn.csv", label="churned")
+        cleanup.callback(quietly, customers.delete)
+        job = ob.pytorch.submit(name, data=customers, publish=name)
+        for undo in (ob.pytorch.published(name).remove, job.delete, job.cancel):
+            cleanup.callback(quietly, undo)
+        job_display.introduce(job.status(), customers)
+        with job_display.following(quiet=False) as show:
+            status = job.watch(show)
+        job_display.conclude(status)
+        expect(status.published_version, status.error or "the job published nothing")
+        say()
+        say(f"$ outboard models call {name} ...", "dim")
+        rows: dict[str, list[object]] = {
+            "age": [23, 58],
+            "plan": ["basic", "gold"],
+            "months": [2, 60],
+            "complaints": [5, 0],
+        }
+        answers = ob.pytorch.published(name).run(rows)
+    labels = [label.decode() for label in answers["label"]]
+    scores = (f"{score:.0%}" for score in answers["score"])
+    table((*rows, "churned", "score"), zip(*rows.values(), labels, scores, strict=True))
+    expect(labels == ["yes", "no"], "the job's model did not learn its task")
+
+
+def quietly(undo: Callable[[], object]) -> None:
+    with suppress(OutboardError):
+        undo()
 
 
 def train_classifier(ob: outboard.Client, folder: Path) -> None:
@@ -142,6 +183,6 @@ def heading(title: str, worker: outboard.Worker, job: str) -> None:
     say()
 
 
-def expect(holds: object, problem: str) -> None:
+def expect(holds: object, problem: object) -> None:
     if not holds:
-        raise OutboardError(problem)
+        raise OutboardError(str(problem))

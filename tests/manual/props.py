@@ -8,7 +8,7 @@ import numpy as np
 
 import outboard
 from outboard.pytorch import SGD, layers
-from outboard_examples import make_caffe_net, make_tutorial
+from outboard_examples import make_caffe_net, make_churn, make_tutorial
 from tests.pytorch.tasks import tiny
 from tests.support import shared
 
@@ -106,6 +106,12 @@ def _(ob):
 
     batches = [(noise(4, 2), labels(4))] * 2
     return {"batches": batches, "make_optimizer": make_optimizer, "optimizer": make_optimizer(ob)}
+
+
+@setting("jobs.md")
+def _(ob):
+    make_churn.main(Path())
+    return {}
 
 
 @setting("engines.md")

@@ -1,14 +1,15 @@
 """The guides whose results are checked further than their samples show."""
 
 import json
+import re
 
 import numpy as np
 import pytest
 
 from outboard.v1.tensor_pb2 import DATA_TYPE_INT8
-from tests.manual.pages import blocks
+from tests.manual.pages import PAGES, blocks
 from tests.manual.reader import Reader
-from tests.support import cli
+from tests.support import SOAK, cli
 
 
 @pytest.mark.usefixtures("cli_workers")
@@ -34,3 +35,25 @@ def test_the_model_for_other_languages_takes_what_their_programs_send(ob, tmp_pa
     Reader("java-node-go.md", ob).console(commands.text)
     (result,) = ob.tflite.load("model.tflite").run(np.float32([[1.5]])).values()
     assert result.item() == pytest.approx(np.tanh(1.5))
+
+
+#: Training takes minutes, so only ``make soak`` does all of it, and checks what it has learnt.
+ABRIDGED = {
+    "tune-text.md": {"rows[:2001]": "rows[::200]", "--min-score 0.6": "--min-score 0"},
+    "tune-pictures.md": {"enumerate(lfw_subset())": "list(enumerate(lfw_subset()))[::20]"},
+}
+
+
+@pytest.mark.parametrize("page", ABRIDGED)
+def test_a_guide_tunes_a_pretrained_model_on_public_data(page, ob, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert all(old in PAGES[page].read_text() for old in ABRIDGED[page])
+    with Reader(page, ob) as reader:
+        reader.names.clear()
+        for language, text in blocks(page):
+            for old, new in () if SOAK else ABRIDGED[page].items():
+                text = text.replace(old, new)
+            if language == "console" and not SOAK:
+                reader.sh(re.match(r"\$ ((?:.*\\\n)*.*)", text)[1])
+            else:
+                getattr(reader, language)(text)

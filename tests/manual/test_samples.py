@@ -14,6 +14,8 @@ ELSEWHERE = {
     "CONTRIBUTING.md": "tests/manual/test_extending.py",
     "caffe-layers.md": "tests/manual/test_extending.py",
     "caffe-to-tflite.md": "tests/manual/test_guides.py",
+    "tune-text.md": "tests/manual/test_guides.py",
+    "tune-pictures.md": "tests/manual/test_guides.py",
     "containers.md": "tests/deploy/test_manual.py",
     "deploy-compose.md": "tests/deploy/test_manual.py",
     "kubernetes.md": "tests/deploy/test_manual.py",
