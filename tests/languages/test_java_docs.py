@@ -3,17 +3,14 @@
 import os
 import re
 import subprocess
-import textwrap
 
 from outboard.wire import WORKERS
-from tests.languages.puppet import CLIENTS, java_classpath
+from tests.languages.puppet import java_classpath
 from tests.languages.scenarios.python import X
-from tests.languages.scenarios.stage import make_files
 from tests.manual import pages
 
 
-def test_each_sample_prints_what_its_comments_say(served, variables, tmp_path):
-    make_files(served, tmp_path)
+def test_each_sample_prints_what_its_comments_say(served, variables, files, tmp_path):
     blocks = [b.text for page in ("javacpp.md", "java.md") for b in pages.blocks(page, "java")]
     samples = [text for text in blocks if not text.startswith("// JavaCPP")]
     body = ""
@@ -30,15 +27,9 @@ def test_each_sample_prints_what_its_comments_say(served, variables, tmp_path):
     )
     printed = subprocess.check_output(
         ["java", "-XX:TieredStopAtLevel=1", "-cp", java_classpath(), source],
-        cwd=tmp_path,
+        cwd=files,
         env=os.environ | variables,
         text=True,
     )
     assert len(samples) >= 7
     assert printed.splitlines() == re.findall(r"println\(.*\); // (.*)", "".join(samples))
-
-
-def test_the_guide_quotes_the_example():
-    (quoted,) = pages.blocks("from-java.md", "java")
-    example = (CLIENTS / "java/examples/TicketRouter.java").read_text()
-    assert textwrap.indent(quoted.text, "    ") in example

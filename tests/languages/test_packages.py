@@ -1,11 +1,14 @@
 """Each built package, in a new project outside the checkout, runs its guide's example service."""
 
 import os
+import shutil
 import subprocess
+import textwrap
+import zipfile
 from contextlib import closing
 from http.client import HTTPConnection
 
-from tests.languages.puppet import CLIENTS, built
+from tests.languages.puppet import CLIENTS, built, java_classpath
 from tests.manual import pages
 from tests.support import ROOT, lacking
 
@@ -22,8 +25,21 @@ def install_node(project):
     return ["node", "ticket-router.mjs"]
 
 
+def install_java(project):
+    jar, *dependencies = java_classpath().split(":")
+    for kind, member in (("sources", "outboard/Job.java"), ("javadoc", "outboard/Job.html")):
+        with zipfile.ZipFile(jar.replace(".jar", f"-{kind}.jar")) as archive:
+            assert b"Waits until it has ended" in archive.read(member)
+    example = (CLIENTS / "java/examples/TicketRouter.java").read_text()
+    (quoted,) = pages.blocks("from-java.md", "java")
+    assert textwrap.indent(quoted.text, "    ") in example
+    (project / "TicketRouter.java").write_text(example)
+    classpath = ":".join([str(shutil.copy(jar, project)), *dependencies])
+    return ["java", "-XX:TieredStopAtLevel=1", "-cp", classpath, "TicketRouter.java"]
+
+
 #: Each installs the package, builds the example in the project, and returns its command.
-INSTALLERS = {"node": install_node}
+INSTALLERS = {"java": install_java, "node": install_node}
 
 
 def answer(port, ticket):

@@ -21,7 +21,7 @@ ELSEWHERE = {
     "kubernetes.md": "tests/deploy/test_manual.py",
     "deploy-kubernetes.md": "tests/deploy/test_manual.py",
     "java-node-go.md": "tests/languages/test_docs.py",
-    "from-java.md": "tests/languages/test_java_docs.py",
+    "from-java.md": "tests/languages/test_packages.py",
     "java.md": "tests/languages/test_java_docs.py",
     "javacpp.md": "tests/languages/test_java_docs.py",
     "from-node.md": "tests/languages/test_packages.py",
