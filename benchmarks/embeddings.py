@@ -103,7 +103,7 @@ def _caller(stack: ExitStack, address: str, model: str, token: str) -> Embed:
         request = ModelInferRequest(model_name=model)
         request.inputs.add(name="text", datatype="BYTES", shape=[1])
         request.raw_input_contents.append(bytes(tensors.encode(np.array([text.encode()], object))))
-        reply = call(request, metadata=[("authorization", f"Bearer {token}")])
+        reply = call(request, metadata=(("authorization", f"Bearer {token}"),))
         return np.frombuffer(reply.raw_output_contents[0], np.float32)
 
     return embed

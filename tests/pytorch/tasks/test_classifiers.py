@@ -137,6 +137,17 @@ def test_a_step_is_that_of_transformers(pt, classifier, target):
         optimizer.train_step(X, ["Billing"] * 4)
 
 
+def test_forward_gives_the_logits_and_modes_see_the_network(pt, classifier):
+    (model := pt.load(classifier)).eval()
+    pt.backward(pt.loss(model.forward(X)["logits"], [0, 1, 2, 0], "cross_entropy"))
+    assert model.gradients()["classifier.weight"].any()
+    wanted = model.run(X)["scores"]
+    with pt.mode("nan"):
+        assert_close(model.run(X)["scores"], wanted)
+    with pt.mode("fake"), fails("UNSUPPORTED", "no dry run"):
+        model.run(X)
+
+
 def test_a_new_head_answers_only_once_it_is_trained(pt, base, tmp_path):
     with fails("INVALID_MODEL", "BertForMaskedLM, has no trained head"):
         pt.load(base, task="text-classification")

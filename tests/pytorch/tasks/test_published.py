@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 import outboard
-from outboard_workers.pytorch.tasks.pretrained.tokenizing import by_length
 from outboard_workers.pytorch.tasks.task import Budget
 from tests.pytorch.tasks import tiny
 from tests.pytorch.tasks.oracles import TEXTS, assert_classifies, assert_close, assert_embeds
@@ -31,6 +30,8 @@ def publish(pt):
 
 
 def test_rows_are_grouped_by_length_within_the_budget():
+    from outboard_workers.pytorch.tasks.pretrained.tokenizing import by_length
+
     lengths = [5, 60, 6, 30, 5, 29, 200, 28]
     assert list(by_length(lengths, Budget(64, 10))) == [[6], [1], [3, 5], [7], [2, 0, 4]]
     assert list(by_length(lengths, Budget(1000, 0))) == [[6], [1], [3], [5], [7], [2], [0, 4]]
