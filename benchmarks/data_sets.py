@@ -10,10 +10,9 @@ import numpy as np
 import psutil
 
 import outboard
-from benchmarks.harness import Row, duration, tcp_worker
+from benchmarks.harness import Row, growth, tcp_worker
 
 _FEW = 100_000
-_IN_PROPORTION = 1.5
 
 
 def rows() -> Iterator[Row]:
@@ -25,12 +24,7 @@ def rows() -> Iterator[Row]:
         files = [_table(Path(folder, f"{count}.csv"), count) for count in (_FEW, 10 * _FEW)]
         small, large = (np.median([_cost(ob, file) for _ in range(3)], 0) for file in files)
     work = f"{10 * _FEW:,} rows of a data set over {_FEW:,}"
-    details = (
-        f"{duration(large[0])} against {duration(small[0])}",
-        f"{large[1] / 1e6:.0f} against {small[1] / 1e6:.0f} MB",
-    )
-    for what, detail, ratio in zip(("time", "memory"), details, large / small, strict=True):
-        yield Row(f"{work}, {what} for each", detail, ratio / 10, "at most", _IN_PROPORTION)
+    yield from growth(work, small, large)
 
 
 def _table(path: Path, count: int) -> Path:

@@ -18,6 +18,7 @@ import psutil
 from outboard._client.launch import launcher
 from outboard._client.transport.connection import Endpoint
 from outboard.wire.methods import method_for
+from outboard.wire.tensors import Array
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,16 @@ def race(*contenders: Callable[[], object], rounds: int, calls: int = 1) -> list
 def proportional_bytes(leader: psutil.Process) -> int:
     """The memory of a process and its descendants. Pages that they share are counted once."""
     return sum(each.memory_full_info().pss for each in [leader, *leader.children(recursive=True)])
+
+
+def growth(work: str, small: Array, large: Array) -> Iterator[Row]:
+    """From the seconds and the bytes of some work, and those of ten times as much."""
+    details = {
+        "time": f"{duration(large[0])} against {duration(small[0])}",
+        "memory": f"{large[1] / 1e6:.0f} against {small[1] / 1e6:.0f} MB",
+    }
+    for at, (what, detail) in enumerate(details.items()):
+        yield Row(f"{work}, {what} for each", detail, large[at] / small[at] / 10, "at most", 1.5)
 
 
 def duration(seconds: float) -> str:

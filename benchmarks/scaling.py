@@ -8,11 +8,10 @@ import numpy as np
 import psutil
 
 import outboard
-from benchmarks.harness import Row, duration, proportional_bytes, tcp_worker
+from benchmarks.harness import Row, growth, proportional_bytes, tcp_worker
 
 #: Makes that many of something, which last as long as the stack.
 Grow = Callable[[outboard.Client, ExitStack, int], object]
-_IN_PROPORTION = 1.5
 
 
 def _payload(ob: outboard.Client, stack: ExitStack, mebibytes: int) -> None:
@@ -42,12 +41,7 @@ def scaling() -> Iterator[Row]:
     for unit, grow, few in cases:
         small, large = (np.median([_cost(grow, n) for _ in range(3)], 0) for n in (few, 10 * few))
         work = f"{10 * few:,} {unit} over {few:,}"
-        details = (
-            f"{duration(large[0])} against {duration(small[0])}",
-            f"{large[1] / 1e6:.0f} against {small[1] / 1e6:.0f} MB",
-        )
-        for what, detail, ratio in zip(("time", "memory"), details, large / small, strict=True):
-            yield Row(f"{work}, {what} for each", detail, ratio / 10, "at most", _IN_PROPORTION)
+        yield from growth(work, small, large)
 
 
 def _cost(grow: Grow, count: int) -> tuple[float, int]:

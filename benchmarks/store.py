@@ -10,21 +10,15 @@ import psutil
 from ai_edge_litert import schema_py_generated as schema
 
 import outboard
-from benchmarks.harness import Row, duration, proportional_bytes, tcp_worker
+from benchmarks.harness import Row, duration, growth, proportional_bytes, tcp_worker
 
 _FEW = 20
-_IN_PROPORTION = 1.5
 
 
 def store() -> Iterator[Row]:
     small, large = (np.median([_cost(n) for _ in range(3)], 0) for n in (_FEW, 10 * _FEW))
     work = f"{10 * _FEW} published models over {_FEW}"
-    details = {
-        "time": f"{duration(large[0])} against {duration(small[0])}",
-        "memory": f"{large[1] / 1e6:.0f} against {small[1] / 1e6:.0f} MB",
-    }
-    for (what, detail), ratio in zip(details.items(), large / small, strict=False):
-        yield Row(f"{work}, {what} for each", detail, ratio / 10, "at most", _IN_PROPORTION)
+    yield from growth(work, small, large)
     yield Row(
         f"A new replica's first answer, with {work}",
         f"{duration(large[2])} against {duration(small[2])}",
