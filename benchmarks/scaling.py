@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 
 import outboard
-from benchmarks.harness import Row, growth, proportional_bytes, tcp_worker
+from benchmarks.harness import Row, duration, growth, proportional_bytes, tcp_worker
 
 #: Makes that many of something, which last as long as the stack.
 Grow = Callable[[outboard.Client, ExitStack, int], object]
@@ -42,6 +42,19 @@ def scaling() -> Iterator[Row]:
         small, large = (np.median([_cost(grow, n) for _ in range(3)], 0) for n in (few, 10 * few))
         work = f"{10 * few:,} {unit} over {few:,}"
         yield from growth(work, small, large)
+    small, large = (np.median([_fill(n) for _ in range(3)]) for n in (64, 640))
+    detail = f"{duration(large)} against {duration(small)}"
+    yield Row(
+        "Floor: 640 MiB of new memory filled over 64, time for each", detail, large / small / 10
+    )
+
+
+def _fill(mebibytes: int) -> float:
+    """Seconds, with no transfer, after a pause like a new worker's start."""
+    time.sleep(1)
+    start = time.perf_counter()
+    np.ones(mebibytes << 20, np.uint8)
+    return time.perf_counter() - start
 
 
 def _cost(grow: Grow, count: int) -> tuple[float, int]:
