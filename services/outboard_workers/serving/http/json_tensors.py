@@ -4,7 +4,9 @@ import base64
 import json
 import math
 import re
+import struct
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,6 +16,7 @@ import orjson
 from outboard.errors import InvalidArgumentError, LimitExceededError, UnsupportedError
 from outboard.v1.tensor_pb2 import (
     DATA_TYPE_BOOL,
+    DATA_TYPE_FLOAT32,
     DATA_TYPE_FLOAT64,
     DATA_TYPE_STRING,
     TensorSpec,
@@ -121,6 +124,9 @@ def pack(values: list[Any], dtype: DataTypeCode, what: str, is_table: bool = Fal
     if "float" in name:
         if not kinds <= {int, float}:
             values = [_float(each, what, is_table) for each in values]
+        if dtype == DATA_TYPE_FLOAT32:  # The usual case, in a fraction of NumPy's time.
+            with suppress(OverflowError, struct.error):
+                return struct.pack(f"<{len(values)}f", *values)
         array = _array(values, DATA_TYPE_FLOAT64, what)
         return convert(array, dtype, what).tobytes()
     if "int" in name:
