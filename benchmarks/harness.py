@@ -88,9 +88,9 @@ def tcp_worker(name: str, *flags: str) -> Iterator[Endpoint]:
 
 
 @contextmanager
-def peer(kind: str) -> Iterator[int]:
+def peer(kind: str, *arguments: str) -> Iterator[int]:
     """The port of one of the servers in ``peers``."""
-    command = [sys.executable, "-m", "benchmarks.peers", kind]
+    command = [sys.executable, "-m", "benchmarks.peers", kind, *arguments]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         assert process.stdout
         yield int(process.stdout.readline())

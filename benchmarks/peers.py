@@ -8,8 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grpc
+import numpy as np
 from google.protobuf.message import Message
 
+from outboard.inference.v1.inference_pb2 import ModelInferRequest, ModelInferResponse
 from outboard.pytorch.v1.training_pb2 import TrainStepRequest, TrainStepResponse
 from outboard.v1.tensor_pb2 import ReadTensorRequest, ReadTensorResponse, Tensor
 from outboard.wire.methods import method_for
@@ -37,6 +39,24 @@ def bare_training() -> None:
         return TrainStepResponse(loss=loss)
 
     _serve(TrainStepRequest, step)
+
+
+def bare_onnx(file: str, threads: str) -> None:
+    """Runs a model of integers in the handler. Between runs its threads leave the cores free."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = int(threads)
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(file, options)
+
+    def infer(request: ModelInferRequest) -> ModelInferResponse:
+        given = zip(request.inputs, request.raw_input_contents, strict=True)
+        inputs = {x.name: np.frombuffer(data, np.int64).reshape(x.shape) for x, data in given}
+        outputs = session.run(None, inputs)
+        return ModelInferResponse(raw_output_contents=[each.tobytes() for each in outputs])
+
+    _serve(ModelInferRequest, infer)
 
 
 def _serve(request: type[Message], respond: Callable[[Any], Message]) -> None:
@@ -68,4 +88,10 @@ def raw_tcp() -> None:
 
 
 if __name__ == "__main__":
-    {"grpc": bare_grpc, "training": bare_training, "tcp": raw_tcp}[sys.argv[1]]()
+    peers: dict[str, Callable[..., None]] = {
+        "grpc": bare_grpc,
+        "training": bare_training,
+        "onnx": bare_onnx,
+        "tcp": raw_tcp,
+    }
+    peers[sys.argv[1]](*sys.argv[2:])

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 import tritonclient.grpc as triton
 import tritonclient.http as triton_http
-from tritonclient.utils import shared_memory
+from tritonclient.utils import InferenceServerException, shared_memory
 
 from benchmarks.serving.plan import Figures, Target, Trial
 
@@ -54,7 +54,8 @@ def caller(target: Target, trial: Trial, x: Any) -> Iterator[Callable[[], Any]]:
                 return shared_memory.get_contents_as_numpy(region, x.dtype, x.shape, x.nbytes)
 
             yield call_in_place
-            client.unregister_system_shared_memory(name, **options)
+            with suppress(InferenceServerException):  # Triton replies before it lets go of it.
+                client.unregister_system_shared_memory(name, **options)
         finally:
             shared_memory.destroy_shared_memory_region(region)
 

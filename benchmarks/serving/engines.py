@@ -6,16 +6,19 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import grpc
 import numpy as np
 import psutil
 from huggingface_hub import hf_hub_download
 
 import outboard
-from benchmarks.harness import Row, duration, race, tcp_worker
+from benchmarks.harness import Row, duration, peer, race, stub, tcp_worker
 from benchmarks.serving import servers
 from benchmarks.serving.groups import drive, make_model, published
 from benchmarks.serving.plan import Target, Trial
 from benchmarks.serving.report import OURS
+from outboard.inference.v1.inference_pb2 import ModelInferRequest
+from outboard.wire.tensors import Array
 from outboard_workers import interchange
 
 #: One, and what both frameworks take by default.
@@ -23,14 +26,15 @@ _THREADS = sorted({1, psutil.cpu_count(logical=False) or 1})
 
 
 def minilm() -> Iterator[Row]:
-    return map(_minilm, _THREADS)
+    for threads in _THREADS:
+        yield from _minilm(threads)
 
 
 def auto() -> Iterator[Row]:
     return map(_resnet50, _THREADS)
 
 
-def _minilm(threads: int) -> Row:
+def _minilm(threads: int) -> Iterator[Row]:
     os.environ.update(interchange.ENVIRONMENT)
     import onnxruntime
 
@@ -46,18 +50,32 @@ def _minilm(threads: int) -> Row:
         with (
             tcp_worker("pytorch", f"--models={folder}") as worker,
             outboard.connect(pytorch=worker.address, token=worker.token) as ob,
+            peer("onnx", file, str(threads)) as port,
+            grpc.insecure_channel(f"127.0.0.1:{port}") as channel,
         ):
+            bare = stub(channel, ModelInferRequest)
             model = ob.pytorch.published("minilm")
             (answer,) = model.run(inputs).values()
             np.testing.assert_allclose(answer, session.run(None, inputs)[0], atol=1e-5)
-            ours, local = race(
+            ours, floor, local = race(
                 lambda: model.run(inputs),
+                lambda: bare(_request(inputs)),
                 lambda: session.run(None, inputs),
                 rounds=12,
                 calls=50,
             )
     work = f"Published ONNX MiniLM, 16 tokens, threads = {threads}, over onnxruntime in process"
-    return Row(work, f"{duration(ours)} against {duration(local)}", ours / local, "at most", 1.2)
+    yield Row(work, f"{duration(ours)} against {duration(local)}", ours / local, "at most", 1.2)
+    detail = f"{duration(floor)} against {duration(local)}"
+    yield Row("Floor (bare grpcio): the same", detail, floor / local)
+
+
+def _request(inputs: dict[str, Array]) -> ModelInferRequest:
+    request = ModelInferRequest(model_name="minilm")
+    for name, array in inputs.items():
+        request.inputs.add(name=name, datatype="INT64", shape=array.shape)
+        request.raw_input_contents.append(array.tobytes())
+    return request
 
 
 def _resnet50(threads: int) -> Row:
