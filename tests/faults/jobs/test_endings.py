@@ -1,7 +1,8 @@
-"""A job ends once, in one way: after too many crashes, or with one published version."""
+"""Jobs get their turn, and each ends once: after too many crashes, or with one version."""
 
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -35,6 +36,21 @@ def test_a_job_that_keeps_crashing_fails_and_holds_up_no_other(cluster, training
     assert (status.state, status.error.reason) == ("failed", "RUNTIME_CRASHED")
     assert re.search("crashed 5 times in a row.*SIGKILL", status.error.message)
     assert other.status().end_time < status.end_time
+
+
+def test_a_spare_member_makes_room_for_a_job_that_has_none(cluster, training):
+    (replica,) = cluster.replicas or [cluster.start("--job-slots", 1)]
+    second = cluster.start("--job-slots", 1)
+    wide = training.submit(replica.client, "wide", epochs=ENDLESS, replicas=2)
+    when(wide, lambda status: status.replicas == 2 and status.step)
+    assert training.submit(replica.client, "narrow", epochs=1).wait().state == "succeeded"
+    assert when(wide, lambda status: status.replicas == 2).crashes == 0
+    with replica.connect(retry_for=0) as client, ThreadPoolExecutor() as threads:
+        watching = threads.submit(client.pytorch.job("wide").wait)
+        second.client.job("wide").cancel()
+        assert watching.result().state == "cancelled"
+    eventually(lambda: not (replica.job_process("wide") or second.job_process("wide")))
+    second.terminate()
 
 
 @pytest.mark.parametrize("changes_since", [0, REMEMBERED_CHANGES])
@@ -87,6 +103,8 @@ def test_past_the_limits_of_watchers_and_of_the_queue(cluster, training):
             next(watch(pb.WatchJobRequest(name=job.name)))
     queue = Storage(open_store(cluster.place.location), "pytorch").queue
     training.submit(replica.client, "waiting")  # The replica reads the queue no further.
+    (last := training.submit(replica.client, "last")).cancel()
+    eventually(lambda: last.status().id not in queue.poll())
     others = {str(number): "waiting" for number in range(MAX_OPEN_JOBS - 2)}
     queue.records.change("fill", lambda jobs: ({**jobs, **others}, None))
     with fails("LIMIT_EXCEEDED", "cancel them"):

@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -99,8 +100,15 @@ def test_sigterm_loses_no_step(cluster, begin):
 def test_every_replica_is_killed(cluster, begin):
     job = begin("all", replicas=1)
     step = job.status().checkpoint_step
-    cluster.replicas[0].kill()
-    assert cluster.start().client.job("all").status().checkpoint_step >= step
+    (only,) = cluster.replicas
+    with only.connect(retry_for=120) as client, ThreadPoolExecutor() as threads:
+        seen = []
+        watching = threads.submit(client.pytorch.job("all").watch, seen.append)
+        eventually(lambda: seen)
+        only.kill()
+        successor = cluster.start("--listen", only.address)
+        assert successor.client.job("all").status().checkpoint_step >= step
+        assert watching.result().state == "succeeded"
 
 
 def test_the_store_is_down_for_longer_than_a_claim_lasts(cluster, begin):

@@ -54,7 +54,7 @@ class Service:
     def submit_job(self, request: pb.SubmitJobRequest, caller: Caller) -> pb.SubmitJobResponse:
         def run(lease: RuntimeProcess | None, waiters: Waiters) -> bytes:
             job = self._submissions.submit(request, lease, waiters)
-            self._scheduler.wake()
+            self._scheduler.notice(job)
             return pb.SubmitJobResponse(status=self._scheduler.describe(job)).SerializeToString()
 
         method = method_for(type(request))
@@ -140,7 +140,7 @@ class Service:
     ) -> pb.JobStatus:
         record = self._record(request)
         record.change(_if_found(record, edit), change_id)
-        self._scheduler.wake()
+        self._scheduler.notice(record.job)
         return self._scheduler.describe(record.job)
 
 

@@ -73,8 +73,10 @@ class Scheduler:
         if not self._storage.objects.temporary:
             self._beating.start()
 
-    def wake(self) -> None:
-        """This replica has changed a job."""
+    def notice(self, job: Job) -> None:
+        """A client has changed it. One that has ended may be too far down the queue to be seen."""
+        if job.status.state:
+            self._collect_later(job.status.id, job.status.name)
         self._woken.set()
 
     def hand_over(self) -> bool:
@@ -223,7 +225,7 @@ class Scheduler:
                 self._pauses[job_id] = _Pause(seconds, time.monotonic() + seconds, step)
         finally:
             del self._attempts[job_id]
-            self.wake()
+            self._woken.set()
 
     def _is_paused(self, job_id: str) -> bool:
         return time.monotonic() < self._pauses.get(job_id, _Pause()).until
@@ -257,9 +259,8 @@ class Scheduler:
             self._tidy_wanted.clear()
             try:
                 ended = []
-                while self._untidy:
-                    job_id, name = self._untidy.popitem()
-                    (record := self._storage.record(name)).collect(job_id)
+                for job_id in list(self._untidy):  # Each look adds those still in the queue again.
+                    (record := self._storage.record(self._untidy.pop(job_id))).collect(job_id)
                     if (job := record.job).status.id != job_id or job.status.state:
                         ended.append(job_id)
                     if job.status.id == job_id and job.status.state:
