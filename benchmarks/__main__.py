@@ -15,6 +15,7 @@ GROUPS = {
     **dict.fromkeys(("calls", "uploads", "batches", "leases", "memory"), "core"),
     **dict.fromkeys(("mlp", "resnet"), "training"),
     "embeddings": "embeddings",
+    **dict.fromkeys(("job", "replicas", "recovery"), "job_training"),
     "scaling": "scaling",
     "store": "store",
     "rows": "data_sets",

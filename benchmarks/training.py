@@ -82,6 +82,11 @@ def mlp() -> Iterator[Row]:
             "at most" if target else "",
             target,
         )
+    one_each, streamed, _, bare, _ = others
+    for way, seconds, target in (("one call each", one_each, 1.15), ("streamed", streamed, 0.8)):
+        detail = f"{duration(seconds / _STEPS)} against {duration(bare / _STEPS)}"
+        work = f"MLP step {way}, over a bare grpcio server"
+        yield Row(work, detail, seconds / bare, "at most", target)
 
 
 def resnet() -> Iterator[Row]:
