@@ -42,6 +42,7 @@ class Replica(Served):
         self.process.wait()
 
     def terminate(self):
+        self._client.close()  # Or the replica would wait for its lease.
         self.process.send_signal(signal.SIGTERM)
         assert self.process.wait(60) == 0, self.log
 

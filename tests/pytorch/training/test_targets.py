@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from outboard.pytorch import SGD, NamedArrays, layers
+from outboard.pytorch import SGD, Loss, NamedArrays, layers
 from tests.pytorch.conftest import exported
 from tests.support import fails
 
@@ -179,3 +179,31 @@ def test_labels_go_with_the_logits_and_not_with_features_that_come_first(ob):
         assert optimizer.train_step(X, labels, loss="cross_entropy").loss == wanted
     error = functional.mse_loss(outputs["features"], x[:, :4]).item()
     assert model.evaluate(X, X[:, :4], loss="mse").loss == pytest.approx(error)
+
+
+class Pair(Heads):
+    def forward(self, x):
+        return self.body(x), self.head(self.body(x))
+
+
+def test_a_loss_does_not_guess_among_outputs(ob):
+    module, x = Pair(), torch.tensor(X)
+    model, (_, scores) = ob.pytorch.load(exported(module, x)), module(x)
+    first, second = (each.name for each in model.outputs)
+    optimizer = ob.pytorch.optimizer(model, SGD(lr=0))
+    for call, loss in ((optimizer.fit, "auto"), (optimizer.train_step, "cross_entropy")):
+        with fails("INVALID_ARGUMENT", f"any of the outputs '{first}', '{second}'"):
+            call(X, Y, loss=loss)
+    named = optimizer.train_step(X, Y, loss=Loss("cross_entropy", output=second)).loss
+    assert named == pytest.approx(functional.cross_entropy(scores, torch.tensor(Y)).item())
+    error = functional.mse_loss(scores, x[:, :3]).item()  # Only the second has this shape.
+    assert model.evaluate(X, X[:, :3], loss="mse").loss == pytest.approx(error)
+
+
+def test_evaluation_skips_a_last_example_that_the_model_cannot_take(ob):
+    module, x = nn.Linear(5, 3), torch.tensor(X[:11])
+    model = ob.pytorch.load(exported(module, x, dynamic=False))
+    metrics = model.evaluate(X, Y, loss="auto", batch_size=11)
+    assert (metrics.examples, metrics.choices.skipped) == (11, 1)
+    wanted = functional.cross_entropy(module(x), torch.tensor(Y[:11])).item()
+    assert metrics.loss == pytest.approx(wanted)

@@ -32,6 +32,10 @@ def check(assignment: Assignment, context: Context) -> Plan:
             f"the model's forward pass writes to the parameter {job.written[0]!r}, as an "
             "Embedding with max_norm does, so it trains only with one shard on one replica"
         )
+    if job.sparse and spec.shards == 1 < spec.replicas:
+        raise UnsupportedError(
+            f"the gradient of {job.sparse[0]!r} is sparse, so several replicas need several shards"
+        )
     _check_shards(job)
     _check_validation(job)
     _try_step(job)
@@ -45,16 +49,13 @@ def _check_shards(job: Job) -> None:
         shards = job.shards_of(rows)
         sizes |= {rows // shards, math.ceil(rows / shards)}
     for size in () if isinstance(job.model, TaskModel) else sorted(sizes):
-        if not preflight.takes(job.model, job.data, size, learning=True):
-            try:
-                with failing_as(ExecutionError, "it failed"), preflight.trial(job.model, True):
-                    job.model(job.data.first(size).inputs, learning=True)
-                    job.model.check_statistics(learning=True)
-            except (ExecutionError, InvalidArgumentError, NotFiniteError) as error:
-                raise type(error)(
-                    f"batch_size and shards would give the model {size} rows at a time, and "
-                    f"{error.message}"
-                ) from None
+        try:
+            preflight.try_batch(job.model, job.data, size, learning=True)
+        except preflight.REFUSALS as error:
+            raise type(error)(
+                f"batch_size and shards would give the model {size} rows at a time, and "
+                f"{error.message}"
+            ) from None
 
 
 def _check_validation(job: Job) -> None:

@@ -1,5 +1,6 @@
 """Some rows of a stored data set, as a model's inputs and targets."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from outboard.errors import InvalidArgumentError, NotFiniteError
 from outboard.pytorch.v1 import training_pb2 as pb
 from outboard.v1.tensor_pb2 import DATA_TYPE_STRING, TensorSpec
-from outboard.wire.tensors import Array, DataTypeCode, dtype_code
+from outboard.wire.tensors import Array, DataTypeCode, dtype_code, numpy_dtype
 from outboard_workers.core.common.casting import convert
 from outboard_workers.core.common.inputs import check_shape, listing
 from outboard_workers.datasets.runtime.reader import Reader
@@ -21,6 +22,8 @@ from outboard_workers.pytorch.training import datasets
 
 #: Targets past this size are read for each batch, as the inputs are.
 _HELD_TARGET_BYTES = 128 << 20
+#: Inputs are held as tensors up to this size, and this share of the process's memory limit.
+_HELD_INPUT_BYTES, _HELD_SHARE = 128 << 20, 16
 _LISTED = 20
 
 
@@ -38,7 +41,8 @@ class _Input:
         self._stored: DataTypeCode = first.code
         self._wanted: DataTypeCode = spec.dtype or untyped
         # A task model encodes arrays, and so does whatever takes text.
-        self._is_raw = isinstance(model, TaskModel) or self._wanted == DATA_TYPE_STRING
+        self.is_raw = isinstance(model, TaskModel) or self._wanted == DATA_TYPE_STRING
+        self.nbytes = math.prod(self.shape) * numpy_dtype(self._wanted).itemsize
         self._device = model.device
         #: A column with no values shows no type, so it suits an input of numbers too.
         self._is_blank = False
@@ -62,7 +66,7 @@ class _Input:
         return array if self._stored == self._wanted else convert(array, self._wanted, self.what)
 
     def value(self, values: Mapping[str, Array]) -> Any:
-        if self._is_raw:
+        if self.is_raw:
             return self.array(values)
         # PyTorch's own memory is always aligned alike, and a kernel's rounding may depend on that.
         return to_torch(self.array(values)).to(
@@ -93,6 +97,7 @@ class StoredExamples(datasets.Examples):
         datasets.common_length([len(reader), *(shape[0] if shape else 0 for shape in shapes)])
         self.batch_size = self.sample_size = min(batch_size or self._length, self._length)
         self._label_indices = _indices_in(labels, reader) if labels and reader.classes else None
+        self._held: dict[str, torch.Tensor] = {}
         self._conform: Callable[[torch.Tensor], torch.Tensor] = lambda target: target
         self.target = self._first_targets() if self.choices.target else None
         self._holds_targets = self.target is None or len(self.target) == self._length
@@ -100,9 +105,18 @@ class StoredExamples(datasets.Examples):
     def __len__(self) -> int:
         return self._length
 
+    def hold_inputs(self, memory_limit: int) -> None:
+        """If they are small, which spares a copy at each step."""
+        most = min(_HELD_INPUT_BYTES, memory_limit // _HELD_SHARE or math.inf)
+        size = sum(each.nbytes for each in self._inputs) * len(self) / len(self._reader)
+        if size <= most and all(each.shape and not each.is_raw for each in self._inputs):
+            blocks = [self._read(rows) for rows in self._reader.blocks(self._rows)]
+            self._held = {name: torch.cat([each[name] for each in blocks]) for name in blocks[0]}
+
     def inputs(self, rows: torch.Tensor) -> Mapping[str, Any]:
-        values = self._reader.read_columns(self._in_reader(rows.numpy()), self._columns)
-        return {each.spec.name: each.value(values) for each in self._inputs}
+        if self._held:
+            return {name: datasets.select_rows(each, rows) for name, each in self._held.items()}
+        return self._read(self._in_reader(rows.numpy()))
 
     def targets(self, rows: torch.Tensor) -> torch.Tensor | None:
         if self.target is None:
@@ -153,6 +167,10 @@ class StoredExamples(datasets.Examples):
                     found = start + at, f"{each.what} holds a NaN or an infinity in row {rows[at]}"
             start += len(rows)
         return found
+
+    def _read(self, rows: Array) -> dict[str, Any]:
+        values = self._reader.read_columns(rows, self._columns)
+        return {each.spec.name: each.value(values) for each in self._inputs}
 
     def _in_reader(self, rows: Array) -> Array:
         return rows if self._rows is None else self._rows[rows]

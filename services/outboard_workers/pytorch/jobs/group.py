@@ -76,6 +76,7 @@ class Group(Generation):
             while not (links := meeting.result(_POLL.total_seconds())):
                 self.check()
         except rendezvous.MeetingError as failure:
+            self.check()
             raise Interrupted(f"the members could not connect: {failure}") from None
         self._links = links
         self.rank, self.size = links.rank, links.size

@@ -56,13 +56,14 @@ class Job(Loop):
             )
         torch.manual_seed(spec.seed)
         model = self.model = self._open(assignment, reader, rows, context)
+        as_loaded = _fingerprints(model)
         defaults.fill_for_model(spec, model, len(reader if rows is None else rows))
 
         #: The names of the classes, if the model or the data has any.
         self.labels = model.labels or (
             reader.classes if reader.label and reader.label.is_text else []
         )
-        has_target = bool(spec.loss.name) and bool(reader.label or spec.loss.name != AUTO)
+        has_target = _has_target(spec, model, reader)
         data = StoredExamples(model, reader, rows, self.labels, has_target, spec.batch_size)
         shard_rows = defaults.fixed_batch_size(model) or min(
             max(math.ceil(data.batch_size / spec.shards), 2), data.batch_size
@@ -98,8 +99,12 @@ class Job(Loop):
         self._least_rows = defaults.fixed_batch_size(model) or (
             1 if spec.shards == 1 or preflight.takes(model, data, 1, learning=True) else 2
         )
-        sparse, self.written = self._try_backward()
-        self.contribution = Contribution(optimizer, sparse)
+        #: The parameters whose gradients are sparse, and those that the model itself writes to.
+        self.sparse = self._sparse_gradients()
+        self.written = [
+            name for name, now in _fingerprints(model).items() if now != as_loaded[name]
+        ]
+        self.contribution = Contribution(optimizer, self.sparse)
         #: What a checkpoint needs of the model, since every member can load the rest.
         self.changing = {
             **optimizer.parameters,
@@ -112,6 +117,14 @@ class Job(Loop):
         """The batches that are done."""
         return self.epoch * self.batches + self.done
 
+    def speed_up(self) -> None:
+        """For a process that will train to the end, and not only try the job."""
+        self.optimizer.is_guarded = False
+        for each in filter(None, (self.data, self.held_out)):
+            each.hold_inputs(self._context.limits.max_physical_bytes)
+        if not self.spec.options.compile:
+            self.model.remember_guards()
+
     def shards_of(self, rows: int) -> int:
         """A small batch has fewer, so that the model can take each."""
         return max(min(self.spec.shards, rows // self._least_rows), 1)
@@ -123,7 +136,8 @@ class Job(Loop):
         return torch.randperm(len(self.data), generator=generator)
 
     def batch(self, rows: torch.Tensor) -> Batch | ShardedBatch:
-        if self.spec.shards == 1 and self.team.size == 1:
+        # LBFGS evaluates a batch several times, and a shard is seeded for each.
+        if self.spec.shards == self.team.size == 1 and self.optimizer.kind != "lbfgs":
             devices.seed(derive_seed(self.seed, self.steps, 0), self.model.device)
             return self.data.batch(rows)
         return ShardedBatch(
@@ -160,10 +174,8 @@ class Job(Loop):
             self.warnings.append(f"the model was not verified: {why}")
         return model
 
-    def _try_backward(self) -> tuple[list[str], list[str]]:
-        """The parameters whose gradients are sparse, and those that the model itself writes to."""
+    def _sparse_gradients(self) -> list[str]:
         model, parameters = self.model, self.optimizer.parameters
-        writes = {name: private_api.writes_to(each) for name, each in model.parameters.items()}
         batch = self.data.first(self.data.sample_size)
         with (
             failing_as(ExecutionError, "the model cannot be trained"),
@@ -177,11 +189,25 @@ class Job(Loop):
                     f"{listing(list(parameters)[:8])}"
                 )
             found = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
-        gradients = dict(zip(parameters, found, strict=True))
-        return (
-            [name for name, each in gradients.items() if each is not None and each.is_sparse],
-            [n for n, each in model.parameters.items() if private_api.writes_to(each) > writes[n]],
-        )
+        gradients = zip(parameters, found, strict=True)
+        return [name for name, each in gradients if each is not None and each.is_sparse]
+
+
+def _fingerprints(model: Model) -> dict[str, str]:
+    """With a sum, because TorchScript does not count every write."""
+    return {
+        name: f"{private_api.writes_to(each)} {each.detach().sum().item()}"
+        for name, each in model.parameters.items()
+    }
+
+
+def _has_target(spec: JobSpec, model: Model, reader: Reader) -> bool:
+    """A model that takes the labels as an input computes its own loss."""
+    if spec.loss.name != AUTO:
+        return bool(spec.loss.name)
+    label = reader.label.name if reader.label else ""
+    is_input = any(each.name == label for each in model.inputs)
+    return bool(label) and not (is_input and len(model.inputs) > 1)
 
 
 def _check_numbers(spec: JobSpec) -> None:

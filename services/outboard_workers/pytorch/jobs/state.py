@@ -5,11 +5,12 @@ under "job". "best" has those tensors as they were after the best epoch.
 """
 
 import math
+from collections import deque
 from collections.abc import Mapping
+from copy import copy
 from pathlib import Path
 
 import torch
-from google.protobuf.json_format import MessageToJson, Parse
 
 from outboard.errors import InvalidCheckpointError
 from outboard.pytorch.v1.jobs_pb2 import EpochReport
@@ -20,6 +21,7 @@ from outboard_workers.pytorch.training import checkpoint
 
 VERSION = 1
 FILES = ("state", "best")
+_REMEMBERED_EPOCHS = 1000
 
 
 class State:
@@ -29,6 +31,8 @@ class State:
         self.lr_changes = 0
         #: The epoch with the lowest validation loss. Its step is 0 until there is one.
         self.best = EpochReport()
+        #: The latest epochs, without their confusion matrices.
+        self.history: deque[EpochReport] = deque(maxlen=_REMEMBERED_EPOCHS)
         self._best_weights: Mapping[str, torch.Tensor] = {}
         self._best_file: StoredFile | None = None
 
@@ -36,6 +40,11 @@ class State:
     def position(self) -> tuple[int, int, int]:
         """Of two members, the one with the greater is further on."""
         return self._job.steps, self._job.epoch, self.lr_changes
+
+    def remember(self, report: EpochReport) -> None:
+        self.history.append(brief := copy(report))
+        if brief.HasField("validation"):
+            del brief.validation.labels[:], brief.validation.confusion[:]
 
     def keep_if_best(self, report: EpochReport) -> bool:
         if report.validation.loss < (self.best.validation.loss if self.best.step else math.inf):
@@ -57,7 +66,8 @@ class State:
             "batches_done": job.done,
             "loss": [job.loss.total, job.loss.weight],
             "lr_changes": self.lr_changes,
-            "best": MessageToJson(self.best, indent=None),
+            "best": self.best.SerializeToString().hex(),
+            "history": [each.SerializeToString().hex() for each in self.history],
         }
         files = {"state": checkpoint.save(job.optimizer, job.changing, position)}
         if self._best_weights:
@@ -76,7 +86,13 @@ class State:
             )
         job.go_to(position["epoch"], position["batches_done"])
         job.loss.total, job.loss.weight = position["loss"]
-        self.lr_changes, self.best = position["lr_changes"], Parse(position["best"], EpochReport())
+        self.lr_changes, self.best = position["lr_changes"], _report(position["best"])
+        self.history.clear()
+        self.history.extend(map(_report, position["history"]))
         best = weights.read(files["best"])[0] if "best" in files else {}
         self._best_weights = {name: each.clone() for name, each in best.items()}
         self._best_file = None
+
+
+def _report(saved: str) -> EpochReport:
+    return EpochReport.FromString(bytes.fromhex(saved))

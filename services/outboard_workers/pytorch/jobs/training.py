@@ -1,5 +1,7 @@
 """A member of a job: it trains in each generation's group until there is a result."""
 
+import logging
+import os
 import shutil
 import threading
 import time
@@ -7,7 +9,7 @@ from contextlib import closing
 
 import torch
 
-from outboard.errors import NotFiniteError
+from outboard.errors import NotFiniteError, OutboardError
 from outboard.pytorch.v1.jobs_pb2 import EpochReport, Validation
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.objects import StoredFile
@@ -19,6 +21,8 @@ from outboard_workers.pytorch.jobs.state import FILES, State
 from outboard_workers.pytorch.model import weights
 from outboard_workers.pytorch.tasks.model import TaskModel
 from outboard_workers.pytorch.training.evaluation import Measures
+
+log = logging.getLogger(__name__)
 
 
 def run(member: Member, context: Context) -> None:
@@ -34,10 +38,11 @@ class _Training:
         self._checkpoint_at = time.monotonic() + job.spec.checkpoint_seconds
         self._loss: float | None = None
         self._spread = _spread(job)
+        job.speed_up()
 
     def run(self) -> None:
         member = self._member
-        if len(member.orders.members) < 2:  # Or else it is quicker to copy another's state.
+        if not member.orders.members:  # Or else it is quicker to copy another's state.
             self._catch_up_with_store()
         if not member.orders.leave:
             member.join()
@@ -78,12 +83,17 @@ class _Training:
             if orders.lr_changes > state.lr_changes:
                 job.optimizer.continue_at(orders.lr)
                 state.lr_changes, self._checkpoint_at = orders.lr_changes, 0
+            if not team.rank and job.steps and time.monotonic() >= self._checkpoint_at:
+                self._start_checkpoint()
             rate = job.optimizer.group(0)["lr"]
-            if (step_loss := job.step()) is not None:
+            try:
+                step_loss = job.step()
+            except OutboardError as error:
+                where = f"in batch {job.done + 1} of epoch {job.epoch + 1}"
+                raise type(error)(f"{where}, {error.message}", error.metadata) from None
+            if step_loss is not None:
                 self._loss = step_loss
                 self._member.report(job.steps, job.epoch, step_loss, rate)
-            if not team.rank and time.monotonic() >= self._checkpoint_at:
-                self._start_checkpoint()
 
     def _share_state(self, team: Generation) -> None:
         """Leave every member with the furthest state that one of them, or the store, has."""
@@ -96,13 +106,16 @@ class _Training:
         # New members' weights are drawn from the same seed, but perhaps on other processors.
         differ = behind_store or self._shared_in < 0 or len({e[:-1] for e in members}) > 1
         if differ and isinstance(team, Group):
-            # The checkpoint also brings the history to a new member's replica.
+            # The checkpoint brings the loss curve to a new member's replica.
             self._shared_in, self._checkpoint_at = -1, 0
             own = state.save() if team.rank == source else {}
             files = {name: team.share_file(own.get(name), source) for name in FILES}
             if team.rank != source:
                 state.restore({name: file.path for name, file in files.items() if file})
+                self._repeat_reports()
         self._shared_in = team.number
+        place = os.getpid(), team.rank, team.size, self._job.steps
+        log.info("process %d trains as rank %d of %d, from step %d", *place)
 
     def _catch_up_with_store(self) -> None:
         member = self._member
@@ -113,6 +126,14 @@ class _Training:
                 self._state.restore({path.name: path for path in folder.iterdir()})
             finally:
                 shutil.rmtree(folder)
+            self._repeat_reports()
+
+    def _repeat_reports(self) -> None:
+        """The member that made them may die before its replica has stored them."""
+        for report in self._state.history:
+            self._member.report_epoch(report, False)
+        if self._state.best.step:
+            self._member.report_epoch(self._state.best, True)
 
     def _report_epoch(self, epoch: int, loss: float, measures: Measures | None) -> None:
         report, is_best = EpochReport(epoch=epoch, step=self._job.steps, loss=loss), False
@@ -124,6 +145,7 @@ class _Training:
                     f"the validation loss is {measures.metrics.loss} after epoch {epoch}; lower "
                     "the rate, or look for NaN in the validation set"
                 )
+        self._state.remember(report)
         self._member.report_epoch(report, is_best)
 
     def _validation(self, epoch: int, measures: Measures) -> Validation:
@@ -158,8 +180,6 @@ class _Training:
 
     def _commit_result(self) -> None:
         model, bundle = self._job.model, StoredFile()
-        if self._state.best.step:  # This replica may have joined since.
-            self._member.report_epoch(self._state.best, True)
         self._state.return_to_best()
         model.save(bundle.path, as_bundle=True)
         tensors = (

@@ -24,7 +24,7 @@ from outboard_workers.core.common.inputs import check_shape, listing, match_inpu
 from outboard_workers.core.common.optional_inputs import expected_inputs, find_input
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.handles import LeaseObject
-from outboard_workers.pytorch.base import devices
+from outboard_workers.pytorch.base import devices, private_api
 from outboard_workers.pytorch.base.arrays import spec_of, torch_dtype
 from outboard_workers.pytorch.base.tensors import operand, target_operand, with_float_type
 from outboard_workers.pytorch.dispatch.mode_stack import STACK
@@ -122,6 +122,11 @@ class Model(LeaseObject):
 
     def _has_two_programs(self) -> bool:
         return isinstance(self._main, Traceable) and len(self._graphs) == 2
+
+    def remember_guards(self) -> None:
+        """Check each set of input shapes once. The model can then no longer be compiled."""
+        for graph in {*self._graphs.values()}:
+            private_api.remember_guards(graph.module)
 
     def set_mode(self, mode: pb.ModelMode.ValueType) -> None:
         if mode and mode not in _MODES:

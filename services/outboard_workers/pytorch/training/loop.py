@@ -43,6 +43,9 @@ class Loop:
         self.objective = preflight.objective_for(model, data, loss, context, learning=True)
         if not self.objective.weight(data.target, data):
             raise InvalidArgumentError("every target is ignored, or of a class that weighs 0")
+        if data.target is not None and len(data.target) == len(data):
+            ignored = self.objective.ignored
+            self.objective.may_ignore = ignored is not None and ignored in data.target
         rest = len(data) % data.batch_size
         if drop_last or (rest == 1 and not preflight.takes(model, data, 1, learning=True)):
             data.choices.skipped = rest

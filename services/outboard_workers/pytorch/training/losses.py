@@ -75,6 +75,8 @@ class Objective:
         self.ignored: int | None = None
         if "ignore_index" in _options_of(self.name):
             self.ignored = self._options.get("ignore_index", _IGNORED_BY_DEFAULT)
+        #: False once it is known that no target is that one.
+        self.may_ignore = True
         #: The predictions are probabilities, so cross_entropy is to take their logarithms.
         self.after_softmax = False
 
@@ -128,9 +130,11 @@ class Objective:
             return len(examples)
         if self.ignored is None or target.is_floating_point():
             return target.numel()
-        counted = target != self.ignored
         if (weights := self._options.get("weight")) is None:
-            return int(counted.count_nonzero())
+            return (
+                int((target != self.ignored).count_nonzero()) if self.may_ignore else target.numel()
+            )
+        counted = target != self.ignored
         return float(weights.detach()[target[counted].to(weights.device)].sum(dtype=torch.float64))
 
     def classes(

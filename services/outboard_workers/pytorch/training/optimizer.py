@@ -75,6 +75,9 @@ class Optimizer(LeaseObject):
         self.recipe = _checked(request.recipe, self.kind)
         self.steps = self.batches = self.epochs = 0
         self.window = Window()
+        #: A step that fails must change nothing. A job ends with such a step, so it spares the
+        #: checks and copies: a gradient that is not finite then shows in the next loss or weights.
+        self.is_guarded = True
         #: The options that the request named, and did not leave to their defaults.
         self.given_options = {
             field.name
@@ -215,7 +218,7 @@ class Optimizer(LeaseObject):
             raise InvalidArgumentError("LBFGS evaluates the loss several times, so use TrainStep")
         with failing_as(ExecutionError, "the update failed"):
             trained = [] if closure else self._with_gradients()
-            if trained:
+            if trained and self.is_guarded:
                 self.check_gradients()
                 self._reserve_memory()
             with STACK.active("optimizer"):

@@ -17,6 +17,8 @@ from outboard_workers.pytorch.training import targets
 from outboard_workers.pytorch.training.datasets import Examples
 from outboard_workers.pytorch.training.losses import AUTO, Objective, output_name
 
+#: How a model turns down a batch.
+REFUSALS = (ExecutionError, InvalidArgumentError, NotFiniteError)
 # The nodes of a backward graph that only rearrange their input.
 _REARRANGING = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Clone", "ToCopy")
 
@@ -66,12 +68,16 @@ def objective_for(
 def takes(model: Model, data: Examples, rows: int, learning: bool) -> bool:
     """A batch of this size. BatchNorm trains on one row only if each channel has several values."""
     try:
-        with failing_as(ExecutionError, ""), trial(model, learning), torch.no_grad():
-            model(data.first(rows).inputs, learning)
-            model.check_statistics(learning)
-    except (ExecutionError, InvalidArgumentError, NotFiniteError):
+        try_batch(model, data, rows, learning)
+    except REFUSALS:
         return False
     return True
+
+
+def try_batch(model: Model, data: Examples, rows: int, learning: bool) -> None:
+    with failing_as(ExecutionError, "the model failed"), trial(model, learning), torch.no_grad():
+        model(data.first(rows).inputs, learning)
+        model.check_statistics(learning)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 
@@ -26,6 +27,7 @@ def train_step(
     earlier = [parameter.grad for parameter in parameters]
     window = optimizer.window
     response = pb.TrainStepResponse()
+    may_be_undone = optimizer.is_guarded or not isinstance(batch, Batch)  # If a member is lost.
 
     def in_window(weight: float) -> float:
         """The factor for a batch's loss, among those that make one update."""
@@ -49,7 +51,7 @@ def train_step(
     try:
         with (
             failing_as(ExecutionError, "the training step failed"),
-            model.transaction(learning=True),
+            model.transaction(learning=True) if may_be_undone else nullcontext(),
         ):
             if optimizer.kind == "lbfgs":
                 response.loss, response.updated = _search(optimizer, differentiate), True
