@@ -16,6 +16,7 @@ from outboard_workers.core.common.casting import convert
 from outboard_workers.core.common.inputs import check_shape, listing
 from outboard_workers.datasets.runtime.reader import Reader
 from outboard_workers.pytorch.base.arrays import code_of, to_torch
+from outboard_workers.pytorch.base.devices import CPU
 from outboard_workers.pytorch.model.model import Model
 from outboard_workers.pytorch.tasks.model import TaskModel
 from outboard_workers.pytorch.training import datasets
@@ -122,7 +123,8 @@ class StoredExamples(datasets.Examples):
         if self.target is None:
             return None
         if self._holds_targets:
-            return datasets.select_rows(self.target, rows).to(self._model.device)
+            target = datasets.select_rows(self.target, rows)
+            return target if self._model.device is CPU else target.to(self._model.device)
         target = self._conform(self._read_targets(self._in_reader(rows.numpy())))
         return target.to(self._model.device, copy=True)
 

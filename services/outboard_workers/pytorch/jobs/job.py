@@ -122,8 +122,7 @@ class Job(Loop):
         self.optimizer.is_guarded = False
         for each in filter(None, (self.data, self.held_out)):
             each.hold_inputs(self._context.limits.max_physical_bytes)
-        if not self.spec.options.compile:
-            self.model.remember_guards()
+        self.model.remember_guards()
 
     def shards_of(self, rows: int) -> int:
         """A small batch has fewer, so that the model can take each."""

@@ -79,6 +79,7 @@ class Model(LeaseObject):
             mode: torch.compile(graph.run) if options.compile else graph.run
             for mode, graph in graphs.items()
         }
+        self._forgetful = set() if options.compile else set(graphs.values())
         #: The parameters that came frozen, and that the user has not frozen or unfrozen since.
         self.frozen_by_file = {name for name, p in self.parameters.items() if not p.requires_grad}
         self.freeze(options.frozen)
@@ -124,9 +125,9 @@ class Model(LeaseObject):
         return isinstance(self._main, Traceable) and len(self._graphs) == 2
 
     def remember_guards(self) -> None:
-        """Check each set of input shapes once. The model can then no longer be compiled."""
-        for graph in {*self._graphs.values()}:
-            private_api.remember_guards(graph.module)
+        """Check each set of input shapes once, for a model that will see many batches."""
+        while self._forgetful:
+            private_api.remember_guards(self._forgetful.pop().module)
 
     def set_mode(self, mode: pb.ModelMode.ValueType) -> None:
         if mode and mode not in _MODES:

@@ -36,6 +36,7 @@ def create(request: pb.CreateOptimizerRequest, context: Context) -> pb.CreateOpt
         model = context.handles.get(request.model, Model)
         trainable = {name: value for name, value in model.parameters.items() if value.requires_grad}
         optimizer = Optimizer([model], trainable, request)
+        model.remember_guards()
     return pb.CreateOptimizerResponse(optimizer=context.handles.add(optimizer))
 
 

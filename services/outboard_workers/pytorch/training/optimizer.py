@@ -75,8 +75,9 @@ class Optimizer(LeaseObject):
         self.recipe = _checked(request.recipe, self.kind)
         self.steps = self.batches = self.epochs = 0
         self.window = Window()
-        #: A step that fails must change nothing. A job ends with such a step, so it spares the
-        #: checks and copies: a gradient that is not finite then shows in the next loss or weights.
+        #: A step touches no other tensor's gradient, and changes nothing if it fails. A job has
+        #: no other tensors and ends with such a step, so it spares the checks and copies. A
+        #: gradient that is not finite then shows in the next loss, or in the weights.
         self.is_guarded = True
         #: The options that the request named, and did not leave to their defaults.
         self.given_options = {

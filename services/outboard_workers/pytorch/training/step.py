@@ -122,7 +122,7 @@ def _backward(
     factor = share * factor_for(weight)
     start = None if factor == 1 else torch.full_like(loss, factor)
     with STACK.active("backward"):
-        loss.backward(start, inputs=parameters)
+        loss.backward(start, inputs=parameters if optimizer.is_guarded else None)
     return value * share
 
 
