@@ -85,8 +85,10 @@ class Job(Loop):
         )
         trainable = {name: p for name, p in model.parameters.items() if p.requires_grad}
         optimizer = Optimizer([model], trainable, request)
-        for name in trainable.keys() - optimizer.parameters.keys():
-            trainable[name].requires_grad_(False)
+        #: Those that the optimizer does not train are frozen, but not in the result.
+        self.left_out = [p for name, p in trainable.items() if name not in optimizer.parameters]
+        for parameter in self.left_out:
+            parameter.requires_grad_(False)
         super().__init__(
             optimizer,
             data,

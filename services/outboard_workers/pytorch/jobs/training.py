@@ -26,7 +26,9 @@ log = logging.getLogger(__name__)
 
 
 def run(member: Member, context: Context) -> None:
-    _Training(member, Job(member.assignment, context)).run()
+    # TorchScript would fuse ops after some calls, so a new member would round differently.
+    with torch.jit.optimized_execution(False):
+        _Training(member, Job(member.assignment, context)).run()
 
 
 class _Training:
@@ -181,6 +183,8 @@ class _Training:
     def _commit_result(self) -> None:
         model, bundle = self._job.model, StoredFile()
         self._state.return_to_best()
+        for parameter in self._job.left_out:
+            parameter.requires_grad_()
         model.save(bundle.path, as_bundle=True)
         tensors = (
             model.task.weights() if isinstance(model, TaskModel) else model.module.state_dict()
