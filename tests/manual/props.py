@@ -108,8 +108,7 @@ def _(ob):
     return {"batches": batches, "make_optimizer": make_optimizer, "optimizer": make_optimizer(ob)}
 
 
-@setting("replicas.md")
-@setting("jobs.md")
+@setting("jobs.md", "replicas.md")
 def _(ob):
     make_churn.main(Path())
     return {}

@@ -48,8 +48,8 @@ def training_on(replicas, name):
 
 
 def on_a_folder(cluster):
-    if not isinstance(cluster.place, Folder):
-        pytest.skip("the kind of store plays no part in this")
+    if not (SOAK or isinstance(cluster.place, Folder)):
+        pytest.skip("the kind of store plays little part in this, so it is left to make soak")
 
 
 def listening(process):
@@ -91,6 +91,7 @@ def test_rank_0_is_killed_twice(cluster, same_bits, report):
 
 
 def test_a_member_whose_process_is_killed_joins_again(cluster, same_bits):
+    on_a_folder(cluster)
     with same_bits(cluster, "rejoin", 2, checkpoint_seconds=3600) as (first, second):
         (process := first.job_process("rejoin")).kill()
         eventually(lambda: first.job_process("rejoin") not in (None, process))
@@ -116,12 +117,13 @@ def test_all_get_sigterm_and_no_step_is_lost(cluster, same_bits):
         assert place_of(successor, "drained")[2] >= step
 
 
-def test_the_members_train_on_while_the_store_is_down(cluster, same_bits):
+def test_the_store_is_down_for_a_while(cluster, same_bits):
     with same_bits(cluster, "no-store", 2, checkpoint_seconds=0.2), cluster.place.down():
         time.sleep(2)
 
 
 def test_a_new_rate_and_a_stop_reach_all_at_one_step(cluster, training):
+    on_a_folder(cluster)
     first, second = cluster.scale(2)
     job = training.submit(first.client, "orders", replicas=2, epochs=ENDLESS, scheduler=None)
     training_on([first, second], "orders")

@@ -42,15 +42,11 @@ CASES = {
 
 
 @pytest.mark.large
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("cause", CASES)
-def test_it_is_refused_by_name(ob, name, arrays, cause, tmp_path):
+def test_it_is_refused_by_name(ob, name, arrays, cause):
     given = {"module": nn.Linear(4, 3), "x": X, "y": Y, **CASES[cause]}
     module, x, y, held = (given.pop(key, None) for key in ("module", "x", "y", "held"))
-    if isinstance(module, nn.Sequential):
-        torch.jit.script(module).save(model := tmp_path / "net.pt")
-    else:
-        model = exported(module, x[:4].clone())
+    model = exported(module, x[:4].clone())
     if held:
         given["validation"] = arrays(**held)
     reason = "NOT_FINITE" if "row 77" in cause else "INVALID_ARGUMENT"

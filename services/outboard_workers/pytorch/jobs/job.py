@@ -56,7 +56,7 @@ class Job(Loop):
             )
         torch.manual_seed(spec.seed)
         model = self.model = self._open(assignment, reader, rows, context)
-        as_loaded = _fingerprints(model)
+        as_loaded = _writes(model)
         defaults.fill_for_model(spec, model, len(reader if rows is None else rows))
 
         #: The names of the classes, if the model or the data has any.
@@ -103,9 +103,7 @@ class Job(Loop):
         )
         #: The parameters whose gradients are sparse, and those that the model itself writes to.
         self.sparse = self._sparse_gradients()
-        self.written = [
-            name for name, now in _fingerprints(model).items() if now != as_loaded[name]
-        ]
+        self.written = [name for name, now in _writes(model).items() if now > as_loaded[name]]
         self.contribution = Contribution(optimizer, self.sparse)
         #: What a checkpoint needs of the model, since every member can load the rest.
         self.changing = {
@@ -194,12 +192,8 @@ class Job(Loop):
         return [name for name, each in gradients if each is not None and each.is_sparse]
 
 
-def _fingerprints(model: Model) -> dict[str, str]:
-    """With a sum, because TorchScript does not count every write."""
-    return {
-        name: f"{private_api.writes_to(each)} {each.detach().sum().item()}"
-        for name, each in model.parameters.items()
-    }
+def _writes(model: Model) -> dict[str, int]:
+    return {name: private_api.writes_to(each) for name, each in model.parameters.items()}
 
 
 def _has_target(spec: JobSpec, model: Model, reader: Reader) -> bool:
