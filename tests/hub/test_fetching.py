@@ -12,6 +12,7 @@ from outboard.v1.hub_pb2 import FetchModelRequest
 from outboard_workers.hub import Hub
 from tests.hub.conftest import hub_variables
 from tests.hub.server import TOKEN
+from tests.pytorch.tasks import tiny
 from tests.support import Raw, eventually, fails, refused
 
 NEEDED = {
@@ -79,6 +80,26 @@ def test_the_cache_answers_while_the_hub_is_away(hub, own, monkeypatch):
     with fails("HUB_UNAVAILABLE", "not in the worker's cache, and HF_HUB_OFFLINE"):
         own.fetch(name)
     assert hub.requests == requests
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("lacking", ["modules.json", "sentence_bert_config.json"])
+def test_a_cache_that_another_program_partly_filled_is_not_used_offline(
+    hub, own, tmp_path, monkeypatch, lacking
+):
+    files = NEEDED | {"sentence_bert_config.json": b"{   }"}
+    commit = hub.push("acme/part", files)
+    own.fetch("hf:acme/part").files[lacking].unlink()
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with fails("HUB_UNAVAILABLE", f"only a part of hf:acme/part: {lacking} is missing"):
+        own.fetch("hf:acme/part")
+
+    # The list of files that snapshot_download leaves shows that the commit has no such file.
+    listed = {name: {"size": 1, "blob_id": "0"} for name in files if name != lacking}
+    tiny.write(
+        tmp_path / f"hub/models--acme--part/trees/{commit}.json", format_version=1, files=listed
+    )
+    assert own.fetch("hf:acme/part").source == f"hf:acme/part@{commit}"
 
 
 def test_a_cache_that_cannot_be_written_is_named(hub, own, tmp_path):

@@ -11,19 +11,17 @@ import re
 import shutil
 import signal
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, errors, hf_hub_download, model_info, try_to_load_from_cache
+from huggingface_hub import constants, errors, hf_hub_download, model_info
 from huggingface_hub.utils.tqdm import tqdm
 
 from outboard.errors import (
     HubUnavailableError,
-    InvalidModelError,
     ModelNotFoundError,
     OutboardError,
     OutOfSpaceError,
@@ -33,6 +31,7 @@ from outboard.wire import pretrained
 from outboard.wire.pretrained import HubName
 from outboard.wire.sizes import format_size
 from outboard_workers.core.common import lifeline
+from outboard_workers.hub import cache
 
 
 def main() -> None:
@@ -46,7 +45,7 @@ def main() -> None:
             with _explaining(name):
                 commit, files = _from_hub(name)
         except HubUnavailableError as error:
-            if not (cached := _from_cache(name)):
+            if not (cached := cache.find(name)):
                 raise
             commit, files = cached
             if not constants.is_offline_mode():
@@ -77,7 +76,8 @@ def _from_hub(name: HubName) -> tuple[str, dict[str, Path]]:
         with download(file).open("rb") as content:
             return content.read(size)
 
-    names = pretrained.needed({each.rfilename for each in info.siblings or ()}, read, _title(name))
+    present = {each.rfilename for each in info.siblings or ()}
+    names = pretrained.needed(present, read, name.title)
     plans = [hf_hub_download(repository, each, revision=commit, dry_run=True) for each in names]
     total = sum(plan.file_size or 0 for plan in plans if plan.will_download)
     _check_space(total, name)
@@ -85,9 +85,8 @@ def _from_hub(name: HubName) -> tuple[str, dict[str, Path]]:
     # Weights come last, so that a download that was cut short never looks whole.
     paths = [download(each) for each in names]
     snapshot = paths[0].parents[names[0].count("/")]
-    if name.revision != commit:
-        _record(snapshot.parents[1] / "refs" / name.revision, commit)
-    return commit, pretrained.files_in(snapshot, _title(name))
+    cache.record(snapshot, name.revision, present)
+    return commit, pretrained.files_in(snapshot, name.title)
 
 
 def _bar(advance: Callable[[int], None]) -> Any:
@@ -107,37 +106,18 @@ def _bar(advance: Callable[[int], None]) -> Any:
     return Bar
 
 
-def _from_cache(name: HubName) -> tuple[str, dict[str, Path]] | None:
-    for config in pretrained.CONFIGS:
-        found = try_to_load_from_cache(name.repository, config, revision=name.revision)
-        if isinstance(found, str):
-            with suppress(InvalidModelError, OSError):  # Only a part of it is there.
-                snapshot = Path(found).parent
-                return snapshot.name, pretrained.files_in(snapshot, _title(name))
-    return None
-
-
-def _record(reference: Path, commit: str) -> None:
-    """Where every user of the cache looks for a branch's commit when it is offline."""
-    with suppress(OSError):  # A cache that is read-only still serves what it has.
-        reference.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=constants.HF_HUB_CACHE) as folder:
-            (written := Path(folder, "reference")).write_text(commit)
-            written.replace(reference)
-
-
 def _check_space(size: int, name: HubName) -> None:
-    cache = Path(constants.HF_HUB_CACHE).absolute()
-    if size > (free := shutil.disk_usage(next(filter(Path.exists, (cache, *cache.parents)))).free):
+    root = Path(constants.HF_HUB_CACHE).absolute()
+    if size > (free := shutil.disk_usage(next(filter(Path.exists, (root, *root.parents)))).free):
         raise OutOfSpaceError(
-            f"{_title(name)} takes {format_size(size)}, and the worker's cache has "
+            f"{name.title} takes {format_size(size)}, and the worker's cache has "
             f"{format_size(free)} free; make room, or set HF_HUB_CACHE to a larger disk"
         )
 
 
 @contextmanager
 def _explaining(name: HubName) -> Iterator[None]:
-    title = _title(name)
+    title = name.title
     try:
         yield
     except errors.GatedRepoError:
@@ -180,7 +160,7 @@ def _explaining(name: HubName) -> Iterator[None]:
 
 def _not_found(name: HubName) -> ModelNotFoundError:
     return ModelNotFoundError(
-        f"the hub has no model {_title(name)}; check its spelling, or if it is private, give the "
+        f"the hub has no model {name.title}; check its spelling, or if it is private, give the "
         "worker a token that may read it, in HF_TOKEN"
     )
 
@@ -188,12 +168,8 @@ def _not_found(name: HubName) -> ModelNotFoundError:
 def _unreachable(name: HubName, cause: str) -> HubUnavailableError:
     cause = re.sub(r"https?://\S+", "its address", cause)  # A URL may hold a password or signature.
     return HubUnavailableError(
-        f"the worker cannot get {_title(name)} from the hub: {' '.join(cause.split())[:200]}"
+        f"the worker cannot get {name.title} from the hub: {' '.join(cause.split())[:200]}"
     )
-
-
-def _title(name: HubName) -> str:
-    return str(name).removesuffix("@main")
 
 
 def _tell(**report: object) -> None:

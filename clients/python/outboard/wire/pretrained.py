@@ -49,6 +49,11 @@ class HubName(NamedTuple):
     def __str__(self) -> str:
         return f"{HUB_PREFIX}{self.repository}@{self.revision}"
 
+    @property
+    def title(self) -> str:
+        """For messages."""
+        return str(self).removesuffix("@main")
+
 
 def is_hub_name(source: object) -> bool:
     """Only text is. A Path, or "./hf:x", names a file."""
