@@ -5,6 +5,7 @@ checks, and a document takes many times its size in memory. The processes start 
 needed, and end when they have been idle for a while, or when the front does.
 """
 
+import io
 import os
 import pickle
 import socket
@@ -13,7 +14,6 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 from outboard.errors import OutboardError, OutOfSpaceError
@@ -100,20 +100,17 @@ class _Process:
                 env={**environment, "OPENBLAS_NUM_THREADS": "1"},
                 start_new_session=True,  # Ctrl-C is for the front.
             )
-            self._link = Connection(ours.detach())
+            self._link = ours.makefile("rwb")  # It keeps the socket open.
 
     def call(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        """Pickled straight to and from the socket, so that no large copy is made under the GIL."""
+        given = [pickle.PickleBuffer(x) if isinstance(x, memoryview) else x for x in arguments]
         try:
-            # A body goes as it is, since a view does not pickle.
-            views = {at: each for at, each in enumerate(arguments) if isinstance(each, memoryview)}
-            rest = [None if at in views else each for at, each in enumerate(arguments)]
-            self._link.send((function, rest, list(views)))
-            for view in views.values():
-                self._link.send_bytes(view)
-            return self._link.recv()
+            _send((function, given), self._link)
+            return pickle.load(self._link)
         except BaseException as error:
             self.end()
-            if isinstance(error, EOFError | OSError):
+            if isinstance(error, EOFError | OSError | pickle.UnpicklingError):
                 raise OutOfSpaceError(
                     "the process that handled this request's JSON ended, perhaps for want of "
                     "memory; send fewer rows, or binary tensors"
@@ -124,22 +121,29 @@ class _Process:
         return self._process.poll() is not None
 
     def end(self) -> None:
-        self._link.close()
         self._process.kill()
         self._process.wait()
+        with suppress(OSError):  # It has bytes left to write.
+            self._link.close()
 
 
-def _answer(link: Connection) -> bytes:
-    function, arguments, views = link.recv()
-    for at in views:
-        arguments[at] = link.recv_bytes()
+def _send(value: object, link: io.BufferedIOBase) -> None:
+    pickle.dump(value, link, pickle.HIGHEST_PROTOCOL)
+    link.flush()
+
+
+def _outcome(function: Callable[..., Any], arguments: list[Any]) -> object:
     try:
-        return pickle.dumps(function(*arguments))
+        return function(*arguments)
     except Exception as error:
-        return pickle.dumps(explain(error).copy())
+        return explain(error).copy()
 
 
 if __name__ == "__main__":
-    with suppress(EOFError, OSError), Connection(sys.stdin.fileno()) as front:
+    with (
+        suppress(EOFError, OSError, pickle.UnpicklingError),
+        socket.socket(fileno=sys.stdin.fileno()) as theirs,
+        theirs.makefile("rwb") as front,
+    ):
         while True:
-            front.send_bytes(_answer(front))
+            _send(_outcome(*pickle.load(front)), front)
