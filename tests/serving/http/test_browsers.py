@@ -5,6 +5,7 @@ from tests.support import fails
 
 GUARD = BrowserGuard("Models.example.com, other.test")
 LOOPBACK, POD = "127.0.0.1", "10.0.0.7"
+BROWSER = {"user-agent": "Mozilla/5.0 (X11; Linux x86_64)", "accept-language": "en"}
 
 
 @pytest.mark.parametrize(
@@ -32,6 +33,8 @@ def test_a_name_that_no_page_can_own_is_answered(host, address):
         {"referer": "http://page.test/"},
         {"sec-fetch-site": "cross-site"},
         {"sec-fetch-site": "same-origin"},
+        {"host": "0.0.0.0:8701", **BROWSER},
+        {"host": "other.test", **BROWSER},
         *(
             {"host": h}
             for h in ("page.test:1", "localhost.page.test", "127.0.0.1.page.test", "a:b:c")
@@ -41,6 +44,11 @@ def test_a_name_that_no_page_can_own_is_answered(host, address):
 def test_a_web_page_is_refused(headers, address):
     with fails("PERMISSION_DENIED"):
         GUARD.check({"host": "localhost", **headers}, address)
+
+
+def test_the_address_bar_and_powershell_are_answered():
+    GUARD.check({**BROWSER, "sec-fetch-site": "none"}, LOOPBACK)
+    GUARD.check({"user-agent": "Mozilla/5.0 (Windows NT 10.0) PowerShell/7.4"}, LOOPBACK)
 
 
 def test_on_loopback_a_private_networks_name_is_refused():

@@ -21,11 +21,7 @@ class BrowserGuard:
         self._hosts = {"localhost", *(name.strip().lower() for name in hosts.split(",") if name)}
 
     def check(self, headers: Mapping[str, str], local_address: str) -> None:
-        # "none" is an address that the user typed.
-        if (
-            headers.keys() & {"origin", "referer"}
-            or headers.get("sec-fetch-site", "none") != "none"
-        ):
+        if _may_be_from_page(headers):
             raise PermissionDeniedError("a worker with no token takes no request from a web page")
         host = headers.get("host", "localhost").lower()
         name = parts[1] or parts[2] if (parts := _HOST.fullmatch(host)) else ""
@@ -36,6 +32,16 @@ class BrowserGuard:
                 f"a worker with no token does not answer to the name {host!r}, which a web page "
                 "could own; call it by its address, or list the name in --http-hosts"
             )
+
+
+def _may_be_from_page(headers: Mapping[str, str]) -> bool:
+    if headers.keys() & {"origin", "referer"}:
+        return True
+    if site := headers.get("sec-fetch-site"):
+        return site != "none"  # That is an address that the user typed.
+    # Browsers send that header only to HTTPS and to the usual names of loopback, and a page may
+    # leave out the referrer of a GET. PowerShell also says "Mozilla", but names no language.
+    return headers.get("user-agent", "").startswith("Mozilla/") and "accept-language" in headers
 
 
 def _is_address(text: str) -> bool:
