@@ -40,21 +40,25 @@ def test_the_chart_has_the_version_and_ports_of_the_package():
     assert ports == wire.WORKERS
 
 
-@pytest.mark.parametrize("http", [True, False])
-def test_http_is_served_routed_and_admitted_together(http):
-    objects = render(only("caffe", http=http, external={"enabled": True, "allowPlaintext": True}))
+@pytest.mark.parametrize(("http", "outside"), [(True, True), (True, False), (False, False)])
+def test_http_is_served_routed_and_admitted_together(http, outside):
+    external = {"enabled": True, "allowPlaintext": True} | ({"http": True} if outside else {})
+    objects = render(only("caffe", http=http, external=external))
     port = wire.WORKERS["caffe"] + wire.HTTP_PORT_OFFSET
     (container,) = objects["StatefulSet", "outboard-caffe"]["spec"]["template"]["spec"][
         "containers"
     ]
     assert (f"--http-listen=0.0.0.0:{port}" in container["args"]) == http
     assert ({"name": "http", "containerPort": port} in container["ports"]) == http
-    for ports in (
-        objects["Service", "outboard-caffe"]["spec"]["ports"],
-        objects["Service", "outboard-caffe-external"]["spec"]["ports"],
-        objects["NetworkPolicy", "outboard-caffe"]["spec"]["ingress"][0]["ports"],
+    anyone, clients, _ = objects["NetworkPolicy", "outboard-caffe"]["spec"]["ingress"]
+    assert "from" not in anyone
+    for holder, is_open in (
+        (objects["Service", "outboard-caffe"]["spec"], http),
+        (clients, http),
+        (objects["Service", "outboard-caffe-external"]["spec"], outside),
+        (anyone, outside),
     ):
-        assert (port in [each["port"] for each in ports]) == http
+        assert (port in [each["port"] for each in holder["ports"]]) == is_open
 
 
 def test_each_worker_is_set_by_itself():
@@ -107,6 +111,7 @@ def test_each_worker_is_set_by_itself():
         ({"store": {"volume": {"emptyDir": {}}}}, "which emptyDir is not"),
         ({"tls": {"requireClientCertificate": True}}, "needs tls.secretName"),
         (only("caffe", external={"enabled": True}), "without TLS"),
+        (only("caffe", http=False, external={"http": True}), "external.http needs http"),
         (
             only("caffe", external={"enabled": True, "type": "NodePort", "sourceRanges": ["::/8"]})
             | {"tls": {"secretName": "tls"}},

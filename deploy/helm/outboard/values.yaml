@@ -63,6 +63,8 @@ defaults:
     sourceRanges: []
     # Without TLS the token crosses the network in the clear.
     allowPlaintext: false
+    # Also expose the HTTP port.
+    http: false
 
   # Off by default, because scaling down ends the leases of the replicas that go.
   autoscaling:

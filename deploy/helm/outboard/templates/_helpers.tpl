@@ -65,6 +65,9 @@ port, httpPort, labels and selector, and `hub` if it reaches that.
   {{- if and .external.enabled .external.sourceRanges (ne .external.type "LoadBalancer") -}}
     {{- fail (printf "%s: external.sourceRanges needs external.type LoadBalancer, or it would admit anyone" .name) -}}
   {{- end -}}
+  {{- if and .external.http (not .http) -}}
+    {{- fail (printf "%s: external.http needs http" .name) -}}
+  {{- end -}}
   {{- if and .autoscaling.enabled (gt (int .autoscaling.minReplicas) (int .autoscaling.maxReplicas)) -}}
     {{- fail (printf "%s: autoscaling.minReplicas is above maxReplicas" .name) -}}
   {{- end -}}

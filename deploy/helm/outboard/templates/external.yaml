@@ -37,7 +37,7 @@ spec:
     {{- end }}
   ports:
     - {name: grpc, port: {{ $worker.port }}, targetPort: grpc}
-    {{- if and $worker.http (not $pod) }}
+    {{- if and $worker.external.http (not $pod) }}
     - {name: http, port: {{ $worker.httpPort }}, targetPort: http}
     {{- end }}
 {{- end }}

@@ -27,8 +27,9 @@ spec:
   {{- if or .external.enabled $policy.clients $policy.scrapers $members }}
   ingress:
     {{- if .external.enabled }}
-    - ports: [{protocol: TCP, port: {{ .port }}}{{ if .http }}, {protocol: TCP, port: {{ .httpPort }}}{{ end }}]
-    {{- else if $policy.clients }}
+    - ports: [{protocol: TCP, port: {{ .port }}}{{ if .external.http }}, {protocol: TCP, port: {{ .httpPort }}}{{ end }}]
+    {{- end }}
+    {{- if $policy.clients }}
     - ports: [{protocol: TCP, port: {{ .port }}}{{ if .http }}, {protocol: TCP, port: {{ .httpPort }}}{{ end }}]
       from: {{- toYaml $policy.clients | nindent 8 }}
     {{- end }}
