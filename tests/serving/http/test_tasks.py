@@ -44,16 +44,36 @@ def test_embeddings(worker):
     np.testing.assert_allclose(many[-1]["embedding"], expected[-1], atol=1e-5)
 
 
+def relevance(worker):
+    """The model gives logits."""
+    return 1 / (1 + np.exp(-worker.run("rank", query=["refund"] * 3, text=TEXTS)["score"]))
+
+
 def test_rerank(worker):
-    scores = worker.run("rank", query=["refund"] * 3, text=TEXTS)["score"]
-    documents = [{"text": TEXTS[0]}, *TEXTS[1:]]
-    body = {"model": "rank", "query": "refund", "documents": documents}
-    best = worker.call("/v1/rerank", body | {"top_n": 2, "return_documents": True})["results"]
-    assert best == [
-        {"index": at, "relevance_score": pytest.approx(scores[at]), "document": {"text": TEXTS[at]}}
-        for at in np.argsort(-scores)[:2]
+    scores = relevance(worker)
+    documents = [{"text": TEXTS[0], "id": [7]}, *({"text": each} for each in TEXTS[1:])]
+    body = {"model": "rank", "query": "refund", "documents": [documents[0], *TEXTS[1:]]}
+    assert worker.call("/v1/rerank", body | {"return_documents": True})["results"] == [
+        {"index": at, "relevance_score": pytest.approx(scores[at]), "document": documents[at]}
+        for at in np.argsort(-scores)
     ]
-    assert len(worker.call("/v1/rerank", body)["results"]) == 3
+    defaults = {"max_tokens_per_doc": 4000, "max_chunks_per_doc": 1, "rank_fields": ["text"]}
+    assert len(worker.call("/v1/rerank", body | defaults | {"top_n": 2})["results"]) == 2
+    for change in ({"max_tokens_per_doc": 8}, {"max_chunks_per_doc": 2}, {"rank_fields": ["id"]}):
+        worker.refuses("/v1/rerank", body | change, *change, "UNSUPPORTED")
+    worker.refuses("/v1/rerank", body | {"documents": [{"title": "a"}]}, "with the key 'text'")
+
+
+def test_a_relevance_that_is_already_a_sigmoid_is_kept(worker, tmp_path):
+    with worker.connect() as ob:
+        model = ob.pytorch.publish("odds", tiny.reranker(tmp_path, "torch.nn.Sigmoid"))
+        try:
+            body = {"model": "odds", "query": "refund", "documents": TEXTS}
+            results = worker.call("/v1/rerank", body)["results"]
+        finally:
+            model.remove()
+    found = [each["relevance_score"] for each in results]
+    np.testing.assert_allclose(found, np.sort(relevance(worker))[::-1], atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +107,7 @@ def test_openais_and_coheres_clients_work_unmodified(worker):
         "texts": TEXTS,
         "tokens": TOKENS,
         "embeddings": worker.run("embed", text=TEXTS)["embedding"].tolist(),
-        "scores": worker.run("rank", query=["refund"] * 3, text=TEXTS)["score"].tolist(),
+        "scores": relevance(worker).tolist(),
     }
     command = [installed("inference-clients/bin/python"), script, worker.url, json.dumps(expected)]
     done = subprocess.run(command, capture_output=True, text=True)

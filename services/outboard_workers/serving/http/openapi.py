@@ -147,7 +147,8 @@ def _schemas() -> Object:
     embedding = _object(
         {"object": _TEXT, "index": _WHOLE, "embedding": _either(_list(_NUMBER), _TEXT)}
     )
-    text = _object({"text": _TEXT})
+    text = _object({"text": _TEXT}) | {"additionalProperties": True}
+    entry = _object({"id": _TEXT, "object": _TEXT, "created": _WHOLE, "owned_by": _TEXT})
     schemas = {
         "Tensor": {
             "description": 'An element, or nested lists of them. Floats may be "NaN", "Infinity" '
@@ -199,21 +200,14 @@ def _schemas() -> Object:
         "PredictResponse": {
             "oneOf": [_object({"predictions": _list(named)}), _object({"outputs": named})]
         },
-        "ModelStatus": _object({"model_version_status": _list(state)}),
+        "ModelStatus": _either(_object({"model_version_status": _list(state)}), entry),
         "SignatureMetadata": _object(
             {
                 "model_spec": _object({"name": _TEXT, "signature_name": _TEXT, "version": _TEXT}),
                 "metadata": _object({"signature_def": _object({"signature_def": _map(signature)})}),
             }
         ),
-        "ModelList": _object(
-            {
-                "object": _TEXT,
-                "data": _list(
-                    _object({"id": _TEXT, "object": _TEXT, "created": _WHOLE, "owned_by": _TEXT})
-                ),
-            }
-        ),
+        "ModelList": _object({"object": _TEXT, "data": _list(entry)}),
         "EmbeddingsRequest": _object(
             {"model": model, "input": _either(_TEXT, _list(_TEXT))},
             encoding_format={"enum": ["float", "base64"]},
@@ -232,6 +226,9 @@ def _schemas() -> Object:
             {"model": model, "query": _TEXT, "documents": _list(_either(_TEXT, text))},
             top_n=_WHOLE,
             return_documents=_FLAG,
+            rank_fields={"const": ["text"]},
+            max_chunks_per_doc={"const": 1},
+            max_tokens_per_doc=_WHOLE,
         ),
         "Ranking": _object(
             {

@@ -99,8 +99,8 @@ _TABLE = (
 
     Route("Predict", f"POST /v1/{_MODEL}:predict", _INFERENCE, tf_serving.predict,
           "Run a model on rows or columns", "PredictResponse", "PredictRequest"),
-    Route("GetModelStatus", f"GET /v1/{_MODEL}", _INFERENCE, tf_serving.status,
-          "The state of a model's versions", "ModelStatus"),
+    Route("GetModelStatus", f"GET /v1/{_MODEL}", _INFERENCE, text.model_or_status,
+          "The state of a model's versions, or for OpenAI's clients its entry", "ModelStatus"),
     Route("GetModelMetadata", f"GET /v1/{_MODEL}/metadata", _INFERENCE, tf_serving.metadata,
           "A model's signature", "SignatureMetadata"),
 

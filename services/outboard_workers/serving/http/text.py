@@ -2,25 +2,36 @@
 
 import base64
 import secrets
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import orjson
 
 from outboard import wire
-from outboard.errors import InvalidArgumentError, LimitExceededError, UnsupportedError
+from outboard.errors import (
+    ExecutionError,
+    InvalidArgumentError,
+    LimitExceededError,
+    UnsupportedError,
+)
 from outboard.v1.tensor_pb2 import DATA_TYPE_STRING
 from outboard.wire.sizes import format_size
-from outboard.wire.tensors import Bytes
+from outboard.wire.tensors import Array, Bytes
 from outboard_workers.serving.front.messages import Header, Input, Request
-from outboard_workers.serving.http import json_tensors, json_text
+from outboard_workers.serving.http import json_tensors, json_text, tf_serving
 from outboard_workers.serving.http.exchange import HttpRequest, Reply, Services, json_reply
 from outboard_workers.serving.http.json_tensors import Result, pack_strings
 from outboard_workers.serving.http.json_text import optional, required, utf8
 
+if TYPE_CHECKING:
+    from outboard_workers.serving.front.deployment import Deployment
+
 MAX_TEXTS = 16_384  # Limit: Texts in a request to embed or rerank (LIMIT_EXCEEDED)
 _EMBEDDING_KEYS = ("model", "input", "encoding_format", "dimensions", "user")
-_RERANK_KEYS = ("model", "query", "documents", "top_n", "return_documents")
+_RERANK_KEYS = (
+    *("model", "query", "documents", "top_n", "return_documents"),
+    *("rank_fields", "max_chunks_per_doc", "max_tokens_per_doc"),
+)
 
 
 class _Texts(NamedTuple):
@@ -30,33 +41,50 @@ class _Texts(NamedTuple):
     inputs: dict[str, bytes]
 
 
+class _Ranking(NamedTuple):
+    top: int | None
+    max_tokens: int | None
+    #: The JSON of each, if they are wanted back.
+    documents: list[bytes]
+
+
 def list_models(_: HttpRequest, services: Services) -> Reply:
     repository = services.inference.repository
     repository.stored.catch_up()
-    models = [
-        {"id": model.name, "object": "model", "created": 0, "owned_by": "outboard"}
-        for model in repository.models()
-        if model.served
-    ]
+    models = [_described(model.name) for model in repository.models() if model.served]
     return json_reply({"object": "list", "data": models})
+
+
+def model_or_status(request: HttpRequest, services: Services) -> Reply:
+    """OpenAI and TensorFlow Serving share this path, and protobuf's parsers allow no extra keys."""
+    status = tf_serving.status(request, services)  # It refuses an unknown name.
+    is_openai = "openai" in request.headers.get("user-agent", "").lower()
+    return json_reply(_described(request.name)) if is_openai else status
 
 
 def embeddings(request: HttpRequest, services: Services) -> Reply:
     run, size = services.offload.run, json_text.check_size(request.body)
     texts, as_base64, dimensions = run(size, request, _parse_embeddings, request.body)
-    vectors, tokens = _infer(request, services, texts, "embedding", "embedding")
-    if dimensions not in (None, vectors.shape[1]):
+    width = _find(request, services, texts, "embedding").signature.outputs[0].shape[1]
+    if dimensions not in (None, width):
         raise InvalidArgumentError(
-            f"{texts.model!r} gives {vectors.shape[1]} dimensions, and is not known to keep its "
-            f"meaning in {dimensions}; leave out 'dimensions'"
+            f"{texts.model!r} gives {width} dimensions, and is not known to keep its meaning in "
+            f"{dimensions}; leave out 'dimensions'"
         )
+    vectors, tokens = _infer(request, services, texts, "embedding")
     size = len(vectors.data) if as_base64 else json_tensors.json_size([vectors])
     return Reply([run(size, request, _write_embeddings, texts.model, vectors, tokens, as_base64)])
 
 
 def rerank(request: HttpRequest, services: Services) -> Reply:
     run, size = services.offload.run, json_text.check_size(request.body)
-    texts, top, documents = run(size, request, _parse_rerank, request.body)
+    texts, ranking = run(size, request, _parse_rerank, request.body)
+    properties = _find(request, services, texts, "rerank").properties
+    if ranking.max_tokens is not None and ranking.max_tokens < int(properties["max_tokens"]):
+        raise UnsupportedError(
+            f"{texts.model!r} truncates to {properties['max_tokens']} tokens, and to no fewer; "
+            "raise 'max_tokens_per_doc', or leave it out"
+        )
     query = texts.inputs["query"]
     if len(query) * texts.rows + len(texts.inputs["text"]) > wire.MAX_MESSAGE_BYTES:
         raise LimitExceededError(
@@ -65,26 +93,40 @@ def rerank(request: HttpRequest, services: Services) -> Reply:
         )
     request.reserve(len(query) * texts.rows)
     texts.inputs["query"] = b"".join([query] * texts.rows)  # Unlike *, this frees the GIL.
-    scores, tokens = _infer(request, services, texts, "rerank", "score")
-    size = sum(map(len, documents))
-    return Reply([run(size, request, _write_ranking, texts.model, scores, tokens, top, documents)])
+    result, tokens = _infer(request, services, texts, "score")
+    scores = result.array()
+    if properties["activation"] == "none":  # Callers hold a relevance to thresholds in [0, 1].
+        scores = np.exp(-np.logaddexp(0, -scores.astype(np.float64)))
+    size = sum(map(len, ranking.documents))
+    return Reply([run(size, request, _write_ranking, texts.model, scores, tokens, ranking)])
 
 
-def _infer(
-    request: HttpRequest, services: Services, texts: _Texts, task: str, output: str
-) -> tuple[Result, int]:
-    """The output, and the number of tokens that the model read."""
-    name, _, version = texts.model.rpartition("@")
-    if not (name and version.isdecimal()):
-        name, version = texts.model, ""
-    found = services.inference.find(name, version, request).properties.get("task")
-    if found != task:
+def _described(name: str) -> object:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "outboard"}
+
+
+def _name_and_version(model: str) -> tuple[str, str]:
+    name, _, version = model.rpartition("@")
+    return (name, version) if name and version.isdecimal() else (model, "")
+
+
+def _find(request: HttpRequest, services: Services, texts: _Texts, task: str) -> "Deployment":
+    name, version = _name_and_version(texts.model)
+    deployment = services.inference.find(name, version, request)
+    if (found := deployment.properties.get("task")) != task:
         raise InvalidArgumentError(
             f"this needs a model whose task is {task!r}, and {name!r} has "
             + (f"the task {found!r}" if found else "none; call it under /v2")
         )
+    return deployment
+
+
+def _infer(
+    request: HttpRequest, services: Services, texts: _Texts, output: str
+) -> tuple[Result, int]:
+    """The output, and the number of tokens that the model read."""
     inputs = tuple(Input(each, DATA_TYPE_STRING, (texts.rows,), None) for each in texts.inputs)
-    header = Header(name, version, inputs, ((output, None), ("tokens", None)), ())
+    header = Header(*_name_and_version(texts.model), inputs, ((output, None), ("tokens", None)), ())
     asked = Request(header, list(texts.inputs.values()))
     result, tokens = services.inference.infer(asked, request, json_tensors.copy_out).results
     return result, int(tokens.array().sum())
@@ -94,7 +136,8 @@ def _parse_embeddings(text: Bytes) -> tuple[_Texts, bool, int | None]:
     document = json_text.parse(text, _EMBEDDING_KEYS)
     given = document.get("input")
     given = [given] if isinstance(given, str) else required(document, "input", list)
-    if given and type(given[0]) in (int, list):
+    _check_count(given, "'input'")
+    if type(given[0]) in (int, list):
         raise UnsupportedError(
             "'input' takes text, not token ids, which differ from model to model; in LangChain, "
             "set check_embedding_ctx_length=False"
@@ -106,30 +149,39 @@ def _parse_embeddings(text: Bytes) -> tuple[_Texts, bool, int | None]:
     return texts, form == "base64", optional(document, "dimensions", int)
 
 
-def _parse_rerank(text: Bytes) -> tuple[_Texts, int | None, list[str]]:
-    """With the query just once; and the documents, if they are wanted back."""
-    document = json_text.parse(text, _RERANK_KEYS)
-    documents: list[Any] = [
-        json_text.as_object(each, "a document", ["text"]).get("text")
-        if type(each) is dict
-        else each
-        for each in required(document, "documents", list)
-    ]
-    if not isinstance(query := document.get("query"), str):
+def _parse_rerank(text: Bytes) -> tuple[_Texts, _Ranking]:
+    """With the query just once."""
+    body = json_text.parse(text, _RERANK_KEYS)
+    if not isinstance(query := body.get("query"), str):
         raise InvalidArgumentError("'query' must be a string")
-    if (top := optional(document, "top_n", int)) is not None and top < 1:
+    if (top := optional(body, "top_n", int)) is not None and top < 1:
         raise InvalidArgumentError("'top_n' must be at least 1")
-    encoded = _encoded(documents, "'documents'")
+    if optional(body, "rank_fields", list) not in (None, ["text"]):
+        raise UnsupportedError("only a document's 'text' is ranked; leave out 'rank_fields'")
+    if optional(body, "max_chunks_per_doc", int) not in (None, 1):
+        raise UnsupportedError("documents are truncated, not split; leave out 'max_chunks_per_doc'")
+    _check_count(given := required(body, "documents", list), "'documents'")
+    documents = [each if type(each) is dict else {"text": each} for each in given]
+    if not all("text" in each for each in documents):
+        raise InvalidArgumentError("a document must be a string, or an object with the key 'text'")
+    encoded = _encoded([each["text"] for each in documents], "'documents'")
     inputs = {"query": pack_strings([utf8(query, "'query'")]), "text": pack_strings(encoded)}
-    texts = _Texts(required(document, "model", str), len(encoded), inputs)
-    return texts, top, documents if optional(document, "return_documents", bool) else []
+    try:
+        kept = [*map(orjson.dumps, documents)] if optional(body, "return_documents", bool) else []
+    except orjson.JSONEncodeError as error:
+        raise InvalidArgumentError(f"a document cannot be returned: {error}") from None
+    ranking = _Ranking(top, optional(body, "max_tokens_per_doc", int), kept)
+    return _Texts(required(body, "model", str), len(encoded), inputs), ranking
 
 
-def _encoded(texts: list[Any], what: str) -> list[bytes]:
+def _check_count(texts: list[Any], what: str) -> None:
     if not texts:
         raise InvalidArgumentError(f"{what} is empty")
     if len(texts) > MAX_TEXTS:
         raise LimitExceededError(f"{what} has at most {MAX_TEXTS:,} texts, not {len(texts):,}")
+
+
+def _encoded(texts: list[Any], what: str) -> list[bytes]:
     if wrong := set(map(type, texts)) - {str}:
         raise InvalidArgumentError(f"{what} takes strings, not {json_text.noun(wrong.pop())}")
     return [utf8(each, what) for each in texts]
@@ -144,14 +196,14 @@ def _write_embeddings(model: str, vectors: Result, tokens: int, as_base64: bool)
     return json_tensors.dumps({"object": "list", "data": data, "model": model, "usage": usage})
 
 
-def _write_ranking(
-    model: str, scores: Result, tokens: int, top: int | None, documents: Sequence[str]
-) -> bytes:
-    shown, results = json_tensors.to_json(scores, str), []
-    for at in np.argsort(-scores.array(), kind="stable")[:top].tolist():
-        results.append({"index": at, "relevance_score": shown[at]})
-        if documents:
-            results[-1]["document"] = {"text": documents[at]}
+def _write_ranking(model: str, scores: Array, tokens: int, ranking: _Ranking) -> bytes:
+    if np.isnan(scores).any():
+        raise ExecutionError(f"{model!r} gave a score that is not a number")
+    results: list[dict[str, object]] = []
+    for at in np.argsort(-scores, kind="stable")[: ranking.top].tolist():
+        results.append({"index": at, "relevance_score": scores[at]})
+        if ranking.documents:
+            results[-1]["document"] = orjson.Fragment(ranking.documents[at])
     usage = {"total_tokens": tokens}
     reply = {"id": secrets.token_hex(8), "model": model, "results": results, "usage": usage}
     return json_tensors.dumps(reply)

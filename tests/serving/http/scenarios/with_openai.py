@@ -22,6 +22,8 @@ def refusal(call, **arguments):
 
 
 assert [model.id for model in client.models.list()] == ["embed", "rank", "see"]
+assert client.models.retrieve("embed") == client.models.list().data[0]
+assert type(refusal(client.models.retrieve, model="absent")) is openai.NotFoundError
 for options in ({}, {"encoding_format": "float"}, {"dimensions": 16, "user": "someone"}):
     reply = client.embeddings.create(model="embed", input=texts, **options)
     np.testing.assert_allclose([x.embedding for x in reply.data], expected["embeddings"], atol=1e-6)

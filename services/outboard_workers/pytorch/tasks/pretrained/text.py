@@ -117,6 +117,7 @@ class Rerank(_Text):
             raise InvalidModelError(f"a reranker gives one score, and this model gives {count}")
         head = Score(_rerank_activation(files))
         super().__init__("rerank", files, loaded, options, head, ("query", "text"))
+        self.properties = {**self.properties, "activation": head.activation}
         self._try_padding()
 
     def forward(self, encoded: Mapping[str, torch.Tensor]) -> torch.Tensor:
