@@ -44,7 +44,7 @@ def limits() -> Iterator[Limit]:
         name = folder.name if folder in workers else "core"
         for path in sorted(folder.rglob("*.py")):
             for constant, value, text, reason in _LIMIT.findall(path.read_text(encoding="utf-8")):
-                section = _TITLES.get(name, f"The `{name}` worker")
+                section = f"The `{name}` worker" if name in wire.WORKERS else _TITLES[name]
                 section = "HTTP" if path.parent.name == "http" else section
                 yield Limit(section, text, eval(value, names), "BYTES" in constant, reason)
 
