@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Writes the Go messages and stubs for protos/ into clients/go/pb.
+# Writes the Go messages and stubs for protos/ into clients/go/pb, and the library's own types.
 # With --check it writes nothing, and fails if what is there is stale.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -15,11 +15,13 @@ for proto in "${protos[@]}"; do
   options+=",M$proto=$module/pb/${folder#outboard/};$(basename "$(dirname "$folder")")v1"
 done
 protoc -I protos --go_out="$options:$scratch" --go-grpc_out="$options:$scratch" "${protos[@]}"
+.venv/bin/python -m scripts.go_types | gofmt >"$scratch/types.go"
 
 if [[ ${1-} != --check ]]; then
   rm -rf clients/go/pb
   cp -R "$scratch/pb" clients/go/pb
-elif ! diff --recursive --brief clients/go/pb "$scratch/pb"; then
+  cp "$scratch/types.go" clients/go
+elif ! diff --recursive --brief clients/go/pb "$scratch/pb" || ! diff --brief clients/go/types.go "$scratch/types.go"; then
   echo "The generated Go code is stale: run 'make generate-go'." >&2
   exit 1
 fi

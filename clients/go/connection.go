@@ -123,7 +123,10 @@ func (c *connection) Invoke(
 	if err != nil {
 		return err
 	}
-	return c.retrying(ctx, !hasSequenceID(request), func() error {
+	passes := func(failure *Error) bool {
+		return failure.transient() && !(failure.Reason == WorkerUnavailable && hasSequenceID(request))
+	}
+	return c.retrying(ctx, passes, func() error {
 		var trailers metadata.MD
 		all := append([]grpc.CallOption{grpc.Trailer(&trailers)}, options...)
 		err := c.channel.Invoke(c.authorized(ctx), method, request, reply, all...)
@@ -155,18 +158,18 @@ func (c *connection) authorized(ctx context.Context) context.Context {
 	return metadata.AppendToOutgoingContext(ctx, "authorization", "Bearer "+c.Token)
 }
 
-func (c *connection) retrying(ctx context.Context, repeatable bool, attempt func() error) error {
+// retrying repeats an attempt, for RetryFor, while it fails in a way that passes.
+func (e endpoint) retrying(ctx context.Context, passes func(*Error) bool, attempt func() error) error {
 	var giveUpAt time.Time
 	maxPause := millis(pb.Default_ClientPolicy_MaxRetryPauseMs)
 	for pause := millis(pb.Default_ClientPolicy_MinRetryPauseMs); ; {
 		err := attempt()
 		var failure *Error
-		if !errors.As(err, &failure) || !failure.transient() ||
-			!repeatable && failure.Reason == WorkerUnavailable {
+		if !errors.As(err, &failure) || !passes(failure) {
 			return err
 		}
 		if giveUpAt.IsZero() {
-			giveUpAt = time.Now().Add(c.RetryFor)
+			giveUpAt = time.Now().Add(e.RetryFor)
 		}
 		wait := pause/2 + time.Duration(rand.Int63n(int64(pause/2)))
 		next := time.Now().Add(wait)

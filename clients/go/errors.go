@@ -1,6 +1,7 @@
 package outboard
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"strings"
@@ -85,4 +86,13 @@ func fromStatus(failure *status.Status, trailers metadata.MD, address string) *E
 	}
 	e.Message = "the worker at " + address + ": " + e.Message
 	return e
+}
+
+// interruption returns the error that a call would, if the context has ended.
+func interruption(ctx context.Context) error {
+	if ctx.Err() == nil {
+		return nil
+	}
+	code := status.FromContextError(ctx.Err()).Code()
+	return &Error{Reason: transportReason(code), Message: ctx.Err().Error(), code: code, cause: ctx.Err()}
 }

@@ -36,6 +36,8 @@ type Lease struct {
 	// The numbers of calls whose outcome is unknown, and whose handles nobody else could release.
 	abandoned garbage
 	closing   sync.Once
+	// Each *Mode by its id. Replies name a mode by its first handle, which must have one owner.
+	modes sync.Map
 }
 
 func openLease(ctx context.Context, worker *Worker, options LeaseOptions) (*Lease, error) {

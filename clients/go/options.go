@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"crypto/tls"
 	"crypto/x509"
+	"log"
 	"os"
 	"strings"
 	"time"
@@ -20,9 +21,13 @@ type Options struct {
 	// TLS defaults to what the OUTBOARD_TLS variables say, or else to none. See LoadTLS.
 	TLS *tls.Config
 	// RetryFor is how long to keep retrying a worker that is unreachable or busy. Zero: 5 s.
+	// Negative: never retry.
 	RetryFor time.Duration
 	// DialOptions are added to every connection, for interceptors and the like.
 	DialOptions []grpc.DialOption
+	// OnWarning gets what a worker wants its user to know, such as rows that a data set leaves
+	// out. By default that goes to the standard logger.
+	OnWarning func(message string)
 }
 
 // LeaseOptions says what to ask of a lease. A zero value means the worker's setting.
@@ -77,6 +82,9 @@ func (o Options) completed() (Options, error) {
 	var err error
 	if o.RetryFor == 0 {
 		o.RetryFor = millis(pb.Default_ClientPolicy_RetryForMs)
+	}
+	if o.OnWarning == nil {
+		o.OnWarning = func(message string) { log.Printf("outboard: %q", message) }
 	}
 	if o.Token == "" {
 		if o.Token, err = tokenFromEnvironment(); err != nil {

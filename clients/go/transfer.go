@@ -7,12 +7,29 @@ import (
 	"io"
 	"os"
 
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 
 	pb "outboard/pb/v1"
 )
 
 const chunkBytes = uint64(pb.Default_Protocol_ChunkBytes)
+
+type progressKey struct{}
+
+// WithProgress reports the bytes of each file or large tensor that calls made with the context
+// send or receive, and those of a download from the hub. After a lost connection, a count may
+// start again.
+func WithProgress(ctx context.Context, report func(done, total int64)) context.Context {
+	return context.WithValue(ctx, progressKey{}, report)
+}
+
+func progressOf(ctx context.Context) func(done, total int64) {
+	if report, _ := ctx.Value(progressKey{}).(func(done, total int64)); report != nil {
+		return report
+	}
+	return func(int64, int64) {}
+}
 
 // Upload makes a resident tensor from one by value, of any size.
 func (l *Lease) Upload(ctx context.Context, tensor *pb.Tensor) (*Resource, error) {
@@ -25,19 +42,12 @@ func (l *Lease) Upload(ctx context.Context, tensor *pb.Tensor) (*Resource, error
 
 // UploadFile stores a file in the lease, without holding it in memory.
 func (l *Lease) UploadFile(ctx context.Context, path string) (*Resource, error) {
-	file, err := os.Open(path)
+	file, size, err := openRegular(path)
 	if err != nil {
 		return nil, err
 	}
 	defer file.Close()
-	info, err := file.Stat()
-	if err != nil {
-		return nil, err
-	}
-	if !info.Mode().IsRegular() {
-		return nil, invalid("%s is not a regular file; send a folder as a zip archive", path)
-	}
-	handle, err := l.upload(ctx, &pb.TransferHeader{Size: uint64(info.Size())}, file)
+	handle, err := l.upload(ctx, &pb.TransferHeader{Size: uint64(size)}, file)
 	if err != nil {
 		return nil, err
 	}
@@ -112,22 +122,22 @@ func (l *Lease) upload(
 			return err
 		}
 		// io.EOF means that the worker has answered early, with a refusal or an earlier reply.
-		if err := sendParts(call, header, source); err != nil && err != io.EOF {
+		if err := sendParts(ctx, call, header, source); err != nil && err != io.EOF {
 			return err
 		}
 		reply, err = call.CloseAndRecv()
 		return err
 	}
 	err := l.numbered(ctx, func(ctx context.Context) error {
-		return l.conn.retrying(ctx, true, func() error { return attempt(ctx) })
+		return l.conn.retrying(ctx, (*Error).transient, func() error { return attempt(ctx) })
 	})
 	return reply.GetHandle(), err
 }
 
 func sendParts(
-	call pb.TransferService_UploadClient, header *pb.TransferHeader, source io.ReaderAt,
+	ctx context.Context, call grpc.ClientStream, header *pb.TransferHeader, source io.ReaderAt,
 ) error {
-	if err := call.Send(&pb.UploadRequest{Part: &pb.UploadRequest_Header{Header: header}}); err != nil {
+	if err := call.SendMsg(&pb.UploadRequest{Part: &pb.UploadRequest_Header{Header: header}}); err != nil {
 		return err
 	}
 	var checksum uint32
@@ -141,11 +151,12 @@ func sendParts(
 			return invalid("cannot read the whole file: %v", err)
 		}
 		checksum = crc32.Update(checksum, crc32.IEEETable, chunk)
-		if err := call.Send(&pb.UploadRequest{Part: &pb.UploadRequest_Chunk{Chunk: chunk}}); err != nil {
+		if err := call.SendMsg(&pb.UploadRequest{Part: &pb.UploadRequest_Chunk{Chunk: chunk}}); err != nil {
 			return err
 		}
+		progressOf(ctx)(int64(sent+size), int64(header.Size))
 	}
-	return call.Send(&pb.UploadRequest{Part: &pb.UploadRequest_Crc32{Crc32: checksum}})
+	return call.SendMsg(&pb.UploadRequest{Part: &pb.UploadRequest_Crc32{Crc32: checksum}})
 }
 
 // download calls begin afresh for each attempt.
@@ -155,7 +166,7 @@ func (l *Lease) download(
 	if err := l.collect(ctx); err != nil {
 		return err
 	}
-	return l.conn.retrying(ctx, true, func() error {
+	return l.conn.retrying(ctx, (*Error).transient, func() error {
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()
 		request := &pb.DownloadRequest{Handle: handle}
@@ -163,21 +174,26 @@ func (l *Lease) download(
 		if err != nil {
 			return err
 		}
-		return receiveParts(call, begin)
+		return receiveParts(ctx, call, begin)
 	})
 }
 
 func receiveParts(
-	call pb.TransferService_DownloadClient, begin func(*pb.TransferHeader) (io.Writer, error),
+	ctx context.Context, call grpc.ClientStream, begin func(*pb.TransferHeader) (io.Writer, error),
 ) error {
 	sink, checksum, intact := io.Discard, crc32.NewIEEE(), false
+	var done, total int64
 	for {
-		message, err := call.Recv()
+		message := &pb.DownloadResponse{}
+		err := call.RecvMsg(message)
 		switch part := message.GetPart().(type) {
 		case *pb.DownloadResponse_Header:
+			total = int64(part.Header.Size)
 			sink, err = begin(part.Header)
 		case *pb.DownloadResponse_Chunk:
 			_, err = io.MultiWriter(sink, checksum).Write(part.Chunk)
+			done += int64(len(part.Chunk))
+			progressOf(ctx)(done, total)
 		case *pb.DownloadResponse_Crc32:
 			intact = part.Crc32 == checksum.Sum32()
 		}

@@ -1,14 +1,3 @@
-// Package outboard calls Outboard's workers: PyTorch, TensorFlow, TFLite and Caffe over gRPC.
-//
-// A Worker and a Lease are both a grpc.ClientConnInterface, so the generated clients in pb/ take
-// either. Through them a call has the token, safe retries and an *Error when it fails.
-//
-//	worker, err := outboard.Connect("127.0.0.1:7701", outboard.Options{})
-//	defer worker.Close()
-//	lease, err := worker.OpenLease(ctx, outboard.LeaseOptions{})
-//	torch := pytorchv1.NewPyTorchServiceClient(lease)
-//
-// Everything here is safe for concurrent use.
 package outboard
 
 import (
@@ -124,4 +113,10 @@ func (w *Worker) forget(lease *Lease) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	delete(w.leases, lease)
+}
+
+func (w *Worker) warn(subject string, warnings []string) {
+	for _, warning := range warnings {
+		w.endpoint.OnWarning(subject + ": " + warning)
+	}
 }

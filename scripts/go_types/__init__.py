@@ -1,0 +1,1 @@
+"""Writes the Go library's option structs, results and enums from the protos."""
