@@ -71,7 +71,7 @@ bench: install .tools/inference-clients/.installed $(RIVALS)
 
 clean:
 	rm -rf .venv .tools dist clients/java/target clients/node/node_modules clients/node/dist \
-		clients/node/src/gen clients/go/.gopath
+		clients/node/src/gen clients/go/.gopath clients/go/*.tar.gz
 
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Outboard needs Python 3.11 or later; pass PYTHON=python3.11")'

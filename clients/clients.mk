@@ -20,13 +20,14 @@ JAVA_CLASSPATH = $$(cat $(JAVA_TARGET)/classpath)
 GO_PATH := $(CURDIR)/clients/go/.gopath
 GO := cd $(GO_PATH)/src/outboard && GO111MODULE=off GOFLAGS= GOPATH=$(GO_PATH):/usr/share/gocode go
 
-.PHONY: language-tools test-languages java-client node-client go-client generate-go
+.PHONY: language-tools test-languages java-client node-client go-client go-module generate-go
 
 # Installing what is missing needs root. node-client installs its own tools, while the others build.
 language-tools:
 	scripts/install-debian.sh $(LANGUAGE_PACKAGES)
 
 test-languages: install
+	scripts/generate-go.sh --check
 	$(MAKE) --jobs=3 --output-sync java-client node-client go-client
 	PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.tools/conda/bin" $(BIN)/pytest tests/languages
 
@@ -40,14 +41,19 @@ java-client: $(JAVA_TARGET)/classpath
 node-client: clients/node/node_modules/.package-lock.json
 	cd clients/node && npm pack --silent && npm run --silent lint
 
-go-client:
-	scripts/generate-go.sh --check
+go-client: go-module
 	! gofmt -l clients/go/*.go clients/go/examples clients/go/internal | grep .
 	mkdir -p $(GO_PATH)/src && ln -sfn ../.. $(GO_PATH)/src/outboard
-	$(GO) install outboard/examples/scenario outboard/internal/puppet
-	$(GO) vet outboard outboard/examples/scenario outboard/internal/puppet
+	$(GO) install outboard/internal/puppet outboard/internal/scenarios
+	$(GO) test -c -vet=off -o $(GO_PATH)/bin/outboard.test outboard
+	$(GO) vet outboard outboard/examples/ticketrouter outboard/internal/puppet outboard/internal/scenarios
 
-generate-go:
+# It needs neither Go nor protoc.
+go-module:
+	cd clients/go && tar --create --gzip --file outboard-0.1.0.tar.gz --transform 's,^,outboard/,' \
+		--exclude '*_test.go' go.mod *.go pb --directory $(CURDIR) LICENSE
+
+generate-go: install
 	scripts/generate-go.sh
 
 $(JAVA_TARGET)/classpath: clients/java/pom.xml $(wildcard clients/java/src/main/*/outboard/*) $(PROTOS)

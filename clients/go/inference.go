@@ -98,7 +98,7 @@ func (w *Worker) infer(
 
 func (o InferOptions) addTo(request *inferencev1.ModelInferRequest) {
 	for _, name := range o.Outputs {
-		request.Outputs = append(request.Outputs, &inferencev1.InferRequestedOutputTensor{Name: name})
+		request.Outputs = append(request.Outputs, &inferencev1.RequestedOutput{Name: name})
 	}
 	if o.SequenceID != "" || o.SequenceStart || o.SequenceEnd {
 		id := &inferencev1.InferParameter_StringParam{StringParam: o.SequenceID}

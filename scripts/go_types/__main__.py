@@ -98,7 +98,9 @@ class Writer:
         for value in enum.values:
             if (word := value.name.removeprefix(prefix).lower()) != "unspecified":
                 lines += comment(self._schema.comments[f"{enum.full_name}.{value.name}"])
-                lines.append(f'{catalog.PREFIXES.get(name, name)}{exported(word)} {name} = "{word}"')
+                lines.append(
+                    f'{catalog.PREFIXES.get(name, name)}{exported(word)} {name} = "{word}"'
+                )
         self._declare(name, [*lines, ")"])
         return str(name)
 

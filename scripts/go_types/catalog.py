@@ -216,11 +216,9 @@ PREFIXES = {
     "VersionState": "Version",
     "CaffeFormat": "Caffe",
 }
-WORDS = {
-    **{word: word.upper() for word in ("lr", "id", "cpu", "gpu", "xla", "onnx", "uuid", "pid")},
-    **{"cpus": "CPUs", "gpus": "GPUs", "json": "JSON", "sha256": "SHA256", "lora": "LoRA"},
-    **{"dtype": "DType", "dtypes": "DTypes", "nan": "NaN", "amsgrad": "AMSGrad"},
-}
+#: Words that are not simply capitalized.
+_SPELLINGS = "LR ID CPU CPUs GPU GPUs XLA ONNX UUID PID JSON SHA256 LoRA DType DTypes NaN AMSGrad"
+WORDS = {word.lower(): word for word in _SPELLINGS.split()}
 
 #: Messages and fields that options give as plain Go values, which mapping.go converts.
 GIVEN_AS = {

@@ -1,19 +1,16 @@
-"""The manual's programs and commands, run as they are printed."""
+"""The manual's commands, run as they are printed."""
 
 import os
 import re
 import subprocess
 
-import numpy as np
 import pytest
 
 from outboard.wire import WORKERS
 from outboard_workers.core.spec import WorkerSpec
-from tests.languages.puppet import built, java_classpath
 from tests.manual import pages
 from tests.support import shared, tool
 
-GUIDE = "java-node-go.md"
 MODEL = "tflite/models/hello_world_float.tflite"
 
 
@@ -30,30 +27,11 @@ def blocks(served):
 def run(tmp_path, variables):
     (tmp_path / "model.tflite").symlink_to(shared(MODEL))
 
-    def run(*command, **more):
-        environment = os.environ | variables | more
+    def run(*command):
+        environment = os.environ | variables
         return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
 
     return run
-
-
-def run_java(blocks, run, folder):
-    (folder / "Hello.java").write_text(*blocks(GUIDE, "java"))
-    return run("java", "-XX:TieredStopAtLevel=1", "-cp", java_classpath(), "Hello.java")
-
-
-def run_go(blocks, run, folder):
-    (folder / "hello.go").write_text(*blocks(GUIDE, "go"))
-    path = f"{built('go/.gopath')}:/usr/share/gocode"
-    return run("go", "run", "hello.go", GO111MODULE="off", GOPATH=path)
-
-
-@pytest.mark.parametrize("language", ["java", "go"])
-def test_the_first_program_runs_a_model(language, blocks, run, served, tmp_path):
-    printed = {"java": run_java, "go": run_go}[language](blocks, run, tmp_path)
-    with served["tflite"].connect() as ob:
-        (expected,) = ob.tflite.load(shared(MODEL)).run([[1.5]]).values()
-    assert np.float32(printed) == expected.item()
 
 
 def test_each_grpcurl_command_prints_what_the_page_shows(blocks, run):

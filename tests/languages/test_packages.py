@@ -8,9 +8,10 @@ import zipfile
 from contextlib import closing
 from http.client import HTTPConnection
 
+from tests.languages import go_proxy
 from tests.languages.puppet import CLIENTS, built, java_classpath
 from tests.manual import pages
-from tests.support import ROOT, lacking
+from tests.support import ROOT
 
 
 def install_node(project):
@@ -38,8 +39,20 @@ def install_java(project):
     return ["java", "-XX:TieredStopAtLevel=1", "-cp", classpath, "TicketRouter.java"]
 
 
+def install_go(project):
+    built("go/outboard-0.1.0.tar.gz")
+    (service,) = pages.blocks("from-go.md", "go")
+    assert service.text == (CLIENTS / "go/examples/ticketrouter/main.go").read_text()
+    (project / "main.go").write_text(service.text)
+    (script,) = pages.blocks("from-go.md", "sh")
+    commands = script.text.replace("path/to", str(ROOT))
+    offline = go_proxy.serve(project / ".go")
+    subprocess.run(["bash", "-ec", commands], cwd=project, env=os.environ | offline, check=True)
+    return ["./ticketrouter"]
+
+
 #: Each installs the package, builds the example in the project, and returns its command.
-INSTALLERS = {"java": install_java, "node": install_node}
+INSTALLERS = {"java": install_java, "node": install_node, "go": install_go}
 
 
 def answer(port, ticket):
@@ -49,8 +62,6 @@ def answer(port, ticket):
 
 
 def test_the_example_tunes_and_serves_a_classifier(language, served, variables, files, tmp_path):
-    if language not in INSTALLERS:
-        lacking(f"an installer for {language}")
     command = INSTALLERS[language](tmp_path)
     # Rows of its own make it this language's own job.
     tickets = (files / "tickets.csv").read_text() + f"hello from {language},billing\n"

@@ -3,7 +3,6 @@
 import json
 import re
 
-import numpy as np
 import pytest
 
 from outboard.v1.tensor_pb2 import DATA_TYPE_INT8
@@ -26,15 +25,6 @@ def test_the_guide_goes_from_caffe_to_one_int8_partition(ob, tmp_path, monkeypat
     details = ob.tflite.load("shapes.tflite").inspect()
     filters = [details.tensors[n.inputs[1]] for n in details.nodes if n.op == "CONV_2D"]
     assert [each.spec.dtype for each in filters] == [DATA_TYPE_INT8] * 3
-
-
-@pytest.mark.usefixtures("cli_workers")
-def test_the_model_for_other_languages_takes_what_their_programs_send(ob, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (commands,) = blocks("java-node-go.md", "console")
-    Reader("java-node-go.md", ob).console(commands.text)
-    (result,) = ob.tflite.load("model.tflite").run(np.float32([[1.5]])).values()
-    assert result.item() == pytest.approx(np.tanh(1.5))
 
 
 #: Training takes minutes, so only ``make soak`` does all of it, and checks what it has learnt.
