@@ -23,7 +23,7 @@ from tests.support import COMMAND, SOAK, eventually
 pytestmark = pytest.mark.filterwarnings("ignore:the job ", "ignore::DeprecationWarning")
 
 #: 181 rows train, so the last batch has 5, which are too few for four shards under BatchNorm.
-RECIPE = {"shards": 4, "validation": 0.11, "epochs": 1000 if SOAK else 80}
+RECIPE = {"shards": 4, "validation": 0.11, "epochs": 1000 if SOAK else 160}
 
 
 def place_of(replica, name):
@@ -141,7 +141,7 @@ def test_a_step_that_fails_on_one_member_fails_the_job_with_its_cause(cluster, t
     """Only the last row of the last batch is bad, which is in the second member's shard."""
     on_a_folder(cluster)
     cluster.scale(2)
-    tokens = np.arange(6000).reshape(-1, 2) % 40
+    tokens = np.arange(12_000).reshape(-1, 2) % 40
     tokens[-1] = 41
     np.savez(tmp_path / "tokens.npz", x=tokens, y=tokens[:, 0] % 3)
     job = cluster.client.submit(
@@ -182,12 +182,12 @@ def test_any_model_and_optimizer(cluster, training, same_bits, case, tmp_path):
         (tmp_path / "rows.csv").write_text("x,words,label\n" + "".join(lines))
         options = {"text": "words"} if case == "text" else {}
         data = cluster.client.dataset(tmp_path / "rows.csv", **options).id
-        given = {"data": data, "model": None, "validation": 0.2, "epochs": 40}
+        given = {"data": data, "model": None, "validation": 0.2, "epochs": 80}
         if case == "text":
-            given |= {"model": tiny.text_model(tmp_path / "base"), "lora": 2}
+            given |= {"model": tiny.text_model(tmp_path / "base"), "lora": 2, "epochs": 40}
     else:
-        given = {"optimizer": pytorch.LBFGS(lr=0.01, max_iter=2, history_size=2), "epochs": 30}
-    with same_bits(cluster, case, 3, **{"shards": 5, "epochs": 60, "validation": 0.0, **given}):
+        given = {"optimizer": pytorch.LBFGS(lr=0.01, max_iter=2, history_size=2), "epochs": 40}
+    with same_bits(cluster, case, 3, **{"shards": 5, "epochs": 100, "validation": 0.0, **given}):
         pass
 
 

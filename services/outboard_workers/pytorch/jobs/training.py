@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 def run(member: Member, context: Context) -> None:
     # TorchScript would fuse ops after some calls, so a new member would round differently.
-    with torch.jit.optimized_execution(False):
+    with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
         _Training(member, Job(member.assignment, context)).run()
 
 
