@@ -111,6 +111,7 @@ def test_a_failure_gives_its_cause_and_is_not_tried_again(ob, training, name):
         ({"min_score": 0.5}, "INVALID_ARGUMENT", "give a name to publish"),
         ({"publish": "\n"}, "INVALID_ARGUMENT", "a model needs a name"),
         ({"publish": "m", "publish_settings": {"instances": 99}}, "INVALID_ARGUMENT", "instances"),
+        ({"publish": "m", "publish_settings": {"engine": "steam"}}, "INVALID_ARGUMENT", "steam"),
         ({"epochs": -1}, "INVALID_ARGUMENT", "range"),
     ],
 )

@@ -20,16 +20,15 @@ from outboard.v1.publish_pb2 import ModelSettings
 from outboard.v1.verification_pb2 import VerifyOptions
 from outboard.wire.onnx_files import holds_onnx
 from outboard_workers.core.common import allocator
-from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.common.pretrained import holds_model
 from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.core.runtime.servable import Refine, Servable, only_file, refuse_signature
+from outboard_workers.core.runtime.servable import Refine, Servable, only_file
 from outboard_workers.pytorch import SPEC, loader
 from outboard_workers.pytorch.base import private_api
 from outboard_workers.pytorch.base.devices import find_device
 from outboard_workers.pytorch.engines import AUTO, EAGER, ONNXRUNTIME
-from outboard_workers.pytorch.engines.choice import Choice, exported_file
+from outboard_workers.pytorch.engines.choice import Choice, check_settings, exported_file
 from outboard_workers.pytorch.engines.eager import Eager
 from outboard_workers.pytorch.engines.tasks import PublishedTask
 from outboard_workers.pytorch.model import formats, weights
@@ -122,11 +121,7 @@ def save_model(held: LeaseObject, folder: Path) -> None:
 
 def _model_file(folder: Path, settings: ModelSettings) -> Path:
     """A Hugging Face model's is the folder itself."""
-    refuse_signature(settings, "a PyTorch model")
-    if settings.engine not in ("", *(engines := (AUTO, EAGER, ONNXRUNTIME))):
-        raise InvalidArgumentError(
-            f"there is no engine {settings.engine!r}; the choices are {listing(engines)}"
-        )
+    check_settings(settings)
     return folder if holds_model(folder) else only_file(folder, SPEC.model_suffixes)
 
 

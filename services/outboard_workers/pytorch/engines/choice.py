@@ -7,6 +7,12 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from outboard.errors import InvalidArgumentError
+from outboard.v1.publish_pb2 import ModelSettings
+from outboard_workers.core.common.inputs import listing
+from outboard_workers.core.runtime.servable import refuse_signature
+from outboard_workers.pytorch.engines import AUTO, EAGER, ONNXRUNTIME
+
 _FOLDER = "outboard-engine"
 
 
@@ -33,3 +39,12 @@ def exported_file(folder: Path) -> Path:
 
 def _path(folder: Path) -> Path:
     return folder / _FOLDER / "choice.json"
+
+
+def check_settings(settings: ModelSettings) -> None:
+    """Those that no model could be served with."""
+    refuse_signature(settings, "a PyTorch model")
+    if settings.engine not in ("", *(engines := (AUTO, EAGER, ONNXRUNTIME))):
+        raise InvalidArgumentError(
+            f"there is no engine {settings.engine!r}; the choices are {listing(engines)}"
+        )

@@ -9,6 +9,7 @@ from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.jobs.member_pb2 import Assignment, Plan
+from outboard_workers.pytorch.engines.choice import check_settings
 from outboard_workers.pytorch.jobs.examples import StoredExamples
 from outboard_workers.pytorch.jobs.job import Job
 from outboard_workers.pytorch.tasks.model import TaskModel
@@ -21,7 +22,13 @@ _LISTED = 20
 
 
 def check(assignment: Assignment, context: Context) -> Plan:
+    check_settings(assignment.spec.publish_settings)
     job = Job(assignment, context)
+    if job.spec.publish and not (isinstance(job.model, TaskModel) or job.model.eval_graph):
+        raise UnsupportedError(
+            "the model has only train mode, so its result could not be published; write both "
+            "modes with 'outboard export'"
+        )
     spec, steps = job.spec, job.spec.epochs * job.batches
     if steps < (window := job.optimizer.recipe.accumulate):
         raise InvalidArgumentError(
