@@ -156,6 +156,16 @@ def test_a_plain_model_takes_a_table_and_each_class_is_held_out(ob, train, tmp_p
     assert list(map(sum, found.confusion)) == [16, 4, 0]
 
 
+def test_a_validation_table_may_have_its_columns_in_another_order(ob, train, tmp_path):
+    (tmp_path / "rows.csv").write_text("input,b,label\n1,2,0.5\n3,5,1.5\n")
+    (tmp_path / "held.csv").write_text("label,B,input\n0.5,2,1\n1.5,5,3\n")
+    data, held = (ob.pytorch.dataset(tmp_path / each) for each in ("rows.csv", "held.csv"))
+    model = exported(nn.Linear(2, 1), torch.zeros(4, 2))
+    job = train(model=model, data=data, validation=held, optimizer=pytorch.SGD(lr=0))
+    (epoch,) = job.status().history
+    assert epoch.validation.loss == pytest.approx(epoch.loss)
+
+
 def test_a_model_with_a_fixed_batch_size_gets_that_and_a_warning(train, arrays):
     model = exported(nn.Linear(4, 3), torch.zeros(5, 4), dynamic=False)
     data = arrays(x=torch.randn(23, 4), y=torch.randint(3, (23,)), notes=torch.zeros(23, 9))

@@ -86,11 +86,17 @@ class StoredExamples(datasets.Examples):
         labels: Sequence[str],
         needs_target: bool,
         batch_size: int,
+        matrix: Sequence[str] = (),
     ) -> None:
-        """``rows`` are the reader's, or None for all. With ``labels``, a target is one's index."""
+        """``rows`` are the reader's, or None for all. With ``labels``, a target is one's index.
+
+        A validation set is given the training set's ``matrix``.
+        """
         self._model, self._reader, self._rows = model, reader, rows
         self._length = len(reader) if rows is None else len(rows)
-        columns, self.choices = _match(model, reader, needs_target)
+        columns, self.choices = _match(model, reader, needs_target, matrix)
+        #: The columns, in order, if the model takes a table's as one input.
+        self.matrix = next((names for _, names in columns if len(names) > 1), ())
         self._inputs = [_Input(spec, names, reader, model) for spec, names in columns]
         self._columns = {name for each in self._inputs for name in each.columns}
         shapes = [each.shape for each in self._inputs if each.shape] or [()]
@@ -198,7 +204,7 @@ class StoredExamples(datasets.Examples):
 
 
 def _match(
-    model: Model, reader: Reader, needs_target: bool
+    model: Model, reader: Reader, needs_target: bool, matrix: Sequence[str]
 ) -> tuple[list[tuple[TensorSpec, list[str]]], pb.Choices]:
     """The columns for each input."""
     label = reader.label.name if reader.label and needs_target else ""
@@ -215,12 +221,16 @@ def _match(
         reader.targets(np.arange(1))  # Raises the error that says how to give it one.
     columns = {name.casefold(): column.name for name, column in reader.inputs.items()}
     columns |= {name: column.name for name, column in reader.inputs.items()}
-    found = {
-        spec.name: [name]
-        for spec in model.inputs
-        if (name := columns.get(spec.name) or columns.get(spec.name.casefold(), ""))
-    }
-    if not found and len(model.inputs) == 1 and _can_take_all(model, reader):
+
+    def find(name: str) -> str:
+        return columns.get(name) or columns.get(name.casefold(), "")
+
+    found = {spec.name: [name] for spec in model.inputs if (name := find(spec.name))}
+    if absent := [name for name in matrix if not find(name)]:
+        raise InvalidArgumentError(f"there is no column {listing(absent[:_LISTED])}")
+    if matrix:
+        found = {model.inputs[0].name: list(map(find, matrix))}
+    elif _takes_all(model, reader, is_named=bool(found)):
         found = {model.inputs[0].name: [column.name for column in reader.inputs.values()]}
     if missing := [s.name for s in model.inputs if s.name not in found and not s.optional]:
         raise InvalidArgumentError(
@@ -233,10 +243,12 @@ def _match(
     return pairs, pb.Choices(target=label, unused=unused)
 
 
-def _can_take_all(model: Model, reader: Reader) -> bool:
+def _takes_all(model: Model, reader: Reader, is_named: bool) -> bool:
     """A table's numbers as a matrix, or a lone text under another name."""
     texts = [column.is_text for column in reader.inputs.values()]
-    if isinstance(model, TaskModel):
+    if isinstance(model, TaskModel) or len(model.inputs) != 1:
+        return False
+    if is_named and model.inputs[0].shape[1:] != [len(texts)]:
         return False
     return texts == [True] if model.inputs[0].dtype == DATA_TYPE_STRING else not any(texts)
 

@@ -73,7 +73,7 @@ class Job(Loop):
             with naming_the_validation_set():
                 source = Reader(Path(assignment.validation), limit) if held_out is None else reader
                 self.held_out = StoredExamples(
-                    model, source, held_out, self.labels, has_target, shard_rows
+                    model, source, held_out, self.labels, has_target, shard_rows, data.matrix
                 )
         for each in filter(None, (data, self.held_out)):
             each.sample_size = min(sample_size(model.inputs, shard_rows), len(each))
