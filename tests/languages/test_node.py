@@ -1,6 +1,7 @@
 """What only the Node library has: its idiom, and its reference page."""
 
 import os
+import re
 import subprocess
 
 import pytest
@@ -24,7 +25,8 @@ def run(variables, files, tmp_path):
 
 
 def test_the_librarys_own_tests(run):
-    assert "# fail 0" in run("node", "--test-reporter=tap", built("node/dist/test/library.js"))
+    printed = run("node", "--test-reporter=tap", built("node/dist/test/library.js"))
+    assert re.search(r"# pass [1-9]\d*\n# fail 0", printed), printed
 
 
 def test_the_reference_pages_samples_compile_and_run(run, served, files, tmp_path):

@@ -179,7 +179,7 @@ export class Operation {
   async #read(source: FileSource, room: number): Promise<File["source"]> {
     if (source instanceof Uint8Array) return { case: "content", value: source };
     if (isHubName(source)) return { case: "hub", value: await this.#fetchModel(source) };
-    return asRegularFile<File["source"]>(source, async (path) => {
+    return asRegularFile<File["source"]>(source, this.context, async (path) => {
       const { size } = await stat(path);
       if (size > room) return { case: "handle", value: await this.transfer.uploadFile(path) };
       this.context.onProgress?.(size, size);

@@ -37,6 +37,12 @@ export function invalid(message: string): OutboardError {
   return new OutboardError("INVALID_ARGUMENT", message, { code: status.INVALID_ARGUMENT });
 }
 
+/** For what is left of an object of options, once the known ones are taken. */
+export function refuseUnknown(options: object, what: string): void {
+  const [name] = Object.keys(options);
+  if (name) throw invalid(`there is no option ${JSON.stringify(name)} of ${what}`);
+}
+
 export function closed(): LeaseLostError {
   const message = "the client is closed; connect again";
   return new LeaseLostError("LEASE_CLOSED", message, { code: status.NOT_FOUND });

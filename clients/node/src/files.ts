@@ -6,6 +6,7 @@ import { tmpdir } from "node:os";
 import { basename, dirname, extname, join, resolve, sep } from "node:path";
 import { Readable, Writable } from "node:stream";
 import { invalid } from "./errors.js";
+import { type Call, checkCancelled } from "./transport/connection.js";
 import { FILE_NAMES } from "./transport/constants.js";
 
 /** The path of a file or a folder, or a file's content. A model may also be "hf:NAME[@REVISION]". */
@@ -14,8 +15,8 @@ export type FileSource = string | Uint8Array | Archive;
 /** Files to send as one zip archive: the path of each, by its name there. */
 export type Archive = Map<string, string>;
 
-// Of a Hugging Face model's folder, which may also hold the same weights in other formats.
-const PRETRAINED_FILE = /^([^/]+\/)?[^/]+\.(json|txt|model|safetensors|codes|jinja)$/;
+// A Hugging Face model's own files are at most one folder deep, and not a trainer's checkpoints.
+const PRETRAINED_PATH = /^(?!checkpoint-\d+\/)([^/]+\/)?[^/]+$/;
 // So that the same files make the same archive, which a store that has it need not be sent.
 const ZIP_OPTIONS = { level: 0, lastModDate: new Date(2000, 0), extendedTimestamp: false };
 
@@ -81,14 +82,17 @@ export async function filesIn(folder: string): Promise<Archive> {
   const has = (...names: string[]) => names.some((name) => files.has(name));
   if (!has("config.json", "modules.json")) return files;
   if (!has("model.safetensors", "model.safetensors.index.json")) return files;
-  const ownWeights = /^(checkpoint-\d+|onnx|openvino)\//; // A trainer's, or other runtimes'.
-  return new Map(
-    [...files].filter(([name]) => PRETRAINED_FILE.test(name) && !ownWeights.test(name)),
-  );
+  const suffixes = FILE_NAMES.pretrained.split(" ");
+  const isNeeded = (name: string) => PRETRAINED_PATH.test(name) && suffixes.includes(extname(name));
+  return new Map([...files].filter(([name]) => isNeeded(name)));
 }
 
 /** Gives `use` a regular file with the source's bytes: a temporary one, unless it is one already. */
-export async function asRegularFile<T>(source: FileSource, use: (path: string) => Promise<T>) {
+export async function asRegularFile<T>(
+  source: FileSource,
+  call: Call,
+  use: (path: string) => Promise<T>,
+) {
   let content: FileSource | Readable = source;
   if (typeof source === "string") {
     const found = await fs.stat(source);
@@ -99,7 +103,7 @@ export async function asRegularFile<T>(source: FileSource, use: (path: string) =
   }
   return inTemporaryFolder(tmpdir(), async (folder) => {
     const copy = join(folder, "copy");
-    await (content instanceof Map ? zip(content, copy) : fs.writeFile(copy, content));
+    await (content instanceof Map ? zip(content, copy, call) : fs.writeFile(copy, content));
     return use(copy);
   });
 }
@@ -128,12 +132,13 @@ export async function unzipInto(folder: string, write: (archive: string) => Prom
   });
 }
 
-async function zip(files: Archive, destination: string): Promise<void> {
+async function zip(files: Archive, destination: string, call: Call): Promise<void> {
   const { ZipWriter } = await import("@zip.js/zip.js"); // Most programs never need it.
   const output = createWriteStream(destination);
   const writer = new ZipWriter(Writable.toWeb(output), { ...ZIP_OPTIONS, useWebWorkers: false });
   try {
     for (const [name, path] of files) {
+      checkCancelled(call);
       const { size } = await fs.stat(path);
       const reader = { readable: Readable.toWeb(createReadStream(path)) as ReadableStream, size };
       await writer.add(name, reader);

@@ -1,5 +1,6 @@
 import type { DescService } from "@bufbuild/protobuf";
 import { Driver } from "./driver.js";
+import { refuseUnknown } from "./errors.js";
 import { GRPCInferenceService } from "./gen/outboard/inference/v1/inference_pb.js";
 import { type ListModelsResponse, PublishService } from "./gen/outboard/v1/publish_pb.js";
 import type { Tensor } from "./gen/outboard/v1/tensor_pb.js";
@@ -17,6 +18,8 @@ import { snapshot } from "./transport/snapshot.js";
 
 /** Checks its arguments, and makes no call. The address is HOST:PORT or unix:PATH. */
 export function connect(address: string, options: Options = {}): Worker {
+  const { token, tls, timeoutMs, retryForMs, interceptors, ...unknown } = options;
+  refuseUnknown(unknown, "connect");
   return new Worker(new Endpoint(address, options));
 }
 
@@ -35,7 +38,10 @@ export class Worker implements AsyncDisposable {
   /** Starts a runtime process, and keeps it alive until the lease or this is closed. */
   async openLease(options: LeaseOptions & CallOptions = {}): Promise<Lease> {
     const { replicas } = this.#driver;
-    const session = await replicas.openSession(options, begin(replicas.endpoint, options));
+    const { ttlMs, maxBytes, maxPhysicalBytes, maxHandles, onDrain, ...rest } = options;
+    const operation = this.#driver.begin(rest);
+    refuseUnknown(operation.takeOptions(), "a lease");
+    const session = await replicas.openSession(options, operation.context);
     return new Lease(new Driver(replicas, session));
   }
 

@@ -90,6 +90,10 @@ on("pytorch", "a wrong option is refused by name", async ({ pytorch }, worker) =
   // @ts-expect-error
   await fails(worker.pytorch.submit("x", { data: "0", epoch: 1 }), /"epoch"/);
   // @ts-expect-error
+  await fails(worker.openLease({ ttl: 5 }), /"ttl"/);
+  // @ts-expect-error
+  assert.throws(() => connect("unix:/none", { timeout: 5 }), /"timeout"/);
+  // @ts-expect-error
   await fails(pytorch.mode("fast"), /use trace, flops/);
   // @ts-expect-error
   await fails(optimizer.fit(X, Y, { loss, shuffle: "no" }), /shuffle/);

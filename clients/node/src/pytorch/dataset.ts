@@ -1,6 +1,5 @@
 import { createHash } from "node:crypto";
 import { createReadStream } from "node:fs";
-import { pipeline } from "node:stream/promises";
 import { create } from "@bufbuild/protobuf";
 import { type Driver, warn } from "../driver.js";
 import { asRegularFile, type FileSource, sourceName } from "../files.js";
@@ -11,7 +10,8 @@ import {
 } from "../gen/outboard/v1/data_set_pb.js";
 import { FileSchema } from "../gen/outboard/v1/transfer_pb.js";
 import type { Init, Plain } from "../plain.js";
-import type { CallOptions, TransferOptions } from "../transport/connection.js";
+import { type CallOptions, checkCancelled, type TransferOptions } from "../transport/connection.js";
+import { PROTOCOL } from "../transport/constants.js";
 
 const { createDataSet, deleteDataSet, findDataSet } = DataSetService.method;
 
@@ -53,9 +53,12 @@ export class DataSet {
 export async function storeDataSet(driver: Driver, source: FileSource, given?: DataSetOptions) {
   const operation = driver.begin(given);
   const [options, name] = [operation.takeOptions(), sourceName(source)];
-  const { dataSet } = await asRegularFile(source, async (path) => {
+  const { dataSet } = await asRegularFile(source, operation.context, async (path) => {
     const hash = createHash("sha256");
-    await pipeline(createReadStream(path), hash);
+    for await (const chunk of createReadStream(path, { highWaterMark: PROTOCOL.chunkBytes })) {
+      checkCancelled(operation.context);
+      hash.update(chunk);
+    }
     const found = await operation.call(findDataSet, { sha256: hash.digest("hex"), options });
     if (found.dataSet) return found;
     return operation.leased(async (leased) => {

@@ -51,6 +51,12 @@ export function begin(endpoint: Endpoint, options: TransferOptions = {}): Call {
   return { deadline: Date.now() + timeoutMs, signal, headers, onProgress };
 }
 
+/** Also for long work between calls, such as zipping a folder. */
+export function checkCancelled({ signal }: Call): void {
+  if (!signal?.aborted) return;
+  throw new OutboardError("CANCELLED", "the call was cancelled", { code: status.CANCELLED });
+}
+
 export function withHeader(call: Call, name: string, value: string): Call {
   return { ...call, headers: { ...call.headers, [name]: value } };
 }
@@ -106,9 +112,7 @@ export class Connection {
     call: Call,
   ): AsyncGenerator<Response<M>> {
     if (this.#closed) throw closed();
-    if (call.signal?.aborted) {
-      throw new OutboardError("CANCELLED", "the call was cancelled", { code: status.CANCELLED });
-    }
+    checkCancelled(call);
     const exchange = new Exchange(
       this.#client.makeBidiStreamRequest(
         `/${method.parent.typeName}/${method.name}`,
