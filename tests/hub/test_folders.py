@@ -106,6 +106,13 @@ def test_a_config_beside_another_kind_of_model_changes_nothing(tmp_path, model):
     assert "model.onnx" in {path for path, *_ in found.fingerprint}
 
 
+def test_a_bundle_is_not_passed_over_for_the_model_that_it_was_tuned_from(tmp_path):
+    names = ("config.json", "tokenizer.json", "model.safetensors", "tuned.bundle")
+    write(tmp_path / "net", dict.fromkeys(names, b"{}"))
+    problem = discovery.scan(tmp_path, SPEC)["net"].versions[1]
+    assert "both a Hugging Face model and tuned.bundle" in problem
+
+
 def test_only_a_settings_file_that_names_a_model_is_one_and_only_for_pytorch(tmp_path):
     write(tmp_path, {"a.toml": b'\xef\xbb\xbfmodel = "hf:a/b"', "b.toml": b'# model = "hf:a/b"'})
     assert list(discovery.scan(tmp_path, SPEC)) == ["a"]

@@ -30,6 +30,8 @@ Fingerprint: TypeAlias = tuple[tuple[str, int, int, int], ...]
 MAX_DEPTH = 8  # Limit: Folders inside each other in a model
 TRITON_CONFIG = "config.pbtxt"
 NO_MODEL = "its folder holds no model"
+#: Unlike an .onnx or a .pt, these are never a by-product in a Hugging Face model's folder.
+_EXPORTS = (".bundle", ".pt2")
 _MODEL_SETTING = re.compile(r"""^[ \t]*["']?model["']?[ \t]*=""", re.MULTILINE)
 
 
@@ -146,6 +148,8 @@ def _files(root: Path, entries: list[Path], spec: WorkerSpec) -> Files | str:
     inner = ((each, _entries(each)) for each in filter(Path.is_dir, entries))
     for place, inside in chain([(root, entries)], inner):
         if _is_pretrained(inside, spec):
+            if export := next((p.name for p in inside if p.name.lower().endswith(_EXPORTS)), ""):
+                return f"its folder holds both a Hugging Face model and {export}; keep one there"
             try:
                 needed = pretrained.files_in(place, "the folder")
             except OutboardError as error:
