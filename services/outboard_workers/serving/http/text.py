@@ -79,17 +79,17 @@ def embeddings(request: HttpRequest, services: Services) -> Reply:
 def rerank(request: HttpRequest, services: Services) -> Reply:
     run, size = services.offload.run, json_text.check_size(request.body)
     texts, ranking = run(size, request, _parse_rerank, request.body)
-    properties = _find(request, services, texts, "rerank").properties
-    if ranking.max_tokens is not None and ranking.max_tokens < int(properties["max_tokens"]):
-        raise UnsupportedError(
-            f"{texts.model!r} truncates to {properties['max_tokens']} tokens, and to no fewer; "
-            "raise 'max_tokens_per_doc', or leave it out"
-        )
     query = texts.inputs["query"]
     if len(query) * texts.rows + len(texts.inputs["text"]) > wire.MAX_MESSAGE_BYTES:
         raise LimitExceededError(
             "the query is paired with each document, and the pairs have more than "
             f"{format_size(wire.MAX_MESSAGE_BYTES)}; send fewer documents"
+        )
+    properties = _find(request, services, texts, "rerank").properties
+    if ranking.max_tokens is not None and ranking.max_tokens < int(properties["max_tokens"]):
+        raise UnsupportedError(
+            f"{texts.model!r} truncates to {properties['max_tokens']} tokens, and to no fewer; "
+            "raise 'max_tokens_per_doc', or leave it out"
         )
     request.reserve(len(query) * texts.rows)
     texts.inputs["query"] = b"".join([query] * texts.rows)  # Unlike *, this frees the GIL.
