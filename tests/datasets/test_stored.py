@@ -9,14 +9,15 @@ from outboard.v1.data_set_pb2 import CreateDataSetRequest
 from outboard_workers.datasets.front import stored
 from outboard_workers.datasets.runtime.reader import Reader
 from outboard_workers.store.objects import open_store
+from tests.store.conftest import place, s3  # noqa: F401
 from tests.support import fails
 
 
 @pytest.fixture
-def replicas(tmp_path):
+def replicas(tmp_path, place):  # noqa: F811
     (scratch := tmp_path / "scratch").mkdir()
     host = types.SimpleNamespace(scratch=scratch)
-    return [stored.DataSets(open_store(str(tmp_path / "store")), "pytorch", host) for _ in range(2)]
+    return [stored.DataSets(open_store(place.location), "pytorch", host) for _ in range(2)]
 
 
 @pytest.fixture
@@ -28,21 +29,17 @@ def add(parsed):
     return add
 
 
-def blobs(tmp_path):
-    return sorted((tmp_path / "store/pytorch/data/blobs").iterdir())
-
-
-def test_rows_are_stored_once_and_go_with_their_last_data_set(replicas, add, tmp_path):
+def test_rows_are_stored_once_and_go_with_their_last_data_set(replicas, add, place, tmp_path):  # noqa: F811
     one, other = replicas
-    first, files = add(one), blobs(tmp_path)
-    assert (add(other, sha256="1"), blobs(tmp_path)) == (first, files)
+    first, files = add(one), place.keys("blobs")
+    assert (add(other, sha256="1"), place.keys("blobs")) == (first, files)
     second = add(other, 2)  # Its labels are the same file.
     one.delete(first, "once")
     other.delete(first, "once")
     with one.local(second) as folder, one.local(second) as same:
         assert (folder, Reader(folder).targets(np.arange(1))) == (same, b"x")
     one.delete(second, "")
-    assert [*blobs(tmp_path), *one.summaries(), *(tmp_path / "scratch").iterdir()] == []
+    assert [*place.keys("blobs"), *one.summaries(), *(tmp_path / "scratch").iterdir()] == []
 
 
 def test_a_hold_on_one_replica_stops_deletion_on_another(replicas, add, monkeypatch):
@@ -62,10 +59,10 @@ def test_a_hold_on_one_replica_stops_deletion_on_another(replicas, add, monkeypa
         one.hold(data_set, "churn-3")
 
 
-def test_damage_is_found_and_sending_the_file_again_mends_it(replicas, add, tmp_path):
+def test_damage_is_found_and_sending_the_file_again_mends_it(replicas, add, place):  # noqa: F811
     one, other = replicas
     data_set = add(one)
-    max(blobs(tmp_path), key=lambda path: path.stat().st_size == 8).write_bytes(bytes(8))
+    place.damage(next(key for key in place.keys("blobs") if len(place.read(key)) == 8))
     with fails("STORE_DAMAGED"), other.local(data_set):
         pass
     assert one.find("0", CreateDataSetRequest().options) is None

@@ -43,6 +43,8 @@ class Manifest:
     label: str
     #: The rows of each class, in the order of the classes' indices.
     classes: Sequence[tuple[str, int]]
+    #: A table's own spellings of a missing value, which its model has to know too.
+    missing: Sequence[str] = ()
 
     @classmethod
     def read(cls, folder: Path) -> Self:

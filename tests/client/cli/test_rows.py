@@ -8,6 +8,8 @@ import pytest
 
 from outboard import Spec
 from outboard.cli import rows
+from tests.datasets.conftest import parsed  # noqa: F401
+from tests.datasets.test_tables import SAVED
 from tests.support import fails
 
 TAKES = {
@@ -72,6 +74,24 @@ def test_a_table_however_it_was_saved(name, content):
     assert sent("table-classification", name) == PEOPLE
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        *(SAVED[form] for form in SAVED if not form.startswith(("JSON", "Parquet", "a zip"))),
+        "age;spend;plan;churned\n1.5;2,5;a;x\n1.250;1,250;b;y\n",
+        'age\tspend\tplan\tchurned\n1\t12,34,567\t"so" good\tx\n',
+    ],
+    ids=lambda content: "",
+)
+def test_a_file_is_read_as_its_data_set_was(parsed, content):  # noqa: F811
+    Path("a.csv").write_bytes(content.encode() if isinstance(content, str) else content)
+    specs = [Spec("age", "float32", (-1,)), Spec("spend", "float32", (-1,))]
+    called = rows.read(["a.csv"], "table-regression", specs, False).run(lambda inputs: inputs)
+    stored = parsed(content, label="churned")
+    for name in ("age", "spend"):
+        np.testing.assert_equal(called[name], np.array(stored[name], "float32"))
+
+
 def test_values_for_columns_and_the_answers(capsys):
     values = ("age=1041.5", "monthly plan=gold, too", "age=", "Monthly plan=", "id=7")
     assert sent("table-classification", *values) == PEOPLE
@@ -100,14 +120,14 @@ def test_many_rows_go_in_several_calls():
         ("embedding", ["txt=hello"], "", "no input 'txt'"),
         ("embedding", ["reviews.txt"], "", "there is no file reviews.txt"),
         ("embedding", ["a.csv"], "id,body\n1,a\n", "write text=a.csv:COLUMN"),
-        ("embedding", ["a.csv"], "text\nhello, world\n", "line 2, has 2 values"),
+        ("embedding", ["a.csv"], "id,text\n1,hello, world\n", "line 2: it has 3 cells"),
         ("rerank", ["query=a", "query=b", "c", "d", "e"], "", "different numbers of rows"),
         ("image-classification", ["cat.png"], "", "cannot read cat.png"),
         ("table-classification", ["age=41"], "", r"give the model \['Monthly plan'\]"),
         ("table-classification", ["age=1,234"], "", "takes a number"),
         ("table-classification", ["a.csv"], "age,monthly plan\n1,a\nold,b\n", "line 3: 'age'"),
         ("table-classification", ["a.csv"], "age;monthly plan\n1.234;a\n", "could have a decimal"),
-        ("table-classification", ["a.csv"], 'age,monthly plan\n1,"a\n', "line 2: unexpected end"),
+        ("table-classification", ["a.csv"], 'age,monthly plan\n1,"a\n', "line 2: a quoted cell"),
     ],
 )
 def test_a_mistake_is_named(task, arguments, content, message):

@@ -2,12 +2,15 @@
 
 import csv
 import io
+import json
 import secrets
+from concurrent.futures import ThreadPoolExecutor
 from datetime import date, timedelta
 
 import numpy as np
 import pytest
 
+from outboard.cli.rows import read
 from outboard.pytorch.v1.jobs_pb2 import JobSpec
 from outboard_workers.pytorch.tasks import table
 from tests.datasets.conftest import parsed  # noqa: F401
@@ -76,8 +79,67 @@ def test_each_kind_of_column_is_learnt_from_and_ships_in_the_model(ob):
     assert np.isfinite(answers("spend (€) *", [np.nan, 1e38])["scores"]).all()
     with fails("INVALID_ARGUMENT", "'score' is infinite in row 1"):
         answers("score", [1, np.inf])
-    with fails("INVALID_ARGUMENT", "a missing value is NaN"):
-        answers("score", [1, None])
+    assert answers("score", [9, None])["label"].tolist() == [b"stays", b"leaves"]
+    with fails("INVALID_ARGUMENT", "'since' has '8/6/2024' in row 1; write a date as 2024-01-31"):
+        answers("since", ["", "8/6/2024"])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_call_means_what_the_same_row_of_the_file_did(ob, tmp_path):
+    rows = range(40)
+    columns = {
+        "id": rows,
+        "depth": [[n, -999, "Unknown"][n % 3] for n in rows],
+        "plan": [["gold", "basic", "unknown", ""][n % 4] for n in rows],
+        "month": [f"{n % 5 + 1:02}" for n in rows],
+        "member": [["No", "Yes"][n % 2] for n in rows],
+        "since": [date(2024, 1, 1) + timedelta(n) if n else "soon" for n in rows],
+        "label": [n % 2 for n in rows],
+    }
+    name = f"table-{secrets.token_hex(4)}"
+    data = ob.pytorch.dataset(as_csv(columns), missing=["-999", "unknown"])
+    (job := ob.pytorch.submit(name, data=data, publish=name, epochs=2)).wait()
+    assert any("counts as missing, such as 'soon'" in each for each in job.status().warnings)
+    job.save(tmp_path / "table.bundle")
+    served = ob.pytorch.published(name)
+    plain = {
+        "depth": [3, np.nan, np.nan],
+        "plan": ["gold", "", ""],
+        "month": ["03", "05", ""],
+        "member": ["Yes", "No", "Yes"],
+        "since": ["2024-01-05", "", ""],
+    }
+    for model in (served, ob.pytorch.load(tmp_path / "table.bundle")):
+        wanted = model.run(plain)["scores"]
+        for column, values in (
+            ("depth", [3, -999, None]),
+            ("plan", ["gold", "UNKNOWN", None]),
+            ("plan", np.array(["gold", np.nan, None], object)),
+            ("month", [3, 5, None]),
+            ("month", ["3", "5.0", "NA"]),
+            ("member", [True, False, True]),
+            ("member", np.int32([1, 0, 1])),
+            ("since", [date(2024, 1, 5), "Soon", None]),
+            ("since", np.array(["2024-01-05", "NaT", "NaT"], "datetime64[ns]")),
+            ("id", [None] * 3),
+        ):
+            assert model.run(plain | {column: values})["scores"] == pytest.approx(wanted), values
+        with fails("INVALID_ARGUMENT", "'since' has 'May' in row 2"):
+            model.run(plain | {"since": ["", "", "May"]})
+
+    (tmp_path / "new.csv").write_text("depth,plan,month,member,since\nunknown,,5,no,soon\n")
+    info = served.info()
+    missing = json.loads(info.properties["missing"])
+    called = read([f"{tmp_path}/new.csv"], info.properties["task"], info.inputs, False, missing)
+    assert called.run(served.run)["scores"][0] == pytest.approx(wanted[1], abs=1e-6)
+
+    joined = ob.pytorch.publish(
+        f"{name}-joined", tmp_path / "table.bundle", max_batch_size=6, max_wait_ms=5000
+    )
+    with ThreadPoolExecutor() as pool:
+        for reply in pool.map(joined.run, [plain | {"id": [7, 8, 9]}] * 2):
+            assert reply["scores"] == pytest.approx(wanted, abs=1e-6)
+    assert joined.statistics()[0].execution_count == 1
 
 
 @pytest.mark.large

@@ -1,15 +1,18 @@
 """Whatever the user calls an array, to and from what the wire carries."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date
 from importlib.util import find_spec
+from numbers import Number
 from typing import Any
 
 import numpy as np
 
 from outboard._client.dlpack import from_dlpack
-from outboard.errors import InvalidArgumentError
+from outboard.errors import InvalidArgumentError, UnsupportedError
 from outboard.v1.tensor_pb2 import DATA_TYPE_BFLOAT16, DATA_TYPE_STRING, TensorSpec
 from outboard.wire import tensors
 from outboard.wire.tensors import Array, Bytes, DataTypeCode
@@ -67,6 +70,33 @@ def as_array(value: Any) -> tuple[DataTypeCode, Array]:
     if not value.dtype.isnative:
         value = value.astype(value.dtype.newbyteorder("="))
     return code, np.asarray(value)
+
+
+def as_columns(inputs: Any) -> Any:
+    """A table model's inputs, which may hold missing values and dates, as a data frame's do."""
+    if not isinstance(inputs, Mapping):
+        return inputs
+    return {name: _as_column(value) for name, value in inputs.items()}
+
+
+def _as_column(value: Any) -> Any:
+    if not (isinstance(value, list | tuple) or hasattr(value, "dtype")):
+        return value
+    with suppress(InvalidArgumentError, UnsupportedError):
+        as_array(value)
+        return value
+    with suppress(TypeError, ValueError):
+        if (array := np.asarray(value)).dtype.kind == "M":
+            value = array.astype("datetime64[us]")  # A finer one would become an int.
+        cells = [None if _is_gap(each) else each for each in np.asarray(value, object).tolist()]
+        if all(isinstance(each, Number | np.bool_ | None) for each in cells):
+            return np.array(cells, np.float64)
+        return [str(e) if isinstance(e, Number | date) else "" if e is None else e for e in cells]
+    return value  # For as_array to say what is wrong with it.
+
+
+def _is_gap(cell: Any) -> bool:
+    return not isinstance(cell, str) and str(cell) in ("None", "nan", "NaT", "<NA>")
 
 
 def to_numpy(code: DataTypeCode, shape: Sequence[int], data: Bytes) -> Array:

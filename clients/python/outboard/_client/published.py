@@ -12,14 +12,14 @@ from typing import Any, Self
 
 from google.protobuf.message import Message
 
-from outboard._client.arrays import UNTYPED, Member, Spec, as_array, to_numpy
+from outboard._client.arrays import UNTYPED, Member, Spec, as_array, as_columns, to_numpy
 from outboard._client.files import FilePath, FileSource
 from outboard._client.model_files import gather
 from outboard._client.operands import Operands
 from outboard._client.operation import Driver, M, Remote, Steps, operation, out_of_band
 from outboard._client.resource import Resource
 from outboard._client.tensor import checked_arguments
-from outboard.errors import InvalidArgumentError
+from outboard.errors import InvalidArgumentError, UnsupportedError
 from outboard.inference.v1 import inference_pb2 as pb
 from outboard.v1 import publish_pb2
 from outboard.wire import tensors
@@ -54,6 +54,7 @@ class Published(Remote[M]):
         self.name = self._queue = name
         self.version = version
         self._version = "" if version is None else str(version)
+        self._is_table = False
 
     @out_of_band
     def run(
@@ -72,18 +73,17 @@ class Published(Remote[M]):
         A model with state starts afresh for each call, except that calls with one ``sequence_id``
         share theirs, from ``sequence_start`` to ``sequence_end``.
         """
-        yield from ()
+        try:
+            request = self._request(as_columns(inputs) if self._is_table else inputs)
+        except (InvalidArgumentError, UnsupportedError):
+            # A table takes missing values and dates, and only they make it worth asking.
+            if isinstance(inputs, Mapping):
+                info = yield from Published.info.steps(self)
+                self._is_table = info.properties.get("task", "").startswith("table")
+            if not self._is_table:
+                raise
+            request = self._request(as_columns(inputs))
         with checked_arguments():
-            request = pb.ModelInferRequest(model_name=self.name, model_version=self._version)
-            for name, value in inputs.items() if isinstance(inputs, Mapping) else [("", inputs)]:
-                dtype, array = as_array(value)
-                given = request.inputs.add(
-                    name=name, datatype=datatype_name(dtype), shape=array.shape
-                )
-                if type(value) in UNTYPED:
-                    given.parameters["convert"].bool_param = True
-                    given.parameters["optional"].bool_param = type(value) is Member
-                request.raw_input_contents.append(bytes(tensors.encode(array)))
             for name in [outputs] if isinstance(outputs, str) else outputs:
                 request.outputs.add(name=name)
             if sequence_id or sequence_start or sequence_end:
@@ -176,6 +176,20 @@ class Published(Remote[M]):
         """Stop serving this version, or with none, every version."""
         only = {"version": {"string_param": self._version}} if self._version else {}
         yield from self._ask(pb.RepositoryModelUnloadRequest, "model_name", parameters=only)
+
+    def _request(self, inputs: Any) -> pb.ModelInferRequest:
+        with checked_arguments():
+            request = pb.ModelInferRequest(model_name=self.name, model_version=self._version)
+            for name, value in inputs.items() if isinstance(inputs, Mapping) else [("", inputs)]:
+                dtype, array = as_array(value)
+                given = request.inputs.add(
+                    name=name, datatype=datatype_name(dtype), shape=array.shape
+                )
+                if type(value) in UNTYPED:
+                    given.parameters["convert"].bool_param = True
+                    given.parameters["optional"].bool_param = type(value) is Member
+                request.raw_input_contents.append(bytes(tensors.encode(array)))
+        return request
 
     def _ask(self, kind: type[Message], name_field: str = "name", **fields: Any) -> Steps[Any]:
         yield from ()

@@ -1,5 +1,6 @@
 """``outboard models``: the published models of the workers that are running."""
 
+import json
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -150,7 +151,8 @@ def call(
         worker = _holder(name, workers, lambda each: client.worker(each).published(name).info())
         model = client.worker(worker).published(name, version)
         info = model.info()
-        given = rows.read(inputs, info.properties.get("task", ""), info.inputs, lines)
+        missing = json.loads(info.properties.get("missing", "[]"))
+        given = rows.read(inputs, info.properties.get("task", ""), info.inputs, lines, missing)
         if given:
             outputs = given.run(model.run)
         else:

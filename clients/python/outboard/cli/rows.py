@@ -42,21 +42,26 @@ class Rows:
     """A column of cells for each input. A single cell stands for every row."""
 
     def __init__(
-        self, arguments: Sequence[str], task: str, inputs: Sequence[Spec], lines: bool
+        self,
+        arguments: Sequence[str],
+        task: str,
+        inputs: Sequence[Spec],
+        lines: bool,
+        missing: Sequence[str],
     ) -> None:
         self._is_table = task.startswith("table")
         self._specs = {spec.name: spec for spec in inputs if not spec.optional}
         #: A table model also takes the columns that it does not use, such as an id.
         self._names = [spec.name for spec in inputs]
-        self._lines = lines
+        self._lines, self._missing = lines, missing
         self._columns: dict[str, list[Cell]] = {}
         split = [self._split(argument) for argument in arguments]
         for name, value in sorted(split, key=lambda pair: pair[0] != "query"):
             if not name or name in self._specs:
                 self._add_argument(name, value)
-        if missing := [name for name in self._specs if not self._columns.get(name)]:
+        if lacking := [name for name in self._specs if not self._columns.get(name)]:
             advice = ", or NAME= for a value that is missing" * self._is_table
-            raise InvalidArgumentError(f"give the model {missing}, as NAME=VALUE{advice}")
+            raise InvalidArgumentError(f"give the model {lacking}, as NAME=VALUE{advice}")
         counts = {name: len(self._columns[name]) for name in self._specs}
         self.count = max(counts.values())
         if set(counts.values()) - {1, self.count}:
@@ -195,22 +200,17 @@ class Rows:
                 self._add(name, json.dumps(each) if is_word else "" if each is None else each)
 
     def _add_table(self, path: str, columns: Mapping[str, str]) -> None:
-        table = tables.read(_read_text(path), path, list(columns.values()))
-        numeric = [at for at, name in enumerate(columns) if self._specs[name].dtype != "string"]
-        mark = table.decimal_mark(numeric)
-        for line, cells in table.rows.items():
-            try:
-                for name, cell in zip(columns, cells, strict=True):
-                    self._add(name, cell, mark=mark)
-            except InvalidArgumentError as error:
-                raise InvalidArgumentError(f"{path}, line {line}: {error.message}") from None
+        numeric = [column for n, column in columns.items() if self._specs[n].dtype != "string"]
+        table = tables.read(path, list(columns.values()), numeric, self._missing)
+        for name, column in columns.items():
+            for cell in table[column]:
+                self._add(name, cell)
 
-    def _add(self, name: str, value: object, title: str = "", mark: str = "") -> None:
-        """Only a file can show that a comma is a decimal ``mark``, or that it is not."""
+    def _add(self, name: str, value: object, title: str = "") -> None:
         text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
         content: bytes | float | None
         if self._specs[name].dtype != "string":
-            content = tables.number(text, mark or ".") if mark or "," not in text else None
+            content = value if isinstance(value, float) else tables.number(text, self._missing)
             if content is None:
                 raise InvalidArgumentError(f"{name!r} takes a number such as 1234.5, not {text!r}")
         elif isinstance(value, bytes):
@@ -223,11 +223,17 @@ class Rows:
         self._columns.setdefault(name, []).append(Cell(content, title or shortened))
 
 
-def read(arguments: Sequence[str], task: str, inputs: Sequence[Spec], lines: bool) -> Rows | None:
-    """None for a model with no task, which takes arrays."""
+def read(
+    arguments: Sequence[str],
+    task: str,
+    inputs: Sequence[Spec],
+    lines: bool,
+    missing: Sequence[str] = (),
+) -> Rows | None:
+    """None for a model with no task, which takes arrays. ``missing`` is its data set's option."""
     if lines and (task.startswith("table") or not (task and any(s.name == "text" for s in inputs))):
         raise click.UsageError("--lines is for a model that takes text")
-    return Rows(arguments, task, inputs, lines) if task else None
+    return Rows(arguments, task, inputs, lines, missing) if task else None
 
 
 def _json(text: str) -> list[Any] | dict[str, Any] | None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from outboard._client.arrays import specs
+from outboard._client.arrays import as_columns, specs
 from outboard._client.files import FilePath, FileSource
 from outboard._client.operands import Operands, fetch_named
 from outboard._client.operation import Driver, M, Steps, operation
@@ -53,7 +53,8 @@ class Model(Runnable[M]):
     @operation
     def run(self, inputs: Any) -> Steps[dict[str, Array]]:
         """Run on an array, or a dict of arrays by input name. Returns the outputs by name."""
-        return self._run(pb.RunModelRequest, inputs)
+        is_table = self.task.startswith("table")
+        return self._run(pb.RunModelRequest, as_columns(inputs) if is_table else inputs)
 
     @operation
     def run_resident(self, inputs: Any) -> Steps[dict[str, Tensor[M]]]:

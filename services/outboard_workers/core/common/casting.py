@@ -3,6 +3,7 @@
 import numpy as np
 
 from outboard.errors import InvalidArgumentError
+from outboard.v1.tensor_pb2 import DATA_TYPE_STRING
 from outboard.wire.tensors import (
     Array,
     DataTypeCode,
@@ -11,6 +12,9 @@ from outboard.wire.tensors import (
     is_numpy_type,
     numpy_dtype,
 )
+
+#: Text takes several times the memory, and the front writes it.
+_MOST_WRITTEN_CELLS = 1 << 20
 
 
 def type_name(array: Array) -> str:
@@ -40,3 +44,18 @@ def convert(array: Array, code: DataTypeCode, what: str) -> Array:
     if lost.any():
         raise InvalidArgumentError(f"{what} must be {target}, which cannot hold {array[lost][0]}")
     return converted
+
+
+def convert_column(array: Array, code: DataTypeCode, what: str) -> Array:
+    """In a table, a number or a truth value may name a category, and NaN is a missing one."""
+    is_number = array.dtype.kind in "biuf" and is_numpy_type(array.dtype)
+    if code != DATA_TYPE_STRING or not is_number or array.size > _MOST_WRITTEN_CELLS:
+        return convert(array, code, what)
+    values, places = np.unique(array, return_inverse=True)
+    texts = [f"{each:.0f}" if _is_whole(each) else str(each) for each in values]
+    cells: Array = np.array([each.encode() for each in texts], object)[places]
+    return cells.reshape(array.shape)
+
+
+def _is_whole(value: np.generic) -> bool:
+    return isinstance(value, np.floating) and value.is_integer()

@@ -8,6 +8,8 @@ from zipfile import ZipFile
 
 from outboard.errors import InvalidArgumentError, InvalidDataError, InvalidModelError
 from outboard.v1.data_set_pb2 import DataSetOptions
+from outboard.wire import delimited
+from outboard.wire.columns import folded
 from outboard.wire.text import TextError, peek_text
 from outboard.wire.wrong_files import HEAD_BYTES, refuse_wrong_file
 from outboard_workers.core.common.archives import check_expansion
@@ -16,12 +18,16 @@ from outboard_workers.datasets.manifest import Manifest
 from outboard_workers.datasets.runtime import tables
 from outboard_workers.datasets.runtime.formats import (
     arrays,
-    delimited,
     json_lines,
     parquet,
     pictures,
 )
-from outboard_workers.datasets.runtime.formats.cells import Cells, folded
+from outboard_workers.datasets.runtime.formats.cells import (
+    MAX_LINE_LENGTH,
+    Cells,
+    check_width,
+    in_blocks,
+)
 from outboard_workers.datasets.runtime.output import Output
 
 _WORKBOOK = "a spreadsheet's own file; save the sheet as CSV"
@@ -92,4 +98,6 @@ def _cells(path: Path, options: DataSetOptions, output: Output) -> Cells:
         return parquet.read(path, is_used)
     if _JSON.match(peek_text(head)):
         return json_lines.read(path, is_used)
-    return delimited.read(path, wanted, output.warnings)
+    table = delimited.read(path, MAX_LINE_LENGTH, wanted, output.warnings)
+    check_width(len(table.names))
+    return Cells(table.names, in_blocks(table.rows), delimiter=table.delimiter)

@@ -46,6 +46,8 @@ class Reader:
             for name, column in self.columns.items()
             if column is not self.label
         }
+        #: The spellings that its ``missing`` option gave.
+        self.missing = manifest.missing
         self._rows = manifest.rows
         size = sum(path.stat().st_size for path in folder.iterdir())
         self._block_rows = max(
@@ -57,8 +59,8 @@ class Reader:
             for part, columns in groupby(sorted(manifest.columns, key=_part), _part)
         }
         self._index = {name.encode(): index for index, name in enumerate(self.classes)}
-        by_value = self.label and not self.label.is_text and self.label.dtype != "bool"
-        self._values = np.array(self.classes if by_value else [0, 1], np.float64)
+        by_value = self.label and not self.label.is_text
+        self._values = np.array(self.classes if by_value else [], np.float64)
 
     def __len__(self) -> int:
         return self._rows

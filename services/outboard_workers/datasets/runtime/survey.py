@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from outboard.errors import InvalidDataError
+from outboard.wire import numerals
 from outboard.wire.tensors import Array
 from outboard_workers.datasets.runtime import numbers
 from outboard_workers.datasets.runtime.formats.cells import Block
@@ -45,7 +46,7 @@ class Survey:
             _Tally(len(names)) for _ in range(5)
         )
         self._only_with = {mark: _Tally(len(names)) for mark in ".,"}
-        self._units = [_Tally(len(names)) for _ in numbers.UNITS]
+        self._units = [_Tally(len(names)) for _ in numerals.UNITS]
 
     def add(self, block: Block) -> None:
         read = numbers.read(block.cells, self._missing)
@@ -115,17 +116,12 @@ class Survey:
     def _likely_mark(self, column: int, elsewhere: set[str], delimiter: str) -> str:
         if not (cell := self._ambiguous.first.get(column)):
             return "."
-        marks = set(elsewhere)
-        # Spreadsheets that write decimal commas put semicolons between cells, or else tabs.
-        if "." in cell.text and (delimiter == "," or (delimiter != ";" and not marks)):
-            marks.add(".")
-        if len(marks) != 1:
+        if not (mark := numerals.likely_mark(cell.text, elsewhere, delimiter)):
             raise InvalidDataError(
                 f"{self._unit} {cell.place}: {cell.text!r} in the column {self._names[column]!r} "
-                "could have a decimal mark or a thousands separator, and no other number settles "
-                "which; give decimal='.' or decimal=','"
+                f"{numerals.AMBIGUOUS}; give decimal='.' or decimal=','"
             )
-        return marks.pop()
+        return mark
 
     def _mixed(self, column: int, one: _Cell, other: _Cell, what: str) -> InvalidDataError:
         return InvalidDataError(

@@ -11,11 +11,12 @@ import pyarrow.compute as pc
 
 from outboard.errors import InvalidArgumentError, InvalidDataError
 from outboard.v1.data_set_pb2 import DataSetOptions
+from outboard.wire.columns import SPACES, clean_name
 from outboard.wire.missing import MISSING
 from outboard.wire.tensors import Array
 from outboard_workers.datasets.manifest import TEXT, Column, Manifest
 from outboard_workers.datasets.runtime import choosing, numbers
-from outboard_workers.datasets.runtime.formats.cells import SPACES, Block, Cells, clean_name
+from outboard_workers.datasets.runtime.formats.cells import Block, Cells
 from outboard_workers.datasets.runtime.labels import Classes
 from outboard_workers.datasets.runtime.output import Output
 from outboard_workers.datasets.runtime.parts import PartWriter
@@ -131,7 +132,8 @@ class _Table:
         if self._options.text and (empty := self._missing[self._inputs[0]]):
             self._output.warnings.append(f"the text is empty in {empty} of the rows")
         kind = "text" if self._options.text else "table"
-        return Manifest(kind, self._rows, columns, label, self._classes.counts())
+        missing = [] if self._options.text else sorted({e.lower() for e in self._options.missing})
+        return Manifest(kind, self._rows, columns, label, self._classes.counts(), missing)
 
     def _numbers(self, block: Block, columns: Sequence[int]) -> Array:
         cells, shape = _pick(block, columns), (len(block.places), len(columns))

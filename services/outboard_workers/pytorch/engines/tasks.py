@@ -47,6 +47,7 @@ class PublishedTask:
         return self.answer(dict(zip(keys, inputs, strict=True)))
 
     def answer(self, inputs: Arrays) -> list[Array]:
+        self._task.check(inputs)
         values, tokens = self._task.values(inputs, self._tokens, self._network)
         return [*self._task.head.answers(values), *([tokens] if self._task.counts_tokens else [])]
 

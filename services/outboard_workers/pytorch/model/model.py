@@ -161,13 +161,14 @@ class Model(LeaseObject):
         inputs: dict[str, Any] = {}
         specs = self.inputs_for(given)
         for spec, message in zip(specs, match_inputs(specs, given), strict=True):
-            what = f"input {spec.name!r}"
-            if spec.dtype == DATA_TYPE_STRING:
-                inputs[spec.name] = context.array(message, spec.dtype, what)
-            else:
-                inputs[spec.name] = self.take(message, context, what, spec)
+            inputs[spec.name] = self._input(message, context, f"input {spec.name!r}", spec)
             check_shape(spec, inputs[spec.name].shape)
         return inputs
+
+    def _input(self, message: Tensor, context: Context, what: str, spec: TensorSpec) -> Any:
+        if spec.dtype == DATA_TYPE_STRING:
+            return context.array(message, spec.dtype, what)
+        return self.take(message, context, what, spec)
 
     def take(
         self, message: Tensor, context: Context, what: str, spec: TensorSpec | None = None

@@ -10,6 +10,7 @@ from outboard.errors import InvalidModelError, UnsupportedError
 from outboard.pytorch.v1 import pytorch_pb2 as pb
 from outboard.v1.tensor_pb2 import Tensor, TensorSpec
 from outboard.wire.tensors import Array
+from outboard_workers.core.common.casting import convert_column
 from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.pytorch.base.arrays import to_numpy, to_torch, to_value
@@ -51,6 +52,12 @@ class TaskModel(Model):
     def target(self, message: Tensor, context: Context) -> torch.Tensor:
         return self.targets(context.array(message, what="the target"))
 
+    def _input(self, message: Tensor, context: Context, what: str, spec: TensorSpec) -> Any:
+        if not self.task.takes_columns:
+            return super()._input(message, context, what, spec)
+        column = convert_column(context.array(message, what=what), spec.dtype, what)
+        return to_value(column, self.device, copy=True)
+
     def take(
         self, message: Tensor, context: Context, what: str, spec: TensorSpec | None = None
     ) -> torch.Tensor:
@@ -62,6 +69,8 @@ class TaskModel(Model):
         if learning:
             return self(inputs, learning)
         refuse_untrained(self.task)
+        if self.task.takes_columns:
+            self.task.check({name: to_numpy(value) for name, value in inputs.items()})
         (values,) = self(inputs, learning).values()
         answers = zip(self.outputs, self.task.head.answers(to_numpy(values.float())), strict=True)
         return {spec.name: to_value(answer, self.device) for spec, answer in answers}

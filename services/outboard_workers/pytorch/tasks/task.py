@@ -64,6 +64,8 @@ class Task(Graph):
     #: When it is published, the rows that requests are joined up to, unless the settings say.
     batch_size = 256
     counts_tokens = False
+    #: Whether its inputs are a table's, whose file gave them no types.
+    takes_columns = False
     #: Text for a published model's metadata.
     properties: Mapping[str, str] = {}
 
@@ -84,6 +86,9 @@ class Task(Graph):
     @abstractmethod
     def save(self, folder: Path) -> None:
         """Fill an empty folder with everything that it needs, and no pickle."""
+
+    def check(self, inputs: Arrays) -> None:
+        """Before it answers: refuse a value that training would put up with."""
 
     def forward(self, encoded: Mapping[str, torch.Tensor]) -> torch.Tensor:
         """The values that the head reads, with a row for each example."""

@@ -7,7 +7,7 @@ from outboard.v1.handle_pb2 import Handle
 from outboard.v1.tensor_pb2 import Tensor, TensorSpec
 from outboard.wire import tensors
 from outboard.wire.tensors import DataTypeCode
-from outboard_workers.core.common.casting import convert
+from outboard_workers.core.common.casting import convert, convert_column
 from outboard_workers.core.common.inputs import match_inputs
 from outboard_workers.core.common.optional_inputs import expected_inputs, find_input
 from outboard_workers.serving.front.messages import Request
@@ -37,7 +37,8 @@ def fitted(
             what = f"input {spec.name!r}"
             if data is None:
                 raise InvalidArgumentError(f"{what} is in shared memory, and cannot be converted")
-            array = convert(tensors.decode(each.dtype, each.shape, data), dtype, what)
+            array = tensors.decode(each.dtype, each.shape, data)
+            array = (convert_column if is_table else convert)(array, dtype, what)
             each, data = each._replace(dtype=dtype), tensors.encode(array)
         inputs.append(each._replace(name=spec.name))
         elements.append(data)

@@ -52,7 +52,7 @@ class Deployment:
         except BaseException:
             self.stop()
             raise
-        self.signature = Signature(opened.inputs, opened.outputs)
+        self.signature = Signature(opened.inputs, opened.outputs, bool(opened.batch_size))
         self.stateful = opened.stateful
         self.float_type = opened.float_type
         self.properties = dict(opened.properties)

@@ -23,15 +23,18 @@ class Binding:
     #: The bytes that the request carries for each of its inputs. None for one in shared memory.
     sizes: list[int | None]
     #: The length of the inputs' first axis, or zero if they share none. Also zero with an optional
-    #: input, since rows were shown to be independent only without.
+    #: input, if rows were shown to be independent only without.
     rows: int
     #: Requests for which this is equal can be joined.
     kind: Hashable
 
 
 class Signature:
-    def __init__(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> None:
-        self.inputs = inputs
+    def __init__(
+        self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], independent: bool = False
+    ) -> None:
+        """``independent``: no row affects another, whichever optional inputs are given."""
+        self.inputs, self._independent = inputs, independent
         self.outputs = [spec for spec in outputs if not spec.optional]
         #: With those that are sent only on request.
         self._all_outputs = {spec.name: spec for spec in outputs}
@@ -65,12 +68,16 @@ class Signature:
         for name, _ in header.outputs if self.outputs else ():
             choose(self._all_outputs, name, "output")
         first = {each.shape[0] if each.shape else 0 for each in given}
+        may_join = self._independent or len(specs) == self._required
         return Binding(
             header,
             order,
             list(map(_size, given)),
-            rows=first.pop() if len(first) == 1 and len(specs) == self._required else 0,
-            kind=tuple((given[at].dtype, given[at].shape[1:]) for at in order),
+            rows=first.pop() if len(first) == 1 and may_join else 0,
+            kind=tuple(
+                (spec.name, given[at].dtype, given[at].shape[1:])
+                for spec, at in zip(specs, order, strict=True)
+            ),
         )
 
 

@@ -105,7 +105,8 @@ class Executor:
                 return [self._infer(inputs[0], state, *names)]
         if len(batch) == 1:
             return [self._infer(inputs[0], None, *names)]
-        results = self._infer([np.concatenate(each) for each in zip(*inputs, strict=True)])
+        joined = [np.concatenate(each) for each in zip(*inputs, strict=True)]
+        results = self._infer(joined, None, *names)
         bounds = list(accumulate((len(each[0]) for each in inputs), initial=0))
         if any(result.shape[:1] != (bounds[-1],) for result in results):
             raise ExecutionError("an output does not have a row for each row of the inputs")

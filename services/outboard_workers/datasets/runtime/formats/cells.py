@@ -1,6 +1,5 @@
 """What each format of tables gives: the columns' names, and blocks of cells."""
 
-import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,8 +14,6 @@ MAX_COLUMNS = 10_000  # Limit: Columns or arrays of a data set (LIMIT_EXCEEDED)
 MAX_LINE_LENGTH = 4 << 20  # Limit: Characters in a line or cell of a data set (INVALID_DATA)
 BLOCK_CELLS = 1 << 17
 BLOCK_BYTES = 4 << 20
-#: Trimmed from both ends of names and cells.
-SPACES = " \t\n\r\u00a0\u2009\u200b\u202f\u3000\ufeff"
 
 
 class Block(NamedTuple):
@@ -54,11 +51,3 @@ def in_blocks(rows: Iterable[tuple[int, Sequence[str]]]) -> Iterator[Block]:
 def check_width(columns: int) -> None:
     if columns > MAX_COLUMNS:
         raise LimitExceededError(f"a data set may have at most {MAX_COLUMNS} columns or arrays")
-
-
-def clean_name(name: str) -> str:
-    return unicodedata.normalize("NFC", " ".join(name.strip(SPACES).split()))
-
-
-def folded(name: str) -> str:
-    return clean_name(name).casefold()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from outboard.wire.columns import SPACES, folded
 from outboard.wire.text import TextError, read_lines
 from outboard_workers.datasets.runtime.formats import cells
 from outboard_workers.datasets.runtime.formats.cells import MAX_LINE_LENGTH, Cells
@@ -19,7 +20,7 @@ def read(path: Path, is_used: Callable[[str], bool]) -> Cells:
     spellings: dict[str, str] = {}
     for _, fields in _objects(path):
         for key in [key for key in fields if key not in names]:
-            earlier = spellings.setdefault(cells.folded(key), key)
+            earlier = spellings.setdefault(folded(key), key)
             names[key] = key if earlier in fields else earlier
             cells.check_width(len(names))
     columns = list(dict.fromkeys(names.values()))
@@ -43,7 +44,7 @@ def _objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     )
     with path.open("rb") as file:
         for line, text in enumerate(read_lines(file, MAX_LINE_LENGTH), 1):
-            if text := text.strip(cells.SPACES):
+            if text := text.strip(SPACES):
                 try:
                     fields = decoder.decode(text)
                 except (ValueError, RecursionError) as error:

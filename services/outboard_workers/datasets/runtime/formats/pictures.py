@@ -12,13 +12,13 @@ import numpy as np
 
 from outboard.errors import InvalidArgumentError, InvalidDataError, LimitExceededError
 from outboard.v1.data_set_pb2 import DataSetOptions
+from outboard.wire.columns import clean_name
 from outboard.wire.sizes import format_size
 from outboard_workers.core.runtime import pictures
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.datasets.manifest import TEXT, Column, Manifest
 from outboard_workers.datasets.runtime import choosing
 from outboard_workers.datasets.runtime.formats.arrays import MAX_ROW_BYTES
-from outboard_workers.datasets.runtime.formats.cells import clean_name
 from outboard_workers.datasets.runtime.labels import Classes
 from outboard_workers.datasets.runtime.output import Output
 from outboard_workers.datasets.runtime.parts import PartWriter

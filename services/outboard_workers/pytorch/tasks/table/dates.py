@@ -32,6 +32,12 @@ def days(text: str, form: str = ISO) -> float:
     return math.nan
 
 
+def examples(form: str) -> str:
+    """Of what ``days`` reads."""
+    day = datetime(2024, 1, 31, 13, 30, tzinfo=UTC)
+    return " or ".join(day.strftime(each) for each in (form, "%Y-%m-%d") if each)
+
+
 def forms_of(texts: Collection[str]) -> list[str]:
     """Those that read the most of them, if that is nearly all."""
     tried = list(islice(texts, _TRIED))

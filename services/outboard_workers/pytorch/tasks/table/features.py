@@ -5,12 +5,14 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
 from outboard.errors import InvalidArgumentError
 from outboard.v1.tensor_pb2 import DATA_TYPE_FLOAT32, DATA_TYPE_STRING, TensorSpec
+from outboard.wire import numerals
 from outboard.wire.missing import MISSING
 from outboard.wire.tensors import Array
 from outboard_workers.pytorch.tasks.table import dates
@@ -23,6 +25,10 @@ _LINEAR_RANGE = 3.0
 _PERIODS = (365.2425, 7.0, 1.0)
 # Chinese and Japanese put no spaces between words, so each character counts as one.
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W_\u3040-\u9fff]+")
+
+_WHOLE_NUMBER = re.compile(r"(-?)0*([1-9][0-9]*|0)(?:\.0+)?")
+#: A column that has one of these pairs takes the others too.
+_TRUTH_VALUES = (("false", "true"), ("no", "yes"), ("0", "1"))
 
 
 @dataclass(frozen=True)
@@ -38,9 +44,36 @@ class Feature:
     has_gaps: bool = False
     vocabulary: Sequence[str] = ()
     date_form: str = dates.ISO
+    #: What stood for no value in the data set, beside the usual spellings.
+    missing: Sequence[str] = ()
+
+    def key(self, cell: bytes) -> str:
+        return "" if (text := key(cell)) in self._missing_keys else text
 
     def numbers(self, cells: Array) -> Array | list[float]:
-        return [dates.days(key(cell), self.date_form) for cell in cells] if self.is_text else cells
+        if self.is_text:
+            return [dates.days(self.key(cell), self.date_form) for cell in cells]
+        if not self._missing_numbers:
+            return cells
+        return np.where(np.isin(cells.astype(np.float32), self._missing_numbers), np.nan, cells)
+
+    def check(self, cells: Array) -> None:
+        """A date in another form would count as missing, and give another answer."""
+        for row, cell in enumerate(cells if self.kind == "date" else ()):
+            if (text := self.key(cell)) and math.isnan(dates.days(text, self.date_form)):
+                raise InvalidArgumentError(
+                    f"input {self.name!r} has {cell[:40].decode(errors='replace')!r} in row {row}; "
+                    f'write a date as {dates.examples(self.date_form)}, or "" for none'
+                )
+
+    @cached_property
+    def _missing_keys(self) -> set[str]:
+        return {key(each.encode()) for each in self.missing}
+
+    @cached_property
+    def _missing_numbers(self) -> list[np.float32]:
+        readings = (list(numerals.read(each).values.values()) for each in self.missing)
+        return [np.float32(values[0]) for values in readings if values]
 
     def spec(self) -> TensorSpec:
         # The name of an optional input is a pattern if it has a star.
@@ -109,20 +142,26 @@ class Encoder:
 
 class _Vocabulary:
     def __init__(self, feature: Feature, first: int) -> None:
-        self.name = feature.name
+        self.name, self._key = feature.name, feature.key
         #: For values that training saw seldom or never.
         self.other = first
         self._rows = {value: row for row, value in enumerate(feature.vocabulary, first + 1)}
+        for pair in _TRUTH_VALUES if feature.kind == "category" else ():
+            if self._rows.keys() - {""} == set(pair):
+                rows = [self._rows[value] for value in pair]
+                for other in _TRUTH_VALUES:
+                    self._rows.update(zip(other, rows, strict=True))
 
     def categories(self, cells: Array) -> list[int]:
         values = cells.tolist()
-        rows = {value: self._rows.get(key(value), self.other) for value in set(values)}
+        rows = {value: self._rows.get(self._key(value), self.other) for value in set(values)}
         return list(map(rows.__getitem__, values))
 
     def words(self, cells: Array) -> Array:
         rows = np.zeros((len(cells), MOST_WORDS), np.int64)
         for row, cell in zip(rows, cells, strict=True):
-            known = [self._rows[e] for e in words(key(cell)) if e in self._rows][:MOST_WORDS]
+            found = words(self._key(cell))
+            known = [self._rows[word] for word in found if word in self._rows][:MOST_WORDS]
             row[: len(known)] = known
         return rows
 
@@ -130,6 +169,8 @@ class _Vocabulary:
 def key(cell: bytes) -> str:
     """The same for all the ways to write one value. Empty for one that is missing."""
     text = " ".join(unicodedata.normalize("NFKC", cell.decode(errors="replace")).casefold().split())
+    if number := _WHOLE_NUMBER.fullmatch(text):  # A file has 03 or 3.0, and a caller 3.
+        return number[1] + number[2]
     return "" if text in MISSING else text
 
 

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -21,6 +22,8 @@ _VOCABULARY = 30_000
 #: In a column with no more values than this, even one that comes once is a category.
 _FEW_CATEGORIES = 10
 _OUTLIERS = 0.01
+#: Of those in a column of dates, which a caller may then send too.
+_MOST_NOTES = 100
 _IDENTIFIER = re.compile(r"(?i:(^|[\W_])(id|uuid|guid|index|key|row_?number))$|[a-z](Id|ID)$")
 _LISTED = 10
 _REASONS = {
@@ -47,7 +50,8 @@ def fit(reader: Reader, rows: Array, warnings: list[str]) -> list[Feature]:
             found = _from_numbers(name, cells, len(cells) == len(rows))
         if isinstance(found, str):
             unused.setdefault(found, []).append(name)
-        features.append(Feature(name, is_text, "unused") if isinstance(found, str) else found)
+            found = Feature(name, is_text, "unused")
+        features.append(replace(found, missing=[*reader.missing, *found.missing]))
     causes = [f"{_some(names)}: they {_REASONS[reason]}" for reason, names in unused.items()]
     if all(each.kind == "unused" for each in features):
         raise InvalidArgumentError(f"nothing can be learnt from the columns {'; '.join(causes)}")
@@ -109,7 +113,14 @@ def _from_text(name: str, cells: Array, room: int, warnings: list[str]) -> Featu
         known = np.repeat(days, list(counts.values()))
         known = known[~np.isnan(known)]
         has_gaps = len(known) < len(cells)
-        return Feature(name, True, "date", *_scale(known), has_gaps, date_form=forms[0])
+        notes = {e: count for e, count in present.items() if np.isnan(dates.days(e, forms[0]))}
+        if missing := _common(notes, 1, _MOST_NOTES):
+            warnings.append(
+                f"the column {name!r} holds dates, so what is none counts as missing, such as "
+                f"{_some([each[:40] for each in missing])}"
+            )
+        scale = _scale(known)
+        return Feature(name, True, "date", *scale, has_gaps, date_form=forms[0], missing=missing)
     if forms:
         warnings.append(
             f"the column {name!r} is not read as dates, since either the day or the month could "

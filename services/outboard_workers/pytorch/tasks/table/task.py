@@ -40,6 +40,7 @@ class Quantity(Head):
 
 class TableTask(Task):
     batch_size = 1024
+    takes_columns = True
 
     def __init__(
         self,
@@ -56,9 +57,16 @@ class TableTask(Task):
         #: What a user should know of how the columns are used.
         self.warnings: list[str] = []
         self._features, self._network, self._target = features, network, target
+        if missing := {text for each in features if not each.is_text for text in each.missing}:
+            self.properties = {"missing": json.dumps(sorted(missing))}
 
     def encode(self, inputs: Arrays) -> Arrays:
         return self._encoder.encode(inputs)
+
+    def check(self, inputs: Arrays) -> None:
+        for each in self._features:
+            if each.name in inputs:
+                each.check(inputs[each.name])
 
     def forward(self, encoded: Mapping[str, torch.Tensor]) -> torch.Tensor:
         values = super().forward(encoded)

@@ -3,22 +3,28 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from outboard.errors import InvalidDataError
+from outboard.wire.columns import folded
 from outboard.wire.text import TextError, read_lines
-from outboard_workers.datasets.runtime.formats import cells
-from outboard_workers.datasets.runtime.formats.cells import MAX_LINE_LENGTH, Cells
 
 Record: TypeAlias = tuple[int, list[str]]
 
 _DELIMITERS = "\t;,|"
 _SAMPLE_LINES = 200
 _NUMBER = re.compile(r"[-+]?[\d.,]+")
+
+
+class Table(NamedTuple):
+    names: list[str]
+    #: Those that are not blank, each with its line, and with a cell for each name.
+    rows: Iterator[Record]
+    delimiter: str
 
 
 class _Header(NamedTuple):
@@ -34,37 +40,40 @@ class _Header(NamedTuple):
     line: int
 
 
-def read(path: Path, wanted: Collection[str], warnings: list[str]) -> Cells:
-    """The header is the line that has the ``wanted`` names."""
-    csv.field_size_limit(MAX_LINE_LENGTH)
-    sample = _sample(path)
+def read(path: Path, longest: int, wanted: Collection[str], warnings: list[str]) -> Table:
+    """The header is the line that has the ``wanted`` names.
+
+    A mistake is a TextError, as is a line or a cell that has over ``longest`` characters.
+    """
+    csv.field_size_limit(longest)
+    lines = partial(_lines, path, longest)
+    sample = _sample(lines(), longest)
     declared = re.fullmatch(r'"?sep=(.)"?\s*', sample[0] if sample else "", re.IGNORECASE)
     if declared:  # Excel's way to name the delimiter.
         sample[0] = "\n"
-    names = {cells.folded(name) for name in wanted}
-    found = [_header(sample, each, names) for each in (declared[1] if declared else _DELIMITERS)]
+    names, delimiters = set(map(folded, wanted)), declared[1] if declared else _DELIMITERS
+    found = [_header(sample, each, names) for each in delimiters]
     if not (header := max(filter(None, found), default=None)):
-        raise InvalidDataError("the file has no rows")
+        raise TextError("the file has no rows", 1)
     if above := [n for n in range(1, header.line) if re.search(r"\w", sample[n - 1])]:
-        lines = f"lines {above[0]} to {above[-1]} were" if above[1:] else f"line {above[0]} was"
-        warnings.append(f"the header is on line {header.line}, so {lines} taken for a title")
-    quoted = header.delimiter != "\t" or _uses_quotes(path, header.line)
-    records = _records(_lines(path), header.delimiter, header.line, quoted)
+        title = f"lines {above[0]} to {above[-1]} were" if above[1:] else f"line {above[0]} was"
+        warnings.append(f"the header is on line {header.line}, so {title} taken for a title")
+    quoted = header.delimiter != "\t" or _uses_quotes(lines, header.line)
+    records = _records(lines(), header.delimiter, header.line, quoted)
     named = _without_empty_end(next(records)[1])
-    cells.check_width(len(named))
-    return Cells(named, cells.in_blocks(_rows(records, named)), delimiter=header.delimiter)
+    return Table(named, _rows(records, named), header.delimiter)
 
 
-def _lines(path: Path) -> Iterator[str]:
+def _lines(path: Path, longest: int) -> Iterator[str]:
     with path.open("rb") as file:
-        yield from read_lines(file, MAX_LINE_LENGTH)
+        yield from read_lines(file, longest)
 
 
-def _sample(path: Path) -> list[str]:
+def _sample(lines: Iterator[str], longest: int) -> list[str]:
     sample, size = [], 0
-    for line in islice(_lines(path), _SAMPLE_LINES):
+    for line in islice(lines, _SAMPLE_LINES):
         sample.append(line)
-        if (size := size + len(line)) > MAX_LINE_LENGTH:
+        if (size := size + len(line)) > longest:
             break
     return sample
 
@@ -88,18 +97,20 @@ def _records(
             line = first + reader.line_num
     except csv.Error as error:
         problem = (
-            f"has over {MAX_LINE_LENGTH:,} characters" if "limit" in str(error) else "is broken"
+            f"has over {csv.field_size_limit():,} characters"
+            if "limit" in str(error)
+            else "is broken"
         )
         advice = 'close each one, and write a quote inside it as ""'
         raise TextError(f"a quoted cell {problem}; {advice}", line) from None
 
 
-def _uses_quotes(path: Path, first: int) -> bool:
+def _uses_quotes(lines: Callable[[], Iterator[str]], first: int) -> bool:
     """A spreadsheet's TSV quotes as CSV does. In that of many programs, a quote is only text."""
 
     def is_regular(quoted: bool) -> bool:
         with suppress(TextError):
-            return len({len(row) for _, row in _records(_lines(path), "\t", first, quoted)}) == 1
+            return len({len(row) for _, row in _records(lines(), "\t", first, quoted)}) == 1
         return False
 
     return is_regular(True) or not is_regular(False)
@@ -119,7 +130,7 @@ def _header(sample: Sequence[str], delimiter: str, wanted: set[str]) -> _Header 
     for line, row in records:
         named = _filled(row)
         is_complete = len(named) > 1 and named >= used and not all(map(_NUMBER.fullmatch, row))
-        has_wanted = bool(wanted) and wanted <= set(map(cells.folded, row))
+        has_wanted = bool(wanted) and wanted <= set(map(folded, row))
         agreement = widths[len(row)] / widths.total()
         candidates.append(
             _Header(has_wanted, is_complete, agreement, -line, len(named), delimiter, line)
@@ -149,6 +160,6 @@ def _rows(records: Iterator[Record], names: list[str]) -> Iterator[Record]:
                 advice = "; put quotes around a cell that holds the delimiter" * (count > width)
                 raise TextError(f"it has {count} cells, and the header has {width}{advice}", line)
             del row[width:]
-        if row[-1] == names[-1] and list(map(cells.folded, row)) == list(map(cells.folded, names)):
+        if row[-1] == names[-1] and list(map(folded, row)) == list(map(folded, names)):
             raise TextError("it repeats the header; remove it", line)
         yield line, row
