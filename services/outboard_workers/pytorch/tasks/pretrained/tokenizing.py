@@ -1,6 +1,7 @@
 """Text to tokens, truncated as transformers and sentence-transformers do it, and padded."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ _DEFAULT_MAX_TOKENS = 8192
 #: it gets the shortest of these starts that has tokens to spare.
 _CUTS = (1 << 16, 1 << 19, 1 << 22)
 _SPARE_TOKENS = 256
+#: It also keeps what it cuts off until its call ends, so a call gets about this many characters.
+_CALL_CHARACTERS = 1 << 18
 _POSITION_TABLES = ("position_embeddings", "embed_positions", "wpe")
 
 #: For each of the network's inputs, such as "input_ids", a list for each row.
@@ -63,13 +66,16 @@ class Tokenizer:
     def __call__(self, columns: Mapping[str, Array], first_row: int = 0) -> Tokens:
         """One column of texts, or two of pairs."""
         first, *second = (self._texts(name, each, first_row) for name, each in columns.items())
-        tokens: Tokens = self._native(
-            [self._prompt + text for text in first],
-            *second,
-            truncation="longest_first",
-            max_length=self.max_tokens,
-            return_attention_mask=True,
-        )
+        rows = zip((self._prompt + text for text in first), *second, strict=True)
+        tokens: dict[str, list[Sequence[int]]] = defaultdict(list)
+        for part in _in_parts(map(self._shortened_pair, rows) if second else rows):
+            for name, column in self._native(
+                *map(list, zip(*part, strict=True)),
+                truncation="longest_first",
+                max_length=self.max_tokens,
+                return_attention_mask=True,
+            ).items():
+                tokens[name] += column
         if not all(ids := tokens["input_ids"]):
             row = first_row + next(at for at, each in enumerate(ids) if not each)
             raise InvalidArgumentError(f"the text in row {row} has no tokens for this model")
@@ -108,6 +114,32 @@ class Tokenizer:
             ):
                 break
         return part
+
+    def _shortened_pair(self, pair: Sequence[str]) -> Sequence[str]:
+        """A tokenizer pairs each piece that it cuts off one text with each piece of the other,
+        which for two long ones takes gigabytes. The longer stays so, as it gets an odd token."""
+        if min(map(len, pair)) <= self.max_tokens or not self._native.is_fast:
+            return pair
+        spans = self._native(
+            list(pair), add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )["offset_mapping"]
+        texts, longer = list(pair), int(len(spans[1]) >= len(spans[0]))
+        for at, (text, span) in enumerate(zip(pair, spans, strict=True)):
+            if len(span) > (kept := self.max_tokens + _SPARE_TOKENS * (1 + (at == longer))):
+                from_left = self._native.truncation_side == "left"
+                texts[at] = text[span[-kept][0] :] if from_left else text[: span[kept][0]]
+        return texts
+
+
+def _in_parts(rows: Iterable[Sequence[str]]) -> Iterator[list[Sequence[str]]]:
+    part, size = [], 0
+    for row in rows:
+        part.append(row)
+        if (size := size + sum(map(len, row))) >= _CALL_CHARACTERS:
+            yield part
+            part, size = [], 0
+    if part:
+        yield part
 
 
 def by_length(lengths: Sequence[int], budget: Budget) -> Iterator[list[int]]:
