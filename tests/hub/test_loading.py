@@ -160,3 +160,9 @@ def test_commands_take_pictures_and_names(hub, command, tmp_path):
     assert name.endswith("one.png")
     assert label in ("cat", "dog", "bird")
     assert 1 / 3 <= float(score) <= 1
+
+
+def test_a_plain_encoder_is_inspected_with_no_task(command, tmp_path):
+    shown = command("inspect", tiny.text_model(tmp_path))
+    assert "Task: embedding" in shown.stdout
+    assert "do not settle its task" in shown.stderr

@@ -15,8 +15,9 @@ from outboard.cli.connecting import client_for
 from outboard.cli.outputs import arrays_format, check_output, write_arrays
 from outboard.cli.paths import NEW_FILE, ModelSource
 from outboard.cli.sniffing import identify
-from outboard.errors import InvalidArgumentError
+from outboard.errors import InvalidArgumentError, InvalidModelError
 from outboard.wire.onnx_files import holds_onnx
+from outboard.wire.pretrained import POSSIBLE_TASK
 
 Model: TypeAlias = pytorch.Model | tensorflow.Model | tflite.Model | Net
 
@@ -60,7 +61,13 @@ def inspect(file: Path | str, weights: Path | None, method: str, task: str, as_j
         options |= {"task": task} if task else {}
         if isinstance(file, Path) and holds_onnx(file):
             options["verify"] = False  # Nor does it run the graph.
-        model = _load(client, worker, file, **options)
+        try:
+            model = _load(client, worker, file, **options)
+        except InvalidModelError as error:
+            if not (task := error.metadata.get(POSSIBLE_TASK, "")):
+                raise
+            display.warn(f"its files do not settle its task, so it is shown with --task {task}")
+            model = _load(client, worker, file, task=task)
     if as_json:
         fields = {name: value for name, value in vars(model).items() if not name.startswith("_")}
         display.print_json({"worker": worker, **fields})

@@ -17,6 +17,8 @@ from outboard.wire.wrong_files import HEAD_BYTES, refuse_wrong_file
 HUB_PREFIX: Final = "hf:"
 #: Every model has one of these at its top.
 CONFIGS: Final = ("config.json", "modules.json")
+#: When a model's files do not settle its task, the error's metadata may name one that it can do.
+POSSIBLE_TASK: Final = "possible_task"
 
 _PART = r"\w(?:[\w.-]{0,94}\w)?"
 _HUB_NAME = re.compile(rf"hf:({_PART}(?:/{_PART})?)(?:@(\w[\w.+/-]{{0,199}}))?", re.ASCII)

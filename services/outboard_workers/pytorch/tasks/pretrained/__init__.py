@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from outboard.errors import InvalidArgumentError, InvalidModelError
+from outboard.wire.pretrained import POSSIBLE_TASK
 from outboard_workers.core.common.inputs import choose, listing
 from outboard_workers.pytorch.tasks.pretrained.files import ModelFiles
 from outboard_workers.pytorch.tasks.pretrained.images import ImageClassification
-from outboard_workers.pytorch.tasks.pretrained.network import Pretrained
+from outboard_workers.pytorch.tasks.pretrained.network import Pretrained, read_config
 from outboard_workers.pytorch.tasks.pretrained.sentence_config import library_model_type
 from outboard_workers.pytorch.tasks.pretrained.text import Embedding, Rerank, TextClassification
 
@@ -51,9 +52,12 @@ def _inferred(files: ModelFiles, has_labels: bool) -> str:
             return "rerank"
         raise InvalidModelError(
             "the model gives one score, and its files do not say whether that is for a text or "
-            "for a pair; name the task, 'text-classification' or 'rerank'"
+            "for a pair; name the task, 'text-classification' or 'rerank'",
+            {POSSIBLE_TASK: "text-classification"},
         )
+    read_config(files)  # No task would help a model that this refuses.
     raise InvalidModelError(
         f"the files of this {files.architecture or 'model'} do not settle its task; name one of "
-        f"{listing(_NAMES)}"
+        f"{listing(_NAMES)}",
+        {} if files.has_image_processor else {POSSIBLE_TASK: "embedding"},
     )
