@@ -166,6 +166,16 @@ def test_a_validation_table_may_have_its_columns_in_another_order(ob, train, tmp
     assert epoch.validation.loss == pytest.approx(epoch.loss)
 
 
+@pytest.mark.parametrize("content", ["input,label\n1,0\n3,2\n", "input,b,label\n1,0,0\n3,0,2\n"])
+def test_a_model_that_states_no_shape_takes_a_table_as_a_matrix(ob, train, tmp_path, content):
+    linear = nn.Linear(content.partition("\n")[0].count(","), 1, bias=False)
+    nn.init.ones_(linear.weight)
+    torch.jit.script(linear).save(tmp_path / "linear.pt")
+    data = ob.pytorch.dataset(content.encode())
+    job = train(model=tmp_path / "linear.pt", data=data, loss="mse", optimizer=pytorch.SGD(lr=0))
+    assert job.status().history[0].loss == 1
+
+
 def test_a_model_with_a_fixed_batch_size_gets_that_and_a_warning(train, arrays):
     model = exported(nn.Linear(4, 3), torch.zeros(5, 4), dynamic=False)
     data = arrays(x=torch.randn(23, 4), y=torch.randint(3, (23,)), notes=torch.zeros(23, 9))

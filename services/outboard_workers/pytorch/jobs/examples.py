@@ -36,7 +36,9 @@ class _Input:
     ) -> None:
         self.spec, self.columns, self.what = spec, columns, f"input {spec.name!r}"
         first = reader.columns[columns[0]]
-        self._stacked = reader.kind == "table" and (len(columns) > 1 or len(spec.shape) == 2)
+        takes_any = spec.unknown_rank and len(model.inputs) == 1 and not first.is_text
+        takes_matrix = len(columns) > 1 or len(spec.shape) == 2 or takes_any
+        self._stacked = reader.kind == "table" and takes_matrix
         self.shape = (len(reader), len(columns)) if self._stacked else tuple(first.shape)
         untyped = code_of(model.float_type) if "float" in first.dtype else first.code
         self._stored: DataTypeCode = first.code
@@ -248,9 +250,10 @@ def _takes_all(model: Model, reader: Reader, is_named: bool) -> bool:
     texts = [column.is_text for column in reader.inputs.values()]
     if isinstance(model, TaskModel) or len(model.inputs) != 1:
         return False
-    if is_named and model.inputs[0].shape[1:] != [len(texts)]:
+    (spec,) = model.inputs
+    if is_named and not spec.unknown_rank and spec.shape[1:] != [len(texts)]:
         return False
-    return texts == [True] if model.inputs[0].dtype == DATA_TYPE_STRING else not any(texts)
+    return texts == [True] if spec.dtype == DATA_TYPE_STRING else not any(texts)
 
 
 def _indices_in(labels: Sequence[str], reader: Reader) -> Array:
