@@ -120,3 +120,9 @@ def test_the_label_of_arrays(parsed):
         parsed(npz(x=x, y=y)[:-40])
     with fails("INVALID_ARGUMENT", "a .npz file has no use for text="):
         parsed(npz(x=x, y=y), text="x")
+
+
+def test_truth_values_of_one_class(parsed):
+    np.savez(file := io.BytesIO(), x=np.zeros(2), y=np.ones(2, bool))
+    data = parsed(file.getvalue())
+    assert (data.classes, data.class_indices(np.arange(2)).tolist()) == (["1"], [0, 0])

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import os
 
 import pytest
 from PIL import Image
@@ -61,6 +62,8 @@ def test_a_folder_from_asyncio(workers, tmp_path):
     async def main():
         async with outboard.aio.connect(**workers.addresses) as ob:
             data = await ob.pytorch.dataset(tmp_path, on_progress=report)
+            os.utime(tmp_path / "dog/1.png", (1e9, 1e9))  # As after a copy, which is not sent.
+            await ob.pytorch.dataset(tmp_path, on_progress=report)
             await data.delete()
             return data
 

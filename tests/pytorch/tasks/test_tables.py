@@ -97,7 +97,7 @@ def test_a_call_means_what_the_same_row_of_the_file_did(ob, tmp_path):
         "label": [n % 2 for n in rows],
     }
     name = f"table-{secrets.token_hex(4)}"
-    data = ob.pytorch.dataset(as_csv(columns), missing=["-999", "unknown"])
+    data = ob.pytorch.dataset(as_csv(columns), missing=[-999, "unknown"])
     (job := ob.pytorch.submit(name, data=data, publish=name, epochs=2)).wait()
     assert any("counts as missing, such as 'soon'" in each for each in job.status().warnings)
     job.save(tmp_path / "table.bundle")

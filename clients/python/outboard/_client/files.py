@@ -82,15 +82,23 @@ def pretrained_files(folder: Path) -> dict[str, Path] | None:
 
 
 def _archive(folder: Path, destination: BinaryIO) -> None:
-    with zipfile.ZipFile(destination, "w", strict_timestamps=False) as archive:
+    """With no times or modes, so that the same files give the same bytes, and are sent once."""
+
+    def add(path: Path, name: str) -> None:
+        member = zipfile.ZipInfo(name)
+        member.file_size = path.stat().st_size  # It decides whether the member needs zip64.
+        with path.open("rb") as file, archive.open(member, "w") as packed:
+            shutil.copyfileobj(file, packed)
+
+    with zipfile.ZipFile(destination, "w") as archive:
         if needed := pretrained_files(folder):
             for name, path in needed.items():
-                archive.write(path, name)
+                add(path, name)
             return
         for parent, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
             folders.sort()
             for path in sorted(Path(parent, name) for name in names):
-                archive.write(path, path.relative_to(folder))
+                add(path, path.relative_to(folder).as_posix())
 
 
 def _raise(error: OSError) -> NoReturn:

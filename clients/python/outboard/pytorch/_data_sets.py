@@ -74,7 +74,7 @@ class DataSets(Remote[M]):
         ignore: str | Iterable[str] = (),
         categories: str | Iterable[str] = (),
         decimal: str | None = None,
-        missing: str | Iterable[str] = (),
+        missing: str | float | Iterable[str | float] = (),
         on_progress: Callable[[int, int], object] | None = None,
     ) -> Steps[DataSet[M]]:
         """Store CSV, TSV, JSON Lines, Parquet, .npz, or a folder or zip of pictures by class.
@@ -95,7 +95,7 @@ class DataSets(Remote[M]):
                 ignore=as_names(ignore),
                 categories=as_names(categories),
                 decimal=decimal or "",
-                missing=as_names(missing),
+                missing=map(str, [missing] if isinstance(missing, str | int | float) else missing),
             )
 
         def report(done: int, total: int) -> None:
