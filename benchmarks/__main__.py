@@ -38,6 +38,8 @@ def main(groups: tuple[str, ...]) -> None:
                 target = f"{row.bound} {row.target:g}" if row.bound else ""
                 verdict = ("met" if row.met else "MISSED") if row.bound else ""
                 rows.append((row.work, f"{row.value:.2f}", target, verdict, row.detail))
+                # A whole run is long, and what it has measured should outlast an interruption.
+                click.echo("  " + " | ".join(filter(None, rows[-1])), err=True)
     display.table(("Work", "Result", "Target", "", "Measured"), rows)
 
 
