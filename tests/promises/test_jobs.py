@@ -21,6 +21,9 @@ STORES = Path(__file__).parent / "stored/jobs"
 
 def write(folder):
     """One job has its result, and one was handed over in the middle."""
+    import torch.fx.config
+
+    torch.fx.config.do_not_emit_stack_traces = True  # They name the paths of a machine.
     with tempfile.TemporaryDirectory() as inputs:
         training = Training(Path(inputs))
         with outboard.local("pytorch", store=folder / "store") as ob:
