@@ -55,7 +55,7 @@ def serve(arguments: tuple[str, ...]) -> None:
     "--store",
     metavar="FOLDER|URL",
     envvar="OUTBOARD_STORE",
-    help="Keep published models in this folder or bucket, and not in "
+    help="Keep models, data sets and jobs in this folder or bucket, and not in "
     "~/.local/state/outboard/store. '': forget them when the workers stop.",
 )
 @click.option("--docker", is_flag=True, help="Run the workers in containers.")

@@ -28,8 +28,6 @@ log = logging.getLogger(__name__)
 
 _FLAG = "--http-listen"
 _STOP_SECONDS = 1
-# Clients then dial again, and so find new replicas.
-_REBALANCING_SECONDS = 60
 
 
 class Http:
@@ -51,6 +49,7 @@ class Http:
         self._socket = _listen(host, port)
         self.url = f"http{'s' * bool(tls)}://{host}:{self._socket.getsockname()[1]}"
         connection: Any = partial(Connection, self._connections)
+        age = max(round(settings.connection_age), 1)
         config = uvicorn.Config(
             self._app,
             interface="asgi3",
@@ -66,7 +65,7 @@ class Http:
             ssl_context_factory=(lambda *_: tls) if tls else None,
             timeout_keep_alive=round(settings.http_idle_seconds) + 1,
             timeout_graceful_shutdown=_STOP_SECONDS,
-            limit_connection_max_age=_REBALANCING_SECONDS if settings.advertise else None,
+            limit_connection_max_age=age if settings.advertise else None,
         )
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(target=self._run, name="http", daemon=True)
