@@ -2,6 +2,8 @@ package outboard
 
 import (
 	"context"
+	"os"
+	"path/filepath"
 
 	caffev1 "outboard/pb/caffe/v1"
 	pb "outboard/pb/v1"
@@ -78,7 +80,11 @@ func (c Caffe) Load(
 		return nil, err
 	}
 	reply, err := nets(c.lease).LoadNet(ctx, request)
-	return c.lease.net(ctx, reply, err)
+	net, err := c.lease.net(ctx, reply, err)
+	if err == nil {
+		net.source = sourceName(definition, options.Weights)
+	}
+	return net, err
 }
 
 // Check returns every problem of a net, even of one that does not load.
@@ -190,7 +196,8 @@ func (n *CaffeNet) Diff(ctx context.Context, other *CaffeNet) ([]CaffeDifference
 	return decodeEach[CaffeDifference](reply.GetDifferences()), err
 }
 
-// Save writes files that Caffe reads. With an empty path for the weights, it writes none.
+// Save writes files that Caffe reads: both, or neither. With an empty path for the weights, it
+// writes the definition alone.
 func (n *CaffeNet) Save(ctx context.Context, definition, weights string) (err error) {
 	request := &caffev1.ExportNetRequest{Net: n.Handle(), Weights: weights != ""}
 	if request.Format, err = caffeFormatOf(definition, "definition"); err != nil {
@@ -199,17 +206,23 @@ func (n *CaffeNet) Save(ctx context.Context, definition, weights string) (err er
 	if _, err := formatOf(weights, "a net's weights", "caffemodel", "binaryproto", "pb"); err != nil {
 		return err
 	}
+	if request.Weights && filepath.Clean(weights) == filepath.Clean(definition) {
+		return invalid("two outputs name the same file, %s", weights)
+	}
 	reply, err := nets(n.lease).ExportNet(ctx, request)
 	if err != nil {
 		return err
 	}
-	if request.Weights {
-		if err := n.lease.Save(ctx, reply.Weights, weights); err != nil {
-			n.lease.Own(ctx, reply.Definition.GetHandle()).Release()
+	defer n.lease.Own(ctx, reply.Definition.GetHandle()).Release()
+	defer n.lease.Own(ctx, reply.Weights.GetHandle()).Release()
+	return replaceFile(definition, func(partial *os.File) error {
+		if err := n.lease.write(ctx, reply.Definition, partial); err != nil || !request.Weights {
 			return err
 		}
-	}
-	return n.lease.Save(ctx, reply.Definition, definition)
+		return replaceFile(weights, func(partial *os.File) error {
+			return n.lease.write(ctx, reply.Weights, partial)
+		})
+	})
 }
 
 // ToONNX writes the net as ONNX, if that agrees with it.
@@ -273,7 +286,7 @@ func (l *Lease) net(ctx context.Context, reply netReply, err error) (*CaffeNet, 
 	}
 	spec := func(name string) ArraySpec { return blobs[name] }
 	inputs, outputs := convertEach(reply.GetNet().Inputs, spec), convertEach(reply.GetNet().Outputs, spec)
-	n.Model = Model{l.Own(ctx, reply.GetHandle()), inputs, outputs, n.runner(nil)}
+	n.Model = Model{l.Own(ctx, reply.GetHandle()), inputs, outputs, n.runner(nil), ""}
 	return &n, nil
 }
 

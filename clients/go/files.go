@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 
 	"google.golang.org/grpc"
@@ -154,8 +155,14 @@ func (m members) addBeside(stem string, suffixes []string) {
 	}
 }
 
+// A Hugging Face model's own files are at most one folder deep, and not a trainer's checkpoints.
+var notPretrained = regexp.MustCompile(`^checkpoint-\d+/|/.*/`)
+
 // filesToLoad lists a model's file or folder, as a worker's LoadModel needs it.
 func filesToLoad(path string) (members, error) {
+	if commit, err := os.ReadFile(filepath.Join(path, "refs", "main")); err == nil { // The hub's cache.
+		path = filepath.Join(path, "snapshots", strings.TrimSpace(string(commit)))
+	}
 	files, err := visibleFiles(path)
 	if err != nil {
 		return nil, err
@@ -165,7 +172,7 @@ func filesToLoad(path string) (members, error) {
 	}
 	if files.isPretrained() { // Which may hold the same weights in several other formats.
 		for name := range files {
-			if strings.Count(name, "/") > 1 || !endsIn(name, pb.Default_FileNames_Pretrained) {
+			if notPretrained.MatchString(name) || !endsIn(name, pb.Default_FileNames_Pretrained) {
 				delete(files, name)
 			}
 		}
@@ -255,6 +262,19 @@ func isFile(path string) bool {
 func isFolder(path string) bool {
 	info, err := os.Stat(path)
 	return err == nil && info.IsDir()
+}
+
+// sourceName is what a version records of the paths or hub name that it came from.
+func sourceName(sources ...string) string {
+	var names []string
+	for _, source := range sources {
+		if isHubName(source) {
+			names = append(names, source)
+		} else if source != "" {
+			names = append(names, baseName(source))
+		}
+	}
+	return strings.Join(names, ", ")
 }
 
 // baseName is the last part of a path, also of one such as ".".

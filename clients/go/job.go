@@ -36,6 +36,17 @@ func (p PyTorchJobs) Submit(ctx context.Context, name string, options JobOptions
 		through, request.Model = loaded.lease, &pytorchv1.SubmitJobRequest_Handle{Handle: loaded.Handle()}
 	case isHubName(options.Model):
 		request.Model = &pytorchv1.SubmitJobRequest_Pretrained{Pretrained: options.Model}
+		if ctx.Value(progressKey{}) == nil {
+			break
+		}
+		lease, err := p.worker.OpenLease(ctx, LeaseOptions{}) // The replica that downloads gets the job.
+		if err != nil {
+			return nil, err
+		}
+		defer lease.Close()
+		// The submission tells what matters, and a repeated one needs no hub.
+		_, _ = lease.fetchModel(ctx, options.Model)
+		through = lease
 	case options.Model != "":
 		lease, err := p.worker.OpenLease(ctx, LeaseOptions{})
 		if err != nil {
@@ -113,8 +124,9 @@ func (j *Job) Watch(ctx context.Context, onStatus func(JobStatus) error) (last J
 			refusal = onStatus(last)
 			return refusal
 		})
-		var failure *Error
-		if refusal != nil || last.Ended() || heard && errors.As(err, &failure) && passesForJobs(failure) {
+		// A replica or a proxy that stops may end a stream with any status. One that lasts, or the
+		// caller's own giving up, ends the next attempt too.
+		if refusal != nil || last.Ended() || heard && !errors.Is(err, JobNotFound) {
 			return nil // After any news, the time allowed for retries starts again.
 		}
 		return err
@@ -154,7 +166,7 @@ func (j *Job) Delete(ctx context.Context) error {
 
 // Save writes the trained model as a bundle, whole or not at all.
 func (j *Job) Save(ctx context.Context, path string) error {
-	return j.download(ctx, path, "a job's model", "bundle", "safetensors")
+	return j.download(ctx, path, "a job's whole model", "bundle")
 }
 
 // SaveWeights writes its weights as a safetensors file.
@@ -162,9 +174,8 @@ func (j *Job) SaveWeights(ctx context.Context, path string) error {
 	return j.download(ctx, path, "weights alone", "safetensors")
 }
 
-func (j *Job) download(ctx context.Context, path, what string, formats ...string) error {
-	format, err := formatOf(path, what, formats...)
-	if err != nil {
+func (j *Job) download(ctx context.Context, path, what, format string) error {
+	if _, err := torchFormat(path, what, format); err != nil {
 		return err
 	}
 	request := &pytorchv1.DownloadJobResultRequest{Name: j.name, Format: format}

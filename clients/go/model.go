@@ -15,6 +15,8 @@ type Model struct {
 	Outputs []ArraySpec
 
 	call runner
+	// What a published version records as its source, unless the caller says.
+	source string
 }
 
 // runner makes the worker's call that runs a model.
@@ -45,7 +47,7 @@ func (m *Model) RunResident(ctx context.Context, inputs any) (map[string]*Tensor
 func (m *Model) Publish(
 	ctx context.Context, name string, options PublishOptions,
 ) (*Published, error) {
-	request := &pb.PublishRequest{Name: name, Model: m.Handle()}
+	request := &pb.PublishRequest{Name: name, Model: m.Handle(), Source: m.source}
 	if err := encode(options, request); err != nil {
 		return nil, err
 	}

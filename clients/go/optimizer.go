@@ -183,7 +183,7 @@ func (o *Optimizer) StepScheduler(ctx context.Context, metric *float64) error {
 // SaveCheckpoint writes the weights, and the optimizer's, scheduler's and random state, whole or
 // not at all.
 func (o *Optimizer) SaveCheckpoint(ctx context.Context, path string) error {
-	if _, err := formatOf(path, "a checkpoint", "safetensors", "ckpt", "pt", "pth"); err != nil {
+	if err := checkCheckpointName(path); err != nil {
 		return err
 	}
 	request := &pytorchv1.SaveCheckpointRequest{Optimizer: o.Handle()}

@@ -16,6 +16,14 @@ func replaceFile(path string, fill func(*os.File) error) error {
 		return err
 	}
 	isStream := old != nil && !old.Mode().IsRegular()
+	if old != nil && (!isStream || old.IsDir()) {
+		// A rename would ignore the file's write protection.
+		probe, err := os.OpenFile(path, os.O_WRONLY, 0)
+		if errors.Is(err, fs.ErrPermission) || old.IsDir() {
+			return err
+		}
+		probe.Close()
+	}
 	parent := os.TempDir()
 	if !isStream {
 		if path, err = followLinks(path); err != nil {
@@ -41,12 +49,6 @@ func replaceFile(path string, fill func(*os.File) error) error {
 		return copyInto(path, partial)
 	}
 	if old != nil {
-		// A rename would ignore the file's write protection.
-		probe, err := os.OpenFile(path, os.O_WRONLY, 0)
-		if errors.Is(err, fs.ErrPermission) {
-			return err
-		}
-		probe.Close()
 		mode := old.Mode().Perm()
 		if !copyOwner(old, partial) { // Another group gets only what everyone had.
 			mode = mode&0o707 | mode&0o7<<3

@@ -136,7 +136,7 @@ func newPieces(resource *Resource, manifest *tflitev1.Manifest) *Pieces {
 	p := &Pieces{Manifest: decode[Manifest](manifest)}
 	spec := func(port Port) ArraySpec { return port.Info.Spec }
 	inputs, outputs := convertEach(p.Manifest.Inputs, spec), convertEach(p.Manifest.Outputs, spec)
-	p.Model = Model{resource, inputs, outputs, p.runner(TFLiteRunOptions{})}
+	p.Model = Model{resource, inputs, outputs, p.runner(TFLiteRunOptions{}), ""}
 	return p
 }
 

@@ -6,6 +6,7 @@ import (
 	"os/user"
 	"strconv"
 	"strings"
+	"sync/atomic"
 
 	inferencev1 "outboard/pb/inference/v1"
 	pb "outboard/pb/v1"
@@ -17,6 +18,7 @@ type Published struct {
 	worker  *Worker
 	name    string
 	version string // Empty: the live one.
+	isTable atomic.Bool
 }
 
 // PublishedInfo is what a replica says of a model.
@@ -57,10 +59,9 @@ func (w *Worker) Published(name string) *Published { return &Published{worker: w
 func (w *Worker) Publish(
 	ctx context.Context, name, source string, options PublishOptions,
 ) (_ *Published, err error) {
-	request := &pb.PublishRequest{Name: name, Files: map[string]*pb.File{}}
+	request := &pb.PublishRequest{Name: name, Source: sourceName(source), Files: map[string]*pb.File{}}
 	var paths members
 	if !isHubName(source) {
-		request.Source = baseName(source)
 		if paths, err = filesToPublish(source); err != nil {
 			return nil, err
 		}
@@ -94,9 +95,11 @@ func (w *Worker) ListModels(ctx context.Context, name string) (ModelList, error)
 }
 
 func (l *Lease) publish(ctx context.Context, request *pb.PublishRequest) (*Published, error) {
-	if me, err := user.Current(); err == nil && request.Author == "" {
-		host, _ := os.Hostname()
-		request.Author = me.Username + "@" + host
+	if request.Author == "" {
+		request.Author, _ = os.Hostname()
+		if me, err := user.Current(); err == nil { // A container's user may have no name.
+			request.Author = me.Username + "@" + request.Author
+		}
 	}
 	reply, err := pb.NewPublishServiceClient(l).Publish(ctx, request)
 	if err != nil {
@@ -108,7 +111,7 @@ func (l *Lease) publish(ctx context.Context, request *pb.PublishRequest) (*Publi
 
 // At names one version of the model. It makes no call.
 func (p *Published) At(version int) *Published {
-	return &Published{p.worker, p.name, strconv.Itoa(version)}
+	return &Published{worker: p.worker, name: p.name, version: strconv.Itoa(version)}
 }
 
 // Name returns what callers name.
@@ -126,6 +129,18 @@ func (p *Published) Run(ctx context.Context, inputs any) (Outputs, error) {
 func (p *Published) RunWith(ctx context.Context, inputs any, options InferOptions) (Outputs, error) {
 	request := &inferencev1.ModelInferRequest{ModelName: p.name, ModelVersion: p.version}
 	options.addTo(request)
+	if columns, changed := filled(inputs); changed {
+		if !p.isTable.Load() { // Only a missing value makes it worth asking.
+			info, err := p.Info(ctx)
+			if err != nil {
+				return nil, err
+			}
+			p.isTable.Store(isTableTask(info.Properties["task"]))
+		}
+		if p.isTable.Load() {
+			inputs = columns
+		}
+	}
 	tensors, err := operands(inputs)
 	if err == nil {
 		tensors, err = p.worker.infer(ctx, request, tensors)
@@ -150,7 +165,8 @@ func (p *Published) Embed(ctx context.Context, texts []string) ([][]float32, err
 }
 
 // Classify returns an answer for each of some texts ([]string), of some pictures' files ([][]byte),
-// or of a table's rows (Inputs, with a slice for each column).
+// or of a table's rows (Inputs, with a slice for each column). A missing value is nil, in a []any
+// or a slice of pointers.
 func (p *Published) Classify(ctx context.Context, inputs any) ([]Classification, error) {
 	outputs, err := p.runTask(ctx, inputs, "label", "score", "scores")
 	if err != nil {

@@ -43,7 +43,9 @@ func (p PyTorch) Load(
 		return nil, err
 	}
 	p.lease.worker.warn(source, reply.Verification.GetWarnings())
-	return p.model(ctx, reply.Info), nil
+	model := p.model(ctx, reply.Info)
+	model.source = sourceName(source)
+	return model, nil
 }
 
 // Build makes a sequential model. The shape is one example's.
@@ -74,8 +76,16 @@ func (p PyTorch) Seed(ctx context.Context, seed int64) error {
 
 func (p PyTorch) model(ctx context.Context, described *pytorchv1.ModelInfo) *TorchModel {
 	m := &TorchModel{Info: decode[TorchModelInfo](described)}
-	m.Model = Model{p.lease.Own(ctx, described.Model), m.Info.Inputs, m.Info.Outputs, m.run}
+	m.Model = Model{p.lease.Own(ctx, described.Model), m.Info.Inputs, m.Info.Outputs, m.run, ""}
 	return m
+}
+
+// Run is Model.Run, except that a table's columns may hold nil for a missing value.
+func (m *TorchModel) Run(ctx context.Context, inputs any) (Outputs, error) {
+	if isTableTask(m.Info.Task) {
+		inputs, _ = filled(inputs)
+	}
+	return m.Model.Run(ctx, inputs)
 }
 
 // Evaluate returns the loss over some examples, and the accuracy if the targets are classes. The
@@ -157,18 +167,9 @@ func (m *TorchModel) LoadWeights(
 
 // Save writes the model as it is now, in the one of Info.Formats that the path's suffix names.
 func (m *TorchModel) Save(ctx context.Context, path string) error {
-	var suffixes []string
-	for _, format := range m.Info.Formats {
-		if suffixes = append(suffixes, format); format == "pt" {
-			suffixes = append(suffixes, "pth")
-		}
-	}
-	format, err := formatOf(path, "this model", append(suffixes, "")...)
+	format, err := torchFormat(path, "this model", m.Info.Formats...)
 	if err != nil {
 		return err
-	}
-	if format == "pth" {
-		format = "pt"
 	}
 	request := &pytorchv1.SaveModelRequest{Model: m.Handle(), Format: format}
 	reply, err := m.service().SaveModel(ctx, request)
@@ -180,7 +181,7 @@ func (m *TorchModel) Save(ctx context.Context, path string) error {
 
 // SaveWeights writes the state dict as a safetensors file.
 func (m *TorchModel) SaveWeights(ctx context.Context, path string) error {
-	if _, err := formatOf(path, "weights alone", "safetensors"); err != nil {
+	if _, err := torchFormat(path, "weights alone", "safetensors"); err != nil {
 		return err
 	}
 	reply, err := m.service().ExportWeights(ctx, &pytorchv1.ExportWeightsRequest{Model: m.Handle()})
@@ -194,7 +195,7 @@ func (m *TorchModel) SaveWeights(ctx context.Context, path string) error {
 func (m *TorchModel) ToONNX(
 	ctx context.Context, path string, options VerifyOptions,
 ) (Verification, error) {
-	if _, err := formatOf(path, "an ONNX model", "onnx"); err != nil {
+	if _, err := torchFormat(path, "an ONNX model", "onnx"); err != nil {
 		return Verification{}, err
 	}
 	request := &pytorchv1.ExportToOnnxRequest{Model: m.Handle(), Verify: &pb.VerifyOptions{}}

@@ -40,7 +40,7 @@ func (t TensorFlow) Load(
 	}
 	t.lease.worker.warn(path, reply.Verification.GetWarnings())
 	m := &TensorFlowModel{Info: decode[TensorFlowModelInfo](reply)}
-	m.Model = Model{Resource: t.lease.Own(ctx, reply.Model), call: m.runner("", nil)}
+	m.Model = Model{Resource: t.lease.Own(ctx, reply.Model), call: m.runner("", nil), source: sourceName(path)}
 	for _, signature := range m.Info.Signatures {
 		if signature.Name == m.Info.DefaultSignature {
 			m.Inputs, m.Outputs = signature.Inputs, signature.Outputs

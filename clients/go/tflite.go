@@ -42,7 +42,8 @@ func (t TFLite) Load(
 	}
 	m := &TFLiteModel{Info: decode[TFLiteModelInfo](reply)}
 	main := m.Info.Subgraphs[0]
-	m.Model = Model{t.lease.Own(ctx, reply.Model), main.Inputs, main.Outputs, m.runner(TFLiteRunOptions{})}
+	run := m.runner(TFLiteRunOptions{})
+	m.Model = Model{t.lease.Own(ctx, reply.Model), main.Inputs, main.Outputs, run, sourceName(path)}
 	return m, nil
 }
 

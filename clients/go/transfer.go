@@ -89,15 +89,17 @@ func (l *Lease) Fetch(ctx context.Context, tensor *pb.Tensor) (*pb.Tensor, error
 // Save writes a response's file, whole or not at all, and releases it if it came by handle.
 func (l *Lease) Save(ctx context.Context, file *pb.File, path string) error {
 	defer l.Own(ctx, file.GetHandle()).Release()
-	return replaceFile(path, func(partial *os.File) error {
-		if file.GetHandle() == nil {
-			_, err := partial.Write(file.GetContent())
-			return err
-		}
-		return l.download(ctx, file.GetHandle(), func(*pb.TransferHeader) (io.Writer, error) {
-			_, err := partial.Seek(0, io.SeekStart)
-			return partial, err
-		})
+	return replaceFile(path, func(partial *os.File) error { return l.write(ctx, file, partial) })
+}
+
+func (l *Lease) write(ctx context.Context, file *pb.File, partial *os.File) error {
+	if file.GetHandle() == nil {
+		_, err := partial.Write(file.GetContent())
+		return err
+	}
+	return l.download(ctx, file.GetHandle(), func(*pb.TransferHeader) (io.Writer, error) {
+		_, err := partial.Seek(0, io.SeekStart)
+		return partial, err
 	})
 }
 

@@ -1,9 +1,12 @@
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
 from outboard.wire import WORKERS
 from tests.faults.relay import Relay
+from tests.hub.conftest import hub_variables
+from tests.hub.server import HubServer
 from tests.languages.puppet import LANGUAGES, Puppet
 from tests.languages.scenarios.files import make_files
 from tests.support import Served
@@ -14,11 +17,21 @@ TOKEN = "sesame"
 
 
 @pytest.fixture(scope="session")
-def served():
+def hub():
+    with closing(HubServer()) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def served(hub, tmp_path_factory):
     """The four workers, on TCP with a token. A long drain makes their heartbeats rare."""
 
+    home = tmp_path_factory.mktemp("huggingface")
+    environment = hub_variables(hub, home) | {"HF_TOKEN_PATH": str(home / "token")}
+
     def start(name):
-        return Served(name, "--drain-seconds", 9000, "--lease-ttl", 3000, token=TOKEN)
+        flags = ["--drain-seconds", 9000, "--lease-ttl", 3000, *["--hub"] * (name == "pytorch")]
+        return Served(name, *flags, env=environment, token=TOKEN)
 
     with ThreadPoolExecutor() as threads:
         workers = dict(zip(WORKERS, threads.map(start, WORKERS), strict=True))

@@ -1,6 +1,5 @@
 """One table of scenarios, which every language runs against real workers, with Python's results."""
 
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import cache
@@ -18,6 +17,8 @@ SCENARIOS = [
     "tflite_model",
     "caffe_net",
     "plain_numbers",
+    "conversions",
+    "protected_files",
     "fit",
     "optimizer_options",
     "stash_guard",
@@ -26,11 +27,14 @@ SCENARIOS = [
     "node_subsets",
     "caffe_message",
     "versions",
+    "sequence",
     "replica_dies",
     "tasks",
+    "hub",
     "picture_data_set",
     "table_job",
     "stopped_job",
+    "interrupted_watch",
     "restart",
     "lost_reply",
     "timed_out_call",
@@ -38,7 +42,7 @@ SCENARIOS = [
 
 
 @pytest.fixture(scope="session")
-def run(served, files, tmp_path_factory):
+def run(served, hub, files, tmp_path_factory):
     """A scenario's result in a language. Programs and replicas start when first needed."""
     with ExitStack() as started:
 
@@ -54,9 +58,9 @@ def run(served, files, tmp_path_factory):
         @cache
         def run(scenario, language):
             runner, out = program(language), tmp_path_factory.mktemp(scenario)
-            with Stage(served, replicas, files) as stage:
+            with Stage(served, replicas, hub, files) as stage:
                 getattr(stage, f"for_{scenario}", lambda: None)()
-                setup = {"scenario": scenario, "files": files, "out": out, "name": uuid.uuid4().hex}
+                setup = {"scenario": scenario, "files": files, "out": out, "name": stage.name}
                 return comparable(runner.run(setup | stage.addresses, stage.ask))
 
         run.replicas = replicas

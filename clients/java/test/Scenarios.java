@@ -10,7 +10,6 @@ import java.nio.file.Files;
 import java.nio.file.Path;
 import java.time.Duration;
 import java.util.*;
-import java.util.concurrent.Callable;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.atomic.AtomicLong;
 import java.util.function.Function;
@@ -71,7 +70,7 @@ public final class Scenarios {
         "output", only(model.runAsync(X).join()),
         "saved", only(torch.load(out.resolve("copy.bundle")).run(X)),
         "published", only(model.publish(name).run(X)),
-        "misnamed", reason(() -> save(model, out.resolve("copy.csv"))));
+        "misnamed", reason(() -> model.save(out.resolve("copy.csv"))));
   }
 
   Object tensorflow_model() throws IOException {
@@ -85,8 +84,17 @@ public final class Scenarios {
   }
 
   Object tflite_model() throws IOException {
-    var model = lease("tflite").tflite().load(files.resolve("net.tflite"));
-    return Map.of("output", only(model.run(X)), "published", only(model.publish(name).run(X)));
+    var worker = connect("tflite");
+    var model = worker.openLease().tflite().load(files.resolve("net.tflite"));
+    var served = model.publish(name);
+    var origin = worker.listModels(name).models().get(0).versions().get(0).provenance().get();
+    return Map.of(
+        "output",
+        only(model.run(X)),
+        "published",
+        only(served.run(X)),
+        "provenance",
+        List.of(origin.source(), origin.author()));
   }
 
   Object caffe_net() throws IOException {
@@ -111,10 +119,63 @@ public final class Scenarios {
     var served = model.publish(name);
     double[][] fraction = {{2.5, 0}};
     return Map.of(
-        "leased", only(model.run(new double[][] {{2, 0}})),
-        "published", only(served.run(List.of(List.of(2, 0.0)))),
-        "fraction", List.of(reason(() -> model.run(fraction)), reason(() -> served.run(fraction))),
-        "ragged", reason(() -> served.run(new double[][] {{2, 0}, {1}})));
+        "leased",
+        only(model.run(new double[][] {{2, 0}})),
+        "published",
+        only(served.run(List.of(List.of(2, 0.0)))),
+        "fraction",
+        List.of(reason(() -> model.run(fraction)), reason(() -> served.run(fraction))),
+        "booleans",
+        only(served.run(new boolean[][] {{true, false}})),
+        "ragged",
+        reason(() -> served.run(new double[][] {{2, 0}, {1}})));
+  }
+
+  Object conversions() throws IOException {
+    var torch = lease("pytorch").pytorch();
+    torch
+        .load(files.resolve("split.onnx"))
+        .toOnnx(out.resolve("torch.onnx"), new VerificationOptions());
+    var tensorflow = lease("tensorflow").tensorflow();
+    var model = tensorflow.load(files.resolve("split.onnx"));
+    var variables = tensorflow.load(files.resolve("other.onnx")).readVariables();
+    model.assignVariables(variables);
+    model.toTfLite(
+        out.resolve("other.tflite"), new TfLiteConversionOptions().addInputShape("input", 3, 4));
+    var net =
+        lease("caffe").caffe().load(files.resolve("net.prototxt"), files.resolve("net.caffemodel"));
+    var folded = net.deploy().foldBatchNorm();
+    folded.toOnnx(out.resolve("caffe.onnx"), new CaffeOnnxOptions());
+    return Map.of(
+        "torch", only(torch.load(out.resolve("torch.onnx")).run(X)),
+        "variables", variables.size(),
+        "assigned", only(model.run(X, model.info().defaultSignature())),
+        "tflite", only(lease("tflite").tflite().load(out.resolve("other.tflite")).run(X)),
+        "folded", List.of(folded.layers().size(), only(folded.run(X))),
+        "written", Files.isRegularFile(out.resolve("caffe.onnx")));
+  }
+
+  Object protected_files() throws IOException {
+    var torch = lease("pytorch").pytorch();
+    var model = torch.load(files.resolve("net.bundle"));
+    var optimizer = torch.optimizer(model, Optimizers.sgd().lr(0.1));
+    Path whole = out.resolve("model");
+    List<Call> saves =
+        List.of(
+            () -> model.save(whole),
+            () -> model.save(whole),
+            () -> optimizer.saveCheckpoint(out.resolve("run.pt")),
+            () -> optimizer.saveCheckpoint(out.resolve("run.pt")),
+            () -> model.toOnnx(out.resolve("exported"), new VerificationOptions()),
+            () -> model.saveWeights(whole),
+            () -> optimizer.saveCheckpoint(whole),
+            () -> model.save(out.resolve("exported")));
+    var net =
+        lease("caffe").caffe().load(files.resolve("net.prototxt"), files.resolve("net.caffemodel"));
+    Path weights = out.resolve("net.caffemodel");
+    boolean failed = !reason(() -> net.save(out.resolve("none/net.prototxt"), weights)).isEmpty();
+    return Map.of(
+        "reasons", each(saves, Scenarios::reason), "net", List.of(failed, Files.exists(weights)));
   }
 
   // Training on a lease.
@@ -211,9 +272,11 @@ public final class Scenarios {
     float[][] x = {{0.5f, -1, 2, 0.25f}, {1.5f, 0, -0.75f, 1}, {-2, 0.5f, 1, -0.5f}};
     var onDevice = tensorflow.context("CPU:0").upload(x);
     var product = first.callOp("MatMul", List.of(onDevice, onDevice), Map.of("transpose_b", true));
-    second.waitFor(first.record("multiplied"));
+    var multiplied = first.record("multiplied");
+    second.waitFor(multiplied);
     var pending = second.op("Softmax", second.copy(product.get(0), "CPU:1"));
-    boolean done = second.record("done").awaitAsync().join().done();
+    var last = second.record("done");
+    boolean done = last.awaitAsync().join().done();
     List<String> watched = new ArrayList<>();
     tensorflow.watch(event -> watched.add(event.label()));
     return Map.of(
@@ -221,6 +284,8 @@ public final class Scenarios {
         each(devices, device -> List.of(device.name(), device.gpuId())),
         "done",
         done,
+        "later",
+        last.since(multiplied).toNanos() > 0,
         "watched",
         watched,
         "softmax",
@@ -243,6 +308,8 @@ public final class Scenarios {
         each(plan.explain().cpuNodes(), node -> node.op()),
         "pieces",
         pieces.manifest().pieces().size(),
+        "cut",
+        model.splitAt("" + plan.subsets().get(0).outputTensors().get(0)).manifest().pieces().size(),
         "output",
         only(pieces.run(X)));
   }
@@ -285,6 +352,14 @@ public final class Scenarios {
     return result;
   }
 
+  Object sequence() {
+    var served = connect("pytorch").published("sum");
+    boolean[][] steps = {{true, false}, {false, false}, {false, true}, {true, true}};
+    return each(
+        List.of(steps),
+        s -> only(served.run(List.of(1), new PublishedModel.Step(name, s[0], s[1]))));
+  }
+
   Object replica_dies() {
     var served = connect("tflite").published("net");
     var outputs = new ArrayList<>(Stream.generate(() -> served.run(X)).limit(8).toList());
@@ -304,14 +379,47 @@ public final class Scenarios {
     var dog = Files.readAllBytes(files.resolve("pets/dog/0.png"));
     var result =
         Map.of(
-            "embed", NdArray.of(embedder.embed(TEXTS)).floats(),
-            "classify", answers(worker.published("classifier").classify(TEXTS)),
-            "rerank", worker.published("reranker").rerank("my refund", TEXTS),
+            "embed",
+            NdArray.of(embedder.embed(TEXTS)).floats(),
+            "classify",
+            answers(worker.published("classifier").classify(TEXTS)),
+            "rerank",
+            worker.published("reranker").rerank("my refund", TEXTS),
             "pictures",
-                answers(worker.published("pictures").classifyAsync(List.of(cat, dog)).join()),
-            "wrong_task", reason(() -> embedder.classify(TEXTS)));
+            answers(worker.published("pictures").classifyAsync(List.of(cat, dog)).join()),
+            "wrong_task",
+            reason(() -> embedder.classify(TEXTS)),
+            "no_table",
+            reason(() -> embedder.run(Map.of("text", Arrays.asList("a", null)))));
     embedder.remove();
     return result;
+  }
+
+  Object hub() throws IOException {
+    List<Boolean> reports = new ArrayList<>();
+    var worker =
+        connect("pytorch", new Options().progress((done, total) -> reports.add(done == total)));
+    var data =
+        worker
+            .pytorch()
+            .dataset(files.resolve("tickets.csv"), new DatasetOptions().text("body").label("team"));
+    var torch = worker.openLease().pytorch();
+    var cached = only(torch.load(files.resolve("cached")).run(TEXTS));
+    reports.clear();
+    var loaded = only(torch.load("hf:loaded/" + name).run(TEXTS));
+    boolean first = reports.get(reports.size() - 1);
+    reports.clear();
+    worker
+        .pytorch()
+        .submit(name, "hf:tuned/" + name, data, new JobOptions().task("text-classification"))
+        .cancel();
+    return Map.of(
+        "cached",
+        cached,
+        "loaded",
+        loaded,
+        "reported",
+        List.of(first, reports.get(reports.size() - 1)));
   }
 
   // Data sets and jobs.
@@ -346,16 +454,29 @@ public final class Scenarios {
     var status = torch.job(name).awaitAsync().join();
     torch.submit(name, data, options).save(out.resolve("tuned.bundle"));
     var saved = worker.openLease().pytorch().load(out.resolve("tuned.bundle"));
-    var rows = Map.of("age", List.of(25, 60), "plan", List.of("gold", "basic"));
+    var rows =
+        Map.of("age", Arrays.asList(25, null, 60), "plan", new String[] {"gold", "basic", null});
+    var noPlan = Map.of("age", List.of(1), "plan", new String[] {null});
     long version = status.publishedVersion().getAsLong();
     return Map.of(
-        "status", List.of(lower(status.state()), status.step(), version),
-        "losses", each(status.history(), epoch -> epoch.loss()),
-        "accuracy", status.validation().get().accuracy().getAsDouble(),
-        "listed", each(torch.jobs(name), JobInfo::name).equals(List.of(name)),
-        "another", reason(() -> torch.submit(name, data, new JobOptions().epochs(3))),
-        "published", answers(worker.published(name).classify(rows)),
-        "saved", saved.run(rows).get("scores").floats());
+        "status",
+        List.of(lower(status.state()), status.step(), version),
+        "losses",
+        each(status.history(), epoch -> epoch.loss()),
+        "accuracy",
+        status.validation().get().accuracy().getAsDouble(),
+        "listed",
+        each(torch.jobs(name), JobInfo::name).equals(List.of(name)),
+        "another",
+        reason(() -> torch.submit(name, data, new JobOptions().epochs(3))),
+        "published",
+        answers(worker.published(name).classify(rows)),
+        "no_plan",
+        answers(worker.published(name).classifyAsync(noPlan).join()),
+        "misnamed",
+        reason(() -> torch.job(name).save(out.resolve("tuned.safetensors"))),
+        "saved",
+        saved.run(rows).get("scores").floats());
   }
 
   Object stopped_job() throws IOException {
@@ -381,6 +502,12 @@ public final class Scenarios {
   }
 
   // Faults.
+
+  Object interrupted_watch() {
+    List<String> states = new ArrayList<>();
+    connect("pytorch").pytorch().job(name).watch(status -> states.add(lower(status.state())));
+    return states;
+  }
 
   Object restart() throws IOException {
     var worker = connect("tflite");
@@ -466,13 +593,12 @@ public final class Scenarios {
     return constant.name().toLowerCase(Locale.ROOT);
   }
 
-  private static Path save(TorchModel model, Path path) throws IOException {
-    model.save(path);
-    return path;
+  private interface Call {
+    void call() throws IOException;
   }
 
   /** Why the call fails, or "" if it does not. */
-  private static String reason(Callable<?> call) {
+  private static String reason(Call call) {
     try {
       call.call();
       return "";

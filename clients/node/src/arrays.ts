@@ -90,7 +90,7 @@ export function toTensor(value: TensorLike, name = ""): Tensor {
     shape.push(length);
     level = next;
   }
-  return { ...tensor(level as Element[], shape), name };
+  return { ...tensor(level as Element[], shape), name, convert: true };
 }
 
 export function toInputs(inputs: Inputs = {}): Tensor[] {

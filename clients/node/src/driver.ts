@@ -178,7 +178,7 @@ export class Operation {
 
   async #read(source: FileSource, room: number): Promise<File["source"]> {
     if (source instanceof Uint8Array) return { case: "content", value: source };
-    if (isHubName(source)) return { case: "hub", value: await this.#fetchModel(source) };
+    if (isHubName(source)) return { case: "hub", value: await this.fetchModel(source) };
     return asRegularFile<File["source"]>(source, this.context, async (path) => {
       const { size } = await stat(path);
       if (size > room) return { case: "handle", value: await this.transfer.uploadFile(path) };
@@ -188,7 +188,7 @@ export class Operation {
   }
 
   /** A request would download it too, but could not report its progress. */
-  async #fetchModel(name: string): Promise<string> {
+  async fetchModel(name: string): Promise<string> {
     const [{ connection }, call] = [this.driver.session, this.context];
     if (!call.onProgress) return name;
     return connection.retrying(call, async () => {

@@ -78,7 +78,7 @@ export async function filesIn(folder: string): Promise<Archive> {
       else if (found.isFile()) files.set(prefix + entry.name, inner);
     }
   };
-  await walk(folder, "");
+  await walk(await snapshot(folder), "");
   const has = (...names: string[]) => names.some((name) => files.has(name));
   if (!has("config.json", "modules.json")) return files;
   if (!has("model.safetensors", "model.safetensors.index.json")) return files;
@@ -130,6 +130,12 @@ export async function unzipInto(folder: string, write: (archive: string) => Prom
     // A manifest comes first, and is put last.
     for (const top of [...tops].reverse()) await fs.rename(join(unpacked, top), join(folder, top));
   });
+}
+
+/** For a model's folder in the hub's cache, the one that has its files. */
+async function snapshot(folder: string): Promise<string> {
+  const commit = await fs.readFile(join(folder, "refs", "main"), "utf8").catch(() => "");
+  return commit ? join(folder, "snapshots", commit.trim()) : folder;
 }
 
 async function zip(files: Archive, destination: string, call: Call): Promise<void> {

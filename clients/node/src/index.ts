@@ -10,12 +10,12 @@ export type {
   MessageLike,
 } from "./caffe/message.js";
 export type { BatchNorm, CaffeLayer, Net, NetExportOptions, Problem } from "./caffe/net.js";
+export type { Cell, Columns } from "./columns.js";
 export { LeaseLostError, OutboardError } from "./errors.js";
 export type { FileSource } from "./files.js";
 export { DataType, type Tensor } from "./gen/outboard/v1/tensor_pb.js";
 export type { Device, Lease, LeaseOptions, MemoryStats } from "./lease.js";
 export type {
-  Cell,
   Classification,
   ModelSettings,
   Published,

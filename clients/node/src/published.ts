@@ -4,6 +4,14 @@ import { stat } from "node:fs/promises";
 import { hostname, userInfo } from "node:os";
 import { basename, dirname, resolve } from "node:path";
 import { type DType, dtypeName, type Inputs, isRecord, NdArray, toInputs } from "./arrays.js";
+import {
+  type Cell,
+  type Columns,
+  columnsOf,
+  filled,
+  isTableTask,
+  needsFilling,
+} from "./columns.js";
 import { type Driver, type Operation, warn } from "./driver.js";
 import { invalid } from "./errors.js";
 import { type Archive, beside, externalData, filesIn, isHubName, sourceName } from "./files.js";
@@ -46,9 +54,6 @@ export interface Classification {
   scores: number[];
 }
 
-/** A value of a table. A missing one is null. */
-export type Cell = number | string | null | undefined;
-
 export interface PublishedInfo {
   /** Those being served, oldest first. */
   versions: number[];
@@ -62,6 +67,7 @@ export class Published {
   readonly name: string;
   readonly version?: number;
   readonly #driver: Driver;
+  #isTable = false;
 
   /** @internal */
   constructor(driver: Driver, name: string, version?: number) {
@@ -71,7 +77,7 @@ export class Published {
   }
 
   /** Returns the outputs by name. */
-  async run(inputs: Inputs, options: RunOptions = {}): Promise<Record<string, NdArray>> {
+  async run(inputs: Inputs | Columns, options: RunOptions = {}): Promise<Record<string, NdArray>> {
     const { outputs = [], sequenceId, sequenceStart, sequenceEnd, ...rest } = options;
     const operation = this.#driver.begin(rest);
     const inSequence = sequenceId !== undefined || sequenceStart || sequenceEnd;
@@ -84,8 +90,15 @@ export class Published {
     };
     const request = {
       ...toMessage(modelInfer.input, fields, []),
-      ...writeInputs(toInputs(inputs)),
+      ...writeInputs(toInputs(filled(inputs))),
     };
+    if (!this.#isTable && needsFilling(inputs)) {
+      // Only a missing value makes it worth asking.
+      this.#isTable = isTableTask(
+        (await operation.call(modelMetadata, this.#named())).properties.task,
+      );
+      if (!this.#isTable) throw invalid("only a table model takes null, or a mixture of types");
+    }
     const tensors = readOutputs(await operation.send(modelInfer, request));
     return Object.fromEntries(tensors.map((each) => [each.name, new NdArray(each)]));
   }
@@ -98,16 +111,15 @@ export class Published {
 
   /** Takes texts, the bytes of pictures, a table's rows, or its columns by name. */
   async classify(
-    inputs:
-      | readonly (string | Uint8Array | Record<string, Cell>)[]
-      | Record<string, readonly Cell[]>,
+    inputs: readonly (string | Uint8Array | Record<string, Cell>)[] | Columns,
     options?: CallOptions,
   ): Promise<Classification[]> {
     const items = isRecord(inputs) ? undefined : listed(inputs as unknown[]);
     if (items?.length === 0) return [];
-    const isTable = !items || isRecord(items[0]);
-    const given = isTable ? await this.#columns(items ?? inputs, options) : (items as string[]);
-    const outputs = await this.run(given, options);
+    const given = isRecord(items?.[0])
+      ? columnsOf(items as Record<string, Cell>[])
+      : (items ?? inputs);
+    const outputs = await this.run(given as Inputs, options);
     const score = output<number[]>(outputs, "score");
     const scores = output<number[][]>(outputs, "scores");
     return output<string[]>(outputs, "label").map(
@@ -161,24 +173,6 @@ export class Published {
 
   #named() {
     return { name: this.name, version: this.version?.toString() };
-  }
-
-  /** A missing number is sent as NaN, and a missing category as "". */
-  async #columns(table: object, options?: CallOptions): Promise<Inputs> {
-    const names = Array.isArray(table) ? [...new Set(table.flatMap(Object.keys))] : [];
-    const columns: [string, Cell[]][] = Array.isArray(table)
-      ? names.map((name) => [name, table.map((row) => row[name])])
-      : Object.entries(table).map(([name, cells]) => [name, Array.from(cells)]);
-    // Only the model knows the type of a column that has no value at all.
-    const isEmpty = columns.some(([, cells]) => cells.every((cell) => cell == null));
-    const specs = isEmpty ? (await this.info(options)).inputs : [];
-    const filled = columns.map(([name, cells]) => {
-      const isText =
-        cells.some((cell) => typeof cell === "string") ||
-        specs.some((spec) => spec.name === name && spec.dtype === "string");
-      return [name, cells.map((cell) => cell ?? (isText ? "" : Number.NaN))];
-    });
-    return Object.fromEntries(filled);
   }
 }
 

@@ -1,5 +1,6 @@
 // Node's column of the table in tests/languages/scenarios, whose program.py has the protocol.
 
+import { existsSync } from "node:fs";
 import { readFile } from "node:fs/promises";
 import { createInterface } from "node:readline";
 import {
@@ -75,7 +76,12 @@ const scenarios: Record<string, (s: Setup) => Promise<unknown>> = {
     await using worker = connect(s.tflite);
     const model = await (await worker.openLease()).tflite.load(`${s.files}/net.tflite`);
     const served = await model.publish(s.name);
-    return { output: only(await model.run(X)), published: only(await served.run(X)) };
+    const origin = (await worker.listModels(s.name)).models[0]?.versions[0]?.provenance;
+    return {
+      output: only(await model.run(X)),
+      published: only(await served.run(X)),
+      provenance: [origin?.source, origin?.author],
+    };
   },
 
   async caffe_net(s) {
@@ -103,8 +109,58 @@ const scenarios: Record<string, (s: Setup) => Promise<unknown>> = {
       leased: only(await model.run([[2, 0]])),
       published: only(await served.run([[2, 0]])),
       fraction: [await reason(model.run([[2.5, 0]])), await reason(served.run([[2.5, 0]]))],
+      booleans: only(await served.run([[true, false]])),
       ragged: await reason(served.run([[2, 0], [1]])),
     };
+  },
+
+  async conversions(s) {
+    await using pytorchWorker = connect(s.pytorch);
+    await using tensorflowWorker = connect(s.tensorflow);
+    await using tfliteWorker = connect(s.tflite);
+    await using caffeWorker = connect(s.caffe);
+    const { pytorch } = await pytorchWorker.openLease();
+    await (await pytorch.load(`${s.files}/split.onnx`)).toOnnx(`${s.out}/torch.onnx`);
+    const { tensorflow } = await tensorflowWorker.openLease();
+    const model = await tensorflow.load(`${s.files}/split.onnx`);
+    const variables = await (await tensorflow.load(`${s.files}/other.onnx`)).readVariables();
+    await model.assignVariables(variables);
+    await model.toTflite(`${s.out}/other.tflite`, { inputShapes: { input: [3, 4] } });
+    const { tflite } = await tfliteWorker.openLease();
+    const { caffe } = await caffeWorker.openLease();
+    const net = await caffe.load(`${s.files}/net.prototxt`, `${s.files}/net.caffemodel`);
+    const folded = await (await net.deploy()).foldBatchNorm();
+    await folded.toOnnx(`${s.out}/caffe.onnx`);
+    return {
+      torch: only(await (await pytorch.load(`${s.out}/torch.onnx`)).run(X)),
+      variables: Object.keys(variables).length,
+      assigned: only(await model.run(X, { signature: model.defaultSignature })),
+      tflite: only(await (await tflite.load(`${s.out}/other.tflite`)).run(X)),
+      folded: [folded.layers.length, only(await folded.run(X))],
+      written: existsSync(`${s.out}/caffe.onnx`),
+    };
+  },
+
+  async protected_files(s) {
+    await using worker = connect(s.pytorch);
+    await using caffeWorker = connect(s.caffe);
+    const { pytorch } = await worker.openLease();
+    const model = await pytorch.load(`${s.files}/net.bundle`);
+    const optimizer = await pytorch.optimizer(model, sgd({ lr: 0.1 }));
+    const reasons = [
+      await reason(model.save(`${s.out}/model`)),
+      await reason(model.save(`${s.out}/model`)),
+      await reason(optimizer.saveCheckpoint(`${s.out}/run.pt`)),
+      await reason(optimizer.saveCheckpoint(`${s.out}/run.pt`)),
+      await reason(model.toOnnx(`${s.out}/exported`)),
+      await reason(model.saveWeights(`${s.out}/model`)),
+      await reason(optimizer.saveCheckpoint(`${s.out}/model`)),
+      await reason(model.save(`${s.out}/exported`)),
+    ];
+    const { caffe } = await caffeWorker.openLease();
+    const net = await caffe.load(`${s.files}/net.prototxt`, `${s.files}/net.caffemodel`);
+    const failure = await reason(net.save(`${s.out}/none/net.prototxt`, `${s.out}/net.caffemodel`));
+    return { reasons, net: [failure !== "", existsSync(`${s.out}/net.caffemodel`)] };
   },
 
   async fit(s) {
@@ -193,7 +249,8 @@ const scenarios: Record<string, (s: Setup) => Promise<unknown>> = {
     const [first, second] = [await tensorflow.stream("CPU:0"), await tensorflow.stream("CPU:1")];
     const x = await tensorflow.context("CPU:0").upload(tensor(Float32Array.from(X.flat()), [3, 4]));
     const [product] = await first.op("MatMul", [x, x], { transpose_b: true });
-    await second.waitFor(await first.record("multiplied"));
+    const multiplied = await first.record("multiplied");
+    await second.waitFor(multiplied);
     const [pending] = await second.op("Softmax", [await second.copy(product, "CPU:1")]);
     const event = await second.record("done");
     await event.wait();
@@ -202,6 +259,7 @@ const scenarios: Record<string, (s: Setup) => Promise<unknown>> = {
     return {
       devices: devices.map(({ name, gpuId }) => [name, gpuId]),
       done: (await event.query()).done,
+      later: (await event.secondsSince(multiplied)) > 0,
       watched,
       softmax: flat(await pending.download()),
     };
@@ -223,6 +281,7 @@ const scenarios: Record<string, (s: Setup) => Promise<unknown>> = {
       ]),
       on_cpu: (await plan.explain()).cpuNodes.map(({ op }) => op),
       pieces: pieces.pieces.length,
+      cut: (await model.split({ at: plan.subsets[0]?.outputTensors })).pieces.length,
       output: only(await pieces.run(X)),
     };
   },
@@ -267,6 +326,20 @@ const scenarios: Record<string, (s: Setup) => Promise<unknown>> = {
     };
   },
 
+  async sequence(s) {
+    await using worker = connect(s.pytorch);
+    const step = async (sequenceStart: boolean, sequenceEnd: boolean) =>
+      only(
+        await worker.published("sum").run([1], { sequenceId: s.name, sequenceStart, sequenceEnd }),
+      );
+    return [
+      await step(true, false),
+      await step(false, false),
+      await step(false, true),
+      await step(true, true),
+    ];
+  },
+
   async replica_dies(s) {
     await using worker = connect(s.tflite);
     const outputs = [];
@@ -287,9 +360,29 @@ const scenarios: Record<string, (s: Setup) => Promise<unknown>> = {
       rerank: await worker.published("reranker").rerank("my refund", TEXTS),
       pictures: answers(await worker.published("pictures").classify(await Promise.all(pictures))),
       wrong_task: await reason(embedder.classify(TEXTS)),
+      no_table: await reason(embedder.run({ text: ["a", null] })),
     };
     await embedder.remove();
     return result;
+  },
+
+  async hub(s) {
+    await using worker = connect(s.pytorch);
+    const reports: boolean[] = [];
+    const onProgress = (done: number, total: number) => reports.push(done === total);
+    const data = await worker.pytorch.dataset(`${s.files}/tickets.csv`, {
+      text: "body",
+      label: "team",
+    });
+    const { pytorch } = await worker.openLease();
+    const cached = only(await (await pytorch.load(`${s.files}/cached`)).run(TEXTS));
+    const loaded = only(
+      await (await pytorch.load(`hf:loaded/${s.name}`, { onProgress })).run(TEXTS),
+    );
+    const first = reports.splice(0).at(-1);
+    const options = { model: `hf:tuned/${s.name}`, task: "text-classification", data, onProgress };
+    await (await worker.pytorch.submit(s.name, options)).cancel();
+    return { cached, loaded, reported: [first, reports.at(-1)] };
   },
 
   async picture_data_set(s) {
@@ -315,7 +408,7 @@ const scenarios: Record<string, (s: Setup) => Promise<unknown>> = {
     await pytorch.submit(s.name, options);
     const status = await pytorch.job(s.name).wait();
     await (await pytorch.submit(s.name, options)).save(`${s.out}/tuned.bundle`);
-    const rows = { age: [25, 60], plan: ["gold", "basic"] };
+    const rows = { age: [25, null, 60], plan: ["gold", "basic", null] };
     const saved = await (await worker.openLease()).pytorch.load(`${s.out}/tuned.bundle`);
     return {
       status: [status.state, status.step, status.publishedVersion],
@@ -324,6 +417,8 @@ const scenarios: Record<string, (s: Setup) => Promise<unknown>> = {
       listed: (await pytorch.jobs(s.name)).map(({ name }) => name).join() === s.name,
       another: await reason(pytorch.submit(s.name, { data, epochs: 3 })),
       published: answers(await worker.published(s.name).classify(rows)),
+      no_plan: answers(await worker.published(s.name).classify([{ age: 1, plan: null }])),
+      misnamed: await reason(pytorch.job(s.name).save(`${s.out}/tuned.safetensors`)),
       saved: flat((await saved.run(rows)).scores as NdArray),
     };
   },
@@ -343,6 +438,13 @@ const scenarios: Record<string, (s: Setup) => Promise<unknown>> = {
     const { state, stopped } = await job.wait();
     await job.delete();
     return { status: [state, stopped], deleted: await reason(job.status()) };
+  },
+
+  async interrupted_watch(s) {
+    await using worker = connect(s.pytorch);
+    const states = [];
+    for await (const { state } of worker.pytorch.job(s.name).watch()) states.push(state);
+    return states;
   },
 
   async restart(s) {

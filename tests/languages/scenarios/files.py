@@ -1,6 +1,7 @@
 """The tiny models and data that the scenarios read."""
 
 import numpy as np
+import onnx
 
 import outboard
 from outboard.pytorch import layers
@@ -29,6 +30,8 @@ def make_files(served, folder):
         net, weights = ob.caffe.load(_NET.encode()), np.linspace(-1, 1, 8).reshape(2, 4).tolist()
         net.set_params({"dense": [weights, [0.5, 0]], "norm": [[1, -1], [2, 3], [1]]})
         net.save(folder / "net.prototxt", folder / "net.caffemodel")
+    external = {"save_as_external_data": True, "location": "split.onnx.data", "size_threshold": 0}
+    onnx.save(onnx.load(folder / "net.onnx"), folder / "split.onnx", **external)
     _make_data(folder)
 
 
@@ -42,6 +45,9 @@ def _make_data(folder):
     x = np.random.default_rng(0).normal(size=(64, 4))
     np.savez(folder / "arrays.npz", x=x, y=x[:, :3].argmax(axis=1))
     tiny.embedding(folder / "embedder")
+    tiny.embedding(folder / "cached/snapshots/0abc")  # As in the hub's cache.
+    (folder / "cached/refs").mkdir()
+    (folder / "cached/refs/main").write_text("0abc")
     tiny.text_model(folder / "encoder")
     rows = (f"where is my refund {n},billing\nthe parcel is late {n},shipping\n" for n in range(20))
     (folder / "tickets.csv").write_text("body,team\n" + "".join(rows))

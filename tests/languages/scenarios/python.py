@@ -70,7 +70,10 @@ def tensorflow_model(s):
 def tflite_model(s):
     with connect(s, "tflite") as ob:
         model = ob.tflite.load(s.files / "net.tflite")
-        return {"output": only(model.run(X)), "published": only(model.publish(s.name).run(X))}
+        result = {"output": only(model.run(X)), "published": only(model.publish(s.name).run(X))}
+        origin = ob.tflite.list_models(s.name).models[0].versions[0].provenance
+        assert origin.source == "net.tflite"
+        return result | {"provenance": [origin.source, origin.author]}
 
 
 def caffe_net(s):
@@ -98,9 +101,59 @@ def plain_numbers(s):
             "leased": only(model.run([[2.0, 0.0]])),
             "published": only(served.run([[2.0, 0.0]])),
             "fraction": [reason(model.run, [[2.5, 0.0]]), reason(served.run, [[2.5, 0.0]])],
+            "booleans": only(served.run([[True, False]])),
             "ragged": reason(served.run, [[2.0, 0.0], [1.0]]),
         }
     assert {*result["fraction"], result["ragged"]} == {"INVALID_ARGUMENT"}
+    return result
+
+
+def conversions(s):
+    """split.onnx is net.onnx, with its weights in a file beside it."""
+    with connect(s, "pytorch") as ob:
+        ob.pytorch.load(s.files / "split.onnx").to_onnx(s.out / "torch.onnx")
+        result = {"torch": only(ob.pytorch.load(s.out / "torch.onnx").run(X))}
+    with connect(s, "tensorflow") as ob:
+        model = ob.tensorflow.load(s.files / "split.onnx")
+        variables = ob.tensorflow.load(s.files / "other.onnx").read_variables()
+        model.assign_variables(variables)
+        result["variables"] = len(variables)
+        result["assigned"] = only(model.run(X, signature=model.default_signature))
+        model.to_tflite(s.out / "other.tflite", input_shapes={"input": [3, 4]})
+    with connect(s, "tflite") as ob:
+        result["tflite"] = only(ob.tflite.load(s.out / "other.tflite").run(X))
+    with connect(s, "caffe") as ob:
+        net = ob.caffe.load(s.files / "net.prototxt", s.files / "net.caffemodel")
+        folded = net.deploy().fold_batch_norm()
+        folded.to_onnx(s.out / "caffe.onnx")
+        result["folded"] = [len(folded.layers), only(folded.run(X))]
+    assert np.allclose(result["assigned"], result["tflite"], atol=1e-5)
+    assert not np.allclose(result["assigned"], result["torch"], atol=1e-2)
+    return result | {"written": (s.out / "caffe.onnx").is_file()}
+
+
+def protected_files(s):
+    """No file is replaced by one of another format, and a net's two are saved together."""
+    with connect(s, "pytorch") as ob:
+        model = ob.pytorch.load(s.files / "net.bundle")
+        optimizer = ob.pytorch.optimizer(model, SGD(lr=0.1))
+        whole, checkpoint, exported = (s.out / each for each in ("model", "run.pt", "exported"))
+        saves = [
+            (model.save, whole),
+            (model.save, whole),
+            (optimizer.save_checkpoint, checkpoint),
+            (optimizer.save_checkpoint, checkpoint),
+            (model.to_onnx, exported),
+            (model.save_weights, whole),
+            (optimizer.save_checkpoint, whole),
+            (model.save, exported),
+        ]
+        reasons = [reason(*each) for each in saves]
+    with connect(s, "caffe") as ob:
+        net = ob.caffe.load(s.files / "net.prototxt", s.files / "net.caffemodel")
+        failed = bool(reason(net.save, s.out / "none/net.prototxt", s.out / "net.caffemodel"))
+        result = {"reasons": reasons, "net": [failed, (s.out / "net.caffemodel").exists()]}
+    assert result == {"reasons": [""] * 5 + ["INVALID_ARGUMENT"] * 3, "net": [True, False]}
     return result
 
 
@@ -195,12 +248,13 @@ def streams_and_events(s):
         first, second = ob.tensorflow.stream("CPU:0"), ob.tensorflow.stream("CPU:1")
         on_device = ob.tensorflow.context("CPU:0").upload(np.float32(X))
         product = first.op("MatMul", on_device, on_device, transpose_b=True)
-        second.wait_for(first.record("multiplied"))
+        second.wait_for(multiplied := first.record("multiplied"))
         pending = second.op("Softmax", second.copy(product, "CPU:1"))
         (event := second.record("done")).wait()
         return {
             "devices": [[each.name, each.gpu_id] for each in devices],
             "done": event.query().done,
+            "later": event.seconds_since(multiplied) > 0,
             "watched": [each.label for each in ob.tensorflow.watch()],
             "softmax": pending.numpy().ravel(),
         }
@@ -208,7 +262,8 @@ def streams_and_events(s):
 
 def node_subsets(s):
     with connect(s, "tflite") as ob:
-        plan = ob.tflite.load(s.files / "net.tflite").partition(ops=["FULLY_CONNECTED"])
+        model = ob.tflite.load(s.files / "net.tflite")
+        plan = model.partition(ops=["FULLY_CONNECTED"])
         plan.split().save(s.out / "pieces")
         pieces = ob.tflite.load_pieces(s.out / "pieces")
         assert plan.partitions == 2
@@ -224,6 +279,7 @@ def node_subsets(s):
             ],
             "on_cpu": [each.op for each in plan.explain().cpu_nodes],
             "pieces": len(pieces.pieces),
+            "cut": len(model.split(at=[str(plan.subsets[0].output_tensors[0])]).pieces),
             "output": only(pieces.run(X)),
         }
 
@@ -266,6 +322,19 @@ def versions(s):
     return result
 
 
+def sequence(s):
+    """The worker already serves "sum", which adds a sequence's inputs to 100."""
+    with connect(s, "pytorch") as ob:
+        served = ob.pytorch.published("sum")
+        steps = [(True, False), (False, False), (False, True), (True, True)]
+        sums = [
+            only(served.run([1.0], sequence_id=s.name, sequence_start=start, sequence_end=end))
+            for start, end in steps
+        ]
+    assert np.ravel(sums).tolist() == [101, 102, 103, 101]
+    return sums
+
+
 def replica_dies(s):
     """The address is a balancer's, in front of two replicas that serve "net"."""
     with connect(s, "tflite") as ob:
@@ -287,9 +356,27 @@ def tasks(s):
             "rerank": ob.pytorch.published("reranker").rerank("my refund", TEXTS),
             "pictures": answers(ob.pytorch.published("pictures").classify(pictures)),
             "wrong_task": reason(embedder.classify, TEXTS),
+            "no_table": reason(embedder.run, {"text": ["a", None]}),
         }
         embedder.remove()
     assert (len(result["embed"]), len(set(result["rerank"]))) == (2 * 16, 2)
+    return result
+
+
+def hub(s):
+    """Each download is reported to its end. "cached" is a model's folder in the hub's cache."""
+    reports = []
+    with connect(s, "pytorch") as ob:
+        data = ob.pytorch.dataset(s.files / "tickets.csv", text="body", label="team")
+        result = {"cached": only(ob.pytorch.load(s.files / "cached").run(TEXTS))}
+        with outboard.transfer_progress(lambda done, total: reports.append(done == total)):
+            result["loaded"] = only(ob.pytorch.load(f"hf:loaded/{s.name}").run(TEXTS))
+            result["reported"] = [reports[-1]]
+            reports.clear()
+            options = {"model": f"hf:tuned/{s.name}", "task": "text-classification"}
+            ob.pytorch.submit(s.name, data=data, **options).cancel()
+            result["reported"].append(reports[-1])
+    assert result["reported"] == [True, True]
     return result
 
 
@@ -322,8 +409,8 @@ def table_job(s):
         options |= {"data": data, "optimizer": AdamW(lr=0.01), "publish": s.name}
         ob.pytorch.submit(s.name, **options)
         status = ob.pytorch.job(s.name).wait()
-        ob.pytorch.submit(s.name, **options).save(s.out / "tuned.bundle")
-        rows = {"age": [25, 60], "plan": ["gold", "basic"]}
+        (job := ob.pytorch.submit(s.name, **options)).save(s.out / "tuned.bundle")
+        rows = {"age": [25, None, 60], "plan": ["gold", "basic", None]}
         assert status.state == "succeeded"
         return {
             "status": [status.state, status.step, status.published_version],
@@ -332,6 +419,8 @@ def table_job(s):
             "listed": [each.name for each in ob.pytorch.jobs(s.name)] == [s.name],
             "another": reason(lambda: ob.pytorch.submit(s.name, data=data, epochs=3)),
             "published": answers(ob.pytorch.published(s.name).classify(rows)),
+            "no_plan": answers(ob.pytorch.published(s.name).classify({"age": [1], "plan": [None]})),
+            "misnamed": reason(job.save, s.out / "tuned.safetensors"),
             "saved": ob.pytorch.load(s.out / "tuned.bundle").run(rows)["scores"].ravel(),
         }
 
@@ -360,6 +449,15 @@ def stopped_job(s):
 
 
 # Faults.
+
+
+def interrupted_watch(s):
+    """Its stream ends as CANCELLED, INTERNAL and UNKNOWN, and only then with the job."""
+    with connect(s, "pytorch") as ob:
+        states = []
+        ob.pytorch.job(s.name).watch(lambda status: states.append(status.state))
+    assert states == ["running"] * 4 + ["succeeded"]
+    return states
 
 
 def restart(s):

@@ -3,15 +3,23 @@
 import os
 import signal
 import threading
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import islice
 
+import grpc
 import numpy as np
 
+from outboard.pytorch.v1.jobs_pb2 import WatchJobResponse
 from outboard.v1.constants_pb2 import ClientPolicy
 from tests.faults.relay import Relay
+from tests.hub.server import files_of
 from tests.languages.conftest import TOKEN
 from tests.network import free_port
 from tests.pytorch.tasks import tiny
+from tests.serving.test_state import Total, scripted
 from tests.support import Served
 
 CONNECTION_AGE = 2
@@ -56,9 +64,10 @@ class Replicas:
 class Stage(ExitStack):
     """One run of one scenario. Each method that begins with "for_" prepares that scenario."""
 
-    def __init__(self, served, replicas, files):
+    def __init__(self, served, replicas, hub, files):
         super().__init__()
-        self._served, self._files = served, files
+        self.name = uuid.uuid4().hex
+        self._served, self._hub, self._files = served, hub, files
         self.addresses = {name: each.address for name, each in served.items()}
         self._replicas = replicas
         self._actions = {
@@ -89,6 +98,35 @@ class Stage(ExitStack):
             for name, make in (makers | {"pictures": tiny.image_classifier}).items():
                 if not (folder := self._files / name).exists():
                     ob.pytorch.publish(name, make(folder), engine="eager")
+
+    def for_sequence(self):
+        with self._served["pytorch"].connect() as ob:
+            if not any(each.name == "sum" for each in ob.pytorch.published_models()):
+                ob.pytorch.load(scripted(Total())).publish("sum")
+
+    def for_hub(self):
+        self._hub.push(f"loaded/{self.name}", files_of(self._files / "embedder"))
+        self._hub.push(f"tuned/{self.name}", files_of(self._files / "encoder"))
+
+    def for_interrupted_watch(self):
+        """A proxy that is reloaded under a stream resets it, and may give any status."""
+        endings = iter([None, grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN])
+
+        def watch(_, context):
+            yield WatchJobResponse(status={"state": "JOB_STATE_RUNNING"}).SerializeToString()
+            for code in islice(endings, 1):
+                time.sleep(0.1)  # A reset drops what the client has yet to read.
+                return context.abort(code, "reset") if code else context.cancel()
+            ended = {"state": "JOB_STATE_SUCCEEDED", "end_time": {"seconds": 1}}
+            yield WatchJobResponse(status=ended).SerializeToString()
+
+        proxy = grpc.server(self.enter_context(ThreadPoolExecutor(1)))
+        methods = {"WatchJob": grpc.unary_stream_rpc_method_handler(watch)}
+        service = grpc.method_handlers_generic_handler("outboard.pytorch.v1.JobService", methods)
+        proxy.add_generic_rpc_handlers([service])
+        self.addresses["pytorch"] = f"127.0.0.1:{proxy.add_insecure_port('127.0.0.1:0')}"
+        proxy.start()
+        self.callback(proxy.stop, None)
 
     def for_stopped_job(self):
         relay = self.enter_context(Relay(self.addresses["pytorch"]))

@@ -6,6 +6,7 @@ import (
 	"context"
 	"encoding/hex"
 	"os"
+	"strconv"
 	"time"
 
 	"outboard"
@@ -17,6 +18,8 @@ var scenarios = map[string]func(*stage) any{
 	"tflite_model":       tfliteModel,
 	"caffe_net":          caffeNet,
 	"plain_numbers":      plainNumbers,
+	"conversions":        conversions,
+	"protected_files":    protectedFiles,
 	"fit":                fit,
 	"optimizer_options":  optimizerOptions,
 	"stash_guard":        stashGuard,
@@ -25,11 +28,14 @@ var scenarios = map[string]func(*stage) any{
 	"node_subsets":       nodeSubsets,
 	"caffe_message":      caffeMessage,
 	"versions":           versions,
+	"sequence":           sequence,
 	"replica_dies":       replicaDies,
 	"tasks":              tasks,
+	"hub":                hub,
 	"picture_data_set":   pictureDataSet,
 	"table_job":          tableJob,
 	"stopped_job":        stoppedJob,
+	"interrupted_watch":  interruptedWatch,
 	"restart":            restart,
 	"lost_reply":         lostReply,
 	"timed_out_call":     timedOutCall,
@@ -88,10 +94,14 @@ func tensorflowModel(s *stage) any {
 }
 
 func tfliteModel(s *stage) any {
-	model := loadTFLite(s.lease("tflite"), s.file("net.tflite"))
+	worker := s.connect("tflite")
+	model := loadTFLite(open(worker), s.file("net.tflite"))
+	served := must(model.Publish(ctx, s.name, defaults))
+	origin := must(worker.ListModels(ctx, s.name)).Models[0].Versions[0].Provenance
 	return result{
-		"output":    only(model.Run(ctx, x)),
-		"published": only(must(model.Publish(ctx, s.name, defaults)).Run(ctx, x)),
+		"output":     only(model.Run(ctx, x)),
+		"published":  only(served.Run(ctx, x)),
+		"provenance": list{origin.Source, origin.Author},
 	}
 }
 
@@ -120,8 +130,58 @@ func plainNumbers(s *stage) any {
 		"leased":    only(model.Run(ctx, whole)),
 		"published": only(served.Run(ctx, whole)),
 		"fraction":  list{reasonOf(model.Run(ctx, fraction)), reasonOf(served.Run(ctx, fraction))},
+		"booleans":  only(served.Run(ctx, [][]bool{{true, false}})),
 		"ragged":    reasonOf(served.Run(ctx, [][]float64{{2, 0}, {1}})),
 	}
+}
+
+func loadNet(s *stage) *outboard.CaffeNet {
+	options := outboard.CaffeLoadOptions{Weights: s.file("net.caffemodel")}
+	return must(s.lease("caffe").Caffe().Load(ctx, s.file("net.prototxt"), options))
+}
+
+func exists(path string) bool {
+	_, err := os.Stat(path)
+	return err == nil
+}
+
+func conversions(s *stage) any {
+	torch := s.lease("pytorch").PyTorch()
+	must(loadTorch(torch, s.file("split.onnx")).ToONNX(ctx, s.out("torch.onnx"), outboard.VerifyOptions{}))
+	tf := s.lease("tensorflow").TensorFlow()
+	model := must(tf.Load(ctx, s.file("split.onnx"), outboard.TensorFlowLoadOptions{}))
+	variables := must(must(tf.Load(ctx, s.file("other.onnx"), outboard.TensorFlowLoadOptions{})).ReadVariables(ctx))
+	check(model.AssignVariables(ctx, variables))
+	shapes := []outboard.ArraySpec{{Name: "input", Shape: []int64{3, 4}}}
+	must(model.ToTFLite(ctx, s.out("other.tflite"), outboard.TFLiteConversionOptions{InputShapes: shapes}))
+	folded := must(must(loadNet(s).Deploy(ctx)).FoldBatchNorm(ctx, outboard.VerifyOptions{}))
+	must(folded.ToONNX(ctx, s.out("caffe.onnx"), outboard.CaffeONNXOptions{}))
+	return result{
+		"torch":     only(loadTorch(torch, s.out("torch.onnx")).Run(ctx, x)),
+		"variables": len(variables),
+		"assigned":  only(model.RunSignature(ctx, model.Info.DefaultSignature, x)),
+		"tflite":    only(loadTFLite(s.lease("tflite"), s.out("other.tflite")).Run(ctx, x)),
+		"folded":    list{len(folded.Layers), only(folded.Run(ctx, x))},
+		"written":   exists(s.out("caffe.onnx")),
+	}
+}
+
+func protectedFiles(s *stage) any {
+	torch := s.lease("pytorch").PyTorch()
+	model := loadTorch(torch, s.file("net.bundle"))
+	optimizer := must(torch.Optimizer(ctx, model, &outboard.SGD{LR: 0.1}))
+	reasons := list{
+		reason(model.Save(ctx, s.out("model"))),
+		reason(model.Save(ctx, s.out("model"))),
+		reason(optimizer.SaveCheckpoint(ctx, s.out("run.pt"))),
+		reason(optimizer.SaveCheckpoint(ctx, s.out("run.pt"))),
+		reasonOf(model.ToONNX(ctx, s.out("exported"), outboard.VerifyOptions{})),
+		reason(model.SaveWeights(ctx, s.out("model"))),
+		reason(optimizer.SaveCheckpoint(ctx, s.out("model"))),
+		reason(model.Save(ctx, s.out("exported"))),
+	}
+	err := loadNet(s).Save(ctx, s.out("none/net.prototxt"), s.out("net.caffemodel"))
+	return result{"reasons": reasons, "net": list{err != nil, exists(s.out("net.caffemodel"))}}
 }
 
 // Training on a lease.
@@ -217,7 +277,8 @@ func streamsAndEvents(s *stage) any {
 	})
 	onDevice := must(tf.Context("CPU:0").Upload(ctx, narrow))
 	product := must(first.Op(ctx, "MatMul", onDevice, onDevice, outboard.Attributes{"transpose_b": true}))
-	check(second.WaitFor(ctx, must(first.Record(ctx, "multiplied"))))
+	multiplied := must(first.Record(ctx, "multiplied"))
+	check(second.WaitFor(ctx, multiplied))
 	pending := must(second.Op(ctx, "Softmax", must(second.Copy(ctx, product, "CPU:1"))))
 	event := must(second.Record(ctx, "done"))
 	check(event.Wait(ctx))
@@ -229,6 +290,7 @@ func streamsAndEvents(s *stage) any {
 	return result{
 		"devices": each(devices, func(d outboard.Device) list { return list{d.Name, d.GPUID} }),
 		"done":    must(event.Query(ctx)).Done,
+		"later":   must(event.Since(ctx, multiplied)) > 0,
 		"watched": watched,
 		"softmax": must(outboard.Values[float32](must(pending.Read(ctx)))),
 	}
@@ -246,6 +308,7 @@ func nodeSubsets(s *stage) any {
 		}),
 		"on_cpu": each(must(plan.Explain(ctx)).CPUNodes, func(n outboard.CPUNode) string { return n.Op }),
 		"pieces": len(pieces.Manifest.Pieces),
+		"cut":    len(must(model.SplitAt(ctx, strconv.Itoa(plan.Subsets[0].OutputTensors[0]))).Manifest.Pieces),
 		"output": only(pieces.Run(ctx, x)),
 	}
 }
@@ -286,6 +349,15 @@ func versions(s *stage) any {
 	return r
 }
 
+func sequence(s *stage) any {
+	served := s.connect("pytorch").Published("sum")
+	steps := [][2]bool{{true, false}, {false, false}, {false, true}, {true, true}}
+	return each(steps, func(step [2]bool) []float32 {
+		options := outboard.InferOptions{SequenceID: s.name, SequenceStart: step[0], SequenceEnd: step[1]}
+		return only(served.RunWith(ctx, []int{1}, options))
+	})
+}
+
 func replicaDies(s *stage) any {
 	served := s.connect("tflite").Published("net")
 	call := func(int) []float32 { return only(served.Run(ctx, x)) }
@@ -306,9 +378,25 @@ func tasks(s *stage) any {
 		"rerank":     must(worker.Published("reranker").Rerank(ctx, "my refund", texts)),
 		"pictures":   answers(worker.Published("pictures").Classify(ctx, pictures)),
 		"wrong_task": reasonOf(embedder.Classify(ctx, texts)),
+		"no_table":   reasonOf(embedder.Run(ctx, outboard.Inputs{"text": list{"a", nil}})),
 	}
 	must(embedder.Remove(ctx))
 	return r
+}
+
+func hub(s *stage) any {
+	worker := s.connect("pytorch")
+	var reports []bool
+	noted := outboard.WithProgress(ctx, func(done, total int64) { reports = append(reports, done == total) })
+	data := must(worker.PyTorch().Dataset(ctx, s.file("tickets.csv"), outboard.DatasetOptions{Text: "body", Label: "team"}))
+	torch := open(worker).PyTorch()
+	cached := only(loadTorch(torch, s.file("cached")).Run(ctx, texts))
+	loaded := only(must(torch.Load(noted, "hf:loaded/"+s.name, outboard.TorchLoadOptions{})).Run(ctx, texts))
+	first := reports[len(reports)-1]
+	reports = nil
+	options := outboard.JobOptions{Model: "hf:tuned/" + s.name, Task: "text-classification", Data: data}
+	must(must(worker.PyTorch().Submit(noted, s.name, options)).Cancel(ctx))
+	return result{"cached": cached, "loaded": loaded, "reported": list{first, reports[len(reports)-1]}}
 }
 
 // Data sets and jobs.
@@ -342,7 +430,8 @@ func tableJob(s *stage) any {
 	must(jobs.Submit(ctx, s.name, options))
 	status := must(jobs.Job(s.name).Wait(ctx))
 	check(must(jobs.Submit(ctx, s.name, options)).Save(ctx, s.out("tuned.bundle")))
-	rows := outboard.Inputs{"age": []int{25, 60}, "plan": []string{"gold", "basic"}}
+	rows := outboard.Inputs{"age": []*int{outboard.Int(25), nil, outboard.Int(60)}, "plan": list{"gold", "basic", nil}}
+	noPlan := outboard.Inputs{"age": []int{1}, "plan": []*string{nil}}
 	listed := must(jobs.Jobs(ctx, s.name))
 	saved := must(loadTorch(open(worker).PyTorch(), s.out("tuned.bundle")).Run(ctx, rows))
 	return result{
@@ -352,6 +441,8 @@ func tableJob(s *stage) any {
 		"listed":    len(listed) == 1 && listed[0].Name == s.name,
 		"another":   reasonOf(jobs.Submit(ctx, s.name, outboard.JobOptions{Data: data, Epochs: 3})),
 		"published": answers(worker.Published(s.name).Classify(ctx, rows)),
+		"no_plan":   answers(worker.Published(s.name).Classify(ctx, noPlan)),
+		"misnamed":  reason(jobs.Job(s.name).Save(ctx, s.out("tuned.safetensors"))),
 		"saved":     must(outboard.Values[float32](saved["scores"])),
 	}
 }
@@ -377,6 +468,15 @@ func stoppedJob(s *stage) any {
 }
 
 // Faults.
+
+func interruptedWatch(s *stage) any {
+	var states list
+	must(s.connect("pytorch").PyTorch().Job(s.name).Watch(ctx, func(status outboard.JobStatus) error {
+		states = append(states, status.State)
+		return nil
+	}))
+	return states
+}
 
 func restart(s *stage) any {
 	worker := s.connect("tflite")

@@ -1,5 +1,7 @@
+import { resolve } from "node:path";
 import { type Inputs, type NdArray, type TensorLike, toInputs } from "../arrays.js";
 import type { Driver } from "../driver.js";
+import { invalid } from "../errors.js";
 import { checkName, type FileSource } from "../files.js";
 import {
   CaffeService,
@@ -177,6 +179,8 @@ export class Net extends Publishable {
   ): Promise<void> {
     const format = formatFor(definition, asked) ?? "text";
     if (weights) checkName(weights, "a net's weights", ".caffemodel", ".binaryproto", ".pb");
+    if (weights && resolve(weights) === resolve(definition))
+      throw invalid(`two outputs name the same file, ${weights}`);
     const operation = this.driver.begin(options);
     const files = await operation.call(method.exportNet, { net: this, format, weights: !!weights });
     const saveWeights = weights ? () => operation.save(files.weights, weights) : undefined;

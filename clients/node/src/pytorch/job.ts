@@ -1,14 +1,14 @@
 import { writeFile } from "node:fs/promises";
 import { setTimeout as sleep } from "node:timers/promises";
 import type { Driver } from "../driver.js";
-import { hasReason, isTransient } from "../errors.js";
-import { checkName } from "../files.js";
+import { hasReason, OutboardError, refuseUnknown } from "../errors.js";
 import { JobService, type JobStatus as StatusMessage } from "../gen/outboard/pytorch/v1/jobs_pb.js";
 import { type Plain, toMessage, toPlain } from "../plain.js";
 import type { CallOptions, TransferOptions } from "../transport/connection.js";
 import { POLICY } from "../transport/constants.js";
 import { replaceFile } from "../transport/output.js";
 import { checked, chunksOf } from "../transport/transfer.js";
+import { outputFormat } from "./formats.js";
 
 const { method } = JobService;
 
@@ -63,7 +63,9 @@ export class Job {
           if (status.endTime) return void (await stream.next().catch(() => {}));
         }
       } catch (error) {
-        if (!isTransient(error) && !hasReason(error, "DRAINING", "STORE_UNAVAILABLE")) throw error;
+        // A replica or a proxy that stops may end a stream with any status. One that lasts, or the
+        // caller's own giving up, ends the next attempt too.
+        if (!(error instanceof OutboardError) || hasReason(error, "JOB_NOT_FOUND")) throw error;
       } finally {
         await stream.return(undefined);
       }
@@ -102,8 +104,10 @@ export class Job {
   }
 
   async #save(path: string, format: string, what: string, options?: TransferOptions) {
-    checkName(path, what, `.${format}`);
-    const [connection, call] = [this.#driver.replicas.next(), this.#driver.begin(options).context];
+    const operation = this.#driver.begin(options);
+    refuseUnknown(operation.takeOptions(), "a download");
+    await outputFormat(path, what, format);
+    const [connection, call] = [this.#driver.replicas.next(), operation.context];
     const parts = () =>
       connection.stream(method.downloadJobResult, [{ name: this.name, format }], call);
     await replaceFile(path, (partial) =>

@@ -1,6 +1,7 @@
 import { type Inputs, type NdArray, type TensorLike, toInputs } from "../arrays.js";
+import { type Columns, filled, isTableTask } from "../columns.js";
 import type { Driver, Reply } from "../driver.js";
-import { checkName, type FileSource } from "../files.js";
+import type { FileSource } from "../files.js";
 import { AutogradService } from "../gen/outboard/pytorch/v1/autograd_pb.js";
 import {
   type ImportWeightsResponse,
@@ -18,6 +19,7 @@ import { Publishable } from "../published.js";
 import { type ResidentTensor, residentByName } from "../resident.js";
 import type { CallOptions, TransferOptions } from "../transport/connection.js";
 import { type Verification, type VerifyOptions, verified, verifying } from "../verification.js";
+import { outputFormat } from "./formats.js";
 import type { Loss } from "./options.js";
 
 const { method } = PyTorchService;
@@ -74,9 +76,10 @@ export class PyTorchModel extends Publishable {
   }
 
   /** Returns the outputs by name. */
-  async run(inputs: Inputs, options?: CallOptions): Promise<Record<string, NdArray>> {
+  async run(inputs: Inputs | Columns, options?: CallOptions): Promise<Record<string, NdArray>> {
     const operation = this.driver.begin(options);
-    const reply = await operation.call(method.runModel, { model: this, inputs: toInputs(inputs) });
+    const given = toInputs(isTableTask(this.task) ? filled(inputs) : (inputs as Inputs));
+    const reply = await operation.call(method.runModel, { model: this, inputs: given });
     return operation.fetchNamed(reply.outputs);
   }
 
@@ -164,10 +167,7 @@ export class PyTorchModel extends Publishable {
 
   /** Writes the model as it is now, in the format that the name's suffix says. */
   async save(path: string, options?: TransferOptions): Promise<void> {
-    const suffixes = this.formats.flatMap((each) => (each === "pt" ? [".pt", ".pth"] : `.${each}`));
-    const format = checkName(path, "this model", ...suffixes)
-      .slice(1)
-      .replace("pth", "pt");
+    const format = await outputFormat(path, "this model", ...this.formats);
     const operation = this.driver.begin(options);
     await operation.save(
       (await operation.call(method.saveModel, { model: this, format })).file,
@@ -177,15 +177,15 @@ export class PyTorchModel extends Publishable {
 
   /** Writes the state dict as a safetensors file. */
   async saveWeights(path: string, options?: TransferOptions): Promise<void> {
-    checkName(path, "weights alone", ".safetensors");
+    await outputFormat(path, "weights alone", "safetensors");
     const operation = this.driver.begin(options);
     await operation.save((await operation.call(method.exportWeights, { model: this })).file, path);
   }
 
   /** Writes its eval mode, if onnxruntime agrees with it. TorchScript needs a sample. */
   async toOnnx(path: string, options: VerifyOptions & TransferOptions = {}): Promise<Verification> {
-    checkName(path, "an ONNX model", ".onnx");
     const operation = this.driver.begin(verifying(options));
+    await outputFormat(path, "an ONNX model", "onnx");
     const { file, verification } = await operation.call(method.exportToOnnx, { model: this });
     await operation.save(file, path);
     return verified(verification as Verification);

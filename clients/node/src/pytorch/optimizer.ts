@@ -1,6 +1,6 @@
 import { type Inputs, type TensorLike, toInputs } from "../arrays.js";
 import { invalid } from "../errors.js";
-import { checkName, type FileSource } from "../files.js";
+import type { FileSource } from "../files.js";
 import {
   type FitResponse,
   type StepResponse,
@@ -11,6 +11,7 @@ import type { Plain } from "../plain.js";
 import { Resource } from "../resource.js";
 import type { CallOptions, TransferOptions } from "../transport/connection.js";
 import { idOf } from "../transport/handles.js";
+import { checkCheckpointName } from "./formats.js";
 import { type Loss, type OptimizerKind, type OptimizerOptions, optionsOf } from "./options.js";
 
 const { method } = TrainingService;
@@ -140,7 +141,7 @@ export class Optimizer<K extends OptimizerKind = OptimizerKind> extends Resource
 
   /** Writes the weights, and the optimizer's, scheduler's and random state. */
   async saveCheckpoint(path: string, options?: TransferOptions): Promise<void> {
-    checkName(path, "a checkpoint", ".safetensors", ".ckpt");
+    await checkCheckpointName(path);
     const operation = this.driver.begin(options);
     await operation.save(
       (await operation.call(method.saveCheckpoint, { optimizer: this })).file,

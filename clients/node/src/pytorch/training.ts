@@ -1,4 +1,5 @@
-import { type Driver, warn } from "../driver.js";
+import { type Driver, type Operation, warn } from "../driver.js";
+import { OutboardError } from "../errors.js";
 import { type FileSource, isHubName, withExternalData } from "../files.js";
 import { JobService, type JobSpec } from "../gen/outboard/pytorch/v1/jobs_pb.js";
 import { DataSetService } from "../gen/outboard/v1/data_set_pb.js";
@@ -67,13 +68,7 @@ export class Training {
     const operation = driver.begin(withModelOptions(withRecipe(options)));
     const held = typeof validation === "number" ? "validationFraction" : "validationData";
     const spec = { ...operation.takeOptions(), data: idOf(data), [held]: idOf(validation) };
-    const { status } = await (model instanceof PyTorchModel
-      ? operation.call(submitJob, { name, spec, handle: model })
-      : model === undefined || isHubName(model)
-        ? operation.call(submitJob, { name, spec, pretrained: model })
-        : operation.leased((leased) =>
-            leased.call(submitJob, { name, spec, file: withExternalData(model) }),
-          ));
+    const { status } = await submitOn(operation, { name, spec }, model);
     warn(`the job ${name}`, status?.warnings);
     return this.job(name);
   }
@@ -87,6 +82,24 @@ export class Training {
   async jobs(prefix?: string, options?: CallOptions): Promise<JobStatus[]> {
     return (await this.#driver.call(listJobs, { prefix }, options)).jobs;
   }
+}
+
+function submitOn(operation: Operation, request: object, model: JobOptions["model"]) {
+  if (model instanceof PyTorchModel)
+    return operation.call(submitJob, { ...request, handle: model });
+  if (model === undefined || (isHubName(model) && !operation.context.onProgress)) {
+    return operation.call(submitJob, { ...request, pretrained: model });
+  }
+  // So that the replica that has the model gets the job.
+  return operation.leased(async (leased) => {
+    if (!isHubName(model))
+      return leased.call(submitJob, { ...request, file: withExternalData(model) });
+    await leased.fetchModel(model).catch((error) => {
+      // The submission tells what matters, and a repeated one needs no hub.
+      if (!(error instanceof OutboardError)) throw error;
+    });
+    return leased.call(submitJob, { ...request, pretrained: model });
+  });
 }
 
 function idOf(data: unknown): unknown {

@@ -12,6 +12,7 @@ export async function replaceFile(path: string, fill: (partial: string) => Promi
     if (error.code !== "ENOENT") throw error;
   });
   if (old) await fs.access(path, constants.W_OK); // A rename would ignore its write protection.
+  if (old?.isDirectory()) await fs.open(path, "w"); // For its EISDIR, before any other work.
   const target = old && !old.isFile() ? undefined : await followLinks(path);
   // In a private folder, so that a new file has the usual mode and an old one's content is hidden.
   const folder = await fs.mkdtemp(join(target ? dirname(target) : tmpdir(), ".outboard-"));

@@ -36,7 +36,8 @@ public final class Caffe {
       var request = options.message.clone();
       add(request.getSourceBuilder(), files, definition, weights);
       var reply = lease.call(getLoadNetMethod(), request.build());
-      return new CaffeNet(lease, reply.getHandle(), reply.getNet());
+      var net = new CaffeNet(lease, reply.getHandle(), reply.getNet());
+      return ModelFiles.loadedFrom(net, definition, weights);
     }
   }
 

@@ -180,18 +180,30 @@ public final class CaffeNet extends LoadedModel {
     return Conversions.list(reply.getDifferencesList(), CaffeDifference::of);
   }
 
-  /** Writes files that Caffe reads. The weights may be null, to write the definition alone. */
+  /** Writes files that Caffe reads: both, or neither. With null weights, the definition alone. */
   public void save(Path definition, Path weights) throws IOException {
     var request = ExportNetRequest.newBuilder().setNet(handle()).setWeights(weights != null);
     request.setFormatValue(CaffeMessage.formatFor(definition, "").number);
     if (weights != null) {
       Outputs.format(weights, "a net's weights", List.of("caffemodel", "binaryproto", "pb"));
+      if (weights.toAbsolutePath().normalize().equals(definition.toAbsolutePath().normalize())) {
+        throw OutboardException.invalid("two outputs name the same file, " + weights);
+      }
     }
     var reply = lease.call(getExportNetMethod(), request.build());
-    if (weights != null) {
-      lease.save(reply.getWeights(), weights);
+    var handles = List.of(reply.getDefinition().getHandle(), reply.getWeights().getHandle());
+    try {
+      Outputs.replace(
+          definition,
+          partial -> {
+            lease.transfer().save(reply.getDefinition(), partial);
+            if (weights != null) {
+              lease.transfer().save(reply.getWeights(), weights);
+            }
+          });
+    } finally {
+      handles.forEach(handle -> lease.own(handle).close());
     }
-    lease.save(reply.getDefinition(), definition);
   }
 
   /** Writes it as ONNX, if that agrees with the net. */

@@ -13,7 +13,6 @@ import java.util.List;
 import java.util.Map;
 import java.util.Set;
 import java.util.concurrent.CompletableFuture;
-import java.util.concurrent.atomic.AtomicReference;
 import java.util.function.Consumer;
 import outboard.pytorch.v1.*;
 import outboard.v1.DownloadResponse;
@@ -88,12 +87,12 @@ public final class Job {
 
   /** Writes the trained model, as a bundle. */
   public void save(Path path) throws IOException {
-    download(path, Outputs.format(path, "a job's model", List.of("bundle", "safetensors")));
+    download(path, TorchFormats.choose(path, "a job's whole model", List.of("bundle")));
   }
 
   /** Writes its weights, as a safetensors file. */
   public void saveWeights(Path path) throws IOException {
-    download(path, Outputs.format(path, "weights alone", List.of("safetensors")));
+    download(path, TorchFormats.choose(path, "weights alone", List.of("safetensors")));
   }
 
   @Override
@@ -105,21 +104,38 @@ public final class Job {
     var request = WatchJobRequest.newBuilder().setName(name).build();
     Connection connection = worker.next(false);
     var backoff = connection.new Backoff(deadline, true);
-    var last = new AtomicReference<JobInfo>();
-    Consumer<WatchJobResponse> take =
-        reply -> {
-          backoff.reset();
-          last.set(JobInfo.of(reply.getStatus()));
-          listener.accept(last.get());
-        };
-    while (last.get() == null || !ENDED.contains(last.get().state())) {
-      try {
-        connection.read(getWatchJobMethod(), request, Map.of(), deadline, take);
-      } catch (OutboardException e) {
-        Connection.sleep(PASSING.contains(e.reason()) ? backoff.next(e) : backoff.after(e));
+    class Reader implements Consumer<WatchJobResponse> {
+      JobInfo last;
+      boolean heard;
+      boolean inListener;
+
+      @Override
+      public void accept(WatchJobResponse reply) {
+        last = JobInfo.of(reply.getStatus());
+        heard = inListener = true;
+        listener.accept(last);
+        inListener = false;
       }
     }
-    return last.get();
+    var reader = new Reader();
+    while (reader.last == null || !ENDED.contains(reader.last.state())) {
+      try {
+        reader.heard = false;
+        connection.read(getWatchJobMethod(), request, Map.of(), deadline, reader);
+      } catch (OutboardException e) {
+        if (reader.inListener || e.reason() == Reason.JOB_NOT_FOUND) {
+          throw e;
+        } else if (reader.heard) {
+          // A replica or a proxy that stops may end a stream with any status. One that lasts, or
+          // the caller's own giving up, ends the next attempt too.
+          backoff.reset();
+          Connection.sleep(Connection.POLICY.getMinRetryPauseMs());
+        } else {
+          Connection.sleep(PASSING.contains(e.reason()) ? backoff.next(e) : backoff.after(e));
+        }
+      }
+    }
+    return reader.last;
   }
 
   private void download(Path path, String format) throws IOException {

@@ -9,6 +9,9 @@ import outboard.v1.Tensor;
 
 /** A model on a lease of any worker. {@link NdArray} says what its inputs may be. */
 public abstract class LoadedModel extends LeaseObject {
+  // What a published version records as its source, unless the caller says.
+  volatile String source = "";
+
   LoadedModel(Lease lease, Handle handle) {
     super(lease, handle);
   }
@@ -21,18 +24,18 @@ public abstract class LoadedModel extends LeaseObject {
 
   /** Runs it, and returns its outputs by name, in the model's order. */
   public Map<String, NdArray> run(Object inputs) {
-    return lease.fetchAll(call(Operands.inputs(inputs), false));
+    return lease.fetchAll(call(operands(inputs), false));
   }
 
   /** {@link #run}, in the background. */
   public CompletableFuture<Map<String, NdArray>> runAsync(Object inputs) {
-    List<Tensor> tensors = Operands.inputs(inputs);
+    List<Tensor> tensors = operands(inputs);
     return lease.async(() -> lease.fetchAll(call(tensors, false)));
   }
 
   /** Like {@link #run}, but the outputs stay in the worker. */
   public Map<String, ResidentTensor> runResident(Object inputs) {
-    return Lease.byName(call(Operands.inputs(inputs), true), t -> new ResidentTensor(lease, t));
+    return Lease.byName(call(operands(inputs), true), t -> new ResidentTensor(lease, t));
   }
 
   /** Stores a copy, with the present weights, as the next version of a name, and serves it. */
@@ -51,10 +54,15 @@ public abstract class LoadedModel extends LeaseObject {
     return lease.async(() -> PublishedModel.publish(lease, request));
   }
 
+  List<Tensor> operands(Object inputs) {
+    return Operands.inputs(inputs);
+  }
+
   /** Makes the worker's call that runs a model. */
   abstract List<Tensor> call(List<Tensor> inputs, boolean keepOutputs);
 
   private PublishRequest publishRequest(String name, PublishOptions options) {
-    return options.message.clone().setName(name).setModel(handle()).build();
+    var request = options.message.clone().setName(name).setModel(handle());
+    return (request.getSource().isEmpty() ? request.setSource(source) : request).build();
   }
 }

@@ -11,8 +11,10 @@ import java.nio.file.SimpleFileVisitor;
 import java.nio.file.attribute.BasicFileAttributes;
 import java.util.Locale;
 import java.util.Map;
+import java.util.Objects;
 import java.util.Set;
 import java.util.TreeMap;
+import java.util.stream.Collectors;
 import java.util.stream.Stream;
 import outboard.v1.PublishRequest;
 
@@ -25,12 +27,23 @@ final class ModelFiles {
     return source.startsWith("hf:");
   }
 
+  /** Notes the files that a model came from, of which any may be null. */
+  static <M extends LoadedModel> M loadedFrom(M model, Path... paths) {
+    model.source =
+        Stream.of(paths)
+            .filter(Objects::nonNull)
+            .map(path -> name(path.toAbsolutePath().normalize()))
+            .collect(Collectors.joining(", "));
+    return model;
+  }
+
   static Map<String, Path> toLoad(Path path) throws IOException {
     if (Files.isDirectory(path)) {
-      Map<String, Path> files = visible(path);
+      Map<String, Path> files = visible(snapshot(path));
       if (isPretrained(files)) { // Which may hold the same weights in several other formats.
         files.keySet().removeIf(name -> !endsIn(name, FILE_NAMES.getPretrained()));
-        files.keySet().removeIf(name -> name.indexOf('/') != name.lastIndexOf('/'));
+        // Its own are at most one folder deep, and not among a trainer's checkpoints.
+        files.keySet().removeIf(name -> name.matches("checkpoint-\\d+/.*|.*/.*/.*"));
       }
       return files;
     }
@@ -81,6 +94,14 @@ final class ModelFiles {
         };
     Files.walkFileTree(folder, Set.of(FileVisitOption.FOLLOW_LINKS), Integer.MAX_VALUE, visitor);
     return files;
+  }
+
+  /** For a model's folder in the hub's cache, the one that has its files. */
+  private static Path snapshot(Path folder) throws IOException {
+    Path reference = folder.resolve("refs").resolve("main");
+    return Files.isRegularFile(reference)
+        ? folder.resolve("snapshots").resolve(Files.readString(reference).strip())
+        : folder;
   }
 
   private static boolean isPretrained(Map<String, Path> files) {

@@ -117,7 +117,7 @@ public final class Optimizer extends LeaseObject {
 
   /** Writes the weights, and the optimizer's, scheduler's and random state, whole or not at all. */
   public void saveCheckpoint(Path path) throws IOException {
-    Outputs.format(path, "a checkpoint", List.of("safetensors", "ckpt", "pt", "pth"));
+    TorchFormats.checkCheckpointName(path);
     var request = SaveCheckpointRequest.newBuilder().setOptimizer(handle()).build();
     lease.save(lease.call(getSaveCheckpointMethod(), request).getFile(), path);
   }

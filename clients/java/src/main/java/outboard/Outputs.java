@@ -53,6 +53,9 @@ final class Outputs {
     if (old != null && !Files.isWritable(path)) { // A rename would ignore its write protection.
       throw new AccessDeniedException(path.toString());
     }
+    if (old != null && old.isDirectory()) {
+      throw new FileSystemException(path.toString(), null, "Is a directory");
+    }
     boolean isStream = old != null && !old.isRegularFile();
     Path target = path.toAbsolutePath();
     while (!isStream && Files.isSymbolicLink(target)) {

@@ -5,6 +5,8 @@ import static outboard.inference.v1.GRPCInferenceServiceGrpc.getModelMetadataMet
 import static outboard.inference.v1.GRPCInferenceServiceGrpc.getModelReadyMethod;
 import static outboard.v1.PublishServiceGrpc.*;
 
+import java.net.InetAddress;
+import java.net.UnknownHostException;
 import java.util.Collections;
 import java.util.List;
 import java.util.Map;
@@ -52,6 +54,7 @@ public final class PublishedModel {
   private final Worker worker;
   private final String name;
   private final OptionalLong version;
+  private volatile boolean isTable;
 
   PublishedModel(Worker worker, String name, OptionalLong version) {
     this.worker = worker;
@@ -61,7 +64,7 @@ public final class PublishedModel {
 
   static PublishedModel publish(Lease lease, PublishRequest request) {
     if (request.getAuthor().isEmpty()) {
-      request = request.toBuilder().setAuthor(System.getProperty("user.name", "")).build();
+      request = request.toBuilder().setAuthor(thisUser()).build();
     }
     var reply = lease.call(getPublishMethod(), request);
     Warnings.log("the model " + request.getName(), reply.getWarningsList());
@@ -113,7 +116,9 @@ public final class PublishedModel {
     return predictions(run(texts(inputs)));
   }
 
-  /** An answer for each row of a table, which is given as an array for each column. */
+  /**
+   * An answer for each row of a table, which is an array for each column. Null is a missing value.
+   */
   public List<Prediction> classify(Map<String, ?> columns) {
     return predictions(run(columns));
   }
@@ -184,7 +189,23 @@ public final class PublishedModel {
   }
 
   private ModelInferRequest.Builder request(Object inputs) {
-    return Inference.request(name, versionText(), Operands.inputs(inputs));
+    boolean needsTable = Columns.needFilling(inputs);
+    if (needsTable && !isTable) { // Only a missing value makes it worth asking.
+      isTable = Columns.areTakenBy(info().properties().getOrDefault("task", ""));
+    }
+    Object given = needsTable && isTable ? Columns.filled(inputs) : inputs;
+    return Inference.request(name, versionText(), Operands.inputs(given));
+  }
+
+  private static String thisUser() {
+    String host;
+    try {
+      host = InetAddress.getLocalHost().getHostName();
+    } catch (UnknownHostException e) { // The name has no address.
+      host = System.getenv().getOrDefault("HOSTNAME", "localhost");
+    }
+    String user = System.getProperty("user.name", "?"); // A container's user may have no name.
+    return user.equals("?") ? host : user + "@" + host;
   }
 
   private Map<String, NdArray> infer(ModelInferRequest.Builder request) {
@@ -193,6 +214,9 @@ public final class PublishedModel {
 
   private <T> CompletableFuture<T> inferAsync(
       Object inputs, Function<Map<String, NdArray>, T> convert) {
+    if (!isTable && Columns.needFilling(inputs)) { // It takes a call before this one.
+      return Background.start(() -> convert.apply(run(inputs)));
+    }
     var deadline = worker.endpoint.deadline();
     return worker
         .next(false)

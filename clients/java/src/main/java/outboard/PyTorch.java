@@ -30,7 +30,7 @@ public final class PyTorch {
   /** The same, with options. */
   public TorchModel load(Path path, TorchLoadOptions options) throws IOException {
     try (var files = lease.spill()) {
-      return load(files.add(path), options);
+      return ModelFiles.loadedFrom(load(files.add(path), options), path);
     }
   }
 
@@ -45,7 +45,9 @@ public final class PyTorch {
       return load(Path.of(source), options);
     }
     String pinned = lease.worker.fetchModel(lease.session.connection, source);
-    return load(File.newBuilder().setHub(pinned).build(), options);
+    TorchModel model = load(File.newBuilder().setHub(pinned).build(), options);
+    model.source = source;
+    return model;
   }
 
   /** {@link #load(Path, TorchLoadOptions)}, in the background. */

@@ -72,7 +72,17 @@ public final class PyTorchJobs {
       return submit(name, Path.of(model), data, options);
     }
     var request = request(name, data, options).setPretrained(model).build();
-    return submitted(worker.call(getSubmitJobMethod(), request));
+    if (worker.endpoint.progress == TransferProgress.NONE) {
+      return submitted(worker.call(getSubmitJobMethod(), request));
+    }
+    try (var lease = worker.openLease()) { // So that the replica that downloads it gets the job.
+      try {
+        worker.fetchModel(lease.session.connection, model);
+      } catch (OutboardException e) {
+        // The submission tells what matters, and a repeated one needs no hub.
+      }
+      return submitted(lease.call(getSubmitJobMethod(), request));
+    }
   }
 
   /** Queues a job that trains a model from a file or a folder. */

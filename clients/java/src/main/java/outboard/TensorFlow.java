@@ -27,7 +27,7 @@ public final class TensorFlow {
       var request = options.message.clone().setFile(files.add(path)).build();
       var reply = lease.call(TensorFlowServiceGrpc.getLoadModelMethod(), request);
       Warnings.verified(reply.getVerification());
-      return new TensorFlowModel(lease, reply);
+      return ModelFiles.loadedFrom(new TensorFlowModel(lease, reply), path);
     }
   }
 

@@ -26,8 +26,8 @@ public final class TfLite {
     try (var files = lease.spill()) {
       var request = LoadModelRequest.newBuilder().setOptions(options.message);
       request.setFile(files.add(path));
-      return new TfLiteModel(
-          lease, lease.call(TfLiteServiceGrpc.getLoadModelMethod(), request.build()));
+      var reply = lease.call(TfLiteServiceGrpc.getLoadModelMethod(), request.build());
+      return ModelFiles.loadedFrom(new TfLiteModel(lease, reply), path);
     }
   }
 

@@ -4,7 +4,6 @@ import static outboard.pytorch.v1.PyTorchServiceGrpc.*;
 
 import java.io.IOException;
 import java.nio.file.Path;
-import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
 import java.util.concurrent.CompletableFuture;
@@ -99,28 +98,29 @@ public final class TorchModel extends LoadedModel {
   /** Writes it as it is now, in the one of {@link TorchModelInfo#formats} that the suffix names. */
   public void save(Path path) throws IOException {
     var request = SaveModelRequest.newBuilder().setModel(handle());
-    var suffixes = new ArrayList<>(info.formats());
-    if (suffixes.contains("pt")) {
-      suffixes.add("pth");
-    }
-    request.setFormat(Outputs.format(path, "this model", suffixes).replace("pth", "pt"));
+    request.setFormat(TorchFormats.choose(path, "this model", info.formats()));
     lease.save(lease.call(getSaveModelMethod(), request.build()).getFile(), path);
   }
 
   /** Writes its state dict as a safetensors file. */
   public void saveWeights(Path path) throws IOException {
-    Outputs.format(path, "weights alone", List.of("safetensors"));
+    TorchFormats.choose(path, "weights alone", List.of("safetensors"));
     var request = ExportWeightsRequest.newBuilder().setModel(handle()).build();
     lease.save(lease.call(getExportWeightsMethod(), request).getFile(), path);
   }
 
   /** Writes its eval mode as ONNX, if onnxruntime agrees with it. TorchScript needs a sample. */
   public VerificationReport toOnnx(Path path, VerificationOptions options) throws IOException {
-    Outputs.format(path, "an ONNX model", List.of("onnx"));
+    TorchFormats.choose(path, "an ONNX model", List.of("onnx"));
     var request = ExportToOnnxRequest.newBuilder().setModel(handle()).setVerify(options.message);
     var reply = lease.call(getExportToOnnxMethod(), request.build());
     lease.save(reply.getFile(), path);
     return Warnings.verified(reply.getVerification());
+  }
+
+  @Override
+  List<Tensor> operands(Object inputs) {
+    return Operands.inputs(Columns.areTakenBy(info.task()) ? Columns.filled(inputs) : inputs);
   }
 
   @Override

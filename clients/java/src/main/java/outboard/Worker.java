@@ -108,6 +108,9 @@ public final class Worker implements AutoCloseable {
     }
     var request = options.message.clone().setName(name);
     try (var lease = openLease()) {
+      if (request.getSource().isEmpty()) {
+        request.setSource(source);
+      }
       request.getPretrainedBuilder().setHub(fetchModel(lease.session.connection, source));
       return PublishedModel.publish(lease, request.build());
     }
