@@ -11,7 +11,7 @@ APART := manual faults hostile
 RELEASED := tests/promises/released
 SEED ?= $(or $(OUTBOARD_SEED),0)
 
-.PHONY: install run test test-large $(APART:%=test-%) soak baseline test-tools lint generate \
+.PHONY: install compiled run test test-large $(APART:%=test-%) soak baseline test-tools lint generate \
 	check-generated check-packaging bench clean
 
 install: .venv/.installed
@@ -19,13 +19,17 @@ install: .venv/.installed
 run: install
 	@$(BIN)/outboard demo
 
-test: install
+# The tests start hundreds of processes, which may be set not to cache their bytecode.
+compiled: install
+	@$(BIN)/python -m compileall -q clients/python services examples
+
+test: compiled
 	$(PYTEST) -m "not large" $(APART:%=--ignore=tests/%)
 
-test-large: install
+test-large: compiled
 	$(PYTEST) -m large $(APART:%=--ignore=tests/%)
 
-$(APART:%=test-%): test-%: install
+$(APART:%=test-%): test-%: compiled
 	$(PYTEST) tests/$*
 
 # These tests kill and overload their workers, so they run one at a time.

@@ -141,6 +141,7 @@ def register(key, size, offset=0):
 
 
 @pytest.mark.parametrize("client", ["triton", "kserve"])
+@pytest.mark.large
 def test_another_projects_client_works_unmodified(worker, client):
     python = installed("inference-clients/bin/python")
     script = SCENARIOS / f"with_{client}.py"

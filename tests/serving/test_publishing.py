@@ -83,6 +83,7 @@ def test_caffe(ob, name):
     assert_close(net.publish(name, threads=1).run(x), net.run(x))
 
 
+@pytest.mark.large
 def test_tensorflow_strings_and_a_folder_shared_by_workers(ob, name, serve, shelf):
     import tensorflow as tf
 
@@ -144,6 +145,7 @@ def test_a_repeated_publish_makes_one_version(workers, ob, name):
         assert [raw.call(request, sequence).version for sequence in (1, 1, 2)] == [1, 1, 2]
 
 
+@pytest.mark.large
 def test_weights_beside_a_model_replace_its_own(ob, serve, shelf, tmp_path):
     x, y = (each.numpy() for each in images())
     expected = {}

@@ -151,6 +151,7 @@ def test_unloading_returns_everything_and_outlasts_polling(serve, shelf, tmp_pat
                 ob.tflite.published(name).load()
 
 
+@pytest.mark.large
 def test_a_crashed_model_restarts_with_back_off_from_its_own_copy(serve, shelf):
     shelf.put("m.tflite")
     worker = serve("tflite", "--models", shelf.folder, "--models-poll", 0)

@@ -76,6 +76,7 @@ def test_run_saves_outputs(cli_workers, examples, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["out.npz"]
 
 
+@pytest.mark.large
 def test_a_command_starts_its_own_worker(examples):
     plan = as_json("tflite", "partition", examples / "edges.tflite", "--nodes", "0,2-3")
     assert [(s["type"], s["nodes"]) for s in plan["subsets"][:3]] == [
@@ -120,6 +121,7 @@ def test_names_from_a_file_stay_text(cli_workers, tmp_path):
     assert "[red]\\x1b[2J" in shown
 
 
+@pytest.mark.large
 def test_up_keeps_its_token_and_gives_each_worker_its_own_ports(tmp_path):
     def free_pair():
         with suppress(OSError), socket.create_server(("127.0.0.1", 0)) as first:
@@ -160,6 +162,7 @@ def test_up_keeps_its_token_and_gives_each_worker_its_own_ports(tmp_path):
 
 
 @pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.large
 def test_up_is_found_by_the_same_user_until_it_stops(blow):
     command = [*COMMAND, "up", "caffe", "tflite", "--port", "0", "--max-leases", "7"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as up:

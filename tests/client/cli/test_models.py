@@ -93,6 +93,7 @@ def test_mistakes_are_named_and_no_worker_is_started(sine):
     assert "max_batch_size" in models("publish", sine, "--set", "batch=2", status=2).stderr
 
 
+@pytest.mark.large
 def test_up_keeps_models_until_told_to_use_another_store(sine, tmp_path, monkeypatch):
     monkeypatch.setenv("OUTBOARD_STATE_DIR", str(tmp_path / "state"))
     with up():

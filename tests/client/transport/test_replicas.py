@@ -84,6 +84,7 @@ def test_a_forwarded_port_works_when_the_advertised_name_is_the_clusters_own(ser
         assert ob.tflite.tensor([3]).numpy() == [3]
 
 
+@pytest.mark.large
 def test_a_draining_worker_serves_its_leases_until_the_deadline(serve):
     worker = serve("tflite", "--drain-seconds", 5, "--health-listen", "127.0.0.1:0")
     probes = worker.logged(r"health checks are at (\S+)")

@@ -79,7 +79,7 @@ def test_unsafe_or_wrong_settings_are_refused_in_one_line(flags, cause):
     ],
 )
 def test_conflicting_settings_admit_no_one_else(
-    arguments, variables, admitted, tmp_path, monkeypatch, caplog
+    arguments, variables, admitted, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.chdir(tmp_path)
     Path("token").write_text("file")
@@ -94,7 +94,8 @@ def test_conflicting_settings_admit_no_one_else(
     access = Access(settings.resolve(context))
     tokens = ("flag", "variable", "file", "")
     assert [each for each in tokens if access.role(f"Bearer {each}") > min(Role)] == admitted
-    assert caplog.records or variables["TOKEN"] == "file", "something was ignored in silence"
+    warned = capsys.readouterr().err
+    assert warned or variables["TOKEN"] == "file", "something was ignored in silence"
 
 
 def test_a_second_worker_cannot_share_a_port(serve):

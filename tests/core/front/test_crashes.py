@@ -141,6 +141,7 @@ def test_a_lease_past_its_physical_quota_dies_alone(workers, ob):
     assert bystander.numpy() == [7]
 
 
+@pytest.mark.large
 def test_leases_survive_the_fork_server(serve):
     worker = serve("caffe")
     (fork_server,) = worker.descendants()
@@ -157,6 +158,7 @@ def test_leases_survive_the_fork_server(serve):
 
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+@pytest.mark.large
 def test_nothing_outlives_the_front(serve, tmp_path, blow):
     worker = serve("caffe", "--drain-seconds", 0.2, env={"TMPDIR": str(tmp_path)})
     with worker.connect(retry_for=0) as idle, worker.connect(retry_for=0) as stuck:

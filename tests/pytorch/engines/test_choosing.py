@@ -18,7 +18,7 @@ from tests.pytorch.onnx_models import assert_close, noise
 from tests.serving.conftest import instances
 from tests.support import eventually, fails, shared
 
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")
+pytestmark = [pytest.mark.large, pytest.mark.filterwarnings("ignore:`torch.jit")]
 X = noise("x", 5, 4)
 TYPED = 'inputs.x = { dtype = "float32", shape = [-1, -1] }\n'
 

@@ -71,7 +71,8 @@ def test_nested_structures_run_train_publish_and_export(ob, tmp_path, form):
     assert list(model.run(inputs)) == names
 
     target, direct = torch.rand(5, 3), torch.optim.SGD(module.parameters(), lr=0.1)
-    ob.pytorch.optimizer(model, SGD(lr=0.1)).fit(inputs, target, loss="mse", shuffle=False)
+    loss = outboard.pytorch.Loss(name="mse", output=names[0])
+    ob.pytorch.optimizer(model, SGD(lr=0.1)).fit(inputs, target, loss=loss, shuffle=False)
     step_in_process(
         lambda _: module(*arguments)[0]["scores"], direct, None, target, nn.functional.mse_loss
     )

@@ -312,6 +312,7 @@ def digest(checkpoint):
         return opened.metadata()["outboard.sha256"]
 
 
+@pytest.mark.large
 def test_a_checkpoint_resumes_on_another_worker_in_mid_accumulation(
     ob, serve, bundle, twin, tmp_path
 ):

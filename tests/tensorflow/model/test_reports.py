@@ -69,6 +69,7 @@ class Fusable(tf.Module):
 
 
 @pytest.mark.parametrize("onednn", ["0", "1"])
+@pytest.mark.large
 def test_the_report_has_the_ops_that_were_written_on_any_processor(serve, save, onednn):
     with serve("tensorflow", env={"TF_ENABLE_ONEDNN_OPTS": onednn}).connect() as ob:
         report = ob.tensorflow.load(save(Fusable(), "call")).placement()

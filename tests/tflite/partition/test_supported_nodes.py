@@ -233,6 +233,7 @@ MEASURE = """<iframe src="plan.html" width="1100" onload="
   })"></iframe>"""
 
 
+@pytest.mark.large
 def test_a_drawing_of_500_nodes_in_a_browser(cli_workers, tmp_path):
     markup = "\"><img src=x onerror=alert(1)></span><script>alert(2)</script>&amp; '"
     names = [f"{markup}{n}" for n in range(501)]
