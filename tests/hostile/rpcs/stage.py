@@ -73,6 +73,10 @@ def _offline_hub(cache):
     (snapshot := cache / "models--acme--net" / "snapshots" / scripts.COMMIT).mkdir(parents=True)
     for name in ("config.json", "model.safetensors"):
         (snapshot / name).write_text("{}")
+    # As the hub's client records that a model has no such file.
+    (absent := snapshot.parent.with_name(".no_exist") / scripts.COMMIT).mkdir(parents=True)
+    for name in ("modules.json", "tokenizer_config.json"):
+        (absent / name).touch()
     return {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(cache)}
 
 
