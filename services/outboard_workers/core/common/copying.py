@@ -11,6 +11,8 @@ from outboard.wire.tensors import Bytes
 from outboard_workers.core.common import allocator, cpus
 
 LARGE_BYTES = 16 << 20
+# A smaller upload mostly gets pages that were just freed, and a second thread only slows it.
+_POPULATED_BYTES = 128 << 20
 # A few cores use all of the memory's bandwidth.
 _THREADS = min(cpus.default_threads() or os.cpu_count() or 1, 4)
 _helpers = ThreadPoolExecutor(_THREADS, "copy")  # Its threads start with the first large copy.
@@ -45,7 +47,8 @@ def populating(memory: memoryview, chunks: Iterable[Bytes]) -> Iterator[Bytes]:
 
     On a virtual machine, a page that the host has yet to back costs more than its transfer.
     """
-    filled, asked = 0, LARGE_BYTES // 4
+    filled = 0
+    asked = LARGE_BYTES // 4 if len(memory) > _POPULATED_BYTES else len(memory)
     for chunk in chunks:
         filled += len(chunk)
         if asked < min(filled + LARGE_BYTES, len(memory)):
