@@ -12,7 +12,8 @@ import click
 from outboard import cli, wire
 from outboard_workers.__main__ import serve
 from scripts import rpc_reference
-from scripts.rpc_reference import ROOT, escaped, table
+from scripts.rpc_reference import escaped, table
+from scripts.schema import ROOT
 
 #: What comes before it on a page is written by hand.
 MARK = "<!-- `make generate` writes the rest of this page from the code. -->"

@@ -1,8 +1,6 @@
 """Writes the RPC reference from the protos' comments."""
 
 import re
-import subprocess
-import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -10,16 +8,12 @@ from pathlib import Path
 from google.protobuf import descriptor_pb2 as pb
 
 from outboard.v1 import options_pb2
+from scripts.schema import Schema
 
-ROOT = Path(__file__).parent.parent
 #: Caffe's own messages, which its documentation describes.
 SCHEMA = "outboard/caffe/v1/schema.proto"
 NOTICE = "<!-- `make generate` writes this page from protos/. -->"
-# The field numbers by which a comment's path goes through a descriptor.
-_MESSAGES, _ENUMS, _SERVICES = 4, 5, 6
-_MEMBERS, _NESTED_MESSAGES, _NESTED_ENUMS = 2, 3, 4
 
-Place = tuple[int, ...]
 Type = pb.DescriptorProto | pb.EnumDescriptorProto
 
 
@@ -28,26 +22,22 @@ def page_of(package: str) -> str:
 
 
 class File:
-    def __init__(self, proto: pb.FileDescriptorProto) -> None:
+    def __init__(self, proto: pb.FileDescriptorProto, schema: Schema) -> None:
         self.proto = proto
         self.page = page_of(proto.package)
-        self._comments = {
-            tuple(each.path): each.leading_comments for each in proto.source_code_info.location
-        }
+        self._schema = schema
         #: By their names in the package.
-        self.types: dict[str, tuple[Type, Place]] = {}
-        self._collect(proto.message_type, (_MESSAGES,))
-        self._collect(proto.enum_type, (_ENUMS,))
+        self.types: dict[str, Type] = {}
+        self._collect([*proto.message_type, *proto.enum_type])
 
-    def _collect(self, types: Iterable[Type], path: Place, prefix: str = "") -> None:
-        for index, each in enumerate(types):
-            self.types[name := prefix + each.name] = each, (*path, index)
+    def _collect(self, types: Iterable[Type], prefix: str = "") -> None:
+        for each in types:
+            self.types[name := prefix + each.name] = each
             if isinstance(each, pb.DescriptorProto):
-                self._collect(each.nested_type, (*path, index, _NESTED_MESSAGES), f"{name}.")
-                self._collect(each.enum_type, (*path, index, _NESTED_ENUMS), f"{name}.")
+                self._collect([*each.nested_type, *each.enum_type], f"{name}.")
 
-    def comment(self, *path: int) -> str:
-        return escaped(self._comments.get(path, ""))
+    def comment(self, *names: str) -> str:
+        return escaped(self._schema.comments[".".join((self.proto.package, *names))])
 
 
 class Reference:
@@ -72,22 +62,22 @@ class Reference:
 
     def _package(self, files: Sequence[File]) -> Iterator[str]:
         for file in files:
-            for position, service in enumerate(file.proto.service):
+            for service in file.proto.service:
                 yield f"## {service.name}"
-                yield file.comment(_SERVICES, position)
+                yield file.comment(service.name)
                 rows = (
                     (f"`{m.name}`", self._signature(m), _remarks(m, comment))
-                    for index, m in enumerate(service.method)
-                    for comment in [file.comment(_SERVICES, position, _MEMBERS, index)]
+                    for m in service.method
+                    for comment in [file.comment(service.name, m.name)]
                 )
                 yield table(("Method", "Takes and returns", "Does"), rows)
         yield "## Messages"
         for file in files:
-            for name, (kind, path) in file.types.items():
+            for name, kind in file.types.items():
                 if not (isinstance(kind, pb.DescriptorProto) and kind.options.map_entry):
                     yield f"### {name}"
-                    yield file.comment(*path)
-                    yield self._members(file, kind, path) or "It has no fields."
+                    yield file.comment(name)
+                    yield self._members(file, kind, name) or "It has no fields."
 
     def _signature(self, method: pb.MethodDescriptorProto) -> str:
         sides = (
@@ -96,16 +86,16 @@ class Reference:
         )
         return " → ".join("stream " * streams + self._link(name) for streams, name in sides)
 
-    def _members(self, file: File, kind: Type, path: Place) -> str:
+    def _members(self, file: File, kind: Type, name: str) -> str:
         if isinstance(kind, pb.EnumDescriptorProto):
             values = (
-                (f"`{value.name}`", str(value.number), file.comment(*path, _MEMBERS, index))
-                for index, value in enumerate(kind.value)
+                (f"`{value.name}`", str(value.number), file.comment(name, value.name))
+                for value in kind.value
             )
             return table(("Value", "Number", "Meaning"), values)
         fields = (
-            (f"`{field.name}`", self._type(field, kind), file.comment(*path, _MEMBERS, index))
-            for index, field in enumerate(kind.field)
+            (f"`{field.name}`", self._type(field, kind), file.comment(name, field.name))
+            for field in kind.field
         )
         return table(("Field", "Type", "Meaning"), fields)
 
@@ -155,12 +145,12 @@ def _page(title: str, paragraphs: Iterable[str]) -> str:
 
 
 def write(folder: Path) -> None:
-    buf = Path(sys.executable).with_name("buf")
-    image = subprocess.check_output([buf, "build", "--exclude-imports", "--output", "-"], cwd=ROOT)
-    protos = sorted(pb.FileDescriptorSet.FromString(image).file, key=lambda file: file.name)
+    schema = Schema()
+    ours = (file for file in schema.files if file.package.startswith("outboard."))
+    protos = sorted(ours, key=lambda file: file.name)
     protos.sort(key=lambda file: file.package != "outboard.v1")
     folder.mkdir(parents=True, exist_ok=True)
     for stale in folder.glob("*.md"):
         stale.unlink()
-    for name, text in Reference([File(proto) for proto in protos]).pages():
+    for name, text in Reference([File(proto, schema) for proto in protos]).pages():
         (folder / f"{name}.md").write_text(text, encoding="utf-8")

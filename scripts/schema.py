@@ -10,7 +10,7 @@ from google.protobuf.descriptor_pool import DescriptorPool
 
 ROOT = Path(__file__).parent.parent
 # The field numbers by which a comment's path goes through a descriptor.
-_MESSAGES, _ENUMS = 4, 5
+_MESSAGES, _ENUMS, _SERVICES = 4, 5, 6
 _MEMBERS, _NESTED_MESSAGES, _NESTED_ENUMS = 2, 3, 4
 
 Place = tuple[int, ...]
@@ -20,11 +20,12 @@ class Schema:
     def __init__(self) -> None:
         command = [str(Path(sys.executable).with_name("buf")), "build", "-o", "-"]
         self.pool = DescriptorPool()
-        #: On one line, by the full name of a type, or by that and its field's or value's name.
+        #: On one line, by the full name of a type or service, or by that and its member's name.
         self.comments: dict[str, str] = {}
-        for file in pb.FileDescriptorSet.FromString(
-            subprocess.check_output(command, cwd=ROOT)
-        ).file:
+        image = subprocess.check_output(command, cwd=ROOT)
+        #: Ours, and those that they import.
+        self.files = list(pb.FileDescriptorSet.FromString(image).file)
+        for file in self.files:
             self.pool.Add(file)
             found = {tuple(at.path): at.leading_comments for at in file.source_code_info.location}
             for name, place in _places(file, file.package, ()):
@@ -36,6 +37,10 @@ def _places(
 ) -> Iterator[tuple[str, Place]]:
     if isinstance(parent, pb.FileDescriptorProto):
         messages, in_messages, in_enums = parent.message_type, _MESSAGES, _ENUMS
+        for index, service in enumerate(parent.service):
+            yield (name := f"{prefix}.{service.name}"), (_SERVICES, index)
+            for position, method in enumerate(service.method):
+                yield f"{name}.{method.name}", (_SERVICES, index, _MEMBERS, position)
     else:
         messages, in_messages, in_enums = parent.nested_type, _NESTED_MESSAGES, _NESTED_ENUMS
         yield prefix, place
