@@ -57,6 +57,11 @@ def proportional_bytes(leader: psutil.Process) -> int:
     return sum(each.memory_full_info().pss for each in [leader, *leader.children(recursive=True)])
 
 
+def in_proportion(work: str, detail: str, small: float, large: float) -> Row:
+    """From the cost of some work, and that of ten times as much."""
+    return Row(work, detail, large / small / 10, "at most", 1.5)
+
+
 def growth(work: str, small: Array, large: Array) -> Iterator[Row]:
     """From the seconds and the bytes of some work, and those of ten times as much."""
     details = {
@@ -64,7 +69,7 @@ def growth(work: str, small: Array, large: Array) -> Iterator[Row]:
         "memory": f"{large[1] / 1e6:.0f} against {small[1] / 1e6:.0f} MB",
     }
     for at, (what, detail) in enumerate(details.items()):
-        yield Row(f"{work}, {what} for each", detail, large[at] / small[at] / 10, "at most", 1.5)
+        yield in_proportion(f"{work}, {what} for each", detail, small[at], large[at])
 
 
 def duration(seconds: float) -> str:

@@ -8,11 +8,10 @@ from pathlib import Path
 import numpy as np
 
 import outboard
-from benchmarks.harness import Row, duration, tcp_worker
+from benchmarks.harness import Row, duration, in_proportion, tcp_worker
 from outboard.pytorch import SGD, layers
 
 _FEW = 10
-_IN_PROPORTION = 1.5
 
 
 def jobs() -> Iterator[Row]:
@@ -20,7 +19,7 @@ def jobs() -> Iterator[Row]:
     work = f"{10 * _FEW} jobs in the store over {_FEW}"
     for what, few, many in zip(("to submit and run", "to list"), small, large, strict=True):
         detail = f"{duration(many)} against {duration(few)}"
-        yield Row(f"{work}, time {what} each", detail, many / few / 10, "at most", _IN_PROPORTION)
+        yield in_proportion(f"{work}, time {what} each", detail, few, many)
 
 
 def _cost(count: int) -> tuple[float, float]:
