@@ -1,3 +1,5 @@
+import logging
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 import click
@@ -79,8 +81,10 @@ def test_unsafe_or_wrong_settings_are_refused_in_one_line(flags, cause):
     ],
 )
 def test_conflicting_settings_admit_no_one_else(
-    arguments, variables, admitted, tmp_path, monkeypatch, capsys
+    arguments, variables, admitted, tmp_path, monkeypatch
 ):
+    logged = BufferingHandler(capacity=10)
+    monkeypatch.setattr(logging.getLogger("outboard_workers"), "handlers", [logged])
     monkeypatch.chdir(tmp_path)
     Path("token").write_text("file")
     for name, value in variables.items():
@@ -94,8 +98,7 @@ def test_conflicting_settings_admit_no_one_else(
     access = Access(settings.resolve(context))
     tokens = ("flag", "variable", "file", "")
     assert [each for each in tokens if access.role(f"Bearer {each}") > min(Role)] == admitted
-    warned = capsys.readouterr().err
-    assert warned or variables["TOKEN"] == "file", "something was ignored in silence"
+    assert logged.buffer or variables["TOKEN"] == "file", "something was ignored in silence"
 
 
 def test_a_second_worker_cannot_share_a_port(serve):
