@@ -26,6 +26,7 @@ def serve(worker: str, supervised: bool, log_format: str, **_: object) -> None:
     spec = WorkerSpec.named(worker)
     spec.check_installed()
     # These need what was just checked for.
+    from outboard_workers.core.common.process_title import set_title
     from outboard_workers.core.front.listener import socket_path
     from outboard_workers.core.front.server import Extension, Front
     from outboard_workers.datasets.front.extension import DataSetService
@@ -33,6 +34,7 @@ def serve(worker: str, supervised: bool, log_format: str, **_: object) -> None:
 
     logs.configure_front(worker, log_format)
     chosen = settings.resolve(click.get_current_context())
+    set_title("front", worker, chosen.listen)  # It also hides a token among the arguments.
     extensions: list[Callable[[Front], Extension]] = [Serving]
     if spec.trains:
         from outboard_workers.jobs.front.extension import Jobs

@@ -30,6 +30,7 @@ _CORE_REQUIRES = (
     "obstore",
     "prometheus_client",
     "psutil",
+    "setproctitle",
 )
 
 #: Served by the front itself. Every other method runs in a runtime process.

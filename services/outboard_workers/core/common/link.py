@@ -53,13 +53,20 @@ class Kind(enum.IntEnum):
 class Start:
     """The payload of START, as JSON. The answer is a REPLY whose number is the process id."""
 
-    leased: bool
+    #: What the process is for: "lease", "model", "job" or "pool".
+    kind: str
+    #: Which one of those, for people.
+    name: str
     scratch: str
     max_bytes: int
     max_physical_bytes: int
     max_handles: int
     #: Whether its client may attach shared memory.
     shares_memory: bool
+
+    @property
+    def leased(self) -> bool:
+        return self.kind == "lease"
 
 
 def create_channel() -> tuple[socket.socket, socket.socket]:

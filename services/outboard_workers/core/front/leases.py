@@ -140,7 +140,8 @@ class Leases:
             self._opening += 1
         lease_id = f"{self.instance}-{secrets.token_hex(16)}"
         try:
-            self._open[lease_id] = Lease(RuntimeProcess(self.host, quota, leased=True), ttl)
+            process = RuntimeProcess(self.host, quota, "lease", secrets.token_hex(4))
+            self._open[lease_id] = Lease(process, ttl)
         finally:
             with self._lock:
                 self._opening -= 1

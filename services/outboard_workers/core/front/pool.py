@@ -25,7 +25,7 @@ class Pool:
             if process := self._slots[slot]:
                 process.check()
             if not process or process.failure:
-                process = self._slots[slot] = RuntimeProcess(self._host, self._quota, leased=False)
+                process = self._slots[slot] = RuntimeProcess(self._host, self._quota, "pool")
             return process.call(method, request, waiters)
         finally:
             self._free.put(slot)

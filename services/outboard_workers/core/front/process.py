@@ -16,7 +16,7 @@ from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import Literal, NoReturn, TypeAlias
 
 import psutil
 from google.protobuf.message import Message
@@ -49,6 +49,8 @@ _EXIT_SECONDS = 5.0
 _CHUNK_AT_LEAST_BYTES = 16 << 10
 _ADVICE = "; its handles are gone, so open a new lease"
 
+ProcessKind: TypeAlias = Literal["lease", "model", "job", "pool"]
+
 
 @dataclass
 class Host:
@@ -67,14 +69,18 @@ class Host:
 
 
 class RuntimeProcess:
-    def __init__(self, host: Host, quota: Quota, leased: bool, workspace_bytes: int = 0) -> None:
+    def __init__(
+        self, host: Host, quota: Quota, kind: ProcessKind, name: str = "", workspace_bytes: int = 0
+    ) -> None:
+        """``name`` says which lease, model or job it is for, in ``ps`` and in the log."""
+        self.kind, self.name = kind, name
         #: Why the process is no more.
         self.failure: LeaseLostError | None = None
         self.pid = 0
         #: What its last unary call took, by its own clock.
         self.call_microseconds = 0
         self._host = host
-        self._advice = _ADVICE if leased else ""
+        self._advice = _ADVICE if kind == "lease" else ""
         self._max_physical_bytes = quota.max_physical_bytes
         # A call holds its place in the queue until it ends, and the turn while it uses the link.
         self._queue = threading.Lock()
@@ -84,7 +90,7 @@ class RuntimeProcess:
         self._exited = self._disposed = False
         self._scratch = Path(tempfile.mkdtemp(dir=host.scratch))
         limits = (quota.max_bytes, quota.max_physical_bytes, quota.max_handles)
-        start = link.Start(leased, str(self._scratch), *limits, host.shares_memory)
+        start = link.Start(kind, name, str(self._scratch), *limits, host.shares_memory)
         try:
             self._fork(workspace_bytes)
         except BaseException:
@@ -99,6 +105,9 @@ class RuntimeProcess:
             raise WorkerUnavailableError(f"as it started, {cause}; try again") from None
         finally:
             self._leave_turn()
+
+    def __str__(self) -> str:
+        return f"process {self.pid} ({f'{self.kind} {self.name}'.strip()})"
 
     @property
     def workspace(self) -> mmap.mmap | None:
@@ -352,7 +361,7 @@ class RuntimeProcess:
             self.failure = cause
             os.close(self._lifeline)
         if not isinstance(cause, LeaseClosedError):
-            log.warning("process %d: %s: %s", self.pid, cause.reason, cause.message)
+            log.warning("%s: %s: %s", self, cause.reason, cause.message)
         return True
 
     def _dispose_if_idle(self) -> None:

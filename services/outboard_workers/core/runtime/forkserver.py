@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from outboard_workers.core.common import allocator, lifeline, link, logs, scratch
+from outboard_workers.core.common.process_title import set_title
 from outboard_workers.core.runtime.main_loop import serve
 from outboard_workers.core.runtime.operations import OperationTable
 from outboard_workers.core.spec import WorkerSpec
@@ -100,6 +101,7 @@ def main(worker: str, control_fd: str, folder: str) -> NoReturn:
         os._exit(0)
 
     lifeline.call_on_close(_STDIN, leave)
+    set_title("forkserver", worker)
     logs.configure_runtime(worker)
     faulthandler.enable()
     allocator.reuse_large_blocks()

@@ -14,12 +14,14 @@ from outboard.errors import CancelledError
 from outboard.wire.methods import Method
 from outboard_workers.core.common import link, scratch
 from outboard_workers.core.common.link import Kind, Link
+from outboard_workers.core.common.process_title import set_title
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.operations import OperationTable, as_outboard_error, invoke
 
 
 def serve(table: OperationTable, front: Link) -> NoReturn:
     start = link.Start(**json.loads(bytes(front.receive()[1])))
+    set_title(start.kind, table.spec.name, start.name)
     tempfile.tempdir = os.environ["TMPDIR"] = start.scratch
     numpy.random.seed()  # Or every lease would draw the fork server's numbers.
     table.runtime.start()

@@ -135,7 +135,7 @@ class Attempt:
             model = folder / MODEL if membership.download(lambda job: job.model, folder) else None
             assignment = membership.patiently(lambda: facilities.assign(spec, model, cleanup))
             pipes = cleanup.enter_context(closing(Pipes.of_front(folder)))
-            self._process = process = facilities.new_process()
+            self._process = process = facilities.new_process(self._name)
             listener = threading.Thread(target=self._listen, args=(pipes, folder), daemon=True)
             listener.start()
             cleanup.callback(listener.join)

@@ -32,8 +32,8 @@ class Facilities:
         self.data_sets = front.extension(DataSetService).stored
         self._secret = front.access.secret
 
-    def new_process(self) -> RuntimeProcess:
-        return RuntimeProcess(self.host, default_quota(self.settings), leased=False)
+    def new_process(self, job: str) -> RuntimeProcess:
+        return RuntimeProcess(self.host, default_quota(self.settings), "job", job)
 
     def assign(self, spec: JobSpec, model: Path | None, cleanup: ExitStack) -> Assignment:
         """The data sets stay on this replica's disk until the cleanup."""

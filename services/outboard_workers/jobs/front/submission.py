@@ -84,7 +84,7 @@ class Submissions:
             model.mkdir()
             snapshot.copy_to(model)
             status.model = snapshot.source
-        plan = self._check(job.request, model if status.model else None, waiters)
+        plan = self._check(record.name, job.request, model if status.model else None, waiters)
         status.spec.CopyFrom(plan.spec)
         status.steps = plan.steps
         status.warnings.extend(plan.warnings)
@@ -117,10 +117,10 @@ class Submissions:
                 with suppress(OutboardError):
                     blobs.delete(map(Blob.parse, job.model.values()))
 
-    def _check(self, spec: JobSpec, model: Path | None, waiters: Waiters) -> Plan:
+    def _check(self, name: str, spec: JobSpec, model: Path | None, waiters: Waiters) -> Plan:
         with self._turn(waiters), ExitStack() as cleanup:
             assignment = self._facilities.assign(spec, model, cleanup)
-            process = self._facilities.new_process()
+            process = self._facilities.new_process(name)
             cleanup.callback(process.end, LeaseClosedError("the job is checked"))
             request = internal_pb2.CheckJobRequest(assignment=assignment.SerializeToString())
             try:

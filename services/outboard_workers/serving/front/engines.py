@@ -2,29 +2,27 @@
 
 import logging
 import time
-from pathlib import Path
 
 from outboard.errors import InvalidModelError, LeaseClosedError, LeaseLostError
-from outboard.v1.lease_pb2 import Quota
 from outboard_workers.core.common.internal_pb2 import ChooseEngineRequest
 from outboard_workers.core.front.calls import Waiters
-from outboard_workers.core.front.process import Host, RuntimeProcess
-from outboard_workers.serving.front.settings import Config
+from outboard_workers.core.front.process import RuntimeProcess
+from outboard_workers.serving.front.instance import VersionSpec
 
 log = logging.getLogger(__name__)
 
 
-def choose_engine(folder: Path, config: Config, host: Host, quota: Quota) -> None:
-    """The choice goes into the folder, unless that has one.
+def choose_engine(spec: VersionSpec) -> None:
+    """The choice goes into its folder, unless that has one.
 
     It takes a process of its own, because an exporter may crash or hang, and keeps much memory.
     """
-    if not (settings := config.settings).engine:
+    if not (settings := spec.settings).engine:
         return
     request = ChooseEngineRequest(
-        folder=str(folder), settings=settings, input_positions=config.input_positions
+        folder=str(spec.folder), settings=settings, input_positions=spec.config.input_positions
     )
-    process = RuntimeProcess(host, quota, leased=False)
+    process = RuntimeProcess(spec.host, spec.quota, "model", spec.title)
     try:
         waiters = Waiters([], waits_until=time.monotonic() + settings.load_timeout_seconds, grace=0)
         process.call_internal(request, waiters)

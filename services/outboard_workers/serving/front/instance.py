@@ -79,6 +79,10 @@ class VersionSpec:
     def settings(self) -> ModelSettings:
         return self.config.settings
 
+    @property
+    def title(self) -> str:
+        return f"{self.name} version {self.version}"
+
 
 class Instance:
     """Only one thread at a time may load, run or rest it."""
@@ -86,9 +90,7 @@ class Instance:
     def __init__(self, spec: VersionSpec, slot: int) -> None:
         self.slot = slot
         self._spec = spec
-        self.process = RuntimeProcess(
-            spec.host, spec.quota, leased=False, workspace_bytes=WORKSPACE_BYTES
-        )
+        self.process = RuntimeProcess(spec.host, spec.quota, "model", spec.title, WORKSPACE_BYTES)
         assert self.process.workspace
         self._workspace = memoryview(self.process.workspace)
         self._used_at = time.monotonic()

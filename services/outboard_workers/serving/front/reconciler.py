@@ -127,13 +127,13 @@ class Reconciler:
 
     def _deploy(self, name: str, number: int, version: Version) -> Deployment:
         folder = Path(tempfile.mkdtemp(dir=self._host.scratch))
+        spec = VersionSpec(name, number, folder, version.config, self._host, self._quota)
         try:
             version.files.copy_to(folder)
-            choose_engine(folder, version.config, self._host, self._quota)
+            choose_engine(spec)
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
-        spec = VersionSpec(name, number, folder, version.config, self._host, self._quota)
         deployment = Deployment(spec, version)
         log.info("version %d of %r is ready", number, name)
         for warning in deployment.warnings:
