@@ -28,6 +28,13 @@ int nvmlDeviceGetUUID(long card, char *id, int _) { strcpy(id, "GPU-0"); id[4] +
 int nvmlDeviceGetCudaComputeCapability(long card, int *a, int *b) { *a = 8; *b = 9; return 0; }
 int nvmlDeviceGetMemoryInfo(long card, unsigned long long *m) { m[0] = 100; m[2] = 40; return 0; }
 int nvmlDeviceGetUtilizationRates(long card, unsigned *u) { u[0] = 75; return card == 1 ? 0 : 3; }
+int nvmlSystemGetCudaDriverVersion_v2(int *version) { *version = 12040; return 0; }
+int nvmlDeviceGetComputeRunningProcesses_v3(long card, unsigned *count, long *process) {
+  *count = 1;
+  if (!process) return 7;
+  process[0] = 4242, process[1] = card * 10;
+  return 0;
+}
 """
 
 
@@ -178,7 +185,9 @@ def test_nvml_describes_the_cards_and_each_cause_is_told(tmp_path):
     subprocess.run(build, cwd=tmp_path, check=True)
     script = """if True:
         import json, os
+        from outboard_workers.core.common import gpu_memory
         from outboard_workers.core.runtime import nvidia
+        assert gpu_memory.by_pid() == {4242: 30}
         cards = [" ".join(str(card).split()) for card in nvidia.survey().cards]
         unusable = nvidia.why_no_gpu("X", built_with_cuda=True)
         os.environ["CUDA_VISIBLE_DEVICES"] = "2"
