@@ -55,7 +55,8 @@ class Reference:
             for services in [(service.name for file in files for service in file.proto.service)]
         )
         intro = "Every worker serves the core and inference packages, and its own. "
-        intro += "[The protocol](../protocol.md) covers headers, retries and large tensors."
+        intro += "[The protocol](../protocol.md) covers headers, retries and large tensors. "
+        intro += "A method needs the [role](../security.md#who-may-call) `user`, or the one shown."
         yield "README", _page("RPC reference", [intro, table(("Package", "Services"), index)])
         for package, files in packages.items():
             yield page_of(package), _page(f"`{package}`", self._package(files))
@@ -123,6 +124,9 @@ class Reference:
 
 
 def _remarks(method: pb.MethodDescriptorProto, comment: str) -> str:
+    role = options_pb2.Role.Name(method.options.Extensions[options_pb2.role])
+    if role != "ROLE_USER":
+        comment += f" *Role: `{role.removeprefix('ROLE_').lower()}`.*"
     if method.options.Extensions[options_pb2.lease_optional]:
         comment += " *Needs no lease.*"
     return comment + " *Safe to repeat.*" * bool(method.options.idempotency_level)

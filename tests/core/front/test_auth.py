@@ -9,7 +9,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import outboard
 from outboard_workers.core import settings
-from outboard_workers.core.front.auth import Access, Role
+from outboard_workers.core.front.auth import Access
 from outboard_workers.core.spec import WorkerSpec
 from tests.network import issue_certificate
 from tests.support import Raw, cli, fails, refused
@@ -97,7 +97,7 @@ def test_conflicting_settings_admit_no_one_else(
         return
     access = Access(settings.resolve(context))
     tokens = ("flag", "variable", "file", "")
-    assert [each for each in tokens if access.role(f"Bearer {each}") > min(Role)] == admitted
+    assert [each for each in tokens if access.look_up(f"Bearer {each}").role] == admitted
     assert logged.buffer or variables["TOKEN"] == "file", "something was ignored in silence"
 
 

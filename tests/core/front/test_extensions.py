@@ -6,6 +6,7 @@ import pytest
 
 from outboard.inference.v1 import inference_pb2 as pb
 from outboard_workers.core.front.auth import Access
+from outboard_workers.core.front.identity import Role
 from outboard_workers.core.front.router import Router
 from outboard_workers.core.front.telemetry import Observers
 from outboard_workers.core.settings import Settings
@@ -53,6 +54,6 @@ def test_each_is_started_served_and_measured(serve):
 
 def test_two_cannot_serve_one_path():
     router = Router("tflite", Access(Settings(no_token=True)), Observers([], "none"))
-    router.add_handler("/test.Mirror/Reverse", object())
+    router.add_handler("/test.Mirror/Reverse", object(), Role.USER)
     with pytest.raises(LookupError, match="served twice"):
-        router.add_handler("/test.Mirror/Reverse", object())
+        router.add_handler("/test.Mirror/Reverse", object(), Role.USER)

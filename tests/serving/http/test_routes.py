@@ -15,7 +15,7 @@ import openapi_spec_validator
 import pytest
 import torch
 
-from outboard_workers.core.front.auth import Role
+from outboard_workers.core.front.identity import Role
 from outboard_workers.serving.http.offload import INLINE_BYTES
 from outboard_workers.serving.http.routes import ROUTES
 from tests.pytorch.conftest import exported
@@ -251,12 +251,12 @@ def test_the_document_is_valid_and_lists_exactly_the_routes(worker):
 
 @pytest.mark.parametrize("route", ROUTES, ids=lambda route: route.pattern)
 def test_each_route_admits_its_role_and_no_lesser(worker, route):
-    name = "absent" if route.role is Role.OWNER else "half"
+    name = "absent" if route.role is Role.USER else "half"
     path = route.path.format(name=name, version=3)
     for role, token, status in ((Role.STRANGER, "guess", 401), (Role.INFERENCE, VISITOR, 403)):
         if role < route.role:
             worker.call(path, method=route.method, status=status, token=token)
-    token = {Role.STRANGER: None, Role.INFERENCE: VISITOR, Role.OWNER: TOKEN}[route.role]
+    token = {Role.STRANGER: None, Role.INFERENCE: VISITOR, Role.USER: TOKEN}[route.role]
     answer = worker.send(route.method, path, token=token)
     assert answer.reason in (None, "INVALID_ARGUMENT", "MODEL_NOT_FOUND")
     assert answer.status == 200 or route.takes or name == "absent"

@@ -23,9 +23,10 @@ _sym_db = _symbol_database.Default()
 
 
 from google.protobuf import any_pb2 as google_dot_protobuf_dot_any__pb2
+from outboard.v1 import options_pb2 as outboard_dot_v1_dot_options__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17outboard/v1/batch.proto\x12\x0boutboard.v1\x1a\x19google/protobuf/any.proto\"6\n\x0fRunBatchRequest\x12#\n\x05steps\x18\x01 \x03(\x0b\x32\x14.google.protobuf.Any\"9\n\x10RunBatchResponse\x12%\n\x07results\x18\x01 \x03(\x0b\x32\x14.google.protobuf.Any2W\n\x0c\x42\x61tchService\x12G\n\x08RunBatch\x12\x1c.outboard.v1.RunBatchRequest\x1a\x1d.outboard.v1.RunBatchResponseB\x0e\x42\nBatchProtoP\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17outboard/v1/batch.proto\x12\x0boutboard.v1\x1a\x19google/protobuf/any.proto\x1a\x19outboard/v1/options.proto\"6\n\x0fRunBatchRequest\x12#\n\x05steps\x18\x01 \x03(\x0b\x32\x14.google.protobuf.Any\"9\n\x10RunBatchResponse\x12%\n\x07results\x18\x01 \x03(\x0b\x32\x14.google.protobuf.Any2]\n\x0c\x42\x61tchService\x12M\n\x08RunBatch\x12\x1c.outboard.v1.RunBatchRequest\x1a\x1d.outboard.v1.RunBatchResponse\"\x04\xb8\x96\x1c\x02\x42\x0e\x42\nBatchProtoP\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,10 +34,12 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'outboard.v1.batch_pb2', _gl
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'B\nBatchProtoP\001'
-  _globals['_RUNBATCHREQUEST']._serialized_start=67
-  _globals['_RUNBATCHREQUEST']._serialized_end=121
-  _globals['_RUNBATCHRESPONSE']._serialized_start=123
-  _globals['_RUNBATCHRESPONSE']._serialized_end=180
-  _globals['_BATCHSERVICE']._serialized_start=182
-  _globals['_BATCHSERVICE']._serialized_end=269
+  _globals['_BATCHSERVICE'].methods_by_name['RunBatch']._loaded_options = None
+  _globals['_BATCHSERVICE'].methods_by_name['RunBatch']._serialized_options = b'\270\226\034\002'
+  _globals['_RUNBATCHREQUEST']._serialized_start=94
+  _globals['_RUNBATCHREQUEST']._serialized_end=148
+  _globals['_RUNBATCHRESPONSE']._serialized_start=150
+  _globals['_RUNBATCHRESPONSE']._serialized_end=207
+  _globals['_BATCHSERVICE']._serialized_start=209
+  _globals['_BATCHSERVICE']._serialized_end=302
 # @@protoc_insertion_point(module_scope)

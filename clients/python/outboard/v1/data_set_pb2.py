@@ -23,11 +23,12 @@ _sym_db = _symbol_database.Default()
 
 
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
+from outboard.v1 import options_pb2 as outboard_dot_v1_dot_options__pb2
 from outboard.v1 import tensor_pb2 as outboard_dot_v1_dot_tensor__pb2
 from outboard.v1 import transfer_pb2 as outboard_dot_v1_dot_transfer__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aoutboard/v1/data_set.proto\x12\x0boutboard.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18outboard/v1/tensor.proto\x1a\x1aoutboard/v1/transfer.proto\"s\n\x0e\x44\x61taSetOptions\x12\r\n\x05label\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0e\n\x06ignore\x18\x03 \x03(\t\x12\x12\n\ncategories\x18\x04 \x03(\t\x12\x0f\n\x07\x64\x65\x63imal\x18\x05 \x01(\t\x12\x0f\n\x07missing\x18\x06 \x03(\t\"\x9e\x02\n\x0b\x44\x61taSetInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12&\n\x04kind\x18\x02 \x01(\x0e\x32\x18.outboard.v1.DataSetKind\x12\x0c\n\x04rows\x18\x03 \x01(\x04\x12+\n\x07\x63olumns\x18\x04 \x03(\x0b\x32\x1a.outboard.v1.DataSetColumn\x12\r\n\x05label\x18\x05 \x01(\t\x12*\n\x07\x63lasses\x18\x06 \x03(\x0b\x32\x19.outboard.v1.DataSetClass\x12\x10\n\x08warnings\x18\x07 \x03(\t\x12\x0e\n\x06source\x18\x08 \x01(\t\x12/\n\x0b\x63reate_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nsize_bytes\x18\n \x01(\x04\"c\n\rDataSetColumn\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x05\x64type\x18\x02 \x01(\x0e\x32\x15.outboard.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x0f\n\x07missing\x18\x04 \x01(\x04\"*\n\x0c\x44\x61taSetClass\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04rows\x18\x02 \x01(\x04\"R\n\x12\x46indDataSetRequest\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12,\n\x07options\x18\x02 \x01(\x0b\x32\x1b.outboard.v1.DataSetOptions\"A\n\x13\x46indDataSetResponse\x12*\n\x08\x64\x61ta_set\x18\x01 \x01(\x0b\x32\x18.outboard.v1.DataSetInfo\"u\n\x14\x43reateDataSetRequest\x12\x1f\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x11.outboard.v1.File\x12,\n\x07options\x18\x02 \x01(\x0b\x32\x1b.outboard.v1.DataSetOptions\x12\x0e\n\x06source\x18\x03 \x01(\t\"C\n\x15\x43reateDataSetResponse\x12*\n\x08\x64\x61ta_set\x18\x01 \x01(\x0b\x32\x18.outboard.v1.DataSetInfo\"\x1f\n\x11GetDataSetRequest\x12\n\n\x02id\x18\x01 \x01(\t\"@\n\x12GetDataSetResponse\x12*\n\x08\x64\x61ta_set\x18\x01 \x01(\x0b\x32\x18.outboard.v1.DataSetInfo\"\x15\n\x13ListDataSetsRequest\"C\n\x14ListDataSetsResponse\x12+\n\tdata_sets\x18\x01 \x03(\x0b\x32\x18.outboard.v1.DataSetInfo\"6\n\x14\x44\x65leteDataSetRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"\x17\n\x15\x44\x65leteDataSetResponse*\x93\x01\n\x0b\x44\x61taSetKind\x12\x1d\n\x19\x44\x41TA_SET_KIND_UNSPECIFIED\x10\x00\x12\x17\n\x13\x44\x41TA_SET_KIND_TABLE\x10\x01\x12\x16\n\x12\x44\x41TA_SET_KIND_TEXT\x10\x02\x12\x1a\n\x16\x44\x41TA_SET_KIND_PICTURES\x10\x03\x12\x18\n\x14\x44\x41TA_SET_KIND_ARRAYS\x10\x04\x32\xca\x03\n\x0e\x44\x61taSetService\x12U\n\x0b\x46indDataSet\x12\x1f.outboard.v1.FindDataSetRequest\x1a .outboard.v1.FindDataSetResponse\"\x03\x90\x02\x01\x12V\n\rCreateDataSet\x12!.outboard.v1.CreateDataSetRequest\x1a\".outboard.v1.CreateDataSetResponse\x12R\n\nGetDataSet\x12\x1e.outboard.v1.GetDataSetRequest\x1a\x1f.outboard.v1.GetDataSetResponse\"\x03\x90\x02\x01\x12X\n\x0cListDataSets\x12 .outboard.v1.ListDataSetsRequest\x1a!.outboard.v1.ListDataSetsResponse\"\x03\x90\x02\x01\x12[\n\rDeleteDataSet\x12!.outboard.v1.DeleteDataSetRequest\x1a\".outboard.v1.DeleteDataSetResponse\"\x03\x90\x02\x02\x42\x10\x42\x0c\x44\x61taSetProtoP\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aoutboard/v1/data_set.proto\x12\x0boutboard.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19outboard/v1/options.proto\x1a\x18outboard/v1/tensor.proto\x1a\x1aoutboard/v1/transfer.proto\"s\n\x0e\x44\x61taSetOptions\x12\r\n\x05label\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0e\n\x06ignore\x18\x03 \x03(\t\x12\x12\n\ncategories\x18\x04 \x03(\t\x12\x0f\n\x07\x64\x65\x63imal\x18\x05 \x01(\t\x12\x0f\n\x07missing\x18\x06 \x03(\t\"\x9e\x02\n\x0b\x44\x61taSetInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12&\n\x04kind\x18\x02 \x01(\x0e\x32\x18.outboard.v1.DataSetKind\x12\x0c\n\x04rows\x18\x03 \x01(\x04\x12+\n\x07\x63olumns\x18\x04 \x03(\x0b\x32\x1a.outboard.v1.DataSetColumn\x12\r\n\x05label\x18\x05 \x01(\t\x12*\n\x07\x63lasses\x18\x06 \x03(\x0b\x32\x19.outboard.v1.DataSetClass\x12\x10\n\x08warnings\x18\x07 \x03(\t\x12\x0e\n\x06source\x18\x08 \x01(\t\x12/\n\x0b\x63reate_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nsize_bytes\x18\n \x01(\x04\"c\n\rDataSetColumn\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x05\x64type\x18\x02 \x01(\x0e\x32\x15.outboard.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x0f\n\x07missing\x18\x04 \x01(\x04\"*\n\x0c\x44\x61taSetClass\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04rows\x18\x02 \x01(\x04\"R\n\x12\x46indDataSetRequest\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12,\n\x07options\x18\x02 \x01(\x0b\x32\x1b.outboard.v1.DataSetOptions\"A\n\x13\x46indDataSetResponse\x12*\n\x08\x64\x61ta_set\x18\x01 \x01(\x0b\x32\x18.outboard.v1.DataSetInfo\"u\n\x14\x43reateDataSetRequest\x12\x1f\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x11.outboard.v1.File\x12,\n\x07options\x18\x02 \x01(\x0b\x32\x1b.outboard.v1.DataSetOptions\x12\x0e\n\x06source\x18\x03 \x01(\t\"C\n\x15\x43reateDataSetResponse\x12*\n\x08\x64\x61ta_set\x18\x01 \x01(\x0b\x32\x18.outboard.v1.DataSetInfo\"\x1f\n\x11GetDataSetRequest\x12\n\n\x02id\x18\x01 \x01(\t\"@\n\x12GetDataSetResponse\x12*\n\x08\x64\x61ta_set\x18\x01 \x01(\x0b\x32\x18.outboard.v1.DataSetInfo\"\x15\n\x13ListDataSetsRequest\"C\n\x14ListDataSetsResponse\x12+\n\tdata_sets\x18\x01 \x03(\x0b\x32\x18.outboard.v1.DataSetInfo\"6\n\x14\x44\x65leteDataSetRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"\x17\n\x15\x44\x65leteDataSetResponse*\x93\x01\n\x0b\x44\x61taSetKind\x12\x1d\n\x19\x44\x41TA_SET_KIND_UNSPECIFIED\x10\x00\x12\x17\n\x13\x44\x41TA_SET_KIND_TABLE\x10\x01\x12\x16\n\x12\x44\x41TA_SET_KIND_TEXT\x10\x02\x12\x1a\n\x16\x44\x41TA_SET_KIND_PICTURES\x10\x03\x12\x18\n\x14\x44\x41TA_SET_KIND_ARRAYS\x10\x04\x32\xe0\x03\n\x0e\x44\x61taSetService\x12Y\n\x0b\x46indDataSet\x12\x1f.outboard.v1.FindDataSetRequest\x1a .outboard.v1.FindDataSetResponse\"\x07\x90\x02\x01\xb8\x96\x1c\x02\x12\\\n\rCreateDataSet\x12!.outboard.v1.CreateDataSetRequest\x1a\".outboard.v1.CreateDataSetResponse\"\x04\xb8\x96\x1c\x02\x12V\n\nGetDataSet\x12\x1e.outboard.v1.GetDataSetRequest\x1a\x1f.outboard.v1.GetDataSetResponse\"\x07\x90\x02\x01\xb8\x96\x1c\x02\x12\\\n\x0cListDataSets\x12 .outboard.v1.ListDataSetsRequest\x1a!.outboard.v1.ListDataSetsResponse\"\x07\x90\x02\x01\xb8\x96\x1c\x02\x12_\n\rDeleteDataSet\x12!.outboard.v1.DeleteDataSetRequest\x1a\".outboard.v1.DeleteDataSetResponse\"\x07\x90\x02\x02\xb8\x96\x1c\x02\x42\x10\x42\x0c\x44\x61taSetProtoP\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,43 +37,45 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'B\014DataSetProtoP\001'
   _globals['_DATASETSERVICE'].methods_by_name['FindDataSet']._loaded_options = None
-  _globals['_DATASETSERVICE'].methods_by_name['FindDataSet']._serialized_options = b'\220\002\001'
+  _globals['_DATASETSERVICE'].methods_by_name['FindDataSet']._serialized_options = b'\220\002\001\270\226\034\002'
+  _globals['_DATASETSERVICE'].methods_by_name['CreateDataSet']._loaded_options = None
+  _globals['_DATASETSERVICE'].methods_by_name['CreateDataSet']._serialized_options = b'\270\226\034\002'
   _globals['_DATASETSERVICE'].methods_by_name['GetDataSet']._loaded_options = None
-  _globals['_DATASETSERVICE'].methods_by_name['GetDataSet']._serialized_options = b'\220\002\001'
+  _globals['_DATASETSERVICE'].methods_by_name['GetDataSet']._serialized_options = b'\220\002\001\270\226\034\002'
   _globals['_DATASETSERVICE'].methods_by_name['ListDataSets']._loaded_options = None
-  _globals['_DATASETSERVICE'].methods_by_name['ListDataSets']._serialized_options = b'\220\002\001'
+  _globals['_DATASETSERVICE'].methods_by_name['ListDataSets']._serialized_options = b'\220\002\001\270\226\034\002'
   _globals['_DATASETSERVICE'].methods_by_name['DeleteDataSet']._loaded_options = None
-  _globals['_DATASETSERVICE'].methods_by_name['DeleteDataSet']._serialized_options = b'\220\002\002'
-  _globals['_DATASETKIND']._serialized_start=1293
-  _globals['_DATASETKIND']._serialized_end=1440
-  _globals['_DATASETOPTIONS']._serialized_start=130
-  _globals['_DATASETOPTIONS']._serialized_end=245
-  _globals['_DATASETINFO']._serialized_start=248
-  _globals['_DATASETINFO']._serialized_end=534
-  _globals['_DATASETCOLUMN']._serialized_start=536
-  _globals['_DATASETCOLUMN']._serialized_end=635
-  _globals['_DATASETCLASS']._serialized_start=637
-  _globals['_DATASETCLASS']._serialized_end=679
-  _globals['_FINDDATASETREQUEST']._serialized_start=681
-  _globals['_FINDDATASETREQUEST']._serialized_end=763
-  _globals['_FINDDATASETRESPONSE']._serialized_start=765
-  _globals['_FINDDATASETRESPONSE']._serialized_end=830
-  _globals['_CREATEDATASETREQUEST']._serialized_start=832
-  _globals['_CREATEDATASETREQUEST']._serialized_end=949
-  _globals['_CREATEDATASETRESPONSE']._serialized_start=951
-  _globals['_CREATEDATASETRESPONSE']._serialized_end=1018
-  _globals['_GETDATASETREQUEST']._serialized_start=1020
-  _globals['_GETDATASETREQUEST']._serialized_end=1051
-  _globals['_GETDATASETRESPONSE']._serialized_start=1053
-  _globals['_GETDATASETRESPONSE']._serialized_end=1117
-  _globals['_LISTDATASETSREQUEST']._serialized_start=1119
-  _globals['_LISTDATASETSREQUEST']._serialized_end=1140
-  _globals['_LISTDATASETSRESPONSE']._serialized_start=1142
-  _globals['_LISTDATASETSRESPONSE']._serialized_end=1209
-  _globals['_DELETEDATASETREQUEST']._serialized_start=1211
-  _globals['_DELETEDATASETREQUEST']._serialized_end=1265
-  _globals['_DELETEDATASETRESPONSE']._serialized_start=1267
-  _globals['_DELETEDATASETRESPONSE']._serialized_end=1290
-  _globals['_DATASETSERVICE']._serialized_start=1443
-  _globals['_DATASETSERVICE']._serialized_end=1901
+  _globals['_DATASETSERVICE'].methods_by_name['DeleteDataSet']._serialized_options = b'\220\002\002\270\226\034\002'
+  _globals['_DATASETKIND']._serialized_start=1320
+  _globals['_DATASETKIND']._serialized_end=1467
+  _globals['_DATASETOPTIONS']._serialized_start=157
+  _globals['_DATASETOPTIONS']._serialized_end=272
+  _globals['_DATASETINFO']._serialized_start=275
+  _globals['_DATASETINFO']._serialized_end=561
+  _globals['_DATASETCOLUMN']._serialized_start=563
+  _globals['_DATASETCOLUMN']._serialized_end=662
+  _globals['_DATASETCLASS']._serialized_start=664
+  _globals['_DATASETCLASS']._serialized_end=706
+  _globals['_FINDDATASETREQUEST']._serialized_start=708
+  _globals['_FINDDATASETREQUEST']._serialized_end=790
+  _globals['_FINDDATASETRESPONSE']._serialized_start=792
+  _globals['_FINDDATASETRESPONSE']._serialized_end=857
+  _globals['_CREATEDATASETREQUEST']._serialized_start=859
+  _globals['_CREATEDATASETREQUEST']._serialized_end=976
+  _globals['_CREATEDATASETRESPONSE']._serialized_start=978
+  _globals['_CREATEDATASETRESPONSE']._serialized_end=1045
+  _globals['_GETDATASETREQUEST']._serialized_start=1047
+  _globals['_GETDATASETREQUEST']._serialized_end=1078
+  _globals['_GETDATASETRESPONSE']._serialized_start=1080
+  _globals['_GETDATASETRESPONSE']._serialized_end=1144
+  _globals['_LISTDATASETSREQUEST']._serialized_start=1146
+  _globals['_LISTDATASETSREQUEST']._serialized_end=1167
+  _globals['_LISTDATASETSRESPONSE']._serialized_start=1169
+  _globals['_LISTDATASETSRESPONSE']._serialized_end=1236
+  _globals['_DELETEDATASETREQUEST']._serialized_start=1238
+  _globals['_DELETEDATASETREQUEST']._serialized_end=1292
+  _globals['_DELETEDATASETRESPONSE']._serialized_start=1294
+  _globals['_DELETEDATASETRESPONSE']._serialized_end=1317
+  _globals['_DATASETSERVICE']._serialized_start=1470
+  _globals['_DATASETSERVICE']._serialized_end=1950
 # @@protoc_insertion_point(module_scope)

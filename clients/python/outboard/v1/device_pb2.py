@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from outboard.v1 import options_pb2 as outboard_dot_v1_dot_options__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18outboard/v1/device.proto\x12\x0boutboard.v1\x1a\x19outboard/v1/options.proto\"\x95\x01\n\x06\x44\x65vice\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\x0e\n\x06gpu_id\x18\x03 \x01(\x05\x12\x14\n\x0cmemory_limit\x18\x04 \x01(\x04\x12\x13\n\x0bmemory_used\x18\x05 \x01(\x04\x12\x13\n\x0bmemory_peak\x18\x06 \x01(\x04\x12\x1f\n\x04\x63\x61rd\x18\x07 \x01(\x0b\x32\x11.outboard.v1.Card\"\x94\x01\n\x04\x43\x61rd\x12\r\n\x05model\x18\x01 \x01(\t\x12\x1a\n\x12\x63ompute_capability\x18\x02 \x01(\t\x12\x0c\n\x04uuid\x18\x03 \x01(\t\x12\x18\n\x0butilization\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x14\n\x0cmemory_total\x18\x05 \x01(\x04\x12\x13\n\x0bmemory_used\x18\x06 \x01(\x04\x42\x0e\n\x0c_utilization\"\x14\n\x12ListDevicesRequest\"O\n\x13ListDevicesResponse\x12$\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x13.outboard.v1.Device\x12\x12\n\nwhy_no_gpu\x18\x02 \x03(\t2j\n\rDeviceService\x12Y\n\x0bListDevices\x12\x1f.outboard.v1.ListDevicesRequest\x1a .outboard.v1.ListDevicesResponse\"\x07\x90\x02\x01\xa8\x96\x1c\x01\x42\x0f\x42\x0b\x44\x65viceProtoP\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18outboard/v1/device.proto\x12\x0boutboard.v1\x1a\x19outboard/v1/options.proto\"\x95\x01\n\x06\x44\x65vice\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\x0e\n\x06gpu_id\x18\x03 \x01(\x05\x12\x14\n\x0cmemory_limit\x18\x04 \x01(\x04\x12\x13\n\x0bmemory_used\x18\x05 \x01(\x04\x12\x13\n\x0bmemory_peak\x18\x06 \x01(\x04\x12\x1f\n\x04\x63\x61rd\x18\x07 \x01(\x0b\x32\x11.outboard.v1.Card\"\x94\x01\n\x04\x43\x61rd\x12\r\n\x05model\x18\x01 \x01(\t\x12\x1a\n\x12\x63ompute_capability\x18\x02 \x01(\t\x12\x0c\n\x04uuid\x18\x03 \x01(\t\x12\x18\n\x0butilization\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x14\n\x0cmemory_total\x18\x05 \x01(\x04\x12\x13\n\x0bmemory_used\x18\x06 \x01(\x04\x42\x0e\n\x0c_utilization\"\x14\n\x12ListDevicesRequest\"O\n\x13ListDevicesResponse\x12$\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x13.outboard.v1.Device\x12\x12\n\nwhy_no_gpu\x18\x02 \x03(\t2n\n\rDeviceService\x12]\n\x0bListDevices\x12\x1f.outboard.v1.ListDevicesRequest\x1a .outboard.v1.ListDevicesResponse\"\x0b\x90\x02\x01\xa8\x96\x1c\x01\xb8\x96\x1c\x02\x42\x0f\x42\x0b\x44\x65viceProtoP\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,7 +34,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'B\013DeviceProtoP\001'
   _globals['_DEVICESERVICE'].methods_by_name['ListDevices']._loaded_options = None
-  _globals['_DEVICESERVICE'].methods_by_name['ListDevices']._serialized_options = b'\220\002\001\250\226\034\001'
+  _globals['_DEVICESERVICE'].methods_by_name['ListDevices']._serialized_options = b'\220\002\001\250\226\034\001\270\226\034\002'
   _globals['_DEVICE']._serialized_start=69
   _globals['_DEVICE']._serialized_end=218
   _globals['_CARD']._serialized_start=221
@@ -44,5 +44,5 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTDEVICESRESPONSE']._serialized_start=393
   _globals['_LISTDEVICESRESPONSE']._serialized_end=472
   _globals['_DEVICESERVICE']._serialized_start=474
-  _globals['_DEVICESERVICE']._serialized_end=580
+  _globals['_DEVICESERVICE']._serialized_end=584
 # @@protoc_insertion_point(module_scope)

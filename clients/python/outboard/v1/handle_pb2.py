@@ -23,9 +23,10 @@ _sym_db = _symbol_database.Default()
 
 
 from outboard.v1 import lease_pb2 as outboard_dot_v1_dot_lease__pb2
+from outboard.v1 import options_pb2 as outboard_dot_v1_dot_options__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18outboard/v1/handle.proto\x12\x0boutboard.v1\x1a\x17outboard/v1/lease.proto\"N\n\x06Handle\x12\x0c\n\x02id\x18\x01 \x01(\x04H\x00\x12,\n\tfrom_step\x18\x02 \x01(\x0b\x32\x17.outboard.v1.StepResultH\x00\x42\x08\n\x06target\")\n\nStepResult\x12\x0c\n\x04step\x18\x01 \x01(\r\x12\r\n\x05index\x18\x02 \x01(\r\"\x86\x01\n\x0bMemoryStats\x12\x14\n\x0clive_handles\x18\x01 \x01(\x04\x12\x12\n\nlive_bytes\x18\x02 \x01(\x04\x12\x12\n\npeak_bytes\x18\x03 \x01(\x04\x12\x16\n\x0ephysical_bytes\x18\x04 \x01(\x04\x12!\n\x05quota\x18\x05 \x01(\x0b\x32\x12.outboard.v1.Quota\"4\n\rRetainRequest\x12#\n\x06handle\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\"5\n\x0eRetainResponse\x12#\n\x06handle\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\"O\n\x0eReleaseRequest\x12$\n\x07handles\x18\x01 \x03(\x0b\x32\x13.outboard.v1.Handle\x12\x17\n\x0f\x61\x62\x61ndoned_calls\x18\x02 \x03(\x04\"\x11\n\x0fReleaseResponse\"8\n\x11\x44\x65\x61llocateRequest\x12#\n\x06handle\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\"\x14\n\x12\x44\x65\x61llocateResponse\"\x17\n\x15GetMemoryStatsRequest\"A\n\x16GetMemoryStatsResponse\x12\'\n\x05stats\x18\x01 \x01(\x0b\x32\x18.outboard.v1.MemoryStats\"\r\n\x0bTrimRequest\"7\n\x0cTrimResponse\x12\'\n\x05stats\x18\x01 \x01(\x0b\x32\x18.outboard.v1.MemoryStats2\x93\x03\n\rHandleService\x12\x41\n\x06Retain\x12\x1a.outboard.v1.RetainRequest\x1a\x1b.outboard.v1.RetainResponse\x12I\n\x07Release\x12\x1b.outboard.v1.ReleaseRequest\x1a\x1c.outboard.v1.ReleaseResponse\"\x03\x90\x02\x02\x12R\n\nDeallocate\x12\x1e.outboard.v1.DeallocateRequest\x1a\x1f.outboard.v1.DeallocateResponse\"\x03\x90\x02\x02\x12^\n\x0eGetMemoryStats\x12\".outboard.v1.GetMemoryStatsRequest\x1a#.outboard.v1.GetMemoryStatsResponse\"\x03\x90\x02\x01\x12@\n\x04Trim\x12\x18.outboard.v1.TrimRequest\x1a\x19.outboard.v1.TrimResponse\"\x03\x90\x02\x02\x42\x0f\x42\x0bHandleProtoP\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18outboard/v1/handle.proto\x12\x0boutboard.v1\x1a\x17outboard/v1/lease.proto\x1a\x19outboard/v1/options.proto\"N\n\x06Handle\x12\x0c\n\x02id\x18\x01 \x01(\x04H\x00\x12,\n\tfrom_step\x18\x02 \x01(\x0b\x32\x17.outboard.v1.StepResultH\x00\x42\x08\n\x06target\")\n\nStepResult\x12\x0c\n\x04step\x18\x01 \x01(\r\x12\r\n\x05index\x18\x02 \x01(\r\"\x86\x01\n\x0bMemoryStats\x12\x14\n\x0clive_handles\x18\x01 \x01(\x04\x12\x12\n\nlive_bytes\x18\x02 \x01(\x04\x12\x12\n\npeak_bytes\x18\x03 \x01(\x04\x12\x16\n\x0ephysical_bytes\x18\x04 \x01(\x04\x12!\n\x05quota\x18\x05 \x01(\x0b\x32\x12.outboard.v1.Quota\"4\n\rRetainRequest\x12#\n\x06handle\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\"5\n\x0eRetainResponse\x12#\n\x06handle\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\"O\n\x0eReleaseRequest\x12$\n\x07handles\x18\x01 \x03(\x0b\x32\x13.outboard.v1.Handle\x12\x17\n\x0f\x61\x62\x61ndoned_calls\x18\x02 \x03(\x04\"\x11\n\x0fReleaseResponse\"8\n\x11\x44\x65\x61llocateRequest\x12#\n\x06handle\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\"\x14\n\x12\x44\x65\x61llocateResponse\"\x17\n\x15GetMemoryStatsRequest\"A\n\x16GetMemoryStatsResponse\x12\'\n\x05stats\x18\x01 \x01(\x0b\x32\x18.outboard.v1.MemoryStats\"\r\n\x0bTrimRequest\"7\n\x0cTrimResponse\x12\'\n\x05stats\x18\x01 \x01(\x0b\x32\x18.outboard.v1.MemoryStats2\xa9\x03\n\rHandleService\x12G\n\x06Retain\x12\x1a.outboard.v1.RetainRequest\x1a\x1b.outboard.v1.RetainResponse\"\x04\xb8\x96\x1c\x02\x12M\n\x07Release\x12\x1b.outboard.v1.ReleaseRequest\x1a\x1c.outboard.v1.ReleaseResponse\"\x07\x90\x02\x02\xb8\x96\x1c\x02\x12V\n\nDeallocate\x12\x1e.outboard.v1.DeallocateRequest\x1a\x1f.outboard.v1.DeallocateResponse\"\x07\x90\x02\x02\xb8\x96\x1c\x02\x12\x62\n\x0eGetMemoryStats\x12\".outboard.v1.GetMemoryStatsRequest\x1a#.outboard.v1.GetMemoryStatsResponse\"\x07\x90\x02\x01\xb8\x96\x1c\x02\x12\x44\n\x04Trim\x12\x18.outboard.v1.TrimRequest\x1a\x19.outboard.v1.TrimResponse\"\x07\x90\x02\x02\xb8\x96\x1c\x02\x42\x0f\x42\x0bHandleProtoP\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,40 +34,42 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'outboard.v1.handle_pb2', _g
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'B\013HandleProtoP\001'
+  _globals['_HANDLESERVICE'].methods_by_name['Retain']._loaded_options = None
+  _globals['_HANDLESERVICE'].methods_by_name['Retain']._serialized_options = b'\270\226\034\002'
   _globals['_HANDLESERVICE'].methods_by_name['Release']._loaded_options = None
-  _globals['_HANDLESERVICE'].methods_by_name['Release']._serialized_options = b'\220\002\002'
+  _globals['_HANDLESERVICE'].methods_by_name['Release']._serialized_options = b'\220\002\002\270\226\034\002'
   _globals['_HANDLESERVICE'].methods_by_name['Deallocate']._loaded_options = None
-  _globals['_HANDLESERVICE'].methods_by_name['Deallocate']._serialized_options = b'\220\002\002'
+  _globals['_HANDLESERVICE'].methods_by_name['Deallocate']._serialized_options = b'\220\002\002\270\226\034\002'
   _globals['_HANDLESERVICE'].methods_by_name['GetMemoryStats']._loaded_options = None
-  _globals['_HANDLESERVICE'].methods_by_name['GetMemoryStats']._serialized_options = b'\220\002\001'
+  _globals['_HANDLESERVICE'].methods_by_name['GetMemoryStats']._serialized_options = b'\220\002\001\270\226\034\002'
   _globals['_HANDLESERVICE'].methods_by_name['Trim']._loaded_options = None
-  _globals['_HANDLESERVICE'].methods_by_name['Trim']._serialized_options = b'\220\002\002'
-  _globals['_HANDLE']._serialized_start=66
-  _globals['_HANDLE']._serialized_end=144
-  _globals['_STEPRESULT']._serialized_start=146
-  _globals['_STEPRESULT']._serialized_end=187
-  _globals['_MEMORYSTATS']._serialized_start=190
-  _globals['_MEMORYSTATS']._serialized_end=324
-  _globals['_RETAINREQUEST']._serialized_start=326
-  _globals['_RETAINREQUEST']._serialized_end=378
-  _globals['_RETAINRESPONSE']._serialized_start=380
-  _globals['_RETAINRESPONSE']._serialized_end=433
-  _globals['_RELEASEREQUEST']._serialized_start=435
-  _globals['_RELEASEREQUEST']._serialized_end=514
-  _globals['_RELEASERESPONSE']._serialized_start=516
-  _globals['_RELEASERESPONSE']._serialized_end=533
-  _globals['_DEALLOCATEREQUEST']._serialized_start=535
-  _globals['_DEALLOCATEREQUEST']._serialized_end=591
-  _globals['_DEALLOCATERESPONSE']._serialized_start=593
-  _globals['_DEALLOCATERESPONSE']._serialized_end=613
-  _globals['_GETMEMORYSTATSREQUEST']._serialized_start=615
-  _globals['_GETMEMORYSTATSREQUEST']._serialized_end=638
-  _globals['_GETMEMORYSTATSRESPONSE']._serialized_start=640
-  _globals['_GETMEMORYSTATSRESPONSE']._serialized_end=705
-  _globals['_TRIMREQUEST']._serialized_start=707
-  _globals['_TRIMREQUEST']._serialized_end=720
-  _globals['_TRIMRESPONSE']._serialized_start=722
-  _globals['_TRIMRESPONSE']._serialized_end=777
-  _globals['_HANDLESERVICE']._serialized_start=780
-  _globals['_HANDLESERVICE']._serialized_end=1183
+  _globals['_HANDLESERVICE'].methods_by_name['Trim']._serialized_options = b'\220\002\002\270\226\034\002'
+  _globals['_HANDLE']._serialized_start=93
+  _globals['_HANDLE']._serialized_end=171
+  _globals['_STEPRESULT']._serialized_start=173
+  _globals['_STEPRESULT']._serialized_end=214
+  _globals['_MEMORYSTATS']._serialized_start=217
+  _globals['_MEMORYSTATS']._serialized_end=351
+  _globals['_RETAINREQUEST']._serialized_start=353
+  _globals['_RETAINREQUEST']._serialized_end=405
+  _globals['_RETAINRESPONSE']._serialized_start=407
+  _globals['_RETAINRESPONSE']._serialized_end=460
+  _globals['_RELEASEREQUEST']._serialized_start=462
+  _globals['_RELEASEREQUEST']._serialized_end=541
+  _globals['_RELEASERESPONSE']._serialized_start=543
+  _globals['_RELEASERESPONSE']._serialized_end=560
+  _globals['_DEALLOCATEREQUEST']._serialized_start=562
+  _globals['_DEALLOCATEREQUEST']._serialized_end=618
+  _globals['_DEALLOCATERESPONSE']._serialized_start=620
+  _globals['_DEALLOCATERESPONSE']._serialized_end=640
+  _globals['_GETMEMORYSTATSREQUEST']._serialized_start=642
+  _globals['_GETMEMORYSTATSREQUEST']._serialized_end=665
+  _globals['_GETMEMORYSTATSRESPONSE']._serialized_start=667
+  _globals['_GETMEMORYSTATSRESPONSE']._serialized_end=732
+  _globals['_TRIMREQUEST']._serialized_start=734
+  _globals['_TRIMREQUEST']._serialized_end=747
+  _globals['_TRIMRESPONSE']._serialized_start=749
+  _globals['_TRIMRESPONSE']._serialized_end=804
+  _globals['_HANDLESERVICE']._serialized_start=807
+  _globals['_HANDLESERVICE']._serialized_end=1232
 # @@protoc_insertion_point(module_scope)

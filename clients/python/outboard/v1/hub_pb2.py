@@ -22,9 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from outboard.v1 import options_pb2 as outboard_dot_v1_dot_options__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15outboard/v1/hub.proto\x12\x0boutboard.v1\"!\n\x11\x46\x65tchModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"M\n\x12\x46\x65tchModelResponse\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x12\n\ndone_bytes\x18\x02 \x01(\x04\x12\x13\n\x0btotal_bytes\x18\x03 \x01(\x04\x32\x62\n\nHubService\x12T\n\nFetchModel\x12\x1e.outboard.v1.FetchModelRequest\x1a\x1f.outboard.v1.FetchModelResponse\"\x03\x90\x02\x02\x30\x01\x42\x0c\x42\x08HubProtoP\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15outboard/v1/hub.proto\x12\x0boutboard.v1\x1a\x19outboard/v1/options.proto\"!\n\x11\x46\x65tchModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"M\n\x12\x46\x65tchModelResponse\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x12\n\ndone_bytes\x18\x02 \x01(\x04\x12\x13\n\x0btotal_bytes\x18\x03 \x01(\x04\x32\x66\n\nHubService\x12X\n\nFetchModel\x12\x1e.outboard.v1.FetchModelRequest\x1a\x1f.outboard.v1.FetchModelResponse\"\x07\x90\x02\x02\xb8\x96\x1c\x02\x30\x01\x42\x0c\x42\x08HubProtoP\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,11 +34,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'B\010HubProtoP\001'
   _globals['_HUBSERVICE'].methods_by_name['FetchModel']._loaded_options = None
-  _globals['_HUBSERVICE'].methods_by_name['FetchModel']._serialized_options = b'\220\002\002'
-  _globals['_FETCHMODELREQUEST']._serialized_start=38
-  _globals['_FETCHMODELREQUEST']._serialized_end=71
-  _globals['_FETCHMODELRESPONSE']._serialized_start=73
-  _globals['_FETCHMODELRESPONSE']._serialized_end=150
-  _globals['_HUBSERVICE']._serialized_start=152
-  _globals['_HUBSERVICE']._serialized_end=250
+  _globals['_HUBSERVICE'].methods_by_name['FetchModel']._serialized_options = b'\220\002\002\270\226\034\002'
+  _globals['_FETCHMODELREQUEST']._serialized_start=65
+  _globals['_FETCHMODELREQUEST']._serialized_end=98
+  _globals['_FETCHMODELRESPONSE']._serialized_start=100
+  _globals['_FETCHMODELRESPONSE']._serialized_end=177
+  _globals['_HUBSERVICE']._serialized_start=179
+  _globals['_HUBSERVICE']._serialized_end=281
 # @@protoc_insertion_point(module_scope)

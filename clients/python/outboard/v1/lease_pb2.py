@@ -26,7 +26,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from outboard.v1 import options_pb2 as outboard_dot_v1_dot_options__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17outboard/v1/lease.proto\x12\x0boutboard.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x19outboard/v1/options.proto\"K\n\x05Quota\x12\x11\n\tmax_bytes\x18\x01 \x01(\x04\x12\x1a\n\x12max_physical_bytes\x18\x02 \x01(\x04\x12\x13\n\x0bmax_handles\x18\x03 \x01(\x04\"\x97\x01\n\x10OpenLeaseRequest\x12&\n\x03ttl\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x11\n\tmax_bytes\x18\x02 \x01(\t\x12\x1a\n\x12max_physical_bytes\x18\x03 \x01(\t\x12\x13\n\x0bmax_handles\x18\x04 \x01(\x04\x12\x17\n\x0fidempotency_key\x18\x05 \x01(\x0c\"\xb8\x01\n\x11OpenLeaseResponse\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12&\n\x03ttl\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12!\n\x05quota\x18\x04 \x01(\x0b\x32\x12.outboard.v1.Quota\x12\x35\n\x12heartbeat_interval\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\"\x12\n\x10HeartbeatRequest\"@\n\x11HeartbeatResponse\x12+\n\x08\x64raining\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\"\x13\n\x11\x43loseLeaseRequest\"\x14\n\x12\x43loseLeaseResponse2\x85\x02\n\x0cLeaseService\x12P\n\tOpenLease\x12\x1d.outboard.v1.OpenLeaseRequest\x1a\x1e.outboard.v1.OpenLeaseResponse\"\x04\xa8\x96\x1c\x01\x12O\n\tHeartbeat\x12\x1d.outboard.v1.HeartbeatRequest\x1a\x1e.outboard.v1.HeartbeatResponse\"\x03\x90\x02\x02\x12R\n\nCloseLease\x12\x1e.outboard.v1.CloseLeaseRequest\x1a\x1f.outboard.v1.CloseLeaseResponse\"\x03\x90\x02\x02\x42\x0e\x42\nLeaseProtoP\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17outboard/v1/lease.proto\x12\x0boutboard.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x19outboard/v1/options.proto\"K\n\x05Quota\x12\x11\n\tmax_bytes\x18\x01 \x01(\x04\x12\x1a\n\x12max_physical_bytes\x18\x02 \x01(\x04\x12\x13\n\x0bmax_handles\x18\x03 \x01(\x04\"\x97\x01\n\x10OpenLeaseRequest\x12&\n\x03ttl\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x11\n\tmax_bytes\x18\x02 \x01(\t\x12\x1a\n\x12max_physical_bytes\x18\x03 \x01(\t\x12\x13\n\x0bmax_handles\x18\x04 \x01(\x04\x12\x17\n\x0fidempotency_key\x18\x05 \x01(\x0c\"\xb8\x01\n\x11OpenLeaseResponse\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12&\n\x03ttl\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12!\n\x05quota\x18\x04 \x01(\x0b\x32\x12.outboard.v1.Quota\x12\x35\n\x12heartbeat_interval\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\"\x12\n\x10HeartbeatRequest\"@\n\x11HeartbeatResponse\x12+\n\x08\x64raining\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\"\x13\n\x11\x43loseLeaseRequest\"\x14\n\x12\x43loseLeaseResponse2\x91\x02\n\x0cLeaseService\x12T\n\tOpenLease\x12\x1d.outboard.v1.OpenLeaseRequest\x1a\x1e.outboard.v1.OpenLeaseResponse\"\x08\xa8\x96\x1c\x01\xb8\x96\x1c\x02\x12S\n\tHeartbeat\x12\x1d.outboard.v1.HeartbeatRequest\x1a\x1e.outboard.v1.HeartbeatResponse\"\x07\x90\x02\x02\xb8\x96\x1c\x02\x12V\n\nCloseLease\x12\x1e.outboard.v1.CloseLeaseRequest\x1a\x1f.outboard.v1.CloseLeaseResponse\"\x07\x90\x02\x02\xb8\x96\x1c\x02\x42\x0e\x42\nLeaseProtoP\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,11 +35,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'B\nLeaseProtoP\001'
   _globals['_LEASESERVICE'].methods_by_name['OpenLease']._loaded_options = None
-  _globals['_LEASESERVICE'].methods_by_name['OpenLease']._serialized_options = b'\250\226\034\001'
+  _globals['_LEASESERVICE'].methods_by_name['OpenLease']._serialized_options = b'\250\226\034\001\270\226\034\002'
   _globals['_LEASESERVICE'].methods_by_name['Heartbeat']._loaded_options = None
-  _globals['_LEASESERVICE'].methods_by_name['Heartbeat']._serialized_options = b'\220\002\002'
+  _globals['_LEASESERVICE'].methods_by_name['Heartbeat']._serialized_options = b'\220\002\002\270\226\034\002'
   _globals['_LEASESERVICE'].methods_by_name['CloseLease']._loaded_options = None
-  _globals['_LEASESERVICE'].methods_by_name['CloseLease']._serialized_options = b'\220\002\002'
+  _globals['_LEASESERVICE'].methods_by_name['CloseLease']._serialized_options = b'\220\002\002\270\226\034\002'
   _globals['_QUOTA']._serialized_start=99
   _globals['_QUOTA']._serialized_end=174
   _globals['_OPENLEASEREQUEST']._serialized_start=177
@@ -55,5 +55,5 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CLOSELEASERESPONSE']._serialized_start=624
   _globals['_CLOSELEASERESPONSE']._serialized_end=644
   _globals['_LEASESERVICE']._serialized_start=647
-  _globals['_LEASESERVICE']._serialized_end=908
+  _globals['_LEASESERVICE']._serialized_end=920
 # @@protoc_insertion_point(module_scope)

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import descriptor_pb2 as google_dot_protobuf_dot_descriptor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19outboard/v1/options.proto\x12\x0boutboard.v1\x1a google/protobuf/descriptor.proto:8\n\x0elease_optional\x12\x1e.google.protobuf.MethodOptions\x18\xe5\xc2\x03 \x01(\x08:5\n\x0bout_of_band\x12\x1e.google.protobuf.MethodOptions\x18\xe6\xc2\x03 \x01(\x08:?\n\x12inference_datatype\x12!.google.protobuf.EnumValueOptions\x18\xe9\xc2\x03 \x01(\tB\x10\x42\x0cOptionsProtoP\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19outboard/v1/options.proto\x12\x0boutboard.v1\x1a google/protobuf/descriptor.proto*O\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x12\n\x0eROLE_INFERENCE\x10\x01\x12\r\n\tROLE_USER\x10\x02\x12\x0e\n\nROLE_ADMIN\x10\x03:8\n\x0elease_optional\x12\x1e.google.protobuf.MethodOptions\x18\xe5\xc2\x03 \x01(\x08:5\n\x0bout_of_band\x12\x1e.google.protobuf.MethodOptions\x18\xe6\xc2\x03 \x01(\x08:A\n\x04role\x12\x1e.google.protobuf.MethodOptions\x18\xe7\xc2\x03 \x01(\x0e\x32\x11.outboard.v1.Role:?\n\x12inference_datatype\x12!.google.protobuf.EnumValueOptions\x18\xe9\xc2\x03 \x01(\tB\x10\x42\x0cOptionsProtoP\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,4 +33,6 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'outboard.v1.options_pb2', _
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'B\014OptionsProtoP\001'
+  _globals['_ROLE']._serialized_start=76
+  _globals['_ROLE']._serialized_end=155
 # @@protoc_insertion_point(module_scope)

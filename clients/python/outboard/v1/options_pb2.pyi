@@ -6,12 +6,53 @@ isort:skip_file
 import builtins
 import google.protobuf.descriptor
 import google.protobuf.descriptor_pb2
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.internal.extension_dict
+import sys
+import typing
+
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _Role:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _RoleEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Role.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    ROLE_UNSPECIFIED: _Role.ValueType  # 0
+    """A method that declares no role is refused to all but admins."""
+    ROLE_INFERENCE: _Role.ValueType  # 1
+    """Calls published models."""
+    ROLE_USER: _Role.ValueType  # 2
+    """Also opens leases, publishes, and uses data sets and jobs. It can run code
+    on the worker.
+    """
+    ROLE_ADMIN: _Role.ValueType  # 3
+    """Also lists and ends the leases of other tokens."""
+
+class Role(_Role, metaclass=_RoleEnumTypeWrapper):
+    """Role is what a token may do. Each includes the one before."""
+
+ROLE_UNSPECIFIED: Role.ValueType  # 0
+"""A method that declares no role is refused to all but admins."""
+ROLE_INFERENCE: Role.ValueType  # 1
+"""Calls published models."""
+ROLE_USER: Role.ValueType  # 2
+"""Also opens leases, publishes, and uses data sets and jobs. It can run code
+on the worker.
+"""
+ROLE_ADMIN: Role.ValueType  # 3
+"""Also lists and ends the leases of other tokens."""
+global___Role = Role
+
 LEASE_OPTIONAL_FIELD_NUMBER: builtins.int
 OUT_OF_BAND_FIELD_NUMBER: builtins.int
+ROLE_FIELD_NUMBER: builtins.int
 INFERENCE_DATATYPE_FIELD_NUMBER: builtins.int
 lease_optional: google.protobuf.internal.extension_dict._ExtensionFieldDescriptor[google.protobuf.descriptor_pb2.MethodOptions, builtins.bool]
 """The method keeps no state, so it may be called with no `outboard-lease`
@@ -21,5 +62,7 @@ out_of_band: google.protobuf.internal.extension_dict._ExtensionFieldDescriptor[g
 """The method does not wait for the lease's running call to end, if that one
 reports its progress: it runs between two of its steps.
 """
+role: google.protobuf.internal.extension_dict._ExtensionFieldDescriptor[google.protobuf.descriptor_pb2.MethodOptions, global___Role.ValueType]
+"""The least role that may call the method. Every method declares one."""
 inference_datatype: google.protobuf.internal.extension_dict._ExtensionFieldDescriptor[google.protobuf.descriptor_pb2.EnumValueOptions, builtins.str]
 """A DataType's name in the Open Inference Protocol, if it has one there."""

@@ -24,11 +24,12 @@ _sym_db = _symbol_database.Default()
 
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from outboard.v1 import handle_pb2 as outboard_dot_v1_dot_handle__pb2
+from outboard.v1 import options_pb2 as outboard_dot_v1_dot_options__pb2
 from outboard.v1 import tensor_pb2 as outboard_dot_v1_dot_tensor__pb2
 from outboard.v1 import transfer_pb2 as outboard_dot_v1_dot_transfer__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19outboard/v1/publish.proto\x12\x0boutboard.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18outboard/v1/handle.proto\x1a\x18outboard/v1/tensor.proto\x1a\x1aoutboard/v1/transfer.proto\"\xe9\x03\n\rModelSettings\x12\x11\n\tinstances\x18\x01 \x01(\r\x12\x16\n\x0emax_batch_size\x18\x02 \x01(\r\x12\x18\n\x0bmax_wait_ms\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x11\n\tmax_queue\x18\x04 \x01(\r\x12\x10\n\x08versions\x18\x05 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x06 \x01(\t\x12\x0f\n\x07threads\x18\x07 \x01(\r\x12\x1c\n\x14load_timeout_seconds\x18\x08 \x01(\x01\x12\x36\n\x06inputs\x18\t \x03(\x0b\x32&.outboard.v1.ModelSettings.InputsEntry\x12\x11\n\tsignature\x18\n \x01(\t\x12\x1b\n\x13run_timeout_seconds\x18\x0b \x01(\x01\x12\x15\n\rmax_sequences\x18\x0c \x01(\r\x12\x1d\n\x15sequence_idle_seconds\x18\r \x01(\x01\x12\x0e\n\x06\x65ngine\x18\x0e \x01(\t\x12\x0c\n\x04task\x18\x0f \x01(\t\x12\x18\n\x10max_batch_tokens\x18\x10 \x01(\r\x1aI\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.outboard.v1.InputSettings:\x02\x38\x01\x42\x0e\n\x0c_max_wait_ms\"D\n\rInputSettings\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x15\n\rwarm_up_shape\x18\x03 \x03(\x03\"\xc3\x02\n\x0ePublishRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\x0c\n\x04name\x18\x02 \x01(\t\x12,\n\x08settings\x18\x03 \x01(\x0b\x32\x1a.outboard.v1.ModelSettings\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x0e\n\x06\x61uthor\x18\x05 \x01(\t\x12\x0e\n\x06source\x18\x06 \x01(\t\x12\x35\n\x05\x66iles\x18\x07 \x03(\x0b\x32&.outboard.v1.PublishRequest.FilesEntry\x12%\n\npretrained\x18\x08 \x01(\x0b\x32\x11.outboard.v1.File\x1a?\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.outboard.v1.File:\x02\x38\x01\"\x9b\x01\n\x0fPublishResponse\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\'\n\x06inputs\x18\x02 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12(\n\x07outputs\x18\x03 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x10\n\x08warnings\x18\x04 \x03(\t\x12\x12\n\nhub_source\x18\x05 \x01(\t\"I\n\x14RollBackModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"(\n\x15RollBackModelResponse\x12\x0f\n\x07version\x18\x01 \x01(\x04\"X\n\x12RemoveModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x07version\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x12\n\nrequest_id\x18\x03 \x01(\tB\n\n\x08_version\"\'\n\x13RemoveModelResponse\x12\x10\n\x08versions\x18\x01 \x03(\x04\"!\n\x11ListModelsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"d\n\x12ListModelsResponse\x12(\n\x06models\x18\x01 \x03(\x0b\x32\x18.outboard.v1.ListedModel\x12\r\n\x05store\x18\x02 \x01(\t\x12\x15\n\rstore_problem\x18\x03 \x01(\t\"\x85\x01\n\x0bListedModel\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x19\n\x0clive_version\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12,\n\x08versions\x18\x03 \x03(\x0b\x32\x1a.outboard.v1.ListedVersion\x12\x0e\n\x06reason\x18\x04 \x01(\tB\x0f\n\r_live_version\"\xb2\x02\n\rListedVersion\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12(\n\x05state\x18\x02 \x01(\x0e\x32\x19.outboard.v1.VersionState\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12*\n\x06origin\x18\x04 \x01(\x0e\x32\x1a.outboard.v1.VersionOrigin\x12+\n\nprovenance\x18\x05 \x01(\x0b\x32\x17.outboard.v1.Provenance\x12\r\n\x05\x63\x61lls\x18\x06 \x01(\x04\x12\x14\n\x0c\x66\x61iled_calls\x18\x07 \x01(\x04\x12\x15\n\rqueue_seconds\x18\x08 \x01(\x01\x12\x17\n\x0f\x63ompute_seconds\x18\t \x01(\x01\x12\x14\n\x0cmemory_bytes\x18\n \x01(\x04\x12\x12\n\nhub_source\x18\x0b \x01(\t\"\xbe\x01\n\nProvenance\x12\x0e\n\x06\x61uthor\x18\x01 \x01(\t\x12\x30\n\x0cpublish_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\x18\n\x10outboard_version\x18\x05 \x01(\t\x12\x0e\n\x06\x64igest\x18\x06 \x01(\t\x12\x12\n\nsize_bytes\x18\x07 \x01(\x04\x12\x12\n\nhub_source\x18\x08 \x01(\t*\xb7\x01\n\x0cVersionState\x12\x1d\n\x19VERSION_STATE_UNSPECIFIED\x10\x00\x12\x17\n\x13VERSION_STATE_READY\x10\x01\x12\x19\n\x15VERSION_STATE_LOADING\x10\x02\x12\x19\n\x15VERSION_STATE_STANDBY\x10\x03\x12\x1a\n\x16VERSION_STATE_RETAINED\x10\x04\x12\x1d\n\x19VERSION_STATE_UNAVAILABLE\x10\x05*\x85\x01\n\rVersionOrigin\x12\x1e\n\x1aVERSION_ORIGIN_UNSPECIFIED\x10\x00\x12\x18\n\x14VERSION_ORIGIN_STORE\x10\x01\x12\x19\n\x15VERSION_ORIGIN_FOLDER\x10\x02\x12\x1f\n\x1bVERSION_ORIGIN_LOAD_REQUEST\x10\x03\x32\xd4\x02\n\x0ePublishService\x12\x44\n\x07Publish\x12\x1b.outboard.v1.PublishRequest\x1a\x1c.outboard.v1.PublishResponse\x12V\n\rRollBackModel\x12!.outboard.v1.RollBackModelRequest\x1a\".outboard.v1.RollBackModelResponse\x12P\n\x0bRemoveModel\x12\x1f.outboard.v1.RemoveModelRequest\x1a .outboard.v1.RemoveModelResponse\x12R\n\nListModels\x12\x1e.outboard.v1.ListModelsRequest\x1a\x1f.outboard.v1.ListModelsResponse\"\x03\x90\x02\x01\x42\x10\x42\x0cPublishProtoP\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19outboard/v1/publish.proto\x12\x0boutboard.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18outboard/v1/handle.proto\x1a\x19outboard/v1/options.proto\x1a\x18outboard/v1/tensor.proto\x1a\x1aoutboard/v1/transfer.proto\"\xe9\x03\n\rModelSettings\x12\x11\n\tinstances\x18\x01 \x01(\r\x12\x16\n\x0emax_batch_size\x18\x02 \x01(\r\x12\x18\n\x0bmax_wait_ms\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x11\n\tmax_queue\x18\x04 \x01(\r\x12\x10\n\x08versions\x18\x05 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x06 \x01(\t\x12\x0f\n\x07threads\x18\x07 \x01(\r\x12\x1c\n\x14load_timeout_seconds\x18\x08 \x01(\x01\x12\x36\n\x06inputs\x18\t \x03(\x0b\x32&.outboard.v1.ModelSettings.InputsEntry\x12\x11\n\tsignature\x18\n \x01(\t\x12\x1b\n\x13run_timeout_seconds\x18\x0b \x01(\x01\x12\x15\n\rmax_sequences\x18\x0c \x01(\r\x12\x1d\n\x15sequence_idle_seconds\x18\r \x01(\x01\x12\x0e\n\x06\x65ngine\x18\x0e \x01(\t\x12\x0c\n\x04task\x18\x0f \x01(\t\x12\x18\n\x10max_batch_tokens\x18\x10 \x01(\r\x1aI\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.outboard.v1.InputSettings:\x02\x38\x01\x42\x0e\n\x0c_max_wait_ms\"D\n\rInputSettings\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x15\n\rwarm_up_shape\x18\x03 \x03(\x03\"\xc3\x02\n\x0ePublishRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\x0c\n\x04name\x18\x02 \x01(\t\x12,\n\x08settings\x18\x03 \x01(\x0b\x32\x1a.outboard.v1.ModelSettings\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x0e\n\x06\x61uthor\x18\x05 \x01(\t\x12\x0e\n\x06source\x18\x06 \x01(\t\x12\x35\n\x05\x66iles\x18\x07 \x03(\x0b\x32&.outboard.v1.PublishRequest.FilesEntry\x12%\n\npretrained\x18\x08 \x01(\x0b\x32\x11.outboard.v1.File\x1a?\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.outboard.v1.File:\x02\x38\x01\"\x9b\x01\n\x0fPublishResponse\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\'\n\x06inputs\x18\x02 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12(\n\x07outputs\x18\x03 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x10\n\x08warnings\x18\x04 \x03(\t\x12\x12\n\nhub_source\x18\x05 \x01(\t\"I\n\x14RollBackModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"(\n\x15RollBackModelResponse\x12\x0f\n\x07version\x18\x01 \x01(\x04\"X\n\x12RemoveModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x07version\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x12\n\nrequest_id\x18\x03 \x01(\tB\n\n\x08_version\"\'\n\x13RemoveModelResponse\x12\x10\n\x08versions\x18\x01 \x03(\x04\"!\n\x11ListModelsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"d\n\x12ListModelsResponse\x12(\n\x06models\x18\x01 \x03(\x0b\x32\x18.outboard.v1.ListedModel\x12\r\n\x05store\x18\x02 \x01(\t\x12\x15\n\rstore_problem\x18\x03 \x01(\t\"\x85\x01\n\x0bListedModel\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x19\n\x0clive_version\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12,\n\x08versions\x18\x03 \x03(\x0b\x32\x1a.outboard.v1.ListedVersion\x12\x0e\n\x06reason\x18\x04 \x01(\tB\x0f\n\r_live_version\"\xb2\x02\n\rListedVersion\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12(\n\x05state\x18\x02 \x01(\x0e\x32\x19.outboard.v1.VersionState\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12*\n\x06origin\x18\x04 \x01(\x0e\x32\x1a.outboard.v1.VersionOrigin\x12+\n\nprovenance\x18\x05 \x01(\x0b\x32\x17.outboard.v1.Provenance\x12\r\n\x05\x63\x61lls\x18\x06 \x01(\x04\x12\x14\n\x0c\x66\x61iled_calls\x18\x07 \x01(\x04\x12\x15\n\rqueue_seconds\x18\x08 \x01(\x01\x12\x17\n\x0f\x63ompute_seconds\x18\t \x01(\x01\x12\x14\n\x0cmemory_bytes\x18\n \x01(\x04\x12\x12\n\nhub_source\x18\x0b \x01(\t\"\xbe\x01\n\nProvenance\x12\x0e\n\x06\x61uthor\x18\x01 \x01(\t\x12\x30\n\x0cpublish_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\x18\n\x10outboard_version\x18\x05 \x01(\t\x12\x0e\n\x06\x64igest\x18\x06 \x01(\t\x12\x12\n\nsize_bytes\x18\x07 \x01(\x04\x12\x12\n\nhub_source\x18\x08 \x01(\t*\xb7\x01\n\x0cVersionState\x12\x1d\n\x19VERSION_STATE_UNSPECIFIED\x10\x00\x12\x17\n\x13VERSION_STATE_READY\x10\x01\x12\x19\n\x15VERSION_STATE_LOADING\x10\x02\x12\x19\n\x15VERSION_STATE_STANDBY\x10\x03\x12\x1a\n\x16VERSION_STATE_RETAINED\x10\x04\x12\x1d\n\x19VERSION_STATE_UNAVAILABLE\x10\x05*\x85\x01\n\rVersionOrigin\x12\x1e\n\x1aVERSION_ORIGIN_UNSPECIFIED\x10\x00\x12\x18\n\x14VERSION_ORIGIN_STORE\x10\x01\x12\x19\n\x15VERSION_ORIGIN_FOLDER\x10\x02\x12\x1f\n\x1bVERSION_ORIGIN_LOAD_REQUEST\x10\x03\x32\xea\x02\n\x0ePublishService\x12J\n\x07Publish\x12\x1b.outboard.v1.PublishRequest\x1a\x1c.outboard.v1.PublishResponse\"\x04\xb8\x96\x1c\x02\x12\\\n\rRollBackModel\x12!.outboard.v1.RollBackModelRequest\x1a\".outboard.v1.RollBackModelResponse\"\x04\xb8\x96\x1c\x02\x12V\n\x0bRemoveModel\x12\x1f.outboard.v1.RemoveModelRequest\x1a .outboard.v1.RemoveModelResponse\"\x04\xb8\x96\x1c\x02\x12V\n\nListModels\x12\x1e.outboard.v1.ListModelsRequest\x1a\x1f.outboard.v1.ListModelsResponse\"\x07\x90\x02\x01\xb8\x96\x1c\x02\x42\x10\x42\x0cPublishProtoP\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,42 +41,48 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MODELSETTINGS_INPUTSENTRY']._serialized_options = b'8\001'
   _globals['_PUBLISHREQUEST_FILESENTRY']._loaded_options = None
   _globals['_PUBLISHREQUEST_FILESENTRY']._serialized_options = b'8\001'
+  _globals['_PUBLISHSERVICE'].methods_by_name['Publish']._loaded_options = None
+  _globals['_PUBLISHSERVICE'].methods_by_name['Publish']._serialized_options = b'\270\226\034\002'
+  _globals['_PUBLISHSERVICE'].methods_by_name['RollBackModel']._loaded_options = None
+  _globals['_PUBLISHSERVICE'].methods_by_name['RollBackModel']._serialized_options = b'\270\226\034\002'
+  _globals['_PUBLISHSERVICE'].methods_by_name['RemoveModel']._loaded_options = None
+  _globals['_PUBLISHSERVICE'].methods_by_name['RemoveModel']._serialized_options = b'\270\226\034\002'
   _globals['_PUBLISHSERVICE'].methods_by_name['ListModels']._loaded_options = None
-  _globals['_PUBLISHSERVICE'].methods_by_name['ListModels']._serialized_options = b'\220\002\001'
-  _globals['_VERSIONSTATE']._serialized_start=2225
-  _globals['_VERSIONSTATE']._serialized_end=2408
-  _globals['_VERSIONORIGIN']._serialized_start=2411
-  _globals['_VERSIONORIGIN']._serialized_end=2544
-  _globals['_MODELSETTINGS']._serialized_start=156
-  _globals['_MODELSETTINGS']._serialized_end=645
-  _globals['_MODELSETTINGS_INPUTSENTRY']._serialized_start=556
-  _globals['_MODELSETTINGS_INPUTSENTRY']._serialized_end=629
-  _globals['_INPUTSETTINGS']._serialized_start=647
-  _globals['_INPUTSETTINGS']._serialized_end=715
-  _globals['_PUBLISHREQUEST']._serialized_start=718
-  _globals['_PUBLISHREQUEST']._serialized_end=1041
-  _globals['_PUBLISHREQUEST_FILESENTRY']._serialized_start=978
-  _globals['_PUBLISHREQUEST_FILESENTRY']._serialized_end=1041
-  _globals['_PUBLISHRESPONSE']._serialized_start=1044
-  _globals['_PUBLISHRESPONSE']._serialized_end=1199
-  _globals['_ROLLBACKMODELREQUEST']._serialized_start=1201
-  _globals['_ROLLBACKMODELREQUEST']._serialized_end=1274
-  _globals['_ROLLBACKMODELRESPONSE']._serialized_start=1276
-  _globals['_ROLLBACKMODELRESPONSE']._serialized_end=1316
-  _globals['_REMOVEMODELREQUEST']._serialized_start=1318
-  _globals['_REMOVEMODELREQUEST']._serialized_end=1406
-  _globals['_REMOVEMODELRESPONSE']._serialized_start=1408
-  _globals['_REMOVEMODELRESPONSE']._serialized_end=1447
-  _globals['_LISTMODELSREQUEST']._serialized_start=1449
-  _globals['_LISTMODELSREQUEST']._serialized_end=1482
-  _globals['_LISTMODELSRESPONSE']._serialized_start=1484
-  _globals['_LISTMODELSRESPONSE']._serialized_end=1584
-  _globals['_LISTEDMODEL']._serialized_start=1587
-  _globals['_LISTEDMODEL']._serialized_end=1720
-  _globals['_LISTEDVERSION']._serialized_start=1723
-  _globals['_LISTEDVERSION']._serialized_end=2029
-  _globals['_PROVENANCE']._serialized_start=2032
-  _globals['_PROVENANCE']._serialized_end=2222
-  _globals['_PUBLISHSERVICE']._serialized_start=2547
-  _globals['_PUBLISHSERVICE']._serialized_end=2887
+  _globals['_PUBLISHSERVICE'].methods_by_name['ListModels']._serialized_options = b'\220\002\001\270\226\034\002'
+  _globals['_VERSIONSTATE']._serialized_start=2252
+  _globals['_VERSIONSTATE']._serialized_end=2435
+  _globals['_VERSIONORIGIN']._serialized_start=2438
+  _globals['_VERSIONORIGIN']._serialized_end=2571
+  _globals['_MODELSETTINGS']._serialized_start=183
+  _globals['_MODELSETTINGS']._serialized_end=672
+  _globals['_MODELSETTINGS_INPUTSENTRY']._serialized_start=583
+  _globals['_MODELSETTINGS_INPUTSENTRY']._serialized_end=656
+  _globals['_INPUTSETTINGS']._serialized_start=674
+  _globals['_INPUTSETTINGS']._serialized_end=742
+  _globals['_PUBLISHREQUEST']._serialized_start=745
+  _globals['_PUBLISHREQUEST']._serialized_end=1068
+  _globals['_PUBLISHREQUEST_FILESENTRY']._serialized_start=1005
+  _globals['_PUBLISHREQUEST_FILESENTRY']._serialized_end=1068
+  _globals['_PUBLISHRESPONSE']._serialized_start=1071
+  _globals['_PUBLISHRESPONSE']._serialized_end=1226
+  _globals['_ROLLBACKMODELREQUEST']._serialized_start=1228
+  _globals['_ROLLBACKMODELREQUEST']._serialized_end=1301
+  _globals['_ROLLBACKMODELRESPONSE']._serialized_start=1303
+  _globals['_ROLLBACKMODELRESPONSE']._serialized_end=1343
+  _globals['_REMOVEMODELREQUEST']._serialized_start=1345
+  _globals['_REMOVEMODELREQUEST']._serialized_end=1433
+  _globals['_REMOVEMODELRESPONSE']._serialized_start=1435
+  _globals['_REMOVEMODELRESPONSE']._serialized_end=1474
+  _globals['_LISTMODELSREQUEST']._serialized_start=1476
+  _globals['_LISTMODELSREQUEST']._serialized_end=1509
+  _globals['_LISTMODELSRESPONSE']._serialized_start=1511
+  _globals['_LISTMODELSRESPONSE']._serialized_end=1611
+  _globals['_LISTEDMODEL']._serialized_start=1614
+  _globals['_LISTEDMODEL']._serialized_end=1747
+  _globals['_LISTEDVERSION']._serialized_start=1750
+  _globals['_LISTEDVERSION']._serialized_end=2056
+  _globals['_PROVENANCE']._serialized_start=2059
+  _globals['_PROVENANCE']._serialized_end=2249
+  _globals['_PUBLISHSERVICE']._serialized_start=2574
+  _globals['_PUBLISHSERVICE']._serialized_end=2936
 # @@protoc_insertion_point(module_scope)

@@ -23,10 +23,11 @@ _sym_db = _symbol_database.Default()
 
 
 from outboard.v1 import handle_pb2 as outboard_dot_v1_dot_handle__pb2
+from outboard.v1 import options_pb2 as outboard_dot_v1_dot_options__pb2
 from outboard.v1 import tensor_pb2 as outboard_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aoutboard/v1/transfer.proto\x12\x0boutboard.v1\x1a\x18outboard/v1/handle.proto\x1a\x18outboard/v1/tensor.proto\"Y\n\x04\x46ile\x12\x11\n\x07\x63ontent\x18\x01 \x01(\x0cH\x00\x12%\n\x06handle\x18\x02 \x01(\x0b\x32\x13.outboard.v1.HandleH\x00\x12\r\n\x03hub\x18\x03 \x01(\tH\x00\x42\x08\n\x06source\"Y\n\x0eTransferHeader\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12\'\n\x06tensor\x18\x02 \x01(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x10\n\x08\x64\x61ta_set\x18\x03 \x01(\x08\"h\n\rUploadRequest\x12-\n\x06header\x18\x01 \x01(\x0b\x32\x1b.outboard.v1.TransferHeaderH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x12\x0f\n\x05\x63rc32\x18\x03 \x01(\rH\x00\x42\x06\n\x04part\"5\n\x0eUploadResponse\x12#\n\x06handle\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\"6\n\x0f\x44ownloadRequest\x12#\n\x06handle\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\"k\n\x10\x44ownloadResponse\x12-\n\x06header\x18\x01 \x01(\x0b\x32\x1b.outboard.v1.TransferHeaderH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x12\x0f\n\x05\x63rc32\x18\x03 \x01(\rH\x00\x42\x06\n\x04part\"\"\n\x13\x41ttachMemoryRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\"\x16\n\x14\x41ttachMemoryResponse\"j\n\x13\x43opyAttachedRequest\x12#\n\x06tensor\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\x10\n\x08position\x18\x02 \x01(\x04\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0c\n\x04size\x18\x04 \x01(\x04\"\x16\n\x14\x43opyAttachedResponse2\xde\x02\n\x0fTransferService\x12\x43\n\x06Upload\x12\x1a.outboard.v1.UploadRequest\x1a\x1b.outboard.v1.UploadResponse(\x01\x12N\n\x08\x44ownload\x12\x1c.outboard.v1.DownloadRequest\x1a\x1d.outboard.v1.DownloadResponse\"\x03\x90\x02\x01\x30\x01\x12X\n\x0c\x41ttachMemory\x12 .outboard.v1.AttachMemoryRequest\x1a!.outboard.v1.AttachMemoryResponse\"\x03\x90\x02\x02\x12\\\n\x0c\x43opyAttached\x12 .outboard.v1.CopyAttachedRequest\x1a!.outboard.v1.CopyAttachedResponse\"\x03\x90\x02\x02(\x01\x30\x01\x42\x11\x42\rTransferProtoP\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aoutboard/v1/transfer.proto\x12\x0boutboard.v1\x1a\x18outboard/v1/handle.proto\x1a\x19outboard/v1/options.proto\x1a\x18outboard/v1/tensor.proto\"Y\n\x04\x46ile\x12\x11\n\x07\x63ontent\x18\x01 \x01(\x0cH\x00\x12%\n\x06handle\x18\x02 \x01(\x0b\x32\x13.outboard.v1.HandleH\x00\x12\r\n\x03hub\x18\x03 \x01(\tH\x00\x42\x08\n\x06source\"Y\n\x0eTransferHeader\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12\'\n\x06tensor\x18\x02 \x01(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x10\n\x08\x64\x61ta_set\x18\x03 \x01(\x08\"h\n\rUploadRequest\x12-\n\x06header\x18\x01 \x01(\x0b\x32\x1b.outboard.v1.TransferHeaderH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x12\x0f\n\x05\x63rc32\x18\x03 \x01(\rH\x00\x42\x06\n\x04part\"5\n\x0eUploadResponse\x12#\n\x06handle\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\"6\n\x0f\x44ownloadRequest\x12#\n\x06handle\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\"k\n\x10\x44ownloadResponse\x12-\n\x06header\x18\x01 \x01(\x0b\x32\x1b.outboard.v1.TransferHeaderH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x12\x0f\n\x05\x63rc32\x18\x03 \x01(\rH\x00\x42\x06\n\x04part\"\"\n\x13\x41ttachMemoryRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\"\x16\n\x14\x41ttachMemoryResponse\"j\n\x13\x43opyAttachedRequest\x12#\n\x06tensor\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\x10\n\x08position\x18\x02 \x01(\x04\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0c\n\x04size\x18\x04 \x01(\x04\"\x16\n\x14\x43opyAttachedResponse2\xf0\x02\n\x0fTransferService\x12I\n\x06Upload\x12\x1a.outboard.v1.UploadRequest\x1a\x1b.outboard.v1.UploadResponse\"\x04\xb8\x96\x1c\x02(\x01\x12R\n\x08\x44ownload\x12\x1c.outboard.v1.DownloadRequest\x1a\x1d.outboard.v1.DownloadResponse\"\x07\x90\x02\x01\xb8\x96\x1c\x02\x30\x01\x12\\\n\x0c\x41ttachMemory\x12 .outboard.v1.AttachMemoryRequest\x1a!.outboard.v1.AttachMemoryResponse\"\x07\x90\x02\x02\xb8\x96\x1c\x02\x12`\n\x0c\x43opyAttached\x12 .outboard.v1.CopyAttachedRequest\x1a!.outboard.v1.CopyAttachedResponse\"\x07\x90\x02\x02\xb8\x96\x1c\x02(\x01\x30\x01\x42\x11\x42\rTransferProtoP\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,32 +35,34 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'outboard.v1.transfer_pb2', 
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'B\rTransferProtoP\001'
+  _globals['_TRANSFERSERVICE'].methods_by_name['Upload']._loaded_options = None
+  _globals['_TRANSFERSERVICE'].methods_by_name['Upload']._serialized_options = b'\270\226\034\002'
   _globals['_TRANSFERSERVICE'].methods_by_name['Download']._loaded_options = None
-  _globals['_TRANSFERSERVICE'].methods_by_name['Download']._serialized_options = b'\220\002\001'
+  _globals['_TRANSFERSERVICE'].methods_by_name['Download']._serialized_options = b'\220\002\001\270\226\034\002'
   _globals['_TRANSFERSERVICE'].methods_by_name['AttachMemory']._loaded_options = None
-  _globals['_TRANSFERSERVICE'].methods_by_name['AttachMemory']._serialized_options = b'\220\002\002'
+  _globals['_TRANSFERSERVICE'].methods_by_name['AttachMemory']._serialized_options = b'\220\002\002\270\226\034\002'
   _globals['_TRANSFERSERVICE'].methods_by_name['CopyAttached']._loaded_options = None
-  _globals['_TRANSFERSERVICE'].methods_by_name['CopyAttached']._serialized_options = b'\220\002\002'
-  _globals['_FILE']._serialized_start=95
-  _globals['_FILE']._serialized_end=184
-  _globals['_TRANSFERHEADER']._serialized_start=186
-  _globals['_TRANSFERHEADER']._serialized_end=275
-  _globals['_UPLOADREQUEST']._serialized_start=277
-  _globals['_UPLOADREQUEST']._serialized_end=381
-  _globals['_UPLOADRESPONSE']._serialized_start=383
-  _globals['_UPLOADRESPONSE']._serialized_end=436
-  _globals['_DOWNLOADREQUEST']._serialized_start=438
-  _globals['_DOWNLOADREQUEST']._serialized_end=492
-  _globals['_DOWNLOADRESPONSE']._serialized_start=494
-  _globals['_DOWNLOADRESPONSE']._serialized_end=601
-  _globals['_ATTACHMEMORYREQUEST']._serialized_start=603
-  _globals['_ATTACHMEMORYREQUEST']._serialized_end=637
-  _globals['_ATTACHMEMORYRESPONSE']._serialized_start=639
-  _globals['_ATTACHMEMORYRESPONSE']._serialized_end=661
-  _globals['_COPYATTACHEDREQUEST']._serialized_start=663
-  _globals['_COPYATTACHEDREQUEST']._serialized_end=769
-  _globals['_COPYATTACHEDRESPONSE']._serialized_start=771
-  _globals['_COPYATTACHEDRESPONSE']._serialized_end=793
-  _globals['_TRANSFERSERVICE']._serialized_start=796
-  _globals['_TRANSFERSERVICE']._serialized_end=1146
+  _globals['_TRANSFERSERVICE'].methods_by_name['CopyAttached']._serialized_options = b'\220\002\002\270\226\034\002'
+  _globals['_FILE']._serialized_start=122
+  _globals['_FILE']._serialized_end=211
+  _globals['_TRANSFERHEADER']._serialized_start=213
+  _globals['_TRANSFERHEADER']._serialized_end=302
+  _globals['_UPLOADREQUEST']._serialized_start=304
+  _globals['_UPLOADREQUEST']._serialized_end=408
+  _globals['_UPLOADRESPONSE']._serialized_start=410
+  _globals['_UPLOADRESPONSE']._serialized_end=463
+  _globals['_DOWNLOADREQUEST']._serialized_start=465
+  _globals['_DOWNLOADREQUEST']._serialized_end=519
+  _globals['_DOWNLOADRESPONSE']._serialized_start=521
+  _globals['_DOWNLOADRESPONSE']._serialized_end=628
+  _globals['_ATTACHMEMORYREQUEST']._serialized_start=630
+  _globals['_ATTACHMEMORYREQUEST']._serialized_end=664
+  _globals['_ATTACHMEMORYRESPONSE']._serialized_start=666
+  _globals['_ATTACHMEMORYRESPONSE']._serialized_end=688
+  _globals['_COPYATTACHEDREQUEST']._serialized_start=690
+  _globals['_COPYATTACHEDREQUEST']._serialized_end=796
+  _globals['_COPYATTACHEDRESPONSE']._serialized_start=798
+  _globals['_COPYATTACHEDRESPONSE']._serialized_end=820
+  _globals['_TRANSFERSERVICE']._serialized_start=823
+  _globals['_TRANSFERSERVICE']._serialized_end=1191
 # @@protoc_insertion_point(module_scope)

@@ -22,6 +22,8 @@ class Method:
     response: type[Message]
     client_streaming: bool
     server_streaming: bool
+    #: The least that may call it, as an outboard.v1.Role.
+    role: int
     lease_optional: bool
     #: It may run between two responses of another call.
     out_of_band: bool
@@ -59,6 +61,7 @@ def methods_in(file: FileDescriptor) -> tuple[Method, ...]:
             response=GetMessageClass(method.output_type),
             client_streaming=method.client_streaming,
             server_streaming=method.server_streaming,
+            role=method.GetOptions().Extensions[options_pb2.role],
             lease_optional=method.GetOptions().Extensions[options_pb2.lease_optional],
             out_of_band=method.GetOptions().Extensions[options_pb2.out_of_band],
             repeatable=method.GetOptions().idempotency_level != MethodOptions.IDEMPOTENCY_UNKNOWN,

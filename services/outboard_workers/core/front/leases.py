@@ -3,7 +3,7 @@
 import secrets
 import threading
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -24,6 +24,7 @@ from outboard.errors import (
 from outboard.v1.lease_pb2 import OpenLeaseRequest, OpenLeaseResponse, Quota
 from outboard.wire.sizes import parse_size
 from outboard.wire.uploads import staging_path
+from outboard_workers.core.front.identity import Identity, Role
 from outboard_workers.core.front.process import Host, RuntimeProcess
 from outboard_workers.core.front.reply_cache import Replies
 from outboard_workers.core.front.streams import Stream
@@ -47,8 +48,9 @@ def default_quota(settings: Settings) -> Quota:
 class Lease:
     """A context manager for each call. The lease cannot expire while the worker works on one."""
 
-    def __init__(self, process: RuntimeProcess, ttl: float) -> None:
+    def __init__(self, process: RuntimeProcess, ttl: float, owner: Identity) -> None:
         self.process = process
+        self.owner = owner
         self.replies = Replies()
         self._ttl = ttl
         self._lock = threading.Lock()
@@ -108,9 +110,10 @@ class Leases:
         self._settings = settings
         self._lock = threading.Lock()
         self._open: dict[str, Lease] = {}
-        self._opening = 0
-        self._grants: dict[bytes, OpenLeaseResponse] = {}
-        self._ended: OrderedDict[str, LeaseLostError] = OrderedDict()
+        self._opening: Counter[str] = Counter()
+        self._grants: dict[tuple[str, bytes], OpenLeaseResponse] = {}
+        #: By the owner's name and the lease's id.
+        self._ended: OrderedDict[tuple[str, str], LeaseLostError] = OrderedDict()
 
     def __len__(self) -> int:
         return sum(not lease.process.failure for lease in list(self._open.values()))
@@ -127,24 +130,29 @@ class Leases:
     def physical_bytes(self) -> int:
         return sum(lease.process.physical_bytes() for lease in list(self._open.values()))
 
-    def open(self, request: OpenLeaseRequest) -> OpenLeaseResponse:
+    def open(self, request: OpenLeaseRequest, owner: Identity) -> OpenLeaseResponse:
         ttl, quota = self._grant_ttl(request), self._grant_quota(request)
         with self._lock:
             if self._closes_at is not None:
                 raise WorkerDrainingError("this replica is shutting down; connect to another")
-            if len(self) + self._opening >= self.capacity:
+            if owner.max_leases is not None and self._held_by(owner) >= owner.max_leases:
+                raise TooManyLeasesError(
+                    f"the token {owner.name!r} may hold {owner.max_leases} leases on a replica; "
+                    "close one, or ask for a higher max_leases"
+                )
+            if len(self) + self._opening.total() >= self.capacity:
                 raise TooManyLeasesError(
                     f"the worker already holds its {self.capacity} leases; close one, "
                     "try another replica, or raise --max-leases"
                 )
-            self._opening += 1
+            self._opening[owner.name] += 1
         lease_id = f"{self.instance}-{secrets.token_hex(16)}"
         try:
             process = RuntimeProcess(self.host, quota, "lease", secrets.token_hex(4))
-            self._open[lease_id] = Lease(process, ttl)
+            self._open[lease_id] = Lease(process, ttl, owner)
         finally:
             with self._lock:
-                self._opening -= 1
+                self._opening[owner.name] -= 1
         grant = OpenLeaseResponse(lease_id=lease_id, address=self._settings.advertise, quota=quota)
         grant.ttl.FromTimedelta(timedelta(seconds=ttl))
         # Often enough that a client hears of a drain with most of its time left.
@@ -152,28 +160,29 @@ class Leases:
         grant.heartbeat_interval.FromTimedelta(timedelta(seconds=interval))
         return grant
 
-    def granted(self, key: bytes) -> OpenLeaseResponse | None:
+    def granted(self, key: bytes, owner: Identity) -> OpenLeaseResponse | None:
         """The lease that an earlier request with this idempotency key opened, while it lives."""
         if key and len(key) not in _KEY_LENGTHS:  # Two clients must never choose the same.
             raise InvalidArgumentError(f"an idempotency key is 16 to 64 bytes, not {len(key)}")
-        if grant := self._grants.get(key):
+        if grant := self._grants.get((owner.name, key)):
             with suppress(LeaseLostError):
-                self.find(grant.lease_id).renew()
+                self.find(grant.lease_id, owner).renew()
                 return grant
         return None
 
-    def remember(self, key: bytes, grant: OpenLeaseResponse) -> None:
+    def remember(self, key: bytes, owner: Identity, grant: OpenLeaseResponse) -> None:
         with self._lock:
             self._grants = {k: g for k, g in self._grants.items() if g.lease_id in self._open}
             if key:
-                self._grants[key] = grant
+                self._grants[owner.name, key] = grant
 
-    def find(self, lease_id: str) -> Lease:
-        if lease := self._open.get(lease_id):
+    def find(self, lease_id: str, owner: Identity) -> Lease:
+        """To any other token, a lease is one that was never opened."""
+        if (lease := self._open.get(lease_id)) and lease.owner.name == owner.name:
             if lease.process.failure:
                 raise lease.process.failure.copy()
             return lease
-        if cause := self._ended.get(lease_id):
+        if cause := self._ended.get((owner.name, lease_id)):
             raise cause.copy()
         if lease_id.startswith(f"{self.instance}-"):
             raise LeaseUnknownError("this worker has no record of the lease; open a new one")
@@ -182,9 +191,9 @@ class Leases:
             "restarted since; dial the address that came with the lease, or open a new one"
         )
 
-    def close(self, lease_id: str) -> None:
+    def close(self, lease_id: str, owner: Identity) -> None:
         try:
-            lease = self.find(lease_id)
+            lease = self.find(lease_id, owner)
         except WrongReplicaError:
             raise
         except LeaseLostError:
@@ -196,17 +205,29 @@ class Leases:
             lease.process.end(cause)
             _remove_staging(lease_id)
 
+    def end_revoked(self, current: Callable[[Identity], Identity]) -> None:
+        """``current`` gives what has become of a token."""
+        for lease in list(self._open.values()):
+            if (owner := current(lease.owner)).role >= Role.USER:
+                lease.owner = owner
+            elif not lease.process.failure:
+                lease.process.end(LeaseClosedError("the token that opened the lease was revoked"))
+
     def sweep(self) -> None:
         """End the leases that have expired or outgrown their quota, and forget the ended."""
         for lease_id, lease in list(self._open.items()):
             lease.check()
             if lease.process.failure and not lease.streams:
-                self._ended[lease_id] = lease.process.failure
+                self._ended[lease.owner.name, lease_id] = lease.process.failure
                 del self._open[lease_id]
                 _remove_staging(lease_id)
         Replies.share_out(lease.replies for lease in list(self._open.values()))
         while len(self._ended) > _REMEMBERED_ENDS:
             self._ended.popitem(last=False)
+
+    def _held_by(self, owner: Identity) -> int:
+        live = (each for each in list(self._open.values()) if not each.process.failure)
+        return self._opening[owner.name] + sum(each.owner.name == owner.name for each in live)
 
     def _grant_ttl(self, request: OpenLeaseRequest) -> float:
         asked = request.ttl.seconds + request.ttl.nanos / 1e9

@@ -11,6 +11,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 from outboard.errors import WorkerBusyError
 from outboard_workers.core.front import status
 from outboard_workers.core.front.calls import ConcurrencyLimit
+from outboard_workers.core.front.identity import Role
 from outboard_workers.core.front.router import Router
 
 #: Each holds a thread for as long as it is open.
@@ -39,7 +40,7 @@ def add_reflection(
         reflection_pb2.ServerReflectionResponse.SerializeToString,
     )
     for service in _SERVICES:
-        router.add_handler(f"/{service}/ServerReflectionInfo", handler)
+        router.add_handler(f"/{service}/ServerReflectionInfo", handler, Role.USER)
 
 
 class _Pools:

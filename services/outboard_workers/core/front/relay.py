@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, cast
 from outboard import wire
 from outboard.errors import InvalidArgumentError, LeaseRequiredError
 from outboard.wire.methods import Method
+from outboard_workers.core.front.auth import Access
 from outboard_workers.core.front.calls import (
     Caller,
     ConcurrencyLimit,
@@ -16,7 +17,7 @@ from outboard_workers.core.front.calls import (
     Waiters,
     header,
 )
-from outboard_workers.core.front.leases import Leases
+from outboard_workers.core.front.leases import Lease, Leases
 from outboard_workers.core.front.pool import Pool
 from outboard_workers.core.front.process import RuntimeProcess
 
@@ -28,12 +29,13 @@ Rewriter: TypeAlias = Callable[[bytes, RuntimeProcess, Waiters], AbstractContext
 
 
 class Relay:
-    def __init__(self, leases: Leases, pool: Pool) -> None:
+    def __init__(self, leases: Leases, pool: Pool, access: Access) -> None:
         self.limit = ConcurrencyLimit()
         self.rewriters: dict[Method, Rewriter] = {}
         self._pooled = ConcurrencyLimit(MAX_POOLED_CALLS)
         self._leases = leases
         self._pool = pool
+        self._identify = access.identify
 
     def responder(self, index: int, method: Method) -> Responder:
         return partial(self._stream if method.server_streaming else self._call, index, method)
@@ -42,13 +44,16 @@ class Relay:
         self, method: Method, caller: Caller, run: Callable[[RuntimeProcess, Waiters], bytes]
     ) -> bytes:
         """The result of ``run`` on the caller's lease, or of the call that this one repeats."""
-        headers = caller.invocation_metadata()
-        lease = self._leases.find(lease_id(method, headers))
+        lease = self._lease(method, caller)
         with self.limit, lease:
-            if sequence := header(headers, wire.SEQUENCE_HEADER):
+            if sequence := header(caller.invocation_metadata(), wire.SEQUENCE_HEADER):
                 number = _sequence_number(sequence)
                 return lease.replies.once(number, method, caller, partial(run, lease.process))
             return run(lease.process, Waiters([caller]))
+
+    def _lease(self, method: Method, caller: Caller) -> Lease:
+        given = lease_id(method, caller.invocation_metadata())
+        return self._leases.find(given, self._identify(caller))
 
     def _call(self, index: int, method: Method, request: Any, caller: Caller) -> bytes:
         if method.lease_optional and not lease_id(method, caller.invocation_metadata()):
@@ -57,7 +62,7 @@ class Relay:
 
         def run(process: RuntimeProcess, waiters: Waiters) -> bytes:
             if method.client_streaming:
-                lease = self._leases.find(lease_id(method, caller.invocation_metadata()))
+                lease = self._lease(method, caller)
                 with lease.streaming(True, cast(StreamingCaller, caller).cancel) as stream:
                     (reply,) = process.stream(index, stream.requests(request), waiters)
                 return reply
@@ -70,7 +75,7 @@ class Relay:
         return self.on_lease(method, caller, run)
 
     def _stream(self, index: int, method: Method, request: Any, caller: Caller) -> Iterator[bytes]:
-        lease = self._leases.find(lease_id(method, caller.invocation_metadata()))
+        lease = self._lease(method, caller)
         waiters = Waiters([caller])
         process, cancel = lease.process, cast(StreamingCaller, caller).cancel
         with self.limit, lease, lease.streaming(not method.one_to_one, cancel) as stream:

@@ -8,8 +8,9 @@ import grpc
 from outboard.errors import OutboardError, UnsupportedError
 from outboard.wire.methods import Method
 from outboard_workers.core.front import status
-from outboard_workers.core.front.auth import DENIED, UNAUTHENTICATED, Access, Role
+from outboard_workers.core.front.auth import Access, refusal
 from outboard_workers.core.front.calls import CallerLeftError, Responder, explain, header
+from outboard_workers.core.front.identity import Role
 from outboard_workers.core.front.telemetry import Observers
 
 Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
@@ -21,13 +22,12 @@ class Router(grpc.GenericRpcHandler):
         self._access = access
         self._observers = observers
         self._routes: dict[str, tuple[Handler, Role]] = {}
-        self._stranger = self._refusal(UNAUTHENTICATED)
-        self._denied = self._refusal(DENIED)
+        self._refusals = {role: self._refusal(refusal(role)) for role in Role}
         self._unknown = self._refusal(
             UnsupportedError(f"this is the {worker} worker, and it has no such method")
         )
 
-    def add(self, method: Method, respond: Responder, role: Role = Role.OWNER) -> None:
+    def add(self, method: Method, respond: Responder) -> None:
         uploads = method.client_streaming
 
         def respond_once(request: Any, context: grpc.ServicerContext) -> bytes:
@@ -52,11 +52,10 @@ class Router(grpc.GenericRpcHandler):
         else:
             behaviour = self._observers.around(method.path, respond_once)
         self.services.add(method.service)
-        self.add_handler(
-            method.path, getattr(grpc, f"{method.shape}_rpc_method_handler")(behaviour), role
-        )
+        handler = getattr(grpc, f"{method.shape}_rpc_method_handler")(behaviour)
+        self.add_handler(method.path, handler, Role.needed_for(method))
 
-    def add_handler(self, path: str, handler: Handler, role: Role = Role.OWNER) -> None:
+    def add_handler(self, path: str, handler: Handler, role: Role) -> None:
         if path in self._routes:
             raise LookupError(f"{path} is served twice")
         self._routes[path] = (handler, role)
@@ -66,11 +65,9 @@ class Router(grpc.GenericRpcHandler):
 
     def service(self, details: grpc.HandlerCallDetails) -> Handler:
         # Decided from the headers alone, so that no stranger's message is ever read.
-        role = self._access.role(header(details.invocation_metadata, "authorization"))
-        if role is Role.STRANGER:
-            return self._stranger
+        role = self._access.look_up(header(details.invocation_metadata, "authorization")).role
         handler, needed = self._routes.get(details.method) or (self._unknown, Role.INFERENCE)
-        return handler if role >= needed else self._denied
+        return handler if role >= needed else self._refusals[role]
 
     def _refusal(self, error: OutboardError) -> Handler:
         # As a stream it fits a method of any shape, and starts without waiting for a request.

@@ -11,6 +11,7 @@ from google.protobuf.message import Message
 from outboard import __version__
 from outboard.v1 import lease_pb2, worker_pb2
 from outboard.wire.methods import Method
+from outboard_workers.core.front.auth import Access
 from outboard_workers.core.front.calls import Caller, Responder, named_after
 from outboard_workers.core.front.leases import Leases
 from outboard_workers.core.front.metrics import Reading
@@ -19,7 +20,10 @@ from outboard_workers.core.spec import FRONT_REQUESTS
 
 
 class Control:
-    def __init__(self, worker: str, leases: Leases, is_ready: Callable[[], bool]) -> None:
+    def __init__(
+        self, worker: str, leases: Leases, access: Access, is_ready: Callable[[], bool]
+    ) -> None:
+        self._identify = access.identify
         self._worker = worker
         self._leases = leases
         self._is_ready = is_ready
@@ -48,27 +52,28 @@ class Control:
     def open_lease(
         self, request: lease_pb2.OpenLeaseRequest, _: str, caller: Caller
     ) -> lease_pb2.OpenLeaseResponse:
-        if grant := self._leases.granted(request.idempotency_key):
+        owner = self._identify(caller)
+        if grant := self._leases.granted(request.idempotency_key, owner):
             return grant
-        grant = self._leases.open(request)
+        grant = self._leases.open(request, owner)
         if caller.is_active():
-            self._leases.remember(request.idempotency_key, grant)
+            self._leases.remember(request.idempotency_key, owner, grant)
         else:  # Or it would take a slot for all of its time to live.
-            self._leases.close(grant.lease_id)
+            self._leases.close(grant.lease_id, owner)
         return grant
 
-    def heartbeat(self, _: object, lease_id: str, __: object) -> lease_pb2.HeartbeatResponse:
-        lease = self._leases.find(lease_id)
+    def heartbeat(self, _: object, lease_id: str, caller: Caller) -> lease_pb2.HeartbeatResponse:
+        lease = self._leases.find(lease_id, self._identify(caller))
         lease.renew()
         lease.process.check()
-        self._leases.find(lease_id)  # Raises what the check found.
+        self._leases.find(lease_id, lease.owner)  # Raises what the check found.
         reply = lease_pb2.HeartbeatResponse()
         if (left := self._leases.seconds_left) is not None:
             reply.draining.FromTimedelta(timedelta(seconds=left))
         return reply
 
-    def close_lease(self, _: object, lease_id: str, __: object) -> lease_pb2.CloseLeaseResponse:
-        self._leases.close(lease_id)
+    def close_lease(self, _: object, lease_id: str, caller: Caller) -> lease_pb2.CloseLeaseResponse:
+        self._leases.close(lease_id, self._identify(caller))
         return lease_pb2.CloseLeaseResponse()
 
     def get_status(self, *_: object) -> worker_pb2.GetStatusResponse:

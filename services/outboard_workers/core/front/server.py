@@ -164,8 +164,8 @@ class Front:
         self.host = Host(spawner, folder, settings.call_grace, shares_memory)
         self._leases = Leases(self.host, settings)
         self._pool = Pool(self.host, default_quota(settings), settings.pool_size)
-        self.relay = Relay(self._leases, self._pool)
-        self._control = Control(spec.name, self._leases, lambda: self.ready)
+        self.relay = Relay(self._leases, self._pool, self.access)
+        self._control = Control(spec.name, self._leases, self.access, lambda: self.ready)
         self._metrics = Metrics(spec.name, self._readings) if settings.metrics_listen else None
         self.observers = Observers([*self._observers()], settings.log_calls)
         self.router = Router(spec.name, self.access, self.observers)

@@ -9,9 +9,8 @@ from google.protobuf.message import Message
 from google.protobuf.text_format import MessageToString, Parse
 
 from outboard.inference.v1 import inference_pb2 as pb
-from outboard.v1 import publish_pb2
+from outboard.v1 import options_pb2, publish_pb2
 from outboard.wire.methods import Method, methods_in
-from outboard_workers.core.front.auth import Role
 from outboard_workers.core.front.calls import Caller, Responder, named_after
 from outboard_workers.core.front.leases import default_quota
 from outboard_workers.core.front.metrics import Reading
@@ -63,12 +62,11 @@ class Serving:
         for method in methods_in(publish_pb2.DESCRIPTOR):
             front.router.add(method, _responder(service, method))
         for method in methods_in(pb.DESCRIPTOR):
-            role = Role.INFERENCE if method.name.startswith(("Server", "Model")) else Role.OWNER
             name = method.service.replace(pb.DESCRIPTOR.package, _PACKAGE)
             alias = dataclasses.replace(method, service=name, path=f"/{name}/{method.name}")
             owner = service if method.request is pb.ModelInferRequest else self.control
             for each in (method, alias):
-                front.router.add(each, _responder(owner, method), role)
+                front.router.add(each, _responder(owner, method))
 
     @property
     def ready(self) -> bool:
@@ -110,7 +108,11 @@ def _responder(service: Service | Control, method: Method) -> Responder:
 
 def _under_protocol_name() -> DescriptorPool:
     """In a pool of its own, since the default one may hold another library's copy."""
-    text = MessageToString(FileDescriptorProto.FromString(pb.DESCRIPTOR.serialized_pb))
+    ours = FileDescriptorProto.FromString(pb.DESCRIPTOR.serialized_pb)
+    del ours.dependency[:]  # Only the roles need one, and they are no part of the protocol.
+    for method in ours.service[0].method:
+        method.options.ClearExtension(options_pb2.role)
+    text = MessageToString(ours)
     file = Parse(text.replace(pb.DESCRIPTOR.package, _PACKAGE), FileDescriptorProto())
     file.name = f"{_PACKAGE}.proto"
     pool = DescriptorPool()

@@ -10,14 +10,14 @@ from outboard.errors import (
     OutboardError,
     PermissionDeniedError,
 )
-from outboard_workers.core.front.auth import Access, Role
+from outboard_workers.core.front.auth import Access
 from outboard_workers.core.front.calls import (
     Caller,
     ConcurrencyLimit,
     PolledCaller,
     Waiters,
-    header,
 )
+from outboard_workers.core.front.identity import Role
 from outboard_workers.serving.front.conversion import fitted
 from outboard_workers.serving.front.deployment import Deployment
 from outboard_workers.serving.front.instance import Job
@@ -85,7 +85,6 @@ class Inference:
             return None
 
     def _locate(self, asked: Header, caller: Caller) -> tuple[Place, ...]:
-        token = header(caller.invocation_metadata(), "authorization")
-        if self._access.role(token) is not Role.OWNER:
+        if self._access.identify(caller).role < Role.USER:
             raise PermissionDeniedError("the inference token cannot use shared memory")
         return tuple(map(self.regions.locate, asked.slices))

@@ -12,13 +12,13 @@ from typing import Any, TypeAlias
 
 from outboard import wire
 from outboard.errors import OutboardError, UnsupportedError, WorkerUnavailableError
-from outboard_workers.core.front.auth import Role
 from outboard_workers.core.front.calls import (
     MAX_CONCURRENT_CALLS,
     CallerLeftError,
     ConcurrencyLimit,
     explain,
 )
+from outboard_workers.core.front.identity import Role
 from outboard_workers.core.front.server import Front
 from outboard_workers.core.front.telemetry import Call, HttpCall, request_id
 from outboard_workers.serving.http import errors, routes
@@ -68,9 +68,7 @@ class App:
                 if self._guard:
                     self._guard.check(headers, scope["server"][0])
                 # Decided from the headers alone, so that no stranger's body is ever read.
-                self._access.check(
-                    headers.get("authorization", ""), route.role if route else Role.INFERENCE
-                )
+                self._access.identify(request, route.role if route else Role.INFERENCE)
                 if not route:
                     raise _NoRouteError(method, path)
                 call.path = f"/HTTP/{route.operation}"

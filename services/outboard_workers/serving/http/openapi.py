@@ -8,7 +8,7 @@ from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
 from outboard import __version__
 from outboard.inference.v1 import inference_pb2 as pb
-from outboard_workers.core.front.auth import Role
+from outboard_workers.core.front.identity import Role
 from outboard_workers.serving.http import errors
 from outboard_workers.serving.http.exchange import JSON
 from outboard_workers.serving.http.json_text import Object
@@ -86,8 +86,8 @@ def _operation(name: str, route: "Route") -> Object:
         operation["requestBody"] = {"required": needed, "content": content(route.takes)}
     if route.is_probe:
         operation["security"] = []
-    elif route.role is Role.OWNER:
-        operation["description"] = "The inference token cannot call this."
+    elif route.role is Role.USER:
+        operation["description"] = "An inference token cannot call this."
     return operation
 
 

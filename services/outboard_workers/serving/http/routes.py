@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from urllib.parse import unquote
 
-from outboard_workers.core.front.auth import Role
+from outboard_workers.core.front.identity import Role
 from outboard_workers.serving.http import (
     errors,
     management,
@@ -55,7 +55,7 @@ def _document() -> Reply:
 
 _MODEL = "models/{name}[/versions/{version}]"
 _REGION = "[/region/{name}]"
-_ANYONE, _INFERENCE, _OWNER = Role.STRANGER, Role.INFERENCE, Role.OWNER
+_ANYONE, _INFERENCE, _USER = Role.STRANGER, Role.INFERENCE, Role.USER
 # fmt: off
 _TABLE = (
     Route("ServerLive", "GET /v2/health/live", _ANYONE, management.server_live,
@@ -76,24 +76,24 @@ _TABLE = (
           "A model's settings, as Triton gives them", "ModelConfig"),
     Route("ModelStatistics", f"GET /v2/{_MODEL}/stats", _INFERENCE, management.model_statistics,
           "A model's counts and times", "ModelStatisticsResponse"),
-    Route("RepositoryIndex", "POST /v2/repository/index", _OWNER, management.repository_index,
+    Route("RepositoryIndex", "POST /v2/repository/index", _USER, management.repository_index,
           "The state of every version", "Index", "IndexRequest"),
-    Route("RepositoryModelLoad", "POST /v2/repository/models/{name}/load", _OWNER,
+    Route("RepositoryModelLoad", "POST /v2/repository/models/{name}/load", _USER,
           management.repository_load,
           "Load a model from the worker's folder, or from files", "Loaded", "RepositoryRequest"),
-    Route("RepositoryModelUnload", "POST /v2/repository/models/{name}/unload", _OWNER,
+    Route("RepositoryModelUnload", "POST /v2/repository/models/{name}/unload", _USER,
           management.repository_unload,
           "Unload a model", "Unloaded", "RepositoryRequest"),
-    Route("SystemSharedMemoryStatus", f"GET /v2/systemsharedmemory{_REGION}/status", _OWNER,
+    Route("SystemSharedMemoryStatus", f"GET /v2/systemsharedmemory{_REGION}/status", _USER,
           management.shared_memory_status,
           "The registered regions of shared memory", "Regions"),
     Route("SystemSharedMemoryRegister", "POST /v2/systemsharedmemory/region/{name}/register",
-          _OWNER, management.shared_memory_register,
+          _USER, management.shared_memory_register,
           "Name a range of a shared-memory object", "Empty", "RegisterRequest"),
     Route("SystemSharedMemoryUnregister", f"POST /v2/systemsharedmemory{_REGION}/unregister",
-          _OWNER, management.shared_memory_unregister,
+          _USER, management.shared_memory_unregister,
           "Forget a region, or all", "Empty"),
-    Route("CudaSharedMemoryUnregister", f"POST /v2/cudasharedmemory{_REGION}/unregister", _OWNER,
+    Route("CudaSharedMemoryUnregister", f"POST /v2/cudasharedmemory{_REGION}/unregister", _USER,
           management.cuda_shared_memory_unregister,
           "Does nothing; clients call it as they clean up", "Empty"),
 

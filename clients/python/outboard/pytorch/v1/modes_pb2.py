@@ -23,11 +23,12 @@ _sym_db = _symbol_database.Default()
 
 
 from outboard.v1 import handle_pb2 as outboard_dot_v1_dot_handle__pb2
+from outboard.v1 import options_pb2 as outboard_dot_v1_dot_options__pb2
 from outboard.v1 import tensor_pb2 as outboard_dot_v1_dot_tensor__pb2
 from outboard.v1 import transfer_pb2 as outboard_dot_v1_dot_transfer__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1foutboard/pytorch/v1/modes.proto\x12\x13outboard.pytorch.v1\x1a\x18outboard/v1/handle.proto\x1a\x18outboard/v1/tensor.proto\x1a\x1aoutboard/v1/transfer.proto\"X\n\x04Mode\x12#\n\x06handle\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12+\n\x04kind\x18\x02 \x01(\x0e\x32\x1d.outboard.pytorch.v1.ModeKind\"\xb1\x01\n\x08OpRecord\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06module\x18\x02 \x01(\t\x12\r\n\x05phase\x18\x03 \x01(\t\x12\'\n\x06inputs\x18\x04 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12(\n\x07outputs\x18\x05 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x10\n\x08start_ns\x18\x06 \x01(\x03\x12\x13\n\x0b\x64uration_ns\x18\x07 \x01(\x03\"\xcb\x02\n\nModeReport\x12*\n\x03ops\x18\x01 \x03(\x0b\x32\x1d.outboard.pytorch.v1.OpRecord\x12\x13\n\x0b\x64ropped_ops\x18\x02 \x01(\x04\x12\r\n\x05\x66lops\x18\x03 \x01(\x01\x12\x43\n\x0b\x66lops_by_op\x18\x04 \x03(\x0b\x32..outboard.pytorch.v1.ModeReport.FlopsByOpEntry\x12\x15\n\runcounted_ops\x18\x05 \x03(\t\x12\x37\n\x10\x66irst_non_finite\x18\x06 \x01(\x0b\x32\x1d.outboard.pytorch.v1.OpRecord\x12\x12\n\nfrom_input\x18\x07 \x01(\x08\x12\x12\n\npeak_bytes\x18\x08 \x01(\x04\x1a\x30\n\x0e\x46lopsByOpEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"O\n\x0fPushModeRequest\x12+\n\x04kind\x18\x01 \x01(\x0e\x32\x1d.outboard.pytorch.v1.ModeKind\x12\x0f\n\x07max_ops\x18\x02 \x01(\r\";\n\x10PushModeResponse\x12\'\n\x04mode\x18\x01 \x01(\x0b\x32\x19.outboard.pytorch.v1.Mode\"7\n\x0ePopModeRequest\x12%\n\x08\x65xpected\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\":\n\x0fPopModeResponse\x12\'\n\x04mode\x18\x01 \x01(\x0b\x32\x19.outboard.pytorch.v1.Mode\"\x12\n\x10ListModesRequest\"=\n\x11ListModesResponse\x12(\n\x05modes\x18\x01 \x03(\x0b\x32\x19.outboard.pytorch.v1.Mode\" \n\x11StashModesRequest\x12\x0b\n\x03\x61ll\x18\x01 \x01(\x08\"b\n\x12StashModesResponse\x12\"\n\x05guard\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12(\n\x05modes\x18\x02 \x03(\x0b\x32\x19.outboard.pytorch.v1.Mode\"9\n\x14GetModeReportRequest\x12!\n\x04mode\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\"H\n\x15GetModeReportResponse\x12/\n\x06report\x18\x01 \x01(\x0b\x32\x1f.outboard.pytorch.v1.ModeReport\"7\n\x12\x45xportTraceRequest\x12!\n\x04mode\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\"6\n\x13\x45xportTraceResponse\x12\x1f\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x11.outboard.v1.File*\x8c\x01\n\x08ModeKind\x12\x19\n\x15MODE_KIND_UNSPECIFIED\x10\x00\x12\x13\n\x0fMODE_KIND_TRACE\x10\x01\x12\x13\n\x0fMODE_KIND_FLOPS\x10\x02\x12\x11\n\rMODE_KIND_NAN\x10\x03\x12\x14\n\x10MODE_KIND_MEMORY\x10\x04\x12\x12\n\x0eMODE_KIND_FAKE\x10\x05\x32\xd3\x04\n\x13\x44ispatchModeService\x12W\n\x08PushMode\x12$.outboard.pytorch.v1.PushModeRequest\x1a%.outboard.pytorch.v1.PushModeResponse\x12T\n\x07PopMode\x12#.outboard.pytorch.v1.PopModeRequest\x1a$.outboard.pytorch.v1.PopModeResponse\x12_\n\tListModes\x12%.outboard.pytorch.v1.ListModesRequest\x1a&.outboard.pytorch.v1.ListModesResponse\"\x03\x90\x02\x01\x12]\n\nStashModes\x12&.outboard.pytorch.v1.StashModesRequest\x1a\'.outboard.pytorch.v1.StashModesResponse\x12k\n\rGetModeReport\x12).outboard.pytorch.v1.GetModeReportRequest\x1a*.outboard.pytorch.v1.GetModeReportResponse\"\x03\x90\x02\x01\x12`\n\x0b\x45xportTrace\x12\'.outboard.pytorch.v1.ExportTraceRequest\x1a(.outboard.pytorch.v1.ExportTraceResponseB\x0e\x42\nModesProtoP\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1foutboard/pytorch/v1/modes.proto\x12\x13outboard.pytorch.v1\x1a\x18outboard/v1/handle.proto\x1a\x19outboard/v1/options.proto\x1a\x18outboard/v1/tensor.proto\x1a\x1aoutboard/v1/transfer.proto\"X\n\x04Mode\x12#\n\x06handle\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12+\n\x04kind\x18\x02 \x01(\x0e\x32\x1d.outboard.pytorch.v1.ModeKind\"\xb1\x01\n\x08OpRecord\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06module\x18\x02 \x01(\t\x12\r\n\x05phase\x18\x03 \x01(\t\x12\'\n\x06inputs\x18\x04 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12(\n\x07outputs\x18\x05 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x10\n\x08start_ns\x18\x06 \x01(\x03\x12\x13\n\x0b\x64uration_ns\x18\x07 \x01(\x03\"\xcb\x02\n\nModeReport\x12*\n\x03ops\x18\x01 \x03(\x0b\x32\x1d.outboard.pytorch.v1.OpRecord\x12\x13\n\x0b\x64ropped_ops\x18\x02 \x01(\x04\x12\r\n\x05\x66lops\x18\x03 \x01(\x01\x12\x43\n\x0b\x66lops_by_op\x18\x04 \x03(\x0b\x32..outboard.pytorch.v1.ModeReport.FlopsByOpEntry\x12\x15\n\runcounted_ops\x18\x05 \x03(\t\x12\x37\n\x10\x66irst_non_finite\x18\x06 \x01(\x0b\x32\x1d.outboard.pytorch.v1.OpRecord\x12\x12\n\nfrom_input\x18\x07 \x01(\x08\x12\x12\n\npeak_bytes\x18\x08 \x01(\x04\x1a\x30\n\x0e\x46lopsByOpEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"O\n\x0fPushModeRequest\x12+\n\x04kind\x18\x01 \x01(\x0e\x32\x1d.outboard.pytorch.v1.ModeKind\x12\x0f\n\x07max_ops\x18\x02 \x01(\r\";\n\x10PushModeResponse\x12\'\n\x04mode\x18\x01 \x01(\x0b\x32\x19.outboard.pytorch.v1.Mode\"7\n\x0ePopModeRequest\x12%\n\x08\x65xpected\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\":\n\x0fPopModeResponse\x12\'\n\x04mode\x18\x01 \x01(\x0b\x32\x19.outboard.pytorch.v1.Mode\"\x12\n\x10ListModesRequest\"=\n\x11ListModesResponse\x12(\n\x05modes\x18\x01 \x03(\x0b\x32\x19.outboard.pytorch.v1.Mode\" \n\x11StashModesRequest\x12\x0b\n\x03\x61ll\x18\x01 \x01(\x08\"b\n\x12StashModesResponse\x12\"\n\x05guard\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12(\n\x05modes\x18\x02 \x03(\x0b\x32\x19.outboard.pytorch.v1.Mode\"9\n\x14GetModeReportRequest\x12!\n\x04mode\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\"H\n\x15GetModeReportResponse\x12/\n\x06report\x18\x01 \x01(\x0b\x32\x1f.outboard.pytorch.v1.ModeReport\"7\n\x12\x45xportTraceRequest\x12!\n\x04mode\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\"6\n\x13\x45xportTraceResponse\x12\x1f\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x11.outboard.v1.File*\x8c\x01\n\x08ModeKind\x12\x19\n\x15MODE_KIND_UNSPECIFIED\x10\x00\x12\x13\n\x0fMODE_KIND_TRACE\x10\x01\x12\x13\n\x0fMODE_KIND_FLOPS\x10\x02\x12\x11\n\rMODE_KIND_NAN\x10\x03\x12\x14\n\x10MODE_KIND_MEMORY\x10\x04\x12\x12\n\x0eMODE_KIND_FAKE\x10\x05\x32\xf3\x04\n\x13\x44ispatchModeService\x12]\n\x08PushMode\x12$.outboard.pytorch.v1.PushModeRequest\x1a%.outboard.pytorch.v1.PushModeResponse\"\x04\xb8\x96\x1c\x02\x12Z\n\x07PopMode\x12#.outboard.pytorch.v1.PopModeRequest\x1a$.outboard.pytorch.v1.PopModeResponse\"\x04\xb8\x96\x1c\x02\x12\x63\n\tListModes\x12%.outboard.pytorch.v1.ListModesRequest\x1a&.outboard.pytorch.v1.ListModesResponse\"\x07\x90\x02\x01\xb8\x96\x1c\x02\x12\x63\n\nStashModes\x12&.outboard.pytorch.v1.StashModesRequest\x1a\'.outboard.pytorch.v1.StashModesResponse\"\x04\xb8\x96\x1c\x02\x12o\n\rGetModeReport\x12).outboard.pytorch.v1.GetModeReportRequest\x1a*.outboard.pytorch.v1.GetModeReportResponse\"\x07\x90\x02\x01\xb8\x96\x1c\x02\x12\x66\n\x0b\x45xportTrace\x12\'.outboard.pytorch.v1.ExportTraceRequest\x1a(.outboard.pytorch.v1.ExportTraceResponse\"\x04\xb8\x96\x1c\x02\x42\x0e\x42\nModesProtoP\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,44 +38,52 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'B\nModesProtoP\001'
   _globals['_MODEREPORT_FLOPSBYOPENTRY']._loaded_options = None
   _globals['_MODEREPORT_FLOPSBYOPENTRY']._serialized_options = b'8\001'
+  _globals['_DISPATCHMODESERVICE'].methods_by_name['PushMode']._loaded_options = None
+  _globals['_DISPATCHMODESERVICE'].methods_by_name['PushMode']._serialized_options = b'\270\226\034\002'
+  _globals['_DISPATCHMODESERVICE'].methods_by_name['PopMode']._loaded_options = None
+  _globals['_DISPATCHMODESERVICE'].methods_by_name['PopMode']._serialized_options = b'\270\226\034\002'
   _globals['_DISPATCHMODESERVICE'].methods_by_name['ListModes']._loaded_options = None
-  _globals['_DISPATCHMODESERVICE'].methods_by_name['ListModes']._serialized_options = b'\220\002\001'
+  _globals['_DISPATCHMODESERVICE'].methods_by_name['ListModes']._serialized_options = b'\220\002\001\270\226\034\002'
+  _globals['_DISPATCHMODESERVICE'].methods_by_name['StashModes']._loaded_options = None
+  _globals['_DISPATCHMODESERVICE'].methods_by_name['StashModes']._serialized_options = b'\270\226\034\002'
   _globals['_DISPATCHMODESERVICE'].methods_by_name['GetModeReport']._loaded_options = None
-  _globals['_DISPATCHMODESERVICE'].methods_by_name['GetModeReport']._serialized_options = b'\220\002\001'
-  _globals['_MODEKIND']._serialized_start=1463
-  _globals['_MODEKIND']._serialized_end=1603
-  _globals['_MODE']._serialized_start=136
-  _globals['_MODE']._serialized_end=224
-  _globals['_OPRECORD']._serialized_start=227
-  _globals['_OPRECORD']._serialized_end=404
-  _globals['_MODEREPORT']._serialized_start=407
-  _globals['_MODEREPORT']._serialized_end=738
-  _globals['_MODEREPORT_FLOPSBYOPENTRY']._serialized_start=690
-  _globals['_MODEREPORT_FLOPSBYOPENTRY']._serialized_end=738
-  _globals['_PUSHMODEREQUEST']._serialized_start=740
-  _globals['_PUSHMODEREQUEST']._serialized_end=819
-  _globals['_PUSHMODERESPONSE']._serialized_start=821
-  _globals['_PUSHMODERESPONSE']._serialized_end=880
-  _globals['_POPMODEREQUEST']._serialized_start=882
-  _globals['_POPMODEREQUEST']._serialized_end=937
-  _globals['_POPMODERESPONSE']._serialized_start=939
-  _globals['_POPMODERESPONSE']._serialized_end=997
-  _globals['_LISTMODESREQUEST']._serialized_start=999
-  _globals['_LISTMODESREQUEST']._serialized_end=1017
-  _globals['_LISTMODESRESPONSE']._serialized_start=1019
-  _globals['_LISTMODESRESPONSE']._serialized_end=1080
-  _globals['_STASHMODESREQUEST']._serialized_start=1082
-  _globals['_STASHMODESREQUEST']._serialized_end=1114
-  _globals['_STASHMODESRESPONSE']._serialized_start=1116
-  _globals['_STASHMODESRESPONSE']._serialized_end=1214
-  _globals['_GETMODEREPORTREQUEST']._serialized_start=1216
-  _globals['_GETMODEREPORTREQUEST']._serialized_end=1273
-  _globals['_GETMODEREPORTRESPONSE']._serialized_start=1275
-  _globals['_GETMODEREPORTRESPONSE']._serialized_end=1347
-  _globals['_EXPORTTRACEREQUEST']._serialized_start=1349
-  _globals['_EXPORTTRACEREQUEST']._serialized_end=1404
-  _globals['_EXPORTTRACERESPONSE']._serialized_start=1406
-  _globals['_EXPORTTRACERESPONSE']._serialized_end=1460
-  _globals['_DISPATCHMODESERVICE']._serialized_start=1606
-  _globals['_DISPATCHMODESERVICE']._serialized_end=2201
+  _globals['_DISPATCHMODESERVICE'].methods_by_name['GetModeReport']._serialized_options = b'\220\002\001\270\226\034\002'
+  _globals['_DISPATCHMODESERVICE'].methods_by_name['ExportTrace']._loaded_options = None
+  _globals['_DISPATCHMODESERVICE'].methods_by_name['ExportTrace']._serialized_options = b'\270\226\034\002'
+  _globals['_MODEKIND']._serialized_start=1490
+  _globals['_MODEKIND']._serialized_end=1630
+  _globals['_MODE']._serialized_start=163
+  _globals['_MODE']._serialized_end=251
+  _globals['_OPRECORD']._serialized_start=254
+  _globals['_OPRECORD']._serialized_end=431
+  _globals['_MODEREPORT']._serialized_start=434
+  _globals['_MODEREPORT']._serialized_end=765
+  _globals['_MODEREPORT_FLOPSBYOPENTRY']._serialized_start=717
+  _globals['_MODEREPORT_FLOPSBYOPENTRY']._serialized_end=765
+  _globals['_PUSHMODEREQUEST']._serialized_start=767
+  _globals['_PUSHMODEREQUEST']._serialized_end=846
+  _globals['_PUSHMODERESPONSE']._serialized_start=848
+  _globals['_PUSHMODERESPONSE']._serialized_end=907
+  _globals['_POPMODEREQUEST']._serialized_start=909
+  _globals['_POPMODEREQUEST']._serialized_end=964
+  _globals['_POPMODERESPONSE']._serialized_start=966
+  _globals['_POPMODERESPONSE']._serialized_end=1024
+  _globals['_LISTMODESREQUEST']._serialized_start=1026
+  _globals['_LISTMODESREQUEST']._serialized_end=1044
+  _globals['_LISTMODESRESPONSE']._serialized_start=1046
+  _globals['_LISTMODESRESPONSE']._serialized_end=1107
+  _globals['_STASHMODESREQUEST']._serialized_start=1109
+  _globals['_STASHMODESREQUEST']._serialized_end=1141
+  _globals['_STASHMODESRESPONSE']._serialized_start=1143
+  _globals['_STASHMODESRESPONSE']._serialized_end=1241
+  _globals['_GETMODEREPORTREQUEST']._serialized_start=1243
+  _globals['_GETMODEREPORTREQUEST']._serialized_end=1300
+  _globals['_GETMODEREPORTRESPONSE']._serialized_start=1302
+  _globals['_GETMODEREPORTRESPONSE']._serialized_end=1374
+  _globals['_EXPORTTRACEREQUEST']._serialized_start=1376
+  _globals['_EXPORTTRACEREQUEST']._serialized_end=1431
+  _globals['_EXPORTTRACERESPONSE']._serialized_start=1433
+  _globals['_EXPORTTRACERESPONSE']._serialized_end=1487
+  _globals['_DISPATCHMODESERVICE']._serialized_start=1633
+  _globals['_DISPATCHMODESERVICE']._serialized_end=2260
 # @@protoc_insertion_point(module_scope)

@@ -23,11 +23,12 @@ _sym_db = _symbol_database.Default()
 
 
 from outboard.v1 import handle_pb2 as outboard_dot_v1_dot_handle__pb2
+from outboard.v1 import options_pb2 as outboard_dot_v1_dot_options__pb2
 from outboard.v1 import tensor_pb2 as outboard_dot_v1_dot_tensor__pb2
 from outboard.v1 import transfer_pb2 as outboard_dot_v1_dot_transfer__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1foutboard/tflite/v1/tflite.proto\x12\x12outboard.tflite.v1\x1a\x18outboard/v1/handle.proto\x1a\x18outboard/v1/tensor.proto\x1a\x1aoutboard/v1/transfer.proto\"Z\n\x12InterpreterOptions\x12\x0f\n\x07threads\x18\x01 \x01(\r\x12\x17\n\x0f\x62uiltin_kernels\x18\x02 \x01(\x08\x12\x1a\n\x12keep_intermediates\x18\x03 \x01(\x08\"x\n\x08Subgraph\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03ops\x18\x02 \x03(\t\x12\'\n\x06inputs\x18\x03 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12(\n\x07outputs\x18\x04 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\"~\n\tSignature\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08subgraph\x18\x02 \x01(\r\x12\'\n\x06inputs\x18\x03 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12(\n\x07outputs\x18\x04 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\"\xa7\x01\n\nTensorInfo\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x10\n\x08\x63onstant\x18\x02 \x01(\x08\x12\x10\n\x08variable\x18\x03 \x01(\x08\x12\x0c\n\x04size\x18\x04 \x01(\x04\x12\x0e\n\x06scales\x18\x05 \x03(\x02\x12\x13\n\x0bzero_points\x18\x06 \x03(\x03\x12\x1b\n\x13quantized_dimension\x18\x07 \x01(\x05\"d\n\x04Node\x12\n\n\x02op\x18\x01 \x01(\t\x12\x0e\n\x06inputs\x18\x02 \x03(\x05\x12\x0f\n\x07outputs\x18\x03 \x03(\x05\x12\x1e\n\x16might_have_side_effect\x18\x04 \x01(\x08\x12\x0f\n\x07version\x18\x05 \x01(\x05\"l\n\x10LoadModelRequest\x12\x1f\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x11.outboard.v1.File\x12\x37\n\x07options\x18\x02 \x01(\x0b\x32&.outboard.tflite.v1.InterpreterOptions\"\x9b\x01\n\x11LoadModelResponse\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12/\n\tsubgraphs\x18\x02 \x03(\x0b\x32\x1c.outboard.tflite.v1.Subgraph\x12\x31\n\nsignatures\x18\x03 \x03(\x0b\x32\x1d.outboard.tflite.v1.Signature\"\xb9\x01\n\x0fRunModelRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12#\n\x06inputs\x18\x02 \x03(\x0b\x32\x13.outboard.v1.Tensor\x12\x14\n\x0ckeep_outputs\x18\x03 \x01(\x08\x12\x11\n\tsignature\x18\x04 \x01(\t\x12\x0e\n\x06resize\x18\x05 \x01(\x08\x12\x10\n\x08quantize\x18\x06 \x01(\x08\x12\x12\n\ndequantize\x18\x07 \x01(\x08\"8\n\x10RunModelResponse\x12$\n\x07outputs\x18\x01 \x03(\x0b\x32\x13.outboard.v1.Tensor\"7\n\x11ResetModelRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\"\x14\n\x12ResetModelResponse\"K\n\x13InspectModelRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\x10\n\x08subgraph\x18\x02 \x01(\x05\"\x80\x02\n\x14InspectModelResponse\x12/\n\x07tensors\x18\x01 \x03(\x0b\x32\x1e.outboard.tflite.v1.TensorInfo\x12\'\n\x05nodes\x18\x02 \x03(\x0b\x32\x18.outboard.tflite.v1.Node\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\t\x12H\n\x08metadata\x18\x04 \x03(\x0b\x32\x36.outboard.tflite.v1.InspectModelResponse.MetadataEntry\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"L\n\x16ReadModelTensorRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\x0e\n\x06tensor\x18\x02 \x01(\x05\">\n\x17ReadModelTensorResponse\x12#\n\x06tensor\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Tensor2\xf1\x03\n\rTfLiteService\x12X\n\tLoadModel\x12$.outboard.tflite.v1.LoadModelRequest\x1a%.outboard.tflite.v1.LoadModelResponse\x12U\n\x08RunModel\x12#.outboard.tflite.v1.RunModelRequest\x1a$.outboard.tflite.v1.RunModelResponse\x12[\n\nResetModel\x12%.outboard.tflite.v1.ResetModelRequest\x1a&.outboard.tflite.v1.ResetModelResponse\x12\x66\n\x0cInspectModel\x12\'.outboard.tflite.v1.InspectModelRequest\x1a(.outboard.tflite.v1.InspectModelResponse\"\x03\x90\x02\x01\x12j\n\x0fReadModelTensor\x12*.outboard.tflite.v1.ReadModelTensorRequest\x1a+.outboard.tflite.v1.ReadModelTensorResponseB\x0f\x42\x0bTfliteProtoP\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1foutboard/tflite/v1/tflite.proto\x12\x12outboard.tflite.v1\x1a\x18outboard/v1/handle.proto\x1a\x19outboard/v1/options.proto\x1a\x18outboard/v1/tensor.proto\x1a\x1aoutboard/v1/transfer.proto\"Z\n\x12InterpreterOptions\x12\x0f\n\x07threads\x18\x01 \x01(\r\x12\x17\n\x0f\x62uiltin_kernels\x18\x02 \x01(\x08\x12\x1a\n\x12keep_intermediates\x18\x03 \x01(\x08\"x\n\x08Subgraph\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03ops\x18\x02 \x03(\t\x12\'\n\x06inputs\x18\x03 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12(\n\x07outputs\x18\x04 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\"~\n\tSignature\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08subgraph\x18\x02 \x01(\r\x12\'\n\x06inputs\x18\x03 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12(\n\x07outputs\x18\x04 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\"\xa7\x01\n\nTensorInfo\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x10\n\x08\x63onstant\x18\x02 \x01(\x08\x12\x10\n\x08variable\x18\x03 \x01(\x08\x12\x0c\n\x04size\x18\x04 \x01(\x04\x12\x0e\n\x06scales\x18\x05 \x03(\x02\x12\x13\n\x0bzero_points\x18\x06 \x03(\x03\x12\x1b\n\x13quantized_dimension\x18\x07 \x01(\x05\"d\n\x04Node\x12\n\n\x02op\x18\x01 \x01(\t\x12\x0e\n\x06inputs\x18\x02 \x03(\x05\x12\x0f\n\x07outputs\x18\x03 \x03(\x05\x12\x1e\n\x16might_have_side_effect\x18\x04 \x01(\x08\x12\x0f\n\x07version\x18\x05 \x01(\x05\"l\n\x10LoadModelRequest\x12\x1f\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x11.outboard.v1.File\x12\x37\n\x07options\x18\x02 \x01(\x0b\x32&.outboard.tflite.v1.InterpreterOptions\"\x9b\x01\n\x11LoadModelResponse\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12/\n\tsubgraphs\x18\x02 \x03(\x0b\x32\x1c.outboard.tflite.v1.Subgraph\x12\x31\n\nsignatures\x18\x03 \x03(\x0b\x32\x1d.outboard.tflite.v1.Signature\"\xb9\x01\n\x0fRunModelRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12#\n\x06inputs\x18\x02 \x03(\x0b\x32\x13.outboard.v1.Tensor\x12\x14\n\x0ckeep_outputs\x18\x03 \x01(\x08\x12\x11\n\tsignature\x18\x04 \x01(\t\x12\x0e\n\x06resize\x18\x05 \x01(\x08\x12\x10\n\x08quantize\x18\x06 \x01(\x08\x12\x12\n\ndequantize\x18\x07 \x01(\x08\"8\n\x10RunModelResponse\x12$\n\x07outputs\x18\x01 \x03(\x0b\x32\x13.outboard.v1.Tensor\"7\n\x11ResetModelRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\"\x14\n\x12ResetModelResponse\"K\n\x13InspectModelRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\x10\n\x08subgraph\x18\x02 \x01(\x05\"\x80\x02\n\x14InspectModelResponse\x12/\n\x07tensors\x18\x01 \x03(\x0b\x32\x1e.outboard.tflite.v1.TensorInfo\x12\'\n\x05nodes\x18\x02 \x03(\x0b\x32\x18.outboard.tflite.v1.Node\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\t\x12H\n\x08metadata\x18\x04 \x03(\x0b\x32\x36.outboard.tflite.v1.InspectModelResponse.MetadataEntry\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"L\n\x16ReadModelTensorRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\x0e\n\x06tensor\x18\x02 \x01(\x05\">\n\x17ReadModelTensorResponse\x12#\n\x06tensor\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Tensor2\x8d\x04\n\rTfLiteService\x12^\n\tLoadModel\x12$.outboard.tflite.v1.LoadModelRequest\x1a%.outboard.tflite.v1.LoadModelResponse\"\x04\xb8\x96\x1c\x02\x12[\n\x08RunModel\x12#.outboard.tflite.v1.RunModelRequest\x1a$.outboard.tflite.v1.RunModelResponse\"\x04\xb8\x96\x1c\x02\x12\x61\n\nResetModel\x12%.outboard.tflite.v1.ResetModelRequest\x1a&.outboard.tflite.v1.ResetModelResponse\"\x04\xb8\x96\x1c\x02\x12j\n\x0cInspectModel\x12\'.outboard.tflite.v1.InspectModelRequest\x1a(.outboard.tflite.v1.InspectModelResponse\"\x07\x90\x02\x01\xb8\x96\x1c\x02\x12p\n\x0fReadModelTensor\x12*.outboard.tflite.v1.ReadModelTensorRequest\x1a+.outboard.tflite.v1.ReadModelTensorResponse\"\x04\xb8\x96\x1c\x02\x42\x0f\x42\x0bTfliteProtoP\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,40 +38,48 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'B\013TfliteProtoP\001'
   _globals['_INSPECTMODELRESPONSE_METADATAENTRY']._loaded_options = None
   _globals['_INSPECTMODELRESPONSE_METADATAENTRY']._serialized_options = b'8\001'
+  _globals['_TFLITESERVICE'].methods_by_name['LoadModel']._loaded_options = None
+  _globals['_TFLITESERVICE'].methods_by_name['LoadModel']._serialized_options = b'\270\226\034\002'
+  _globals['_TFLITESERVICE'].methods_by_name['RunModel']._loaded_options = None
+  _globals['_TFLITESERVICE'].methods_by_name['RunModel']._serialized_options = b'\270\226\034\002'
+  _globals['_TFLITESERVICE'].methods_by_name['ResetModel']._loaded_options = None
+  _globals['_TFLITESERVICE'].methods_by_name['ResetModel']._serialized_options = b'\270\226\034\002'
   _globals['_TFLITESERVICE'].methods_by_name['InspectModel']._loaded_options = None
-  _globals['_TFLITESERVICE'].methods_by_name['InspectModel']._serialized_options = b'\220\002\001'
-  _globals['_INTERPRETEROPTIONS']._serialized_start=135
-  _globals['_INTERPRETEROPTIONS']._serialized_end=225
-  _globals['_SUBGRAPH']._serialized_start=227
-  _globals['_SUBGRAPH']._serialized_end=347
-  _globals['_SIGNATURE']._serialized_start=349
-  _globals['_SIGNATURE']._serialized_end=475
-  _globals['_TENSORINFO']._serialized_start=478
-  _globals['_TENSORINFO']._serialized_end=645
-  _globals['_NODE']._serialized_start=647
-  _globals['_NODE']._serialized_end=747
-  _globals['_LOADMODELREQUEST']._serialized_start=749
-  _globals['_LOADMODELREQUEST']._serialized_end=857
-  _globals['_LOADMODELRESPONSE']._serialized_start=860
-  _globals['_LOADMODELRESPONSE']._serialized_end=1015
-  _globals['_RUNMODELREQUEST']._serialized_start=1018
-  _globals['_RUNMODELREQUEST']._serialized_end=1203
-  _globals['_RUNMODELRESPONSE']._serialized_start=1205
-  _globals['_RUNMODELRESPONSE']._serialized_end=1261
-  _globals['_RESETMODELREQUEST']._serialized_start=1263
-  _globals['_RESETMODELREQUEST']._serialized_end=1318
-  _globals['_RESETMODELRESPONSE']._serialized_start=1320
-  _globals['_RESETMODELRESPONSE']._serialized_end=1340
-  _globals['_INSPECTMODELREQUEST']._serialized_start=1342
-  _globals['_INSPECTMODELREQUEST']._serialized_end=1417
-  _globals['_INSPECTMODELRESPONSE']._serialized_start=1420
-  _globals['_INSPECTMODELRESPONSE']._serialized_end=1676
-  _globals['_INSPECTMODELRESPONSE_METADATAENTRY']._serialized_start=1629
-  _globals['_INSPECTMODELRESPONSE_METADATAENTRY']._serialized_end=1676
-  _globals['_READMODELTENSORREQUEST']._serialized_start=1678
-  _globals['_READMODELTENSORREQUEST']._serialized_end=1754
-  _globals['_READMODELTENSORRESPONSE']._serialized_start=1756
-  _globals['_READMODELTENSORRESPONSE']._serialized_end=1818
-  _globals['_TFLITESERVICE']._serialized_start=1821
-  _globals['_TFLITESERVICE']._serialized_end=2318
+  _globals['_TFLITESERVICE'].methods_by_name['InspectModel']._serialized_options = b'\220\002\001\270\226\034\002'
+  _globals['_TFLITESERVICE'].methods_by_name['ReadModelTensor']._loaded_options = None
+  _globals['_TFLITESERVICE'].methods_by_name['ReadModelTensor']._serialized_options = b'\270\226\034\002'
+  _globals['_INTERPRETEROPTIONS']._serialized_start=162
+  _globals['_INTERPRETEROPTIONS']._serialized_end=252
+  _globals['_SUBGRAPH']._serialized_start=254
+  _globals['_SUBGRAPH']._serialized_end=374
+  _globals['_SIGNATURE']._serialized_start=376
+  _globals['_SIGNATURE']._serialized_end=502
+  _globals['_TENSORINFO']._serialized_start=505
+  _globals['_TENSORINFO']._serialized_end=672
+  _globals['_NODE']._serialized_start=674
+  _globals['_NODE']._serialized_end=774
+  _globals['_LOADMODELREQUEST']._serialized_start=776
+  _globals['_LOADMODELREQUEST']._serialized_end=884
+  _globals['_LOADMODELRESPONSE']._serialized_start=887
+  _globals['_LOADMODELRESPONSE']._serialized_end=1042
+  _globals['_RUNMODELREQUEST']._serialized_start=1045
+  _globals['_RUNMODELREQUEST']._serialized_end=1230
+  _globals['_RUNMODELRESPONSE']._serialized_start=1232
+  _globals['_RUNMODELRESPONSE']._serialized_end=1288
+  _globals['_RESETMODELREQUEST']._serialized_start=1290
+  _globals['_RESETMODELREQUEST']._serialized_end=1345
+  _globals['_RESETMODELRESPONSE']._serialized_start=1347
+  _globals['_RESETMODELRESPONSE']._serialized_end=1367
+  _globals['_INSPECTMODELREQUEST']._serialized_start=1369
+  _globals['_INSPECTMODELREQUEST']._serialized_end=1444
+  _globals['_INSPECTMODELRESPONSE']._serialized_start=1447
+  _globals['_INSPECTMODELRESPONSE']._serialized_end=1703
+  _globals['_INSPECTMODELRESPONSE_METADATAENTRY']._serialized_start=1656
+  _globals['_INSPECTMODELRESPONSE_METADATAENTRY']._serialized_end=1703
+  _globals['_READMODELTENSORREQUEST']._serialized_start=1705
+  _globals['_READMODELTENSORREQUEST']._serialized_end=1781
+  _globals['_READMODELTENSORRESPONSE']._serialized_start=1783
+  _globals['_READMODELTENSORRESPONSE']._serialized_end=1845
+  _globals['_TFLITESERVICE']._serialized_start=1848
+  _globals['_TFLITESERVICE']._serialized_end=2373
 # @@protoc_insertion_point(module_scope)
