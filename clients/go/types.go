@@ -69,10 +69,12 @@ type PublishOptions struct {
 
 // VerifyOptions says how a conversion is checked.
 type VerifyOptions struct {
-	// Empty: the worker generates a random one.
+	// Empty: the worker generates random ones. Where quantization calibrates on them, one in five is
+	// kept from it, and the result is measured on those.
 	Samples []any `pb:"samples"`
-	// The largest Verification.difference to accept. Default: 1e-4, unless the method says
-	// otherwise.
+	// The largest Verification.difference to accept. Default: 1e-4, or more for a model that rounds
+	// to a narrower type, such as 1e-2 for float16. Absent for quantization: any, unless the result
+	// is plainly broken.
 	Tolerance *float64 `pb:"tolerance"`
 	// Run neither side.
 	Skip bool `pb:"skip"`
@@ -1554,11 +1556,12 @@ type Device struct {
 }
 
 // OutputDifference compares one output. A NaN or an infinity equals itself, and is infinitely
-// far from anything else, as is an output of another shape.
+// far from anything else, as is an output of another shape or type.
 type OutputDifference struct {
 	// The output's name.
 	Name string `pb:"name"`
-	// max_absolute, over the largest magnitude in the source's output.
+	// max_absolute, over the largest magnitude in the source's output, or over 0.01 if that is more.
+	// For integers of 32 bits or more, at least the share of them that differ.
 	Difference float64 `pb:"difference"`
 	// The largest difference between two elements.
 	MaxAbsolute float64 `pb:"max_absolute"`
@@ -1566,6 +1569,15 @@ type OutputDifference struct {
 	MeanAbsolute float64 `pb:"mean_absolute"`
 	// The Euclidean norm of the differences, over that of the source's output.
 	Relative float64 `pb:"relative"`
+	// The cosine similarity, over all samples together. Absent unless the output is of floats.
+	Cosine *float64 `pb:"cosine"`
+	// The lowest cosine similarity of one sample, leaving out those whose output is next to zero.
+	MinCosine *float64 `pb:"min_cosine"`
+	// The share of examples whose largest score is in the same place. Absent unless the output is
+	// one row of floats for each example.
+	TopClass *float64 `pb:"top_class"`
+	// How the output's shape or type differs from the source's. Empty if neither.
+	Mismatch string `pb:"mismatch"`
 }
 
 // Verification says how far a converted model is from its source.
@@ -1576,7 +1588,7 @@ type Verification struct {
 	Tolerance float64 `pb:"tolerance"`
 	// One for each output, over all samples.
 	Outputs []OutputDifference `pb:"outputs"`
-	// How many of the caller's samples ran. 0: a random one ran.
+	// How many of the caller's samples were compared. 0: random ones were.
 	Samples int `pb:"samples"`
 	// Why nothing was compared: it was skipped, or the source did not run on random inputs. Empty if
 	// the other fields hold.
@@ -1584,6 +1596,8 @@ type Verification struct {
 	// What the user should know before relying on the result, such as that it could not be verified.
 	// Clients show these.
 	Warnings []string `pb:"warnings"`
+	// How many other samples calibrated the quantization.
+	CalibrationSamples int `pb:"calibration_samples"`
 }
 
 // VersionState says whether a replica answers calls to a version.

@@ -90,6 +90,7 @@ def test_each_quantization_reports_the_error_that_tflite_shows(ob, convnet, tmp_
         result = model.to_tflite(path, quantize=quantize, samples=np.split(convnet.x, 4))
         lite = ob.tflite.load(path)
         difference = np.abs(next(iter(lite.run(convnet.x).values())) - convnet.y)
+        difference = difference[12:] if quantize == "int8" else difference  # Those held out.
         error = results[quantize] = result.verification.outputs["output_0"]
         assert result.size == path.stat().st_size
         assert error.max_absolute == pytest.approx(difference.max(), rel=0.5, abs=1e-5)
@@ -140,13 +141,15 @@ def test_what_cannot_be_converted_or_measured_is_said(worker, split, tmp_path):
         model.to_tflite(path, signature="fifth", tolerance=0.1)
 
 
-def test_a_quantized_file_that_is_far_off_gets_a_warning(cli_workers, tmp_path):
+def test_a_quantized_file_that_is_broken_is_written_only_if_asked(cli_workers, tmp_path):
     text = """<ir_version: 8, opset_import: ["" : 17]> g (float[1, 2] x) => (float[1, 1] y)
         <float[2, 1] w = {0, 1}> { y = MatMul(x, w) }"""
     onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
     int8 = ("--quantize", "int8", "--samples", "[[1000, 0.1], [-1000, 0.2]]")
-    done = cli("convert", tmp_path / "m.onnx", tmp_path / "m.tflite", *int8)
-    assert "warning: output 'y' differs from the source's by" in done.stderr
+    convert = ("convert", tmp_path / "m.onnx", tmp_path / "m.tflite", *int8)
+    assert "is broken: its output 'y' has a cosine" in cli(*convert, status=1).stderr
+    assert not (tmp_path / "m.tflite").exists()
+    assert "warning: output 'y' has a cosine" in cli(*convert, "--tolerance", "inf").stderr
 
 
 def test_a_recurrent_layer_converts_with_a_fixed_batch_size(ob, tmp_path):
@@ -174,5 +177,5 @@ def test_the_commands(convnet, split, tmp_path):
     int8 = ["--quantize", "int8", "--samples", tmp_path / "images.npy", "--tolerance"]
     assert "past the tolerance 1e-06" in cli(*convert, *int8, 1e-6, status=1).stderr
     assert not (tmp_path / "net.tflite").exists()
-    assert "Error on 16 samples" in cli(*convert, *int8, 0.1).stdout
+    assert "Error on 3 samples" in cli(*convert, *int8, 0.1).stdout
     assert (tmp_path / "net.tflite").read_bytes()[4:8] == b"TFL3"

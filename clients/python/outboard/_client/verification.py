@@ -17,12 +17,15 @@ class Verification:
     #: The largest difference in an output, as a share of that output's largest value.
     difference: float
     tolerance: float
-    #: By name. Each has ``difference``, ``max_absolute``, ``mean_absolute`` and ``relative``.
+    #: By name. Each has ``difference``, ``max_absolute``, ``mean_absolute`` and ``relative``,
+    #: and where they apply ``cosine``, ``min_cosine`` and ``top_class``.
     outputs: Mapping[str, pb.OutputDifference]
-    #: How many of your samples ran. 0: a random input ran instead.
+    #: How many of your samples were compared. 0: random inputs were.
     samples: int
     #: Why nothing was compared. Empty if the rest holds.
     not_verified: str
+    #: How many other samples calibrated the quantization.
+    calibration_samples: int = 0
 
 
 class ConversionWarning(UserWarning):
@@ -49,7 +52,12 @@ def verification(report: pb.Verification) -> Verification:
         warnings.warn(text, ConversionWarning, stacklevel=2)
     outputs = {output.name: output for output in report.outputs}
     return Verification(
-        report.difference, report.tolerance, outputs, report.samples, report.not_verified
+        report.difference,
+        report.tolerance,
+        outputs,
+        report.samples,
+        report.not_verified,
+        report.calibration_samples,
     )
 
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from outboard.v1 import tensor_pb2 as outboard_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eoutboard/v1/verification.proto\x12\x0boutboard.v1\x1a\x18outboard/v1/tensor.proto\"i\n\rVerifyOptions\x12$\n\x07samples\x18\x01 \x03(\x0b\x32\x13.outboard.v1.Sample\x12\x16\n\ttolerance\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x0c\n\x04skip\x18\x03 \x01(\x08\x42\x0c\n\n_tolerance\"V\n\x06Sample\x12#\n\x06inputs\x18\x01 \x03(\x0b\x32\x13.outboard.v1.Tensor\x12\x0f\n\x07stacked\x18\x02 \x01(\x08\x12\x16\n\x0e\x63hannels_first\x18\x03 \x01(\x08\"\x9e\x01\n\x0cVerification\x12\x12\n\ndifference\x18\x01 \x01(\x01\x12\x11\n\ttolerance\x18\x02 \x01(\x01\x12.\n\x07outputs\x18\x03 \x03(\x0b\x32\x1d.outboard.v1.OutputDifference\x12\x0f\n\x07samples\x18\x04 \x01(\r\x12\x14\n\x0cnot_verified\x18\x05 \x01(\t\x12\x10\n\x08warnings\x18\x06 \x03(\t\"s\n\x10OutputDifference\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\ndifference\x18\x02 \x01(\x01\x12\x14\n\x0cmax_absolute\x18\x03 \x01(\x01\x12\x15\n\rmean_absolute\x18\x04 \x01(\x01\x12\x10\n\x08relative\x18\x05 \x01(\x01\x42\x15\x42\x11VerificationProtoP\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eoutboard/v1/verification.proto\x12\x0boutboard.v1\x1a\x18outboard/v1/tensor.proto\"i\n\rVerifyOptions\x12$\n\x07samples\x18\x01 \x03(\x0b\x32\x13.outboard.v1.Sample\x12\x16\n\ttolerance\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x0c\n\x04skip\x18\x03 \x01(\x08\x42\x0c\n\n_tolerance\"V\n\x06Sample\x12#\n\x06inputs\x18\x01 \x03(\x0b\x32\x13.outboard.v1.Tensor\x12\x0f\n\x07stacked\x18\x02 \x01(\x08\x12\x16\n\x0e\x63hannels_first\x18\x03 \x01(\x08\"\xbb\x01\n\x0cVerification\x12\x12\n\ndifference\x18\x01 \x01(\x01\x12\x11\n\ttolerance\x18\x02 \x01(\x01\x12.\n\x07outputs\x18\x03 \x03(\x0b\x32\x1d.outboard.v1.OutputDifference\x12\x0f\n\x07samples\x18\x04 \x01(\r\x12\x14\n\x0cnot_verified\x18\x05 \x01(\t\x12\x10\n\x08warnings\x18\x06 \x03(\t\x12\x1b\n\x13\x63\x61libration_samples\x18\x07 \x01(\r\"\xf3\x01\n\x10OutputDifference\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\ndifference\x18\x02 \x01(\x01\x12\x14\n\x0cmax_absolute\x18\x03 \x01(\x01\x12\x15\n\rmean_absolute\x18\x04 \x01(\x01\x12\x10\n\x08relative\x18\x05 \x01(\x01\x12\x13\n\x06\x63osine\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x17\n\nmin_cosine\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12\x16\n\ttop_class\x18\x08 \x01(\x01H\x02\x88\x01\x01\x12\x10\n\x08mismatch\x18\t \x01(\tB\t\n\x07_cosineB\r\n\x0b_min_cosineB\x0c\n\n_top_classB\x15\x42\x11VerificationProtoP\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,7 +38,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SAMPLE']._serialized_start=180
   _globals['_SAMPLE']._serialized_end=266
   _globals['_VERIFICATION']._serialized_start=269
-  _globals['_VERIFICATION']._serialized_end=427
-  _globals['_OUTPUTDIFFERENCE']._serialized_start=429
-  _globals['_OUTPUTDIFFERENCE']._serialized_end=544
+  _globals['_VERIFICATION']._serialized_end=456
+  _globals['_OUTPUTDIFFERENCE']._serialized_start=459
+  _globals['_OUTPUTDIFFERENCE']._serialized_end=702
 # @@protoc_insertion_point(module_scope)

@@ -26,14 +26,17 @@ class VerifyOptions(google.protobuf.message.Message):
     TOLERANCE_FIELD_NUMBER: builtins.int
     SKIP_FIELD_NUMBER: builtins.int
     tolerance: builtins.float
-    """The largest Verification.difference to accept. Absent: 1e-4, unless the
-    method says otherwise.
+    """The largest Verification.difference to accept. Absent: 1e-4, or more for a
+    model that rounds to a narrower type, such as 1e-2 for float16. Absent for
+    quantization: any, unless the result is plainly broken.
     """
     skip: builtins.bool
     """Run neither side."""
     @property
     def samples(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Sample]:
-        """Empty: the worker generates a random one."""
+        """Empty: the worker generates random ones. Where quantization calibrates on
+        them, one in five is kept from it, and the result is measured on those.
+        """
 
     def __init__(
         self,
@@ -94,16 +97,19 @@ class Verification(google.protobuf.message.Message):
     SAMPLES_FIELD_NUMBER: builtins.int
     NOT_VERIFIED_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
+    CALIBRATION_SAMPLES_FIELD_NUMBER: builtins.int
     difference: builtins.float
     """The largest of the outputs' differences."""
     tolerance: builtins.float
     """The largest difference that was allowed."""
     samples: builtins.int
-    """How many of the caller's samples ran. 0: a random one ran."""
+    """How many of the caller's samples were compared. 0: random ones were."""
     not_verified: builtins.str
     """Why nothing was compared: it was skipped, or the source did not run on
     random inputs. Empty if the other fields hold.
     """
+    calibration_samples: builtins.int
+    """How many other samples calibrated the quantization."""
     @property
     def outputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___OutputDifference]:
         """One for each output, over all samples."""
@@ -123,15 +129,17 @@ class Verification(google.protobuf.message.Message):
         samples: builtins.int = ...,
         not_verified: builtins.str = ...,
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
+        calibration_samples: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["difference", b"difference", "not_verified", b"not_verified", "outputs", b"outputs", "samples", b"samples", "tolerance", b"tolerance", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["calibration_samples", b"calibration_samples", "difference", b"difference", "not_verified", b"not_verified", "outputs", b"outputs", "samples", b"samples", "tolerance", b"tolerance", "warnings", b"warnings"]) -> None: ...
 
 global___Verification = Verification
 
 @typing.final
 class OutputDifference(google.protobuf.message.Message):
     """OutputDifference compares one output. A NaN or an infinity equals itself, and
-    is infinitely far from anything else, as is an output of another shape.
+    is infinitely far from anything else, as is an output of another shape or
+    type.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -141,16 +149,37 @@ class OutputDifference(google.protobuf.message.Message):
     MAX_ABSOLUTE_FIELD_NUMBER: builtins.int
     MEAN_ABSOLUTE_FIELD_NUMBER: builtins.int
     RELATIVE_FIELD_NUMBER: builtins.int
+    COSINE_FIELD_NUMBER: builtins.int
+    MIN_COSINE_FIELD_NUMBER: builtins.int
+    TOP_CLASS_FIELD_NUMBER: builtins.int
+    MISMATCH_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The output's name."""
     difference: builtins.float
-    """max_absolute, over the largest magnitude in the source's output."""
+    """max_absolute, over the largest magnitude in the source's output, or over
+    0.01 if that is more. For integers of 32 bits or more, at least the share of
+    them that differ.
+    """
     max_absolute: builtins.float
     """The largest difference between two elements."""
     mean_absolute: builtins.float
     """The mean difference."""
     relative: builtins.float
     """The Euclidean norm of the differences, over that of the source's output."""
+    cosine: builtins.float
+    """The cosine similarity, over all samples together. Absent unless the output
+    is of floats.
+    """
+    min_cosine: builtins.float
+    """The lowest cosine similarity of one sample, leaving out those whose output
+    is next to zero.
+    """
+    top_class: builtins.float
+    """The share of examples whose largest score is in the same place. Absent
+    unless the output is one row of floats for each example.
+    """
+    mismatch: builtins.str
+    """How the output's shape or type differs from the source's. Empty if neither."""
     def __init__(
         self,
         *,
@@ -159,7 +188,18 @@ class OutputDifference(google.protobuf.message.Message):
         max_absolute: builtins.float = ...,
         mean_absolute: builtins.float = ...,
         relative: builtins.float = ...,
+        cosine: builtins.float | None = ...,
+        min_cosine: builtins.float | None = ...,
+        top_class: builtins.float | None = ...,
+        mismatch: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["difference", b"difference", "max_absolute", b"max_absolute", "mean_absolute", b"mean_absolute", "name", b"name", "relative", b"relative"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_cosine", b"_cosine", "_min_cosine", b"_min_cosine", "_top_class", b"_top_class", "cosine", b"cosine", "min_cosine", b"min_cosine", "top_class", b"top_class"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_cosine", b"_cosine", "_min_cosine", b"_min_cosine", "_top_class", b"_top_class", "cosine", b"cosine", "difference", b"difference", "max_absolute", b"max_absolute", "mean_absolute", b"mean_absolute", "min_cosine", b"min_cosine", "mismatch", b"mismatch", "name", b"name", "relative", b"relative", "top_class", b"top_class"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_cosine", b"_cosine"]) -> typing.Literal["cosine"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_min_cosine", b"_min_cosine"]) -> typing.Literal["min_cosine"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_top_class", b"_top_class"]) -> typing.Literal["top_class"] | None: ...
 
 global___OutputDifference = OutputDifference

@@ -17,8 +17,9 @@ from outboard_workers.caffe.model.net import Net
 from outboard_workers.caffe.onnx.dynamic_shapes import DynamicAxes
 from outboard_workers.caffe.onnx.exporter import Cut
 from outboard_workers.caffe.onnx.runner import Runner
+from outboard_workers.core.runtime.agreement import Values
 from outboard_workers.core.runtime.context import Context
-from outboard_workers.core.runtime.verification import Values, Verifier, unverified
+from outboard_workers.core.runtime.verification import Verifier, unverified
 from outboard_workers.interchange import reading
 from outboard_workers.interchange.graph import Graph
 from outboard_workers.interchange.reference import Reference

@@ -1,7 +1,7 @@
 """Holds a converted model to its source, by running both on the same inputs."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from typing import TypeAlias
 
@@ -16,19 +16,22 @@ from outboard.errors import (
 from outboard.v1.tensor_pb2 import Tensor, TensorSpec
 from outboard.v1.verification_pb2 import OutputDifference, Verification, VerifyOptions
 from outboard.wire.tensors import Array
+from outboard_workers.core.runtime import quantized_quality
+from outboard_workers.core.runtime.agreement import (
+    TOLERANCE,
+    Values,
+    class_scores,
+    compare,
+    compare_outputs,
+)
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.core.runtime.sample_inputs import candidate_inputs
 from outboard_workers.core.runtime.stacked_samples import calls_in
 
-Values: TypeAlias = Mapping[str, Array]
 Run: TypeAlias = Callable[[Values], Values]
 #: For one sample, each layer's name, its value in the source, and its converted value, in order.
 Layers: TypeAlias = Callable[[Values], Iterable[tuple[str, Array, Array]]]
-
-TOLERANCE = 1e-4
-#: With no tolerance, an output whose relative difference is past this gets a warning.
-_SUSPECT = 0.25
 
 
 class Verifier:
@@ -43,18 +46,36 @@ class Verifier:
         tolerance: float = TOLERANCE,
         bind: Callable[[Sequence[Tensor]], Values] | None = None,
     ) -> None:
-        """``tolerance`` is the default. ``bind`` is for inputs that have aliases or defaults."""
-        self.tolerance = options.tolerance if options.HasField("tolerance") else tolerance
+        """``bind`` is for inputs that have aliases or defaults.
+
+        ``tolerance`` is the default: see ``agreement.tolerance_for``. For quantization it is
+        infinite, and then only a result that is plainly broken is refused.
+        """
+        self._by_default = not options.HasField("tolerance")
+        self.tolerance = tolerance if self._by_default else options.tolerance
         if not self.tolerance >= 0:
             raise InvalidArgumentError(f"the tolerance must be 0 or more, not {self.tolerance}")
         self._inputs, self._skip = inputs, options.skip
         self._check_cancelled = context.check_cancelled if context else lambda: None
-        #: The caller's.
+        self._calibrated, self._warnings = 0, list[str]()
+        #: The caller's, which ``check`` runs.
         self.samples: list[Values] = []
         for sample in options.samples:
             assert context, "only a lease's request has samples"
             calls = calls_in(sample, inputs, context)
             self.samples += map(bind or partial(_bind, inputs, context), calls)
+
+    def take_calibration_samples(self) -> list[Values]:
+        """Most of the caller's samples. The rest stay in ``samples``, to measure the result on."""
+        calibration, held = quantized_quality.hold_out(self.samples, self._inputs)
+        if held:
+            self.samples, self._calibrated = held, len(calibration)
+        elif calibration:
+            self._warnings.append(
+                "the quantized model was measured on the one sample that calibrated it, so it may "
+                "do worse on others; give more samples"
+            )
+        return calibration
 
     def check(
         self, source: Run, converted: Run, layers: Layers, scores: Collection[str] = ()
@@ -75,10 +96,7 @@ class Verifier:
         for sample, _ in truths:
             self._check_cancelled()
             results.append(_run(converted, sample, "the converted model failed"))
-        outputs = [
-            compare(name, [truth[name] for _, truth in truths], [each[name] for each in results])
-            for name in truths[0][1]
-        ]
+        outputs = compare_outputs([truth for _, truth in truths], results)
         for output in outputs:
             if output.name in scores:
                 output.difference = output.max_absolute
@@ -89,18 +107,29 @@ class Verifier:
                 for (_, truth), result in zip(truths, results, strict=True)
             ]
             raise self._divergence(worst, layers, truths[int(np.argmax(gaps))][0])
+        examples = sum(_examples(truth) for _, truth in truths)
         return Verification(
             difference=worst.difference,
             tolerance=self.tolerance,
             outputs=outputs,
             samples=len(self.samples),
-            warnings=(
-                f"output {each.name!r} differs from the source's by {each.relative:.0%} of its "
-                "norm, so the converted model may give wrong answers"
-                for each in outputs
-                if self.tolerance == math.inf and each.relative > _SUSPECT
-            ),
+            calibration_samples=self._calibrated,
+            warnings=[*self._warnings, *self._judge(outputs, examples)],
         )
+
+    def _judge(self, outputs: Sequence[OutputDifference], examples: int) -> Iterator[str]:
+        """With no tolerance to hold it to, a quantized model must still give sensible answers."""
+        if self.tolerance < math.inf:
+            return
+        for output in outputs:
+            if self._by_default and (fault := quantized_quality.breakage(output, examples)):
+                raise ConversionDivergedError(
+                    f"the quantized model is broken: its output {output.name!r} {fault}. Give "
+                    "more real samples, quantize less, or give a tolerance to accept it",
+                    {"output": output.name, "difference": repr(output.difference)},
+                )
+            if doubt := quantized_quality.doubt(output):
+                yield f"output {output.name!r} {doubt}, so the model may give wrong answers"
 
     def _truths(self, source: Run) -> Iterator[tuple[Values, Values]]:
         for sample in self.samples:
@@ -149,41 +178,9 @@ def unverified(why: str) -> Verification:
     return Verification(not_verified=why, warnings=[f"the conversion is not verified: {why}"])
 
 
-def compare(name: str, wanted: Sequence[Array], got: Sequence[Array]) -> OutputDifference:
-    """One output, over several samples."""
-    if [np.shape(each) for each in wanted] != [np.shape(each) for each in got]:
-        far = math.inf
-        return OutputDifference(
-            name=name, difference=far, max_absolute=far, mean_absolute=far, relative=far
-        )
-    truth, result = (np.concatenate([np.ravel(each) for each in side]) for side in (wanted, got))
-    if truth.dtype.kind in "OSU":
-        gaps, truth = (truth != result).astype(np.float64), np.ones(truth.size)
-    else:
-        wide = np.complex128 if truth.dtype.kind == "c" else np.float64
-        truth, result = truth.astype(wide), result.astype(wide)
-        agree = (truth == result) | (np.isnan(truth) & np.isnan(result))
-        with np.errstate(all="ignore"):
-            gaps = np.where(agree, 0, np.abs(truth - result))
-        gaps[np.isnan(gaps)] = np.inf
-    magnitudes = np.abs(truth[np.isfinite(truth)])
-    with np.errstate(over="ignore"):
-        return OutputDifference(
-            name=name,
-            difference=_share(gaps.max(initial=0), magnitudes.max(initial=0)),
-            max_absolute=gaps.max(initial=0),
-            mean_absolute=gaps.sum() / max(gaps.size, 1),
-            relative=_share(float(np.linalg.norm(gaps)), float(np.linalg.norm(magnitudes))),
-        )
-
-
 def _bind(specs: Sequence[TensorSpec], context: Context, given: Sequence[Tensor]) -> Values:
     arrays = context.bind_inputs(specs, given)
     return {spec.name: array for spec, array in zip(specs, arrays, strict=True)}
-
-
-def _share(part: float, whole: float) -> float:
-    return float(part / whole) if whole else math.inf if part else 0.0
 
 
 def _run(model: Run, sample: Values, what: str) -> Values:
@@ -192,6 +189,12 @@ def _run(model: Run, sample: Values, what: str) -> Values:
             name: np.array(value, object if isinstance(value, bytes) else None)
             for name, value in model(sample).items()
         }
+
+
+def _examples(outputs: Values) -> int:
+    """A call may hold a batch of them."""
+    scores = [each for each in map(class_scores, outputs.values()) if each is not None]
+    return min(map(len, scores), default=1)
 
 
 def _has_nan(array: Array) -> bool:

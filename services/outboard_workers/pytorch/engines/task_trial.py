@@ -9,8 +9,8 @@ import torch
 
 from outboard.errors import ConversionDivergedError, OutboardError
 from outboard.v1.publish_pb2 import ModelSettings
+from outboard_workers.core.runtime.agreement import TOLERANCE, compare
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.core.runtime.verification import TOLERANCE, compare
 from outboard_workers.pytorch.base.arrays import to_value
 from outboard_workers.pytorch.engines import shared_weights, trial
 from outboard_workers.pytorch.engines.choice import Choice

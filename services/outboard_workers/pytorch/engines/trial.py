@@ -15,10 +15,10 @@ from outboard.errors import ConversionDivergedError, UnsupportedError
 from outboard.v1.publish_pb2 import ModelSettings
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.tensors import Array
+from outboard_workers.core.runtime.agreement import TOLERANCE, compare
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.core.runtime.sample_inputs import Shapes, random_inputs
 from outboard_workers.core.runtime.servable import Servable
-from outboard_workers.core.runtime.verification import TOLERANCE, compare
 from outboard_workers.pytorch.engines import AUTO, EAGER, ONNXRUNTIME
 from outboard_workers.pytorch.engines.choice import Choice
 from outboard_workers.pytorch.engines.eager import Eager

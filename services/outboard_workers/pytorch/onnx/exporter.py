@@ -23,8 +23,9 @@ from outboard.errors import (
 )
 from outboard.v1.verification_pb2 import Verification
 from outboard.wire.tensors import Array
+from outboard_workers.core.runtime.agreement import Values, compare
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.core.runtime.verification import Layers, Run, Values, Verifier, compare
+from outboard_workers.core.runtime.verification import Layers, Run, Verifier
 from outboard_workers.interchange import reading, trainable
 from outboard_workers.interchange.graph import MAX_FILE_BYTES
 from outboard_workers.interchange.reference import Reference

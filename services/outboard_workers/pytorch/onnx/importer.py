@@ -12,8 +12,9 @@ from outboard.errors import InvalidArgumentError, InvalidModelError
 from outboard.pytorch.v1.pytorch_pb2 import OnnxOptions
 from outboard.v1.verification_pb2 import Verification
 from outboard.wire.tensors import Array
+from outboard_workers.core.runtime.agreement import Values
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.core.runtime.verification import Values, Verifier
+from outboard_workers.core.runtime.verification import Verifier
 from outboard_workers.interchange import reading
 from outboard_workers.interchange.graph import Graph as OnnxGraph
 from outboard_workers.interchange.reference import Reference

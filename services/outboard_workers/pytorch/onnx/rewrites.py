@@ -12,8 +12,8 @@ import onnx
 
 from outboard.errors import OutboardError
 from outboard.wire.tensors import Array
+from outboard_workers.core.runtime.agreement import TOLERANCE, compare
 from outboard_workers.core.runtime.sample_inputs import candidate_inputs
-from outboard_workers.core.runtime.verification import TOLERANCE, compare
 from outboard_workers.interchange.graph import Graph, Node, reads
 from outboard_workers.interchange.reference import Reference
 from outboard_workers.pytorch.onnx.parameters import CAFFE_BLOB, STATISTICS

@@ -15,8 +15,9 @@ from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.v1.verification_pb2 import Verification
 from outboard.wire.tensors import Array
 from outboard_workers.core.common.inputs import listing
+from outboard_workers.core.runtime.agreement import Values
 from outboard_workers.core.runtime.context import Context
-from outboard_workers.core.runtime.verification import Values, Verifier
+from outboard_workers.core.runtime.verification import Verifier
 from outboard_workers.interchange.graph import Graph
 from outboard_workers.interchange.reading import read
 from outboard_workers.interchange.reference import Reference

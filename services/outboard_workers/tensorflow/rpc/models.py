@@ -13,11 +13,12 @@ from outboard.wire import tensors
 from outboard.wire.onnx_files import holds_onnx
 from outboard.wire.tensors import Array
 from outboard_workers.core.common.inputs import check_shape, choose, match_inputs
+from outboard_workers.core.runtime.agreement import TOLERANCE
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import failing_as, operation
 from outboard_workers.core.runtime.sample_inputs import concrete_shape, random_inputs
-from outboard_workers.core.runtime.verification import TOLERANCE, Verifier
+from outboard_workers.core.runtime.verification import Verifier
 from outboard_workers.tensorflow.base.arrays import EagerTensor, to_numpy, to_shape, with_shapes
 from outboard_workers.tensorflow.base.tensors import operand
 from outboard_workers.tensorflow.formats import archive
@@ -147,8 +148,10 @@ def convert_to_tflite(
         tolerance=math.inf if quantization else TOLERANCE,
         bind=lambda given: _sample(entry, specs, given, context),
     )
+    calibrates = quantization == pb.QUANTIZATION_INT8
+    samples = verifier.take_calibration_samples() if calibrates else verifier.samples
     with model.copy(entry, shapes={each.name: each.shape for each in request.input_shapes}) as copy:
-        converted = converter.convert(copy, entry, specs, quantization, verifier.samples)
+        converted = converter.convert(copy, entry, specs, quantization, samples)
         verification = converter.verify(copy, entry.name, converted, verifier, model.layers)
     if (
         verification.not_verified

@@ -14,7 +14,8 @@ from outboard.errors import InvalidArgumentError, UnsupportedError
 from outboard.tensorflow.v1 import tensorflow_pb2 as pb
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.v1.verification_pb2 import Verification
-from outboard_workers.core.runtime.verification import Values, Verifier
+from outboard_workers.core.runtime.agreement import Values
+from outboard_workers.core.runtime.verification import Verifier
 from outboard_workers.tensorflow.base import private_api
 from outboard_workers.tensorflow.model import signature_export
 from outboard_workers.tensorflow.model.prepared_graph import EntryPoint

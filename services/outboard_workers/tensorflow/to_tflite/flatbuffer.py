@@ -12,8 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from outboard.v1.tensor_pb2 import TensorSpec
+from outboard_workers.core.runtime.agreement import Values
 from outboard_workers.core.runtime.sample_inputs import candidate_shapes, concrete_shape
-from outboard_workers.core.runtime.verification import Values
 from outboard_workers.interchange.tflite import for_interpreter
 from outboard_workers.tensorflow.base import private_api
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from outboard.wire.tensors import Array
-from outboard_workers.core.runtime.verification import Values
+from outboard_workers.core.runtime.agreement import Values
 from outboard_workers.tensorflow.base import private_api
 from outboard_workers.tensorflow.formats import loader
 from outboard_workers.tensorflow.graphdef import rewrites

@@ -82,15 +82,19 @@ public final class TensorFlowLoadOptions {
     return this;
   }
 
-  /** Empty: the worker generates a random one. */
+  /**
+   * Empty: the worker generates random ones. Where quantization calibrates on them, one in
+   * five is kept from it, and the result is measured on those.
+   */
   public TensorFlowLoadOptions addSample(Object inputs) {
     message.getVerifyBuilder().addSamples(Operands.sample(inputs));
     return this;
   }
 
   /**
-   * The largest Verification.difference to accept. Absent: 1e-4, unless the method says
-   * otherwise.
+   * The largest Verification.difference to accept. Absent: 1e-4, or more for a model that
+   * rounds to a narrower type, such as 1e-2 for float16. Absent for quantization: any, unless
+   * the result is plainly broken.
    */
   public TensorFlowLoadOptions tolerance(double tolerance) {
     message.getVerifyBuilder().setTolerance(tolerance);

@@ -3,6 +3,7 @@
 package outboard;
 
 import java.util.List;
+import java.util.OptionalDouble;
 
 /**
  * How far a converted model is from its source.
@@ -10,11 +11,12 @@ import java.util.List;
  * @param difference The largest of the outputs' differences.
  * @param tolerance The largest difference that was allowed.
  * @param outputs One for each output, over all samples.
- * @param samples How many of the caller's samples ran. 0: a random one ran.
+ * @param samples How many of the caller's samples were compared. 0: random ones were.
  * @param notVerified Why nothing was compared: it was skipped, or the source did not run on
  *     random inputs. Empty if the other fields hold.
  * @param warnings What the user should know before relying on the result, such as that it
  *     could not be verified. Clients show these.
+ * @param calibrationSamples How many other samples calibrated the quantization.
  */
 public record VerificationReport(
     double difference,
@@ -22,7 +24,8 @@ public record VerificationReport(
     List<OutputDifference> outputs,
     int samples,
     String notVerified,
-    List<String> warnings) {
+    List<String> warnings,
+    int calibrationSamples) {
   static VerificationReport of(outboard.v1.Verification m) {
     return new VerificationReport(
         m.getDifference(),
@@ -30,32 +33,51 @@ public record VerificationReport(
         Conversions.list(m.getOutputsList(), v -> OutputDifference.of(v)),
         m.getSamples(),
         m.getNotVerified(),
-        Conversions.list(m.getWarningsList(), v -> v));
+        Conversions.list(m.getWarningsList(), v -> v),
+        m.getCalibrationSamples());
   }
 
   /**
    * OutputDifference compares one output. A NaN or an infinity equals itself, and is
-   * infinitely far from anything else, as is an output of another shape.
+   * infinitely far from anything else, as is an output of another shape or type.
    *
    * @param name The output's name.
-   * @param difference max_absolute, over the largest magnitude in the source's output.
+   * @param difference max_absolute, over the largest magnitude in the source's output, or over
+   *     0.01 if that is more. For integers of 32 bits or more, at least the share of them that
+   *     differ.
    * @param maxAbsolute The largest difference between two elements.
    * @param meanAbsolute The mean difference.
    * @param relative The Euclidean norm of the differences, over that of the source's output.
+   * @param cosine The cosine similarity, over all samples together. Absent unless the output
+   *     is of floats.
+   * @param minCosine The lowest cosine similarity of one sample, leaving out those whose
+   *     output is next to zero.
+   * @param topClass The share of examples whose largest score is in the same place. Absent
+   *     unless the output is one row of floats for each example.
+   * @param mismatch How the output's shape or type differs from the source's. Empty if
+   *     neither.
    */
   public record OutputDifference(
       String name,
       double difference,
       double maxAbsolute,
       double meanAbsolute,
-      double relative) {
+      double relative,
+      OptionalDouble cosine,
+      OptionalDouble minCosine,
+      OptionalDouble topClass,
+      String mismatch) {
     static OutputDifference of(outboard.v1.OutputDifference m) {
       return new OutputDifference(
           m.getName(),
           m.getDifference(),
           m.getMaxAbsolute(),
           m.getMeanAbsolute(),
-          m.getRelative());
+          m.getRelative(),
+          m.hasCosine() ? OptionalDouble.of(m.getCosine()) : OptionalDouble.empty(),
+          m.hasMinCosine() ? OptionalDouble.of(m.getMinCosine()) : OptionalDouble.empty(),
+          m.hasTopClass() ? OptionalDouble.of(m.getTopClass()) : OptionalDouble.empty(),
+          m.getMismatch());
     }
   }
 }
