@@ -52,7 +52,7 @@ ELSEWHERE = {
 #: Reaching these takes gigabytes, minutes, or hundreds of processes.
 UNTRIED = {
     "An ONNX file written",
-    "Weights in one piece",
+    "Weights in a new file",
     "Seconds for the GPU accelerator to compile",
     "Published models",
 }

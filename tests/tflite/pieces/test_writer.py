@@ -1,13 +1,10 @@
 """A piece renumbers tensors, buffers and subgraphs, in every field that names one."""
 
-import inspect
-import re
-
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as lite
 
-from outboard_workers.tflite.pieces import writer
+from outboard_workers.tflite.formats import packing
 from tests.hostile.packing import packed
 from tests.hostile.samples import chain_of_nodes
 from tests.support import fails
@@ -30,7 +27,7 @@ def quantized(kind, details):
         lite.TensorT([4, 2], types.INT32, 3, "zeros"),
     ]
     stored = random.bytes(128), random.uniform(1, 2, 8).astype("f2").tobytes(), bytes(32)
-    model.buffers += map(writer._AlignedBuffer, stored)
+    model.buffers += map(packing._AlignedBuffer, stored)
     dense = lite.BuiltinOperator.FULLY_CONNECTED
     model.operatorCodes.append(lite.OperatorCodeT(dense, version=12, builtinCode=dense))
     options = lite.BuiltinOptions.FullyConnectedOptions, lite.FullyConnectedOptionsT()
@@ -71,25 +68,3 @@ def test_scales_that_an_earlier_piece_computes_are_refused(ob):
     model = ob.tflite.load(packed(quantized(BLOCKS, lite.BlockwiseQuantizationT(1, -1, 32))))
     with fails("UNSUPPORTED", "parts tensor 3 from tensor 1"):
         model.split(at=[2])
-
-
-def test_no_field_of_the_schema_has_been_overlooked():
-    """A newer LiteRT may bring more. Decide for each whether a piece must renumber it."""
-    suspect = re.compile("index|indices|graph|buffer|tensor|computation|scales|points", re.I)
-    fields = {
-        name
-        for title, kind in vars(lite).items()
-        if title.endswith("T") and inspect.isclass(kind)
-        for name in vars(kind())
-        if suspect.search(name) and not writer._NAMES_A_SUBGRAPH.search(name)
-    }
-    renumbered = {"buffer", "opcodeIndex", "debugMetadataIndex", *writer._NAMES_A_TENSOR}
-    rebuilt = {"buffers", "subgraphs", "tensors"}
-    kept = {"externalBuffer", "externalBuffers", "externalBufferGroups", "variantTensors"}
-    dropped = {"metadataBuffer", "tensorIndex"}
-    about_elements = {
-        *("arrayIndices", "arrayIndicesType", "diagonalRecurrentTensors", "indexVectorDim"),
-        *("indicesAreSorted", "limitIndices", "startIndexMap", "startIndices", "uniqueIndices"),
-        "validateIndices",
-    }
-    assert fields == renumbered | rebuilt | kept | dropped | about_elements

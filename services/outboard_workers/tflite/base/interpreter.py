@@ -20,13 +20,14 @@ VERSION: str = __version__
 MAX_THREADS = 256  # Limit: Threads of a model (INVALID_ARGUMENT)
 
 
-def make_interpreter(path: Path, options: InterpreterOptions, delegate: Any = None) -> Any:
+def make_interpreter(model: Path | bytes, options: InterpreterOptions, delegate: Any = None) -> Any:
     if options.threads > MAX_THREADS:
         raise InvalidArgumentError(f"a model runs on at most {MAX_THREADS} threads")
     plain = options.builtin_kernels or options.keep_intermediates or delegate
     kinds = interpreter.OpResolverType
     return interpreter.Interpreter(
-        model_path=str(path),
+        model_path=None if isinstance(model, bytes) else str(model),
+        model_content=model if isinstance(model, bytes) else None,
         num_threads=options.threads or None,
         experimental_delegates=[delegate] if delegate else None,
         experimental_op_resolver_type=kinds.BUILTIN_WITHOUT_DEFAULT_DELEGATES

@@ -1,1 +1,1 @@
-"""Reads a .tflite file without the runtime."""
+"""Reads and edits a .tflite file without the runtime."""

@@ -4,11 +4,11 @@ It is a run of base-128 varints: the version, the number of subgraphs, and for e
 followed by that many pairs of zigzag-coded node positions.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from google.protobuf.message import DecodeError
 
-from outboard.wire.wire_format import read_varint
+from outboard.wire.wire_format import read_varint, varints
 
 METADATA_NAME = "model_control_dependencies"
 _VERSION = 1
@@ -27,6 +27,11 @@ def parse(entry: bytes, subgraphs: int) -> list[list[tuple[int, int]]] | None:
         return edges if next(numbers, None) is None else None
     except (StopIteration, DecodeError):
         return None
+
+
+def encode(edges: Sequence[Sequence[tuple[int, int]]]) -> bytes:
+    counted = (varints(len(each), *(node << 1 for edge in each for node in edge)) for each in edges)
+    return varints(_VERSION, len(edges)) + b"".join(counted)
 
 
 def _varints(data: bytes) -> Iterator[int]:

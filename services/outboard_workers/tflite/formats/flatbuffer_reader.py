@@ -20,7 +20,7 @@ def damaged(cause: str) -> InvalidModelError:
 
 
 class Reader:
-    def __init__(self, content: mmap.mmap) -> None:
+    def __init__(self, content: mmap.mmap | bytes) -> None:
         self.content = content
         self._layouts: dict[int, tuple[int, ...]] = {}
         self._allowance = MAX_EXPANSION * len(content) + _SPARE_BYTES

@@ -23,9 +23,8 @@ T = TypeVar("T")
 
 
 class Flatbuffer:
-    def __init__(self, path: Path) -> None:
-        with path.open("rb") as file:
-            self.content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    def __init__(self, source: Path | bytes) -> None:
+        self.content = source if isinstance(source, bytes) else _mapped(source)
         self._reader = Reader(self.content)
         root = self._reader.root()
         self.description = root.text(3)
@@ -187,6 +186,11 @@ class Signature:
 
 def specs_of(infos: Iterable[pb.TensorInfo]) -> list[TensorSpec]:
     return [info.spec for info in infos]
+
+
+def _mapped(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def _item(items: Sequence[T], index: int, noun: str) -> T:
