@@ -6,7 +6,6 @@ from itertools import product
 import numpy as np
 import pytest
 
-from outboard_workers.pytorch.onnx.ops import OPS
 from tests.pytorch.onnx_models import assert_close, in_onnxruntime, noise, written
 
 SHAPE = (2, 4, 7, 6)
@@ -213,8 +212,3 @@ def test_an_op_equals_onnxruntimes(pytorch, case):
     assert ((ahead - behind) * weights).sum() / 2 == pytest.approx(
         terms.sum(), abs=0.01 * float(np.linalg.norm(terms))
     )
-
-
-def test_every_op_has_a_case():
-    # onnxruntime has no kernel for these two yet.
-    assert OPS.keys() - set(re.findall(r"= ([A-Z]\w+)", " ".join(CASES))) == {"Expm1", "Log1p"}

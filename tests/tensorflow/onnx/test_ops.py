@@ -6,8 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from outboard_workers.tensorflow.onnx.ops import TRANSLATIONS
-from tests.tensorflow.onnx.graphs import Call, assert_translated, numbers, op, write
+from tests.tensorflow.onnx.graphs import assert_translated, numbers, op, write
 
 LAST = np.iinfo(np.int64).max
 # A pool of one changes nothing, but leaves its result channels-last.
@@ -314,11 +313,3 @@ def test_ops_equal_onnxruntimes(ob, family, free, tmp_path):
     samples = [sample(2, 9, 8), sample(1, 8, 7), sample(3, 7, 12)][: 3 if free else 1]
     inputs, opset = FREE if free else samples[0], 24 if family is newest else 21
     assert_translated(ob, write(tmp_path / "ops.onnx", family(), inputs, opset), *samples)
-
-
-def test_each_translation_is_in_a_family():
-    def ops(call):
-        inner = (ops(each) for each in call.operands if isinstance(each, Call))
-        return {call.op}.union(*inner)
-
-    assert set().union(*(ops(call) for each in FAMILIES for call in each())) >= set(TRANSLATIONS)

@@ -21,7 +21,8 @@ from outboard_workers.interchange.reference import Reference
 from outboard_workers.pytorch.base.arrays import to_numpy, to_torch
 from outboard_workers.pytorch.model.modules import Graph
 from outboard_workers.pytorch.onnx import classifier_head, parameters, rewrites
-from outboard_workers.pytorch.onnx.interpreter import Program, require_translations
+from outboard_workers.pytorch.onnx.interpreter import Program
+from outboard_workers.pytorch.onnx.ops import OPS
 
 
 def load(
@@ -36,8 +37,7 @@ def load(
         raise InvalidArgumentError("a last layer needs at least one class")
     graph, new = reading.read(path, options.outputs, folder=folder), list[str]()
     with failing_as(InvalidModelError, "this ONNX model is not valid"):
-        graph = rewrites.in_eval_form(graph)
-        require_translations(graph)
+        graph = OPS.lowered(rewrites.in_eval_form(graph))
         graph = rewrites.with_stored_shapes(rewrites.untied(graph))
         make_room(sum(array.nbytes for array in graph.arrays.values()))
         if options.logits:

@@ -1,8 +1,7 @@
 """Runs an ONNX graph with PyTorch's operators, one node after another."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,22 +17,6 @@ from outboard_workers.pytorch.dispatch.location import LOCATION
 from outboard_workers.pytorch.onnx.ops import OPS
 
 Values = dict[str, torch.Tensor]
-
-
-def require_translations(graph: Graph) -> None:
-    """Refuse every node that has none, in subgraphs too."""
-
-    def obstacle(node: Node) -> str | None:
-        return OPS[node.op].obstacle(node) if node.op in OPS else node.op
-
-    replace(graph, nodes=list(_all_nodes(graph))).require(obstacle, "PyTorch")
-
-
-def _all_nodes(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes:
-        yield node
-        for body in _bodies(node).values():
-            yield from _all_nodes(subgraph(body, graph.opset))
 
 
 def _bodies(node: Node) -> dict[str, onnx.GraphProto]:
@@ -95,10 +78,7 @@ class _Step:
         #: The values that no later step needs.
         self.last_uses: tuple[str, ...] = ()
         op = OPS[node.op]
-        offered = {**node.attributes, "device": device, "outputs": len(node.outputs)}
-        self._function = partial(
-            op.function, **{k: offered[k] for k in offered.keys() & op.keywords}
-        )
+        self._function = partial(op.function, **op.arguments(node, device=device))
         self._has_modes = "training" in op.keywords
         self._bodies = {
             name: (Program(subgraph(body, opset), device), captured(body))

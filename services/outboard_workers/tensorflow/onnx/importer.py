@@ -24,8 +24,9 @@ from outboard_workers.interchange.reference import Reference
 from outboard_workers.tensorflow.base.arrays import to_numpy, to_tensor, with_shapes
 from outboard_workers.tensorflow.formats.loader import Source
 from outboard_workers.tensorflow.model.model import Model, Options
-from outboard_workers.tensorflow.onnx import saved_model, translator
+from outboard_workers.tensorflow.onnx import saved_model
 from outboard_workers.tensorflow.onnx.fusions import fused
+from outboard_workers.tensorflow.onnx.ops import TRANSLATIONS
 from outboard_workers.tensorflow.onnx.values import Order, channels_last
 
 
@@ -48,8 +49,7 @@ class _Importer:
         if request.inputs or request.tags:
             raise InvalidArgumentError("an ONNX graph takes no tags, and no names of inputs")
         self._context, self._channels_last = context, request.channels_last
-        self._graph = read(path, request.outputs)
-        translator.check(self._graph)
+        self._graph = TRANSLATIONS.lowered(read(path, request.outputs))
         self._inputs = with_shapes(
             [*map(self._port, self._graph.input_specs)], request.input_shapes
         )

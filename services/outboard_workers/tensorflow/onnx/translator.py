@@ -20,35 +20,11 @@ from outboard_workers.interchange.reading import subgraph
 from outboard_workers.tensorflow.base import private_api
 from outboard_workers.tensorflow.onnx.ops import TRANSLATIONS
 from outboard_workers.tensorflow.onnx.ops.loops import scan
-from outboard_workers.tensorflow.onnx.ops.registry import combined
+from outboard_workers.tensorflow.onnx.ops.registry import MOVES, combined
 from outboard_workers.tensorflow.onnx.sizes import Size, Tensor
 from outboard_workers.tensorflow.onnx.values import Computed, Constant, Sizes, Value
 
-_SCAN_OPTIONS = (
-    "scan_input_axes",
-    "scan_input_directions",
-    "scan_output_axes",
-    "scan_output_directions",
-)
 _MAX_MOVED_SIZES = 64
-
-
-def check(graph: Graph) -> None:
-    """Refuse, all at once, the nodes that have no translation."""
-    graph.require(lambda node: ", ".join(dict.fromkeys(_lacks(node, graph.opset))), "TensorFlow")
-
-
-def _lacks(node: Node, opset: int) -> Iterator[str]:
-    if node.op == "Scan":
-        yield from (f"Scan with {n}" for n in _SCAN_OPTIONS if any(node.attributes.get(n, ())))
-        for inner in subgraph(node.attributes["body"], opset).nodes:
-            yield from _lacks(inner, opset)
-    elif translation := TRANSLATIONS.get(node.op):
-        for name, allowed in translation.only.items():
-            if name in node.attributes and node.attributes[name] not in allowed:
-                yield f"{node.op} with {name}={node.attributes[name]}"
-    else:
-        yield node.op
 
 
 def op_name(name: str) -> str:
@@ -90,7 +66,8 @@ class Translator:
         if node.op == "Scan":
             body = subgraph(node.attributes["body"], opset)
             outer = [values[name] for name in captured(node.attributes["body"])]
-            return scan(node, lambda own: self.translate(body, [*own, *outer], False), given)
+            step = lambda own: self.translate(body, [*own, *outer], False)  # noqa: E731
+            return scan(*given, body=step, num_scan_inputs=node.attributes["num_scan_inputs"])
         if all(isinstance(each, Constant) for each in given):
             weight = any(each.store for each in given)
             arrays = zip(node.outputs, _folded(node, inputs), strict=False)
@@ -106,7 +83,12 @@ def _apply(node: Node, inputs: Sequence[Value | None]) -> Sequence[Value]:
     narrow = _narrow_type(inputs[0]) if node.op in COMPUTED_IN_FLOAT32 else None
     if narrow:
         inputs = [_cast(each, tf.float32) if _narrow_type(each) else each for each in inputs]
-    results = TRANSLATIONS[node.op].translate(node, *inputs)
+    translation = TRANSLATIONS[node.op]
+    given = (
+        read(value.array) if value and (read := translation.settings.get(position)) else value
+        for position, value in enumerate(inputs)
+    )
+    results = translation.function(*given, **translation.arguments(node))
     first, *others = [results] if isinstance(results, Value) else results
     return [_cast(first, narrow) if narrow else first, *others]
 
@@ -133,7 +115,7 @@ def _folded(node: Node, inputs: Sequence[Value | None]) -> list[Array]:
 
 def _moved_sizes(node: Node, inputs: Sequence[Value | None]) -> list[Value]:
     """For an op that only moves sizes about, moves their places, and looks them up afterwards."""
-    moves, stand_ins = TRANSLATIONS[node.op].moves, list(inputs)
+    moves, stand_ins = MOVES.get(node.op), list(inputs)
     pool: list[Size] = []
     moved = range(len(inputs))[moves] if moves else ()
     for index, value in enumerate(inputs):

@@ -10,6 +10,6 @@ from outboard_workers.pytorch.onnx.ops import (  # noqa: F401
     shapes,
     windows,
 )
-from outboard_workers.pytorch.onnx.ops.registry import OPS, Op
+from outboard_workers.pytorch.onnx.ops.registry import OPS
 
-__all__ = ["OPS", "Op"]
+__all__ = ["OPS"]

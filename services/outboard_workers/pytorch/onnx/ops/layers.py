@@ -37,7 +37,7 @@ def log_softmax(x: Tensor, *, axis: int) -> Tensor:
     return x.log_softmax(axis)
 
 
-@op("Dropout")
+@op("Dropout", ignores=["seed"])
 def dropout(
     x: Tensor,
     ratio: float | None = None,

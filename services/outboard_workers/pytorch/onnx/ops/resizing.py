@@ -22,7 +22,7 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-@op("Resize")
+@op("Resize", ignores=["extrapolation_value"])
 def resize(
     x: Tensor,
     _region: Sequence[float] | None = None,

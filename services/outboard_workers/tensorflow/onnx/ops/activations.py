@@ -5,6 +5,8 @@ Several are written in the very form that TFLite's converter knows, and turns in
 
 import math
 from collections.abc import Callable
+from functools import wraps
+from typing import Any, Literal
 
 import tensorflow as tf
 from onnx import helper
@@ -33,11 +35,11 @@ def _softplus(x: Tensor) -> Tensor:
     return tf.nn.relu(x) + tf.math.log(1 + tf.exp(-tf.abs(x)))
 
 
-def _elu(x: Tensor, alpha: float) -> Tensor:
+def _elu(x: Tensor, *, alpha: float) -> Tensor:
     return tf.nn.elu(x) if alpha == 1 else tf.nn.relu(x) + alpha * tf.nn.elu(tf.minimum(x, 0))
 
 
-def _gelu(x: Tensor, approximate: str) -> Tensor:
+def _gelu(x: Tensor, *, approximate: Literal["none", "tanh"]) -> Tensor:
     if approximate == "tanh":
         return tf.nn.gelu(x, approximate=True)
     # The converter would merge a product before it into this form, and then not know it.
@@ -46,7 +48,7 @@ def _gelu(x: Tensor, approximate: str) -> Tensor:
     return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
 
 
-def _leaky_relu(x: Tensor, alpha: float) -> Tensor:
+def _leaky_relu(x: Tensor, *, alpha: float) -> Tensor:
     return tf.nn.leaky_relu(x, alpha) if 0 < alpha < 1 else _prelu(x, alpha)
 
 
@@ -58,14 +60,14 @@ def _prelu(x: Tensor, slope: Tensor) -> Tensor:
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "Abs": lambda x: tf.abs(x) if x.dtype.is_floating else tf.maximum(x, -x),
     "Ceil": tf.math.ceil,
-    "Celu": lambda x, alpha: alpha * tf.nn.elu(x / alpha),
+    "Celu": lambda x, *, alpha: alpha * tf.nn.elu(x / alpha),
     "Cos": tf.cos,
     "Elu": _elu,
     "Erf": _erf,
     "Exp": tf.exp,
     "Floor": tf.floor,
     "Gelu": _gelu,
-    "HardSigmoid": lambda x, alpha, beta: tf.nn.relu6(x * (6 * alpha) + 6 * beta) * (1 / 6),
+    "HardSigmoid": lambda x, *, alpha, beta: tf.nn.relu6(x * (6 * alpha) + 6 * beta) * (1 / 6),
     "HardSwish": lambda x: x * tf.nn.relu6(x + 3) * (1 / 6),
     "IsNaN": lambda x: tf.not_equal(x, x),
     "LeakyRelu": _leaky_relu,
@@ -76,29 +78,35 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "Reciprocal": lambda x: 1 / x,
     "Relu": tf.nn.relu,
     "Round": tf.round,
-    "Selu": lambda x, alpha, gamma: gamma * _elu(x, alpha),
+    "Selu": lambda x, *, alpha, gamma: gamma * _elu(x, alpha=alpha),
     "Sigmoid": tf.sigmoid,
     "Sign": tf.sign,
     "Sin": tf.sin,
     "Softplus": _softplus,
     "Softsign": lambda x: x / (1 + tf.abs(x)),
     "Sqrt": tf.sqrt,
-    "Swish": lambda x, alpha: x * tf.sigmoid(x * alpha),
+    "Swish": lambda x, *, alpha: x * tf.sigmoid(x * alpha),
     "Tanh": tf.tanh,
-    "ThresholdedRelu": lambda x, alpha: tf.where(x > alpha, x, tf.zeros([], x.dtype)),
+    "ThresholdedRelu": lambda x, *, alpha: tf.where(x > alpha, x, tf.zeros([], x.dtype)),
 }
 _NEVER_NEGATIVE = ("Abs", "Exp", "HardSigmoid", "Relu", "Sigmoid", "Softplus")
 
 
-@translates(*_FUNCTIONS)
-def function(node: Node, x: Value) -> Value:
-    y = combined(lambda tensor: _FUNCTIONS[node.op](tensor, **node.attributes), x)
-    y.never_negative = node.op in _NEVER_NEGATIVE
-    return y
+def _register(op: str, function: Callable[..., Tensor]) -> None:
+    @translates(op)
+    @wraps(function)
+    def apply(x: Value, **attributes: Any) -> Value:
+        y = combined(lambda tensor: function(tensor, **attributes), x)
+        y.never_negative = op in _NEVER_NEGATIVE
+        return y
+
+
+for _op, _function in _FUNCTIONS.items():
+    _register(_op, _function)
 
 
 @translates("PRelu")
-def prelu(node: Node, x: Value, slope: Value) -> Value:
+def prelu(x: Value, slope: Value) -> Value:
     def apply(x: Tensor, slope: Tensor) -> Tensor:
         units = [1] * (x.shape.rank - 1 - slope.shape.rank)  # The form has one axis fewer than x.
         return _prelu(x, tf.reshape(slope, [*units, *slope.shape]) if units else slope)
@@ -107,7 +115,7 @@ def prelu(node: Node, x: Value, slope: Value) -> Value:
 
 
 @translates("Clip")
-def clip(node: Node, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     limits = [each.array.item() if isinstance(each, Constant) else None for each in (low, high)]
     if limits == [0, 6] and x.tensor.dtype.is_floating:
         x = combined(tf.nn.relu6, x)
@@ -120,15 +128,15 @@ def clip(node: Node, x: Value, low: Value | None = None, high: Value | None = No
 
 
 @translates("Identity")
-def identity(node: Node, x: Value) -> Value:
+def identity(x: Value) -> Value:
     return x
 
 
-@translates("Dropout")
+@translates("Dropout", ignores=["seed"])
 def dropout(
-    node: Node, x: Value, ratio: Value | None = None, training: Value | None = None
+    x: Value, ratio: Value | None = None, training: bool | None = None, *, node: Node
 ) -> list[Value]:
-    if training and training.array.item():
+    if training and not (ratio and ratio.array == 0):
         raise ValueError("it is in training mode; export the model for inference")
     if not any(node.outputs[1:]):
         return [x]
@@ -136,18 +144,18 @@ def dropout(
 
 
 @translates("Cast")
-def cast(node: Node, x: Value) -> Value:
-    return _cast(node, x, tf.as_dtype(helper.tensor_dtype_to_np_dtype(node.attributes["to"])))
+def cast(x: Value, *, to: int, saturate: int = 1) -> Value:
+    return _cast(x, saturate, tf.as_dtype(helper.tensor_dtype_to_np_dtype(to)))
 
 
 @translates("CastLike")
-def cast_like(node: Node, x: Value, other: Value) -> Value:
-    return _cast(node, x, other.tensor.dtype)
+def cast_like(x: Value, other: Value, *, saturate: int = 1) -> Value:
+    return _cast(x, saturate, other.tensor.dtype)
 
 
-def _cast(node: Node, x: Value, dtype: tf.DType) -> Value:
+def _cast(x: Value, saturate: int, dtype: tf.DType) -> Value:
     if isinstance(x, Sizes) and dtype == tf.int64:
         return x
-    if node.attributes.get("saturate") and (limit := saturation_limit(dtype.name)):
+    if saturate and (limit := saturation_limit(dtype.name)):
         x = combined(lambda tensor: tf.clip_by_value(tf.cast(tensor, tf.float32), -limit, limit), x)
     return combined(lambda tensor: tf.cast(tensor, dtype), x)

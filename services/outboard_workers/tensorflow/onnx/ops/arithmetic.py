@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable
 from functools import partial, reduce
+from typing import Literal
 
 import numpy as np
 import tensorflow as tf
@@ -48,7 +49,7 @@ _ON_SIZES: dict[str, Callable[[Size, Size], Size]] = {
 
 
 @translates("Mul", *_FUNCTIONS)
-def arithmetic(node: Node, *operands: Value) -> Value:
+def arithmetic(*operands: Value, node: Node) -> Value:
     of_sizes = any(isinstance(each, Sizes) for each in operands)
     if of_sizes and node.op in _ON_SIZES and not any(isinstance(v, Computed) for v in operands):
         return reduce(partial(_on_sizes, _ON_SIZES[node.op]), operands)
@@ -58,28 +59,28 @@ def arithmetic(node: Node, *operands: Value) -> Value:
 
 
 @translates("Mean")
-def mean(node: Node, *operands: Value) -> Value:
+def mean(*operands: Value) -> Value:
     return combined(lambda *tensors: reduce(tf.add, tensors) / len(tensors), *operands)
 
 
 @translates("Mod")
-def mod(node: Node, a: Value, b: Value) -> Value:
+def mod(a: Value, b: Value, *, fmod: Literal[0, 1]) -> Value:
     def signed_like_dividend(a: Tensor, b: Tensor) -> Tensor:
         rest = tf.maximum(a, -a) % tf.maximum(b, -b)
         return tf.where(a < 0, -rest, rest)
 
-    return combined(signed_like_dividend if node.attributes["fmod"] else operator.mod, a, b)
+    return combined(signed_like_dividend if fmod else operator.mod, a, b)
 
 
 @translates("Pow")
-def power(node: Node, x: Value, exponent: Value) -> Value:
+def power(x: Value, exponent: Value) -> Value:
     if isinstance(exponent, Constant) and exponent.rank == 0 and exponent.array == 2:
         return combined(lambda base: base * base, x)
     return combined(lambda base, power: tf.pow(base, tf.cast(power, base.dtype)), x, exponent)
 
 
 @translates("Where")
-def where(node: Node, condition: Value, a: Value, b: Value) -> Value:
+def where(condition: Value, a: Value, b: Value) -> Value:
     return combined(tf.where, condition, a, b)
 
 

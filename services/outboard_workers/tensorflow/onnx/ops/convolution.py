@@ -1,20 +1,20 @@
 """Convolutions over one to three axes, and their transposes."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import TypeAlias
+from typing import TypeAlias, Unpack
 
 import tensorflow as tf
 
-from outboard_workers.interchange.graph import Node
-from outboard_workers.tensorflow.onnx.ops.registry import padded, translates
-from outboard_workers.tensorflow.onnx.ops.windows import (
+from outboard_workers.interchange.windows import (
+    Geometry,
+    TransposedGeometry,
     Window,
     halves,
-    image_pads,
-    padding_of,
-    windows_of,
+    sliding,
+    transposed,
 )
+from outboard_workers.tensorflow.onnx.ops.registry import padded, translates
+from outboard_workers.tensorflow.onnx.ops.windows import image_pads, padding_of
 from outboard_workers.tensorflow.onnx.sizes import Size, Tensor, is_known, reshape, same, vector
 from outboard_workers.tensorflow.onnx.values import Computed, Value, channels_last
 
@@ -23,28 +23,24 @@ _Convolve: TypeAlias = Callable[[Value, Value, Sequence[Window], int], Tensor]
 
 
 @translates("Conv")
-def convolution(node: Node, x: Value, weights: Value, bias: Value | None = None) -> Value:
-    windows = windows_of(node, x, weights.shape[2:])
-    return _with_bias(_forward, x, weights, bias, windows, node.attributes["group"])
+def convolution(
+    x: Value, weights: Value, bias: Value | None = None, *, group: int, **geometry: Unpack[Geometry]
+) -> Value:
+    windows = sliding(x.shape, geometry, weights.shape[2:], x.size)
+    return _with_bias(_forward, x, weights, bias, windows, group)
 
 
 @translates("ConvTranspose")
-def transposed(node: Node, x: Value, weights: Value, bias: Value | None = None) -> Value:
-    """Its windows' pads are what is cut from the full result."""
-    attributes, windows = node.attributes, windows_of(node, x, weights.shape[2:])
-    wanted = attributes.get("output_shape", [])[-len(windows) :]
-    for axis, more in enumerate(attributes.get("output_padding") or [0] * len(windows)):
-        window = windows[axis]
-        before, after = window.pads
-        if wanted or attributes["auto_pad"].startswith("SAME"):
-            total = window.extent + more - window.stride
-            if wanted:
-                total += x.size(2 + axis) * window.stride - wanted[axis]
-            before, after = halves(total, attributes["auto_pad"] == "SAME_UPPER")
-            if isinstance(total, int) and total < 0:
-                before, after = 0, total
-        windows[axis] = replace(window, before=before, after=after - more)
-    return _with_bias(_backward, x, weights, bias, windows, attributes["group"])
+def transposed_convolution(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    group: int,
+    **geometry: Unpack[TransposedGeometry],
+) -> Value:
+    windows = transposed(x.shape, geometry, weights.shape[2:], x.size)
+    return _with_bias(_backward, x, weights, bias, windows, group)
 
 
 def _with_bias(

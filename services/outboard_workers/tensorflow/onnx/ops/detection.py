@@ -1,10 +1,11 @@
 """The ops with which detectors choose boxes and look inside them."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import tensorflow as tf
 
-from outboard_workers.interchange.graph import Node
+from outboard_workers.interchange.registry import Ints
 from outboard_workers.tensorflow.onnx.ops.loops import repeated
 from outboard_workers.tensorflow.onnx.ops.registry import translates
 from outboard_workers.tensorflow.onnx.sizes import Size, Tensor, counting, smaller
@@ -13,15 +14,16 @@ from outboard_workers.tensorflow.onnx.values import Computed, Value, channels_la
 
 @translates("NonMaxSuppression")
 def non_max_suppression(
-    node: Node,
     boxes: Value,
     scores: Value,
     most: Value | None = None,
     overlap: Value | None = None,
     floor: Value | None = None,
+    *,
+    center_point_box: Literal[0, 1],
 ) -> Value:
     corners, all_scores, classes = boxes.plain, scores.plain, scores.size(1)
-    if node.attributes["center_point_box"]:
+    if center_point_box:
         centres, sides = tf.split(corners, 2, -1)
         corners = tf.concat([centres - sides / 2, centres + sides / 2], -1)
     limit = smaller(most.integers()[0], scores.size(2)) if most else 0
@@ -46,12 +48,12 @@ def non_max_suppression(
 
 
 @translates("MaxRoiPool")
-def max_roi_pool(node: Node, x: Value, regions: Value) -> Value:
+def max_roi_pool(x: Value, regions: Value, *, pooled_shape: Ints, spatial_scale: float) -> Value:
     order, (height, width) = channels_last(4), x.sizes(2)
-    images, rows, (tall, wide) = x.held(order), regions.plain, node.attributes["pooled_shape"]
+    images, rows, (tall, wide) = x.held(order), regions.plain, pooled_shape
 
     def pool(index: Size, _: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        scaled = rows[index, 1:] * node.attributes["spatial_scale"]
+        scaled = rows[index, 1:] * spatial_scale
         left, top, right, bottom = tf.unstack(tf.sign(scaled) * tf.floor(tf.abs(scaled) + 0.5), 4)
         down, across = _bins(top, bottom, tall, height), _bins(left, right, wide, width)
         image, lowest = images[tf.cast(rows[index, 0], tf.int32)], images.dtype.min

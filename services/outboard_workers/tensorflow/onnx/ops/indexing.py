@@ -3,14 +3,15 @@
 import math
 from collections.abc import Sequence
 from functools import reduce
+from typing import Literal, TypeAlias
 
 import tensorflow as tf
 
-from outboard_workers.interchange.graph import Node
 from outboard_workers.tensorflow.onnx.ops.registry import translates
 from outboard_workers.tensorflow.onnx.sizes import Size, Tensor, counting, reshape
 from outboard_workers.tensorflow.onnx.values import Computed, Constant, Value
 
+_Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min"]
 #: For each reduction, how the updates of one place combine, and then how they meet its old value.
 _REDUCTIONS = {
     "add": (tf.math.unsorted_segment_sum, tf.add),
@@ -21,8 +22,8 @@ _REDUCTIONS = {
 
 
 @translates("Gather", moves=slice(1))
-def gather(node: Node, x: Value, indices: Value) -> Value:
-    axis = x.axis(node.attributes["axis"])
+def gather(x: Value, indices: Value, *, axis: int) -> Value:
+    axis = x.axis(axis)
     if isinstance(indices, Constant) and (indices.array >= 0).all():
         places = tf.cast(indices.plain, tf.int32)
     else:
@@ -35,44 +36,46 @@ def gather(node: Node, x: Value, indices: Value) -> Value:
 
 
 @translates("GatherElements")
-def gather_elements(node: Node, x: Value, indices: Value) -> Value:
-    return _gather(x, _element_coordinates(x, indices, x.axis(node.attributes["axis"])))
+def gather_elements(x: Value, indices: Value, *, axis: int) -> Value:
+    return _gather(x, _element_coordinates(x, indices, x.axis(axis)))
 
 
 @translates("GatherND")
-def gather_nd(node: Node, x: Value, indices: Value) -> Value:
-    return _gather(x, _row_coordinates(x, indices, node.attributes["batch_dims"]))
+def gather_nd(x: Value, indices: Value, *, batch_dims: int) -> Value:
+    return _gather(x, _row_coordinates(x, indices, batch_dims))
 
 
-@translates("ScatterElements", reduction=["none", *_REDUCTIONS])
-def scatter_elements(node: Node, x: Value, indices: Value, updates: Value) -> Value:
-    coordinates = _element_coordinates(x, indices, x.axis(node.attributes["axis"]))
-    return _scatter(x, coordinates, updates, node.attributes["reduction"])
+@translates("ScatterElements")
+def scatter_elements(
+    x: Value, indices: Value, updates: Value, *, axis: int, reduction: _Reduction
+) -> Value:
+    coordinates = _element_coordinates(x, indices, x.axis(axis))
+    return _scatter(x, coordinates, updates, reduction)
 
 
-@translates("ScatterND", reduction=["none", *_REDUCTIONS])
-def scatter_nd(node: Node, x: Value, indices: Value, updates: Value) -> Value:
-    return _scatter(x, _row_coordinates(x, indices, 0), updates, node.attributes["reduction"])
+@translates("ScatterND")
+def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: _Reduction) -> Value:
+    return _scatter(x, _row_coordinates(x, indices, 0), updates, reduction)
 
 
 @translates("NonZero")
-def non_zero(node: Node, x: Value) -> Value:
+def non_zero(x: Value) -> Value:
     return Computed(tf.where(tf.cast(x.plain, tf.bool)), (1, 0))
 
 
 @translates("Compress")
-def compress(node: Node, x: Value, condition: Value) -> Value:
+def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
     places = tf.reshape(tf.where(condition.plain), [-1])
-    if "axis" not in node.attributes:
+    if axis is None:
         return Computed(tf.gather(tf.reshape(x.plain, [-1]), places))
-    return Computed(tf.gather(x.tensor, places, axis=x.place(node.attributes["axis"])), x.order)
+    return Computed(tf.gather(x.tensor, places, axis=x.place(axis)), x.order)
 
 
 @translates("Trilu")
-def triangle(node: Node, x: Value, k: Value | None = None) -> Value:
+def triangle(x: Value, k: Value | None = None, *, upper: int) -> Value:
     above = counting(x.size(-1), 1, 2) - counting(x.size(-2), 0, 2)
     diagonal = k.integers()[0] if k else 0
-    kept = above >= diagonal if node.attributes["upper"] else above <= diagonal
+    kept = above >= diagonal if upper else above <= diagonal
     return Computed(tf.where(kept, x.plain, tf.zeros([], x.plain.dtype)))
 
 

@@ -4,28 +4,34 @@ import math
 
 import tensorflow as tf
 
-from outboard_workers.interchange.graph import Node
-from outboard_workers.tensorflow.onnx.ops.registry import translates
+from outboard_workers.tensorflow.onnx.ops.registry import combined, translates
 from outboard_workers.tensorflow.onnx.sizes import is_known, reshape
 from outboard_workers.tensorflow.onnx.values import Computed, Constant, Value
 
 
 @translates("Gemm")
-def gemm(node: Node, a: Value, b: Value, c: Value | None = None) -> Value:
-    attributes = node.attributes
-    a = a.permuted([1, 0]) if attributes["transA"] else a
-    y = _product(a, b.permuted([1, 0]) if attributes["transB"] else b).tensor
-    if attributes["alpha"] != 1:
-        y *= attributes["alpha"]
-    if c and attributes["beta"]:
-        y += c.plain if attributes["beta"] == 1 else c.plain * attributes["beta"]
-    return a.like(y, (0, 1))
+def gemm(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float,
+    beta: float,
+    transA: int,  # noqa: N803
+    transB: int,  # noqa: N803
+) -> Value:
+    y = matmul(_turned(a) if transA else a, _turned(b) if transB else b)
+    if alpha != 1:
+        y = combined(lambda product: product * alpha, y)
+    if c and beta:
+        y = combined(lambda product, bias: product + (bias if beta == 1 else bias * beta), y, c)
+    return y
 
 
 @translates("MatMul")
-def matmul(node: Node, a: Value, b: Value) -> Value:
+def matmul(a: Value, b: Value) -> Value:
     if b.rank == 1:
-        y = matmul(node, a, b.unsqueezed([1]))
+        y = matmul(a, b.unsqueezed([1]))
         return y.squeezed([y.rank - 1])
     if a.rank == 1:
         y = _product(a.unsqueezed([0]), b)
@@ -34,8 +40,12 @@ def matmul(node: Node, a: Value, b: Value) -> Value:
 
 
 @translates("Einsum")
-def einsum(node: Node, *operands: Value) -> Value:
-    return Computed(tf.einsum(node.attributes["equation"], *(each.plain for each in operands)))
+def einsum(*operands: Value, equation: str) -> Value:
+    return Computed(tf.einsum(equation, *(each.plain for each in operands)))
+
+
+def _turned(x: Value) -> Value:
+    return x.permuted([*range(x.rank - 2), x.rank - 1, x.rank - 2]) if x.rank > 1 else x
 
 
 def _product(a: Value, b: Value) -> Value:

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
-from outboard_workers.interchange.graph import Node
+from outboard_workers.tensorflow.onnx.ops.registry import translates
 from outboard_workers.tensorflow.onnx.sizes import Size, Tensor
 from outboard_workers.tensorflow.onnx.values import Computed, Value
 
@@ -13,10 +13,11 @@ from outboard_workers.tensorflow.onnx.values import Computed, Value
 Step: TypeAlias = Callable[[Size, Sequence[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
 
 
+@translates("Scan")
 def scan(
-    node: Node, body: Callable[[Sequence[Value]], Sequence[Value]], inputs: Sequence[Value]
+    *inputs: Value, body: Callable[[Sequence[Value]], Sequence[Value]], num_scan_inputs: int
 ) -> list[Value]:
-    count = len(inputs) - node.attributes["num_scan_inputs"]
+    count = len(inputs) - num_scan_inputs
     sequences = [each.plain for each in inputs[count:]]
 
     def step(index: Size, states: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:

@@ -1,6 +1,7 @@
 """Ops that rescale numbers by statistics."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 import tensorflow as tf
@@ -17,69 +18,75 @@ from outboard_workers.tensorflow.onnx.ops.shapes import reshaped
 from outboard_workers.tensorflow.onnx.values import Constant, Value, channels_last
 
 
-@translates("BatchNormalization", training_mode=[0])
-def batch_normalization(node: Node, x: Value, *parameters: Value) -> Value:
+@translates("BatchNormalization", ignores=["momentum"])
+def batch_normalization(
+    x: Value, *parameters: Value, epsilon: float, training_mode: Literal[0]
+) -> Value:
     """Its four constants become two, which are held as its scale and its bias."""
     scale, bias, mean, variance = (each.array.astype(float) for each in parameters)
-    gain = scale / np.sqrt(variance + node.attributes["epsilon"])
+    gain = scale / np.sqrt(variance + epsilon)
     dtype = x.tensor.dtype.as_numpy_dtype
     folded = zip((gain, bias - mean * gain), parameters, strict=False)
     return _scaled(x, *(per_channel(Constant(a.astype(dtype), v.store), x.rank) for a, v in folded))
 
 
 @translates("InstanceNormalization")
-def instance_normalization(node: Node, x: Value, scale: Value, bias: Value) -> Value:
-    y = _standardized(x, range(2, x.rank), node.attributes["epsilon"])[0]
+def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: float) -> Value:
+    y = _standardized(x, range(2, x.rank), epsilon)[0]
     return _scaled(y, per_channel(scale, x.rank), per_channel(bias, x.rank))
 
 
 @translates("GroupNormalization")
-def group_normalization(node: Node, x: Value, scale: Value, bias: Value) -> Value:
-    count = node.attributes["num_groups"]
-    groups = reshaped(x, [x.size(0), count, x.size(1) // count, *x.sizes(2)])
-    y = _standardized(groups, range(2, groups.rank), node.attributes["epsilon"])[0]
+def group_normalization(
+    x: Value, scale: Value, bias: Value, *, epsilon: float, num_groups: int
+) -> Value:
+    groups = reshaped(x, [x.size(0), num_groups, x.size(1) // num_groups, *x.sizes(2)])
+    y = _standardized(groups, range(2, groups.rank), epsilon)[0]
     # Before opset 21 they have a number for each group, and since then for each channel.
-    shape = [count, -1, *[1] * (x.rank - 2)]
+    shape = [num_groups, -1, *[1] * (x.rank - 2)]
     return reshaped(_scaled(y, reshaped(scale, shape), reshaped(bias, shape)), x.sizes())
 
 
 @translates("LayerNormalization")
 def layer_normalization(
-    node: Node, x: Value, scale: Value, bias: Value | None = None
+    x: Value, scale: Value, bias: Value | None = None, *, axis: int, epsilon: float
 ) -> list[Value]:
-    axes = range(x.axis(node.attributes["axis"]), x.rank)
-    y, *statistics = _standardized(x, axes, node.attributes["epsilon"])
+    axes = range(x.axis(axis), x.rank)
+    y, *statistics = _standardized(x, axes, epsilon)
     return [_scaled(y, scale, bias), *statistics]
 
 
 @translates("RMSNormalization")
-def rms_normalization(node: Node, x: Value, scale: Value) -> Value:
-    axes = range(x.axis(node.attributes["axis"]), x.rank)
-    y = combined(tf.multiply, x, _inverse_deviation(x, axes, node.attributes["epsilon"]))
+def rms_normalization(x: Value, scale: Value, *, axis: int, epsilon: float) -> Value:
+    axes = range(x.axis(axis), x.rank)
+    y = combined(tf.multiply, x, _inverse_deviation(x, axes, epsilon))
     return _scaled(y, scale, None)
 
 
-@translates("LpNormalization", p=[1, 2])
-def lp_normalization(node: Node, x: Value) -> Value:
-    tensor, place = x.tensor, x.place(node.attributes["axis"])
-    if node.attributes["p"] == 1:
+@translates("LpNormalization")
+def lp_normalization(x: Value, *, axis: int, p: Literal[1, 2]) -> Value:
+    tensor, place = x.tensor, x.place(axis)
+    if p == 1:
         norm = tf.reduce_sum(tf.abs(tensor), place, keepdims=True)
     else:
         norm = tf.sqrt(tf.reduce_sum(tensor * tensor, place, keepdims=True))
     return x.like(tensor / tf.where(norm > 0, norm, tf.ones([], norm.dtype)))
 
 
-@translates("LRN", size=range(1, 1 << 31, 2))
-def local_response_normalization(node: Node, x: Value) -> Value:
-    size, bias, alpha, beta = (node.attributes[name] for name in ("size", "bias", "alpha", "beta"))
+@translates(
+    "LRN", check=lambda node, _: None if node.attributes["size"] % 2 else "with an even size"
+)
+def local_response_normalization(
+    x: Value, *, size: int, bias: float, alpha: float, beta: float
+) -> Value:
     order = channels_last(x.rank)
     return x.like(tf.nn.lrn(x.held(order), size // 2, bias, alpha / size, beta), order)
 
 
 @translates("Softmax", "LogSoftmax")
-def softmax(node: Node, x: Value) -> Value:
+def softmax(x: Value, *, axis: int, node: Node) -> Value:
     function = tf.nn.softmax if node.op == "Softmax" else tf.nn.log_softmax
-    order = x.ending_with(node.attributes["axis"])
+    order = x.ending_with(axis)
     return x.like(function(x.held(order)), order)
 
 

@@ -4,27 +4,31 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import reduce
+from typing import Literal, Unpack
 
 import tensorflow as tf
 
 from outboard_workers.interchange.graph import Node
+from outboard_workers.interchange.windows import PoolGeometry, Window, sliding
 from outboard_workers.tensorflow.onnx.ops.registry import padded, reduced, translates
-from outboard_workers.tensorflow.onnx.ops.windows import Window, image_pads, padding_of, windows_of
+from outboard_workers.tensorflow.onnx.ops.windows import image_pads, padding_of
 from outboard_workers.tensorflow.onnx.sizes import Tensor, along, is_known, same, vector
 from outboard_workers.tensorflow.onnx.values import Computed, Value, channels_last
 
 
 @translates("GlobalAveragePool", "GlobalMaxPool")
-def global_pool(node: Node, x: Value) -> Value:
+def global_pool(x: Value, *, node: Node) -> Value:
     function = tf.reduce_max if node.op == "GlobalMaxPool" else tf.reduce_mean
     return reduced(function, x, range(2, x.rank))
 
 
-@translates("MaxPool", storage_order=[0])
-def max_pool(node: Node, x: Value) -> list[Value]:
-    windows = windows_of(node, x, node.attributes["kernel_shape"])
+@translates("MaxPool")
+def max_pool(
+    x: Value, *, storage_order: Literal[0, 1], node: Node, **geometry: Unpack[PoolGeometry]
+) -> list[Value]:
+    windows = sliding(x.shape, geometry, size_of=x.size)
     if any(node.outputs[1:]):
-        return _largest_with_places(x, windows)
+        return _largest_with_places(x, windows, storage_order)
     order = channels_last(x.rank)
     image, padding = x.held(order), padding_of(windows) if _has_kernel(windows) else None
     if not padding:
@@ -40,13 +44,17 @@ def max_pool(node: Node, x: Value) -> list[Value]:
 
 
 @translates("AveragePool")
-def average_pool(node: Node, x: Value) -> Value:
-    windows = windows_of(node, x, node.attributes["kernel_shape"])
-    if all(w.kernel == w.size and w.dilation == 1 and w.is_valid() for w in windows):
-        return global_pool(node, x)  # XNNPACK takes this in int8, and no other average.
+def average_pool(x: Value, *, count_include_pad: int, **geometry: Unpack[PoolGeometry]) -> Value:
+    windows = sliding(x.shape, geometry, size_of=x.size)
+    if (
+        all(w.kernel == w.size and w.dilation == 1 for w in windows)
+        and padding_of(windows) == "VALID"
+    ):
+        # XNNPACK takes this in int8, and no other average.
+        return reduced(tf.reduce_mean, x, range(2, x.rank))
     order = channels_last(x.rank)
     image = x.held(order)
-    if node.attributes["count_include_pad"]:  # Then the pads are part of the image.
+    if count_include_pad:  # Then the pads are part of the image.
         image = padded(image, image_pads([replace(window, overhang=0) for window in windows]))
         windows = [
             Window(size, w.kernel, w.stride, w.dilation, overhang=w.overhang)
@@ -108,10 +116,12 @@ def _share_inside(image: Tensor, windows: Sequence[Window]) -> Tensor:
     return share
 
 
-def _largest_with_places(x: Value, windows: Sequence[Window]) -> list[Value]:
+def _largest_with_places(x: Value, windows: Sequence[Window], column_major: int) -> list[Value]:
     """The last axis goes first, so that of equal numbers the earliest wins."""
     pads = [(0, 0), (0, 0), *(window.pads for window in windows)]
-    places = padded(tf.reshape(tf.range(math.prod(x.sizes())), vector(x.sizes())), pads)
+    order = [0, 1, *range(2, x.rank)[:: -1 if column_major else 1]]
+    places = tf.reshape(tf.range(math.prod(x.sizes())), vector([*map(x.size, order)]))
+    places = padded(Computed(places, tuple(order)).plain, pads)
     numbers = padded(x.plain, pads, x.tensor.dtype.min)
     for axis, window in reversed(list(enumerate(windows, 2))):
         taps = zip(_taps(numbers, axis, window), _taps(places, axis, window), strict=True)

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from outboard_workers.interchange.graph import Node
-from outboard_workers.tensorflow.onnx.ops.registry import axes_of, reduced, translates
+from outboard_workers.interchange.registry import Ints
+from outboard_workers.tensorflow.onnx.ops.registry import reduced, translates
 from outboard_workers.tensorflow.onnx.sizes import Tensor
 from outboard_workers.tensorflow.onnx.values import Computed, Value
 
@@ -32,36 +33,37 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 
 
 @translates(*_FUNCTIONS)
-def reduction(node: Node, x: Value, given: Value | None = None) -> Value:
-    axes = axes_of(node, x, given)
-    if not axes and not node.attributes.get("noop_with_empty_axes"):
-        axes = list(range(x.rank))
-    return reduced(_FUNCTIONS[node.op], x, axes, bool(node.attributes["keepdims"]))
+def reduction(
+    x: Value, axes: Ints | None = None, *, keepdims: int, noop_with_empty_axes: int = 0, node: Node
+) -> Value:
+    axes = [*map(x.axis, axes or range(0 if noop_with_empty_axes else x.rank))]
+    return reduced(_FUNCTIONS[node.op], x, axes, bool(keepdims))
 
 
 @translates("ArgMax", "ArgMin")
-def extreme_place(node: Node, x: Value) -> Value:
-    find, axis = tf.argmax if node.op == "ArgMax" else tf.argmin, x.axis(node.attributes["axis"])
+def extreme_place(
+    x: Value, *, axis: int, keepdims: int, select_last_index: int, node: Node
+) -> Value:
+    find, axis = tf.argmax if node.op == "ArgMax" else tf.argmin, x.axis(axis)
 
     def search(tensor: Tensor, places: Sequence[int], keepdims: bool) -> Tensor:
-        if node.attributes["select_last_index"]:
+        if select_last_index:
             found = tf.cast(x.size(axis) - 1, tf.int64) - find(tf.reverse(tensor, places), *places)
         else:
             found = find(tensor, *places)
         return tf.expand_dims(found, *places) if keepdims else found
 
-    return reduced(search, x, [axis], bool(node.attributes["keepdims"]))
+    return reduced(search, x, [axis], bool(keepdims))
 
 
-@translates("TopK")
-def top_k(node: Node, x: Value, k: Value) -> list[Value]:
-    order, largest = x.ending_with(node.attributes["axis"]), node.attributes["largest"]
+@translates("TopK", ignores=["sorted"])
+def top_k(x: Value, k: Value, *, axis: int, largest: int) -> list[Value]:
+    order = x.ending_with(axis)
     numbers, places = tf.math.top_k(x.held(order) if largest else -x.held(order), *k.integers())
     results = (numbers if largest else -numbers, tf.cast(places, tf.int64))
     return [Computed(each, order) for each in results]
 
 
 @translates("CumSum")
-def cumulative_sum(node: Node, x: Value, axis: Value) -> Value:
-    exclusive, reverse = (bool(node.attributes[name]) for name in ("exclusive", "reverse"))
-    return x.like(tf.cumsum(x.tensor, x.place(axis.array.item()), exclusive, reverse))
+def cumulative_sum(x: Value, axis: int, *, exclusive: int, reverse: int) -> Value:
+    return x.like(tf.cumsum(x.tensor, x.place(axis), bool(exclusive), bool(reverse)))

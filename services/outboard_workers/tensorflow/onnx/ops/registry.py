@@ -1,45 +1,26 @@
-"""The table of translations, and what many of them share."""
+"""The table of translations, which ``interchange.registry`` describes, and what many share."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
 from itertools import dropwhile
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import tensorflow as tf
 
-from outboard_workers.interchange.graph import Node
+from outboard_workers.interchange.registry import Check, FunctionT, Registry
 from outboard_workers.tensorflow.onnx.sizes import Size, Tensor, is_known, reshape, same, vector
 from outboard_workers.tensorflow.onnx.values import Computed, Constant, Order, Value, without
 
-#: Takes the node, and then its inputs, with None for one that is left out.
-Translate: TypeAlias = Callable[..., Value | Sequence[Value]]
-_T = TypeVar("_T", bound=Translate)
+TRANSLATIONS = Registry("TensorFlow", static_settings=True)
+#: For some ops, the inputs whose elements they only move about.
+MOVES: dict[str, slice] = {}
 
 
-@dataclass(frozen=True)
-class Translation:
-    translate: Translate
-    #: The values that each of these attributes may have, where ONNX allows more.
-    only: dict[str, Sequence[Any]]
-    #: The inputs whose elements it only moves about.
-    moves: slice | None
-
-
-TRANSLATIONS: dict[str, Translation] = {}
-
-
-def translates(*ops: str, moves: slice | None = None, **only: Sequence[Any]) -> Callable[[_T], _T]:
-    def register(translate: _T) -> _T:
-        TRANSLATIONS.update(dict.fromkeys(ops, Translation(translate, only, moves)))
-        return translate
-
-    return register
-
-
-def axes_of(node: Node, x: Value, given: Value | None) -> list[int]:
-    """They are an attribute or an input, by the op and the opset."""
-    axes = given.array.ravel().tolist() if given else node.attributes.get("axes", ())
-    return [x.axis(axis) for axis in axes]
+def translates(
+    *ops: str, moves: slice | None = None, ignores: Collection[str] = (), check: Check | None = None
+) -> Callable[[FunctionT], FunctionT]:
+    if moves:
+        MOVES.update(dict.fromkeys(ops, moves))
+    return TRANSLATIONS.register(*ops, ignores=ignores, check=check)
 
 
 def common_order(values: Sequence[Value]) -> Order:

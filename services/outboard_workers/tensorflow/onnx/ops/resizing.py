@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import tensorflow as tf
 
 from outboard_workers.interchange.graph import Node
-from outboard_workers.tensorflow.onnx.ops.registry import axes_of, translates
+from outboard_workers.interchange.registry import Ints
+from outboard_workers.tensorflow.onnx.ops.registry import translates
 from outboard_workers.tensorflow.onnx.sizes import Size, Tensor, along, is_known, same, vector
 from outboard_workers.tensorflow.onnx.values import Computed, Constant, Value
 
@@ -56,22 +57,24 @@ class _Stretch:
         return is_known(self.new) and self.old * self.scale == self.new
 
 
-@translates(
-    "Resize",
-    mode=["nearest", "linear", "cubic"],
-    coordinate_transformation_mode=list(_COORDINATES),
-    nearest_mode=list(_ROUNDINGS),
-    antialias=[0],
-    keep_aspect_ratio_policy=["stretch"],
-)
+@translates("Resize")
 def resize(
-    node: Node,
     x: Value,
     region: Value | None = None,
     scales: Value | None = None,
     sizes: Value | None = None,
+    *,
+    mode: Literal["nearest", "linear", "cubic"],
+    coordinate_transformation_mode: Literal[
+        "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"
+    ],
+    nearest_mode: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"],
+    cubic_coeff_a: float,
+    exclude_outside: int,
+    axes: Ints = (),
+    node: Node,
 ) -> Value:
-    stretches = _stretches(x, axes_of(node, x, None) or list(range(x.rank)), scales, sizes)
+    stretches = _stretches(x, [*map(x.axis, axes or range(x.rank))], scales, sizes)
     for pair, channels in (((2, 3), 1), ((1, 2), 3)):
         if x.rank == 4 and stretches and stretches.keys() <= set(pair):
             both = [stretches.get(axis) or _Stretch(n := x.size(axis), n, 1.0) for axis in pair]

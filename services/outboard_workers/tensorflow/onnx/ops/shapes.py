@@ -3,12 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 import tensorflow as tf
 
-from outboard_workers.interchange.graph import Node
-from outboard_workers.tensorflow.onnx.ops.registry import axes_of, translates
+from outboard.wire.tensors import Array
+from outboard_workers.interchange.registry import Ints
+from outboard_workers.tensorflow.onnx.ops.registry import translates
 from outboard_workers.tensorflow.onnx.sizes import Size, is_known, reshape, same, vector
 from outboard_workers.tensorflow.onnx.values import (
     Computed,
@@ -23,19 +25,19 @@ _FIRST = slice(1)
 
 
 @translates("Shape")
-def shape(node: Node, x: Value) -> Value:
-    sizes = x.sizes(node.attributes["start"], node.attributes.get("end"))
+def shape(x: Value, *, start: int, end: int | None = None) -> Value:
+    sizes = x.sizes(start, end)
     return Sizes.of(sizes, (len(sizes),))
 
 
 @translates("Size")
-def size(node: Node, x: Value) -> Value:
+def size(x: Value) -> Value:
     return Sizes.of([math.prod(x.sizes())], ())
 
 
 @translates("Transpose", moves=_FIRST)
-def transpose(node: Node, x: Value) -> Value:
-    axes = node.attributes.get("perm") or list(range(x.rank))[::-1]
+def transpose(x: Value, *, perm: Ints = ()) -> Value:
+    axes = list(perm or reversed(range(x.rank)))
     if sorted(axes) != list(range(x.rank)):
         raise ValueError(f"{axes} is no order for {x.rank} axes")
     y = x.permuted(axes)
@@ -44,27 +46,26 @@ def transpose(node: Node, x: Value) -> Value:
 
 
 @translates("Squeeze", moves=_FIRST)
-def squeeze(node: Node, x: Value, axes: Value | None = None) -> Value:
+def squeeze(x: Value, axes: Ints | None = None) -> Value:
     units = [axis for axis, size in enumerate(x.shape) if size == 1]
-    return x.squeezed(axes_of(node, x, axes) if axes else units)
+    return x.squeezed(units if axes is None else [*map(x.axis, axes)])
 
 
 @translates("Unsqueeze", moves=_FIRST)
-def unsqueeze(node: Node, x: Value, axes: Value) -> Value:
-    return x.unsqueezed([int(axis) % (x.rank + axes.array.size) for axis in axes.array.ravel()])
+def unsqueeze(x: Value, axes: Ints) -> Value:
+    return x.unsqueezed([axis % (x.rank + len(axes)) for axis in axes])
 
 
 @translates("Flatten", moves=_FIRST)
-def flatten(node: Node, x: Value) -> Value:
-    axis = node.attributes["axis"]
+def flatten(x: Value, *, axis: int) -> Value:
     before, after = x.sizes(0, axis), x.sizes(axis)
     return reshaped(x, [each[0] if len(each) == 1 else math.prod(each) for each in (before, after)])
 
 
 @translates("Reshape", moves=_FIRST)
-def reshape_op(node: Node, x: Value, target: Value) -> Value:
+def reshape_op(x: Value, target: Value, *, allowzero: int) -> Value:
     sizes = target.integers()
-    for axis, size in enumerate(sizes[: 0 if node.attributes["allowzero"] else x.rank]):
+    for axis, size in enumerate(sizes[: 0 if allowzero else x.rank]):
         if same(size, 0):
             sizes[axis] = x.size(axis)
         elif isinstance(target, Computed):
@@ -73,7 +74,7 @@ def reshape_op(node: Node, x: Value, target: Value) -> Value:
 
 
 @translates("Expand", moves=_FIRST)
-def expand(node: Node, x: Value, target: Value) -> Value:
+def expand(x: Value, target: Value) -> Value:
     def broadcast(own: Size, wanted: Size) -> Size:
         if same(own, 1) or (is_known(wanted) and wanted != 1):
             return wanted
@@ -88,31 +89,31 @@ def expand(node: Node, x: Value, target: Value) -> Value:
 
 
 @translates("ConstantOfShape")
-def constant_of_shape(node: Node, target: Value) -> Value:
-    number = node.attributes.get("value", np.zeros((), np.float32)).reshape(())
+def constant_of_shape(target: Value, *, value: Array | None = None) -> Value:
+    number = np.float32(0) if value is None else value.reshape(())
     return Computed(tf.fill(vector(target.integers()), tf.constant(number)))
 
 
 @translates("Range")
-def range_op(node: Node, *numbers: Value) -> Value:
+def range_op(*numbers: Value) -> Value:
     return Computed(tf.range(*(tf.reshape(each.plain, []) for each in numbers)))
 
 
-@translates("SpaceToDepth", mode=["DCR", "CRD"])
-def space_to_depth(node: Node, x: Value) -> Value:
-    order, block = channels_last(x.rank), node.attributes["blocksize"]
+@translates("SpaceToDepth")
+def space_to_depth(x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
+    order, block = channels_last(x.rank), blocksize
     image = tf.nn.space_to_depth(x.held(order), block)
-    if node.attributes.get("mode") == "CRD":
+    if mode == "CRD":
         channels = tf.reshape(tf.range(x.size(1) * block * block), [block * block, -1])
         image = tf.gather(image, tf.reshape(tf.transpose(channels), [-1]), axis=3)
     return x.like(image, order)
 
 
-@translates("DepthToSpace", mode=["DCR", "CRD"])
-def depth_to_space(node: Node, x: Value) -> Value:
-    order, block = channels_last(x.rank), node.attributes["blocksize"]
+@translates("DepthToSpace")
+def depth_to_space(x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"]) -> Value:
+    order, block = channels_last(x.rank), blocksize
     image = x.held(order)
-    if node.attributes["mode"] == "CRD":
+    if mode == "CRD":
         channels = tf.transpose(tf.reshape(tf.range(x.size(1)), [-1, block * block]))
         image = tf.gather(image, tf.reshape(channels, [-1]), axis=3)
     return x.like(tf.nn.depth_to_space(image, block), order)

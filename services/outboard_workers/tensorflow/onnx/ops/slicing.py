@@ -1,9 +1,11 @@
 """Ops that join, cut or pad tensors. Each leaves the axes in the order that it finds."""
 
+from typing import Literal
+
 import tensorflow as tf
 
-from outboard_workers.interchange.graph import Node
-from outboard_workers.tensorflow.onnx.ops.registry import axes_of, common_order, padded, translates
+from outboard_workers.interchange.registry import Ints
+from outboard_workers.tensorflow.onnx.ops.registry import common_order, padded, translates
 from outboard_workers.tensorflow.onnx.sizes import (
     LARGEST,
     Size,
@@ -17,17 +19,17 @@ from outboard_workers.tensorflow.onnx.values import Computed, Constant, Value
 
 
 @translates("Concat", moves=slice(None))
-def concat(node: Node, *parts: Value) -> Value:
-    order, axis = common_order(parts), parts[0].axis(node.attributes["axis"])
+def concat(*parts: Value, axis: int) -> Value:
+    order, axis = common_order(parts), parts[0].axis(axis)
     shared = {each: parts[0].measure(each) for each in order if each != axis}
     y = Computed(tf.concat([each.held(order) for each in parts], order.index(axis)), order, shared)
     y.never_negative = all(each.never_negative for each in parts)
     return y
 
 
-@translates("Split", moves=slice(1))
-def split(node: Node, x: Value, lengths: Value | None = None) -> list[Value]:
-    axis, count = x.axis(node.attributes["axis"]), len(node.outputs)
+@translates("Split", moves=slice(1), ignores=["num_outputs"])
+def split(x: Value, lengths: Value | None = None, *, axis: int, outputs: int) -> list[Value]:
+    axis, count = x.axis(axis), outputs
     if lengths:
         sizes = lengths.integers()
     else:
@@ -40,19 +42,18 @@ def split(node: Node, x: Value, lengths: Value | None = None) -> list[Value]:
 
 @translates("Slice", moves=slice(1))
 def slice_op(
-    node: Node,
     x: Value,
     starts: Value,
     ends: Value,
-    axes: Value | None = None,
-    steps: Value | None = None,
+    axes: Ints | None = None,
+    steps: Ints | None = None,
 ) -> Value:
     firsts, cuts = starts.integers(), {}
     for axis, start, end, step in zip(
-        axes_of(node, x, axes) or range(len(firsts)),
+        map(x.axis, axes or range(len(firsts))),
         firsts,
         ends.integers(),
-        steps.array.tolist() if steps else [1] * len(firsts),
+        steps or [1] * len(firsts),
         strict=True,
     ):
         cuts[axis] = slice(
@@ -64,22 +65,27 @@ def slice_op(
 
 
 @translates("Tile", moves=slice(1))
-def tile(node: Node, x: Value, repeats: Value) -> Value:
+def tile(x: Value, repeats: Value) -> Value:
     counts = repeats.integers()
     return Computed(tf.tile(x.tensor, vector([counts[axis] for axis in x.order])), x.order)
 
 
-@translates("Pad", mode=["constant", "reflect", "edge", "wrap"])
+@translates("Pad")
 def pad(
-    node: Node, x: Value, pads: Value, fill: Value | None = None, axes: Value | None = None
+    x: Value,
+    pads: Value,
+    fill: Value | None = None,
+    axes: Ints | None = None,
+    *,
+    mode: Literal["constant", "reflect", "edge", "wrap"],
 ) -> Value:
-    numbers, named = pads.integers(), axes_of(node, x, axes) or range(x.rank)
+    numbers, named = pads.integers(), [*map(x.axis, axes or range(x.rank))]
     pairs: dict[int, tuple[Size, Size]] = {
         axis: pair
         for axis, pair in zip(named, zip(numbers, numbers[len(named) :], strict=False), strict=True)
         if not all(same(each, 0) for each in pair)
     }
-    mode, tensor = node.attributes["mode"], x.tensor
+    tensor = x.tensor
     in_order = [pairs.get(axis, (0, 0)) for axis in x.order]
     if mode == "constant":
         number = 0 if not fill else fill.array.item() if isinstance(fill, Constant) else fill.plain
