@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import flatbuffers
 from ai_edge_litert import schema_py_generated as schema
 
-from outboard_workers.tflite.formats.graph import Graph
+from outboard_workers.litert.formats.graph import Graph
 
 
 def model_of(graph: Graph, op: str = "Op", names: Sequence[str] = ()) -> bytes:

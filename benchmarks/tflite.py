@@ -8,7 +8,7 @@ from ai_edge_litert.interpreter import Interpreter
 import outboard
 from benchmarks.harness import Row, duration, race
 from benchmarks.synthetic import model_of
-from outboard_workers.tflite.formats.graph import Graph, Node
+from outboard_workers.litert.formats.graph import Graph, Node
 from outboard_workers.tflite.partition import delegate_probe
 
 _NODES = 50_000

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 
-from outboard_workers.tflite.formats.control_edges import METADATA_NAME
+from outboard_workers.litert.formats.control_edges import METADATA_NAME
 from tests.hostile.mutating import (
     EDGES,
     damaged_bytes,

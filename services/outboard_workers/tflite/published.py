@@ -11,8 +11,8 @@ from outboard.v1.publish_pb2 import ModelSettings
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.core.runtime.servable import Servable, State, only_file
+from outboard_workers.litert.formats.model_file import Flatbuffer
 from outboard_workers.tflite import SPEC
-from outboard_workers.tflite.formats.model_file import Flatbuffer
 from outboard_workers.tflite.model.model import Model
 
 

@@ -1,7 +1,7 @@
 """Gathers the TFLite worker's operations."""
 
 from outboard_workers.core.runtime.context import Runtime
-from outboard_workers.tflite.base import interpreter
+from outboard_workers.litert.base import interpreter
 from outboard_workers.tflite.rpc import models, partitions  # noqa: F401
 
 RUNTIME = Runtime(interpreter.NAME, interpreter.VERSION)

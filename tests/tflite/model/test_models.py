@@ -5,7 +5,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import outboard
 from outboard.tflite.v1 import partition_pb2
-from outboard_workers.tflite.formats import op_names
+from outboard_workers.litert.formats import op_names
 from tests.support import Raw, fails, refused
 from tests.tflite.corpus import (
     MODELS,

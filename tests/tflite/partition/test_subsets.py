@@ -5,8 +5,8 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 
 from benchmarks.synthetic import model_of
-from outboard_workers.tflite.formats import control_edges
-from outboard_workers.tflite.formats.graph import Graph, Node
+from outboard_workers.litert.formats import control_edges
+from outboard_workers.litert.formats.graph import Graph, Node
 from outboard_workers.tflite.partition import delegate_probe
 from outboard_workers.tflite.partition.subsets import Mode, ordering_edges, partition
 from tests.support import fails

@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.synthetic import model_of
 from outboard.tflite import Rule, Rules
-from outboard_workers.tflite.formats.graph import Graph, Node
+from outboard_workers.litert.formats.graph import Graph, Node
 from tests.support import cli, fails, installed, shared, tool
 from tests.tflite.corpus import MODELS, expected, loadable, model_path
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as lite
 
-from outboard_workers.tflite.formats import packing
+from outboard_workers.litert.formats import packing
 from tests.hostile.packing import packed
 from tests.hostile.samples import chain_of_nodes
 from tests.support import fails

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from outboard.v1.tensor_pb2 import DATA_TYPE_FLOAT32, Tensor, TensorSpec
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.context import Context
-from outboard_workers.tflite.base import quantization
+from outboard_workers.litert.base import quantization
 from outboard_workers.tflite.model.model import Interface
 
 

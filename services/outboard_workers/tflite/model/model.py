@@ -18,8 +18,8 @@ from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.interchange.tflite import for_interpreter, from_interpreter
-from outboard_workers.tflite.base import interpreter
-from outboard_workers.tflite.formats.model_file import Flatbuffer, Signature
+from outboard_workers.litert.base import interpreter
+from outboard_workers.litert.formats.model_file import Flatbuffer, Signature
 
 _IDENTIFIER = b"TFL3"
 #: What the interpreter says of an output with no elements, if it had some in an earlier run.

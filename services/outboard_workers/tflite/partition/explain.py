@@ -7,7 +7,7 @@ from functools import cached_property
 from outboard.errors import InvalidArgumentError
 from outboard.tflite.v1 import partition_pb2 as pb
 from outboard_workers.core.runtime.context import Context
-from outboard_workers.tflite.formats.graph import Graph, Node
+from outboard_workers.litert.formats.graph import Graph, Node
 from outboard_workers.tflite.model.model import Model
 from outboard_workers.tflite.partition import supported_nodes
 from outboard_workers.tflite.partition.subsets import Limits, Mode, Subset, partition_within

@@ -12,9 +12,9 @@ from outboard.errors import InvalidArgumentError
 from outboard.tflite.v1.partition_pb2 import Rule, Rules
 from outboard.wire.text import decode_text, peek_text
 from outboard_workers.core.common.settings_files import JSON_ERRORS, check_settings_size, parse_toml
-from outboard_workers.tflite.formats import op_names
-from outboard_workers.tflite.formats.graph import OMITTED
-from outboard_workers.tflite.formats.model_file import Subgraph
+from outboard_workers.litert.formats import op_names
+from outboard_workers.litert.formats.graph import OMITTED
+from outboard_workers.litert.formats.model_file import Subgraph
 
 
 def read(path: Path) -> Rules:

@@ -13,7 +13,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from outboard.errors import InvalidArgumentError, InvalidModelError
-from outboard_workers.tflite.formats.graph import OMITTED, Graph
+from outboard_workers.litert.formats.graph import OMITTED, Graph
 
 
 class Mode(enum.Enum):

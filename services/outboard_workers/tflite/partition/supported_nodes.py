@@ -11,8 +11,8 @@ from outboard.tflite.v1.tflite_pb2 import InterpreterOptions
 from outboard_workers.core.common.inputs import choose
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.tflite.base import interpreter
-from outboard_workers.tflite.formats.model_file import Subgraph
+from outboard_workers.litert.base import interpreter
+from outboard_workers.litert.formats.model_file import Subgraph
 from outboard_workers.tflite.model.model import Model
 from outboard_workers.tflite.partition import delegate_probe, gpu_probe, rules
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from outboard.errors import InvalidArgumentError
-from outboard_workers.tflite.formats.graph import OMITTED
-from outboard_workers.tflite.formats.model_file import Subgraph
+from outboard_workers.litert.formats.graph import OMITTED
+from outboard_workers.litert.formats.model_file import Subgraph
 from outboard_workers.tflite.partition.subsets import boundaries
 
 

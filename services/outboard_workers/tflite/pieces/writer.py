@@ -2,9 +2,9 @@
 
 from outboard.errors import InvalidModelError, UnsupportedError
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.tflite.formats import packing
-from outboard_workers.tflite.formats.editable import Node, Subgraph
-from outboard_workers.tflite.formats.model_file import Flatbuffer
+from outboard_workers.litert.formats import packing
+from outboard_workers.litert.formats.editable import Node, Subgraph
+from outboard_workers.litert.formats.model_file import Flatbuffer
 from outboard_workers.tflite.pieces.cuts import Cut
 
 # The other entries describe the whole model's inputs, nodes or memory plan.

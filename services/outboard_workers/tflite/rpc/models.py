@@ -3,7 +3,7 @@
 from outboard.tflite.v1 import tflite_pb2 as pb
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.operations import operation
-from outboard_workers.tflite.base import quantization
+from outboard_workers.litert.base import quantization
 from outboard_workers.tflite.model.inputs import bind
 from outboard_workers.tflite.model.model import Model, Runnable
 

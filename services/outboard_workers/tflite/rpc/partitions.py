@@ -10,7 +10,7 @@ from outboard.wire.tensors import Array, numpy_dtype
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import operation
-from outboard_workers.tflite.base import interpreter
+from outboard_workers.litert.base import interpreter
 from outboard_workers.tflite.model.inputs import bind
 from outboard_workers.tflite.model.model import Model
 from outboard_workers.tflite.partition import html

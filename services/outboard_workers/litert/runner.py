@@ -12,8 +12,8 @@ from outboard.wire.tensors import Array
 from outboard_workers.core.common.inputs import choose
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.interchange.tflite import for_interpreter, from_interpreter
-from outboard_workers.tflite.base import interpreter, quantization
-from outboard_workers.tflite.formats.model_file import Flatbuffer
+from outboard_workers.litert.base import interpreter, quantization
+from outboard_workers.litert.formats.model_file import Flatbuffer
 
 _MIN_ROUNDS, _MAX_ROUNDS = 5, 200
 

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as lite
 
-from outboard_workers.tflite.formats import editable, packing
-from outboard_workers.tflite.formats.editable import Node
-from outboard_workers.tflite.formats.model_file import Flatbuffer
-from outboard_workers.tflite.model.runner import Runner
+from outboard_workers.litert.formats import editable, packing
+from outboard_workers.litert.formats.editable import Node
+from outboard_workers.litert.formats.model_file import Flatbuffer
+from outboard_workers.litert.runner import Runner
 from tests.tflite.corpus import MODELS, model_path
 
 QUICK = ("made_control_edges", "made_lstm_while", "two_signatures", "l2_norm_composite")

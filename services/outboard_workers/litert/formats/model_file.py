@@ -12,9 +12,9 @@ from outboard.errors import InvalidArgumentError, UnsupportedError
 from outboard.tflite.v1 import tflite_pb2 as pb
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.tensors import MAX_RANK, dtype_named, numpy_dtype
-from outboard_workers.tflite.formats import control_edges, op_names
-from outboard_workers.tflite.formats.flatbuffer_reader import Reader, Table, damaged
-from outboard_workers.tflite.formats.graph import OMITTED, Graph, Node
+from outboard_workers.litert.formats import control_edges, op_names
+from outboard_workers.litert.formats.flatbuffer_reader import Reader, Table, damaged
+from outboard_workers.litert.formats.graph import OMITTED, Graph, Node
 
 _OPS_WITH_SIDE_EFFECTS = ("IF", "WHILE", "CALL_ONCE")
 _OPS_THAT_UNPACK = ("DEQUANTIZE", "DENSIFY")

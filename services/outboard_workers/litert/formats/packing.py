@@ -11,8 +11,8 @@ from ai_edge_litert import schema_py_generated as schema
 
 from outboard.errors import InvalidModelError, LimitExceededError
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.tflite.formats import control_edges, op_names
-from outboard_workers.tflite.formats.editable import (
+from outboard_workers.litert.formats import control_edges, op_names
+from outboard_workers.litert.formats.editable import (
     EditableModel,
     Node,
     Quantization,
@@ -20,9 +20,9 @@ from outboard_workers.tflite.formats.editable import (
     Subgraph,
     Tensor,
 )
-from outboard_workers.tflite.formats.flatbuffer_reader import Reader
-from outboard_workers.tflite.formats.graph import OMITTED
-from outboard_workers.tflite.formats.model_file import Flatbuffer
+from outboard_workers.litert.formats.flatbuffer_reader import Reader
+from outboard_workers.litert.formats.graph import OMITTED
+from outboard_workers.litert.formats.model_file import Flatbuffer
 
 MAX_WEIGHT_BYTES = (1 << 31) - (16 << 20)  # Limit: Weights in a new file (LIMIT_EXCEEDED)
 #: TFLite Micro's memory plan, which holds an offset for each tensor of the graph that was read.

@@ -1,0 +1,1 @@
+"""Reading, editing and running .tflite files, for the two workers that write them."""
