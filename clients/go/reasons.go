@@ -80,7 +80,8 @@ const (
 	RuntimeCrashed Reason = "RUNTIME_CRASHED"
 	// A call went on too long after its caller had left, so its process was killed.
 	RuntimeUnresponsive Reason = "RUNTIME_UNRESPONSIVE"
-	// The runtime process outgrew its physical memory quota and was killed.
+	// The runtime process was killed: it outgrew its physical memory quota, or was the largest
+	// when the worker passed its memory budget.
 	MemoryLimitExceeded Reason = "MEMORY_LIMIT_EXCEEDED"
 	// The store cannot be reached, is too slow, or refuses the worker's credentials. Models that
 	// are loaded go on serving.

@@ -33,7 +33,7 @@ SPEC = JobSpec(
 )
 #: All that a job asks of its process.
 CONTEXT = SimpleNamespace(
-    limits=SimpleNamespace(max_physical_bytes=0),
+    limits=SimpleNamespace(memory_limit=0),
     handles=SimpleNamespace(make_room=lambda _: None),
     check_cancelled=lambda: None,
 )

@@ -8,6 +8,7 @@ from outboard.v1.lease_pb2 import Quota
 from outboard.v1.tensor_pb2 import DATA_TYPE_FLOAT32
 from outboard.wire import tensors
 from outboard_workers.core.front.auth import Access
+from outboard_workers.core.front.budget import MemoryBudget
 from outboard_workers.core.front.process import Host
 from outboard_workers.core.front.spawner import Spawner
 from outboard_workers.core.settings import Settings
@@ -31,7 +32,7 @@ def inference(shelf, tmp_path):
     settings = Settings(no_token=True)
     spawner = Spawner(SPEC, settings.runtime_variables(), scratch, lambda: None)
     spawner.start()
-    host = Host(spawner, scratch, call_grace=30, shares_memory=False)
+    host = Host(spawner, scratch, call_grace=30, shares_memory=False, budget=MemoryBudget(scratch))
     stored = Stored(temporary_store(scratch), SPEC.name)
     repository = Repository(
         Folder(shelf.folder, SPEC, Hub(False)), stored, 0, SPEC, host, Quota(), lambda: None

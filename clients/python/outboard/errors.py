@@ -269,7 +269,8 @@ class RuntimeUnresponsiveError(LeaseLostError):
 
 
 class MemoryLimitExceededError(LeaseLostError):
-    """The runtime process outgrew its physical memory quota and was killed."""
+    """The runtime process was killed: it outgrew its physical memory quota, or was the largest
+    when the worker passed its memory budget."""
 
     reason, code = "MEMORY_LIMIT_EXCEEDED", StatusCode.RESOURCE_EXHAUSTED
 

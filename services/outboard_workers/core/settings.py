@@ -67,8 +67,17 @@ class Settings:
     call_grace: float = _setting(
         30.0, "How long a call may outlast its caller before its process is killed.", **_SECONDS
     )
+    memory_limit: int = _setting(
+        0,
+        "The memory for the worker and all its processes. 0: its container's limit, or else the "
+        "machine's memory.",
+        **_SIZE,
+    )
     max_bytes: int = _setting(
-        0, "The most that a lease's handles may hold. 0: the machine's memory.", **_SIZE
+        0,
+        "The most that a lease's handles may hold. 0: the memory budget, or with a GPU, the "
+        "machine's memory.",
+        **_SIZE,
     )
     max_physical_bytes: int = _setting(
         0, "The resident set past which a runtime process is killed. 0: no limit.", **_SIZE
@@ -86,7 +95,7 @@ class Settings:
     models_memory: int = _setting(
         0,
         "The memory for published models, past which stored ones load on their next call. 0: half "
-        "of a container's limit, or a quarter of the machine's memory.",
+        "of the worker's memory limit, or a quarter of the machine's memory.",
         **_SIZE,
     )
     store: str = _setting(

@@ -42,7 +42,7 @@ def test_devices_are_tensorflows(ob):
     devices = ob.tensorflow.devices()
     assert {d.name for d in devices} == {d.name for d in tf.config.list_logical_devices()}
     assert (devices[0].type, devices[0].gpu_id, devices[0].HasField("card")) == ("CPU", -1, False)
-    assert devices[0].memory_limit == psutil.virtual_memory().total
+    assert devices[0].memory_limit == ob.tflite.devices()[0].memory_limit > 1 << 30
 
 
 def test_each_lease_configures_its_own_before_first_use(ob):
@@ -52,7 +52,7 @@ def test_each_lease_configures_its_own_before_first_use(ob):
         worker.configure(cpus=5, cpu_memory_limit="1G")
         devices = worker.configure(cpus=2, gpus=[])
         assert [d.name for d in devices] == ["/device:CPU:0", "/device:CPU:1"]
-        assert devices[0].memory_limit == psutil.virtual_memory().total
+        assert devices[0].memory_limit == ob.tflite.devices()[0].memory_limit > 1 << 30
         assert worker.context(devices[1]).op("Neg", [1]).device == "/device:CPU:1"
         assert [d.type for d in other.tensorflow.devices()].count("CPU") == 1
         with fails("INVALID_ARGUMENT", "already used its devices"):

@@ -111,7 +111,8 @@ const (
 	// A call went on too long after its caller had left, so its process was
 	// killed.
 	ErrorReason_ERROR_REASON_RUNTIME_UNRESPONSIVE ErrorReason = 36
-	// The runtime process outgrew its physical memory quota and was killed.
+	// The runtime process was killed: it outgrew its physical memory quota, or was
+	// the largest when the worker passed its memory budget.
 	ErrorReason_ERROR_REASON_MEMORY_LIMIT_EXCEEDED ErrorReason = 37
 	// The store cannot be reached, is too slow, or refuses the worker's
 	// credentials. Models that are loaded go on serving.

@@ -122,7 +122,9 @@ class _ErrorReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     killed.
     """
     ERROR_REASON_MEMORY_LIMIT_EXCEEDED: _ErrorReason.ValueType  # 37
-    """The runtime process outgrew its physical memory quota and was killed."""
+    """The runtime process was killed: it outgrew its physical memory quota, or was
+    the largest when the worker passed its memory budget.
+    """
     ERROR_REASON_STORE_UNAVAILABLE: _ErrorReason.ValueType  # 38
     """The store cannot be reached, is too slow, or refuses the worker's
     credentials. Models that are loaded go on serving.
@@ -249,7 +251,9 @@ ERROR_REASON_RUNTIME_UNRESPONSIVE: ErrorReason.ValueType  # 36
 killed.
 """
 ERROR_REASON_MEMORY_LIMIT_EXCEEDED: ErrorReason.ValueType  # 37
-"""The runtime process outgrew its physical memory quota and was killed."""
+"""The runtime process was killed: it outgrew its physical memory quota, or was
+the largest when the worker passed its memory budget.
+"""
 ERROR_REASON_STORE_UNAVAILABLE: ErrorReason.ValueType  # 38
 """The store cannot be reached, is too slow, or refuses the worker's
 credentials. Models that are loaded go on serving.

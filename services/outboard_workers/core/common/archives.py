@@ -1,4 +1,4 @@
-"""How far an uploaded archive may unpack. A quota alone is, by default, the whole machine."""
+"""How far an uploaded archive may unpack. A quota alone is, by default, the whole budget."""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from outboard_workers.core.common import cgroups
+
 _THREADS = "OMP_NUM_THREADS"
 
 
@@ -34,19 +36,10 @@ def default_threads() -> int:
 
 def _quotas(root: Path) -> Iterator[int]:
     """In cores, rounded up: those of this process's cgroup and of its ancestors."""
-    with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if not controllers:
-                mount, names = "sys/fs/cgroup", ["cpu.max"]
-            elif "cpu" in controllers.split(","):
-                mount, names = "sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-            else:
-                continue
-            # A container may see its own group at the top, whatever the group's path.
-            for each in (own := Path(group.lstrip("/")), *own.parents):
-                with suppress(OSError, ValueError):  # "max" is no limit, and so is -1.
-                    text = " ".join((root / mount / each / name).read_text() for name in names)
-                    quota, period = map(int, text.split())
-                    if quota > 0:
-                        yield math.ceil(quota / period)
+    for folder in cgroups.folders("cpu", root):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):  # "max" is no limit, and so is -1.
+                text = " ".join((folder / name).read_text() for name in names)
+                quota, period = map(int, text.split())
+                if quota > 0:
+                    yield math.ceil(quota / period)

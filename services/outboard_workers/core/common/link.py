@@ -63,6 +63,8 @@ class Start:
     max_handles: int
     #: Whether its client may attach shared memory.
     shares_memory: bool
+    #: The most that it could ever use: its quota, or else the worker's whole budget.
+    memory_limit: int
 
     @property
     def leased(self) -> bool:

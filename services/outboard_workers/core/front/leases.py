@@ -1,5 +1,6 @@
 """The open leases: admission, renewal, expiry, and why the recent ones ended."""
 
+import os
 import secrets
 import threading
 import time
@@ -24,6 +25,7 @@ from outboard.errors import (
 from outboard.v1.lease_pb2 import OpenLeaseRequest, OpenLeaseResponse, Quota
 from outboard.wire.sizes import parse_size
 from outboard.wire.uploads import staging_path
+from outboard_workers.core.front.budget import MemoryBudget
 from outboard_workers.core.front.identity import Identity, Role
 from outboard_workers.core.front.process import Host, RuntimeProcess
 from outboard_workers.core.front.reply_cache import Replies
@@ -35,11 +37,15 @@ MAX_CALLS_PER_LEASE = 32  # Limit: Calls running or waiting in a lease (WORKER_B
 _REMEMBERED_ENDS = 10_000
 _MIN_HEARTBEAT_SECONDS = 0.5
 _KEY_LENGTHS = range(16, 65)
+_GPU_DEVICES = ("/dev/nvidiactl", "/dev/dxg")
 
 
-def default_quota(settings: Settings) -> Quota:
+def default_quota(settings: Settings, budget: MemoryBudget) -> Quota:
+    # Handles count what is on a GPU too, which the budget does not.
+    has_gpu = any(map(os.path.exists, _GPU_DEVICES))
     return Quota(
-        max_bytes=settings.max_bytes or psutil.virtual_memory().total,
+        max_bytes=settings.max_bytes
+        or (psutil.virtual_memory().total if has_gpu else budget.bytes),
         max_physical_bytes=settings.max_physical_bytes,
         max_handles=settings.max_handles,
     )
@@ -240,7 +246,7 @@ class Leases:
         def lower(ours: int, asked: int) -> int:
             return min(filter(None, (ours, asked)), default=0)
 
-        ours = default_quota(self._settings)
+        ours = default_quota(self._settings, self.host.budget)
         return Quota(
             max_bytes=lower(ours.max_bytes, parse_size(request.max_bytes or "0")),
             max_physical_bytes=lower(

@@ -34,6 +34,7 @@ from outboard.v1.lease_pb2 import Quota
 from outboard.wire.sizes import format_size
 from outboard_workers.core.common import link, scratch
 from outboard_workers.core.common.link import Kind
+from outboard_workers.core.front.budget import MemoryBudget
 from outboard_workers.core.front.calls import POLL_SECONDS, CallerLeftError, Waiters, pauses
 from outboard_workers.core.front.spawner import Spawner
 from outboard_workers.core.spec import internal_number
@@ -60,6 +61,7 @@ class Host:
     folder: Path
     call_grace: float
     shares_memory: bool
+    budget: MemoryBudget
     crashes: int = 0
 
     @property
@@ -88,9 +90,11 @@ class RuntimeProcess:
         self._out_of_band: list[Waiters] = []
         self._ending = threading.Lock()
         self._exited = self._disposed = False
+        host.budget.admit()
         self._scratch = Path(tempfile.mkdtemp(dir=host.scratch))
         limits = (quota.max_bytes, quota.max_physical_bytes, quota.max_handles)
-        start = link.Start(kind, name, str(self._scratch), *limits, host.shares_memory)
+        most = min(filter(None, (quota.max_physical_bytes, host.budget.bytes)))
+        start = link.Start(kind, name, str(self._scratch), *limits, host.shares_memory, most)
         try:
             self._fork(workspace_bytes)
         except BaseException:
@@ -100,6 +104,7 @@ class RuntimeProcess:
         try:
             self._send(Kind.START, json.dumps(dataclasses.asdict(start)).encode())
             self.pid = self._receive(Waiters([], waits_until=time.monotonic() + _START_SECONDS))[2]
+            host.budget.add(self, self._scratch)
         except LeaseLostError as error:  # Nobody had state in it, so the call may be sent again.
             cause = error.message.removesuffix(self._advice)
             raise WorkerUnavailableError(f"as it started, {cause}; try again") from None
@@ -238,6 +243,12 @@ class RuntimeProcess:
         self._kill(cause)
         self._dispose_if_idle()
 
+    def end_for_memory(self, cause: str) -> None:
+        """Like ``end``, but it does not wait for the exit."""
+        error = MemoryLimitExceededError(cause + self._advice)
+        self._kill(error)
+        threading.Thread(target=self.end, args=(error,), name="dispose", daemon=True).start()
+
     def _fork(self, workspace_bytes: int) -> None:
         with ExitStack() as handed_over, ExitStack() as on_failure:
             ours, theirs = link.create_channel()
@@ -348,7 +359,15 @@ class RuntimeProcess:
 
     def _died(self, exit_code: int | None) -> NoReturn:
         self._exited = True
-        if self._kill(RuntimeCrashedError(f"the runtime process {_fate(exit_code)}{self._advice}")):
+        cause: LeaseLostError
+        killed = exit_code == -signal.SIGKILL and not self.failure
+        if killed and self._host.budget.was_oom_killed(self):
+            cause = MemoryLimitExceededError(
+                f"the worker ran out of memory, and the kernel killed this process{self._advice}"
+            )
+        else:
+            cause = RuntimeCrashedError(f"the runtime process {_fate(exit_code)}{self._advice}")
+        if self._kill(cause):
             self._host.crashes += 1
         assert self.failure
         raise self.failure.copy() from None
@@ -381,6 +400,7 @@ class RuntimeProcess:
             while not self._exited:
                 self._exited = self._link.receive()[0] == Kind.EXIT
         scratch.remove(self._scratch)
+        self._host.budget.remove(self)
 
 
 def _fate(exit_code: int | None) -> str:

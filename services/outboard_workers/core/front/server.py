@@ -22,6 +22,7 @@ from outboard.errors import LeaseClosedError, OutboardError
 from outboard_workers.core.common import allocator, scratch
 from outboard_workers.core.front import fast_unary, reflection, tracing
 from outboard_workers.core.front.auth import Access
+from outboard_workers.core.front.budget import MemoryBudget
 from outboard_workers.core.front.calls import MAX_CONCURRENT_CALLS, ConcurrencyLimit
 from outboard_workers.core.front.leases import Leases, default_quota
 from outboard_workers.core.front.listener import Listener, bind, with_offset
@@ -161,9 +162,10 @@ class Front:
         self._cleanup.callback(spawner.stop)
         # Only the worker's own user can reach its socket.
         shares_memory = settings.shared_memory or settings.listen.startswith("unix:")
-        self.host = Host(spawner, folder, settings.call_grace, shares_memory)
+        budget = self._cleanup.enter_context(closing(MemoryBudget(folder, settings.memory_limit)))
+        self.host = Host(spawner, folder, settings.call_grace, shares_memory, budget)
         self._leases = Leases(self.host, settings)
-        self._pool = Pool(self.host, default_quota(settings), settings.pool_size)
+        self._pool = Pool(self.host, default_quota(settings, budget), settings.pool_size)
         self.relay = Relay(self._leases, self._pool, self.access)
         self._control = Control(spec.name, self._leases, self.access, lambda: self.ready)
         self._metrics = Metrics(spec.name, self._readings) if settings.metrics_listen else None
@@ -197,6 +199,7 @@ class Front:
         sweeper = threading.Thread(target=self._sweep, name="sweeper", daemon=True)
         sweeper.start()
         self._cleanup.callback(sweeper.join)  # Or it would put back what is being removed.
+        self.host.budget.start()
         self.host.spawner.start()
         for extension in self._extensions:
             extension.start()

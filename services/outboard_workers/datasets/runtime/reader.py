@@ -30,7 +30,7 @@ class Reader:
     """
 
     def __init__(self, folder: Path, memory_limit: int = 0) -> None:
-        """``memory_limit`` is the process's quota of physical bytes, if it has one."""
+        """``memory_limit`` is the most that the process may use, if that is known."""
         manifest = Manifest.read(folder)
         #: "table", "text", "pictures" or "arrays".
         self.kind = manifest.kind

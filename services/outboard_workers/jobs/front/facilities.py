@@ -33,7 +33,7 @@ class Facilities:
         self._secret = front.access.secret
 
     def new_process(self, job: str) -> RuntimeProcess:
-        return RuntimeProcess(self.host, default_quota(self.settings), "job", job)
+        return RuntimeProcess(self.host, default_quota(self.settings, self.host.budget), "job", job)
 
     def assign(self, spec: JobSpec, model: Path | None, cleanup: ExitStack) -> Assignment:
         """The data sets stay on this replica's disk until the cleanup."""

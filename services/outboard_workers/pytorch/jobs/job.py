@@ -44,7 +44,7 @@ class Job(Loop):
         spec = self.spec = assignment.spec
         self.warnings: list[str] = []
         _check_numbers(spec)
-        self.seed, limit = spec.seed, context.limits.max_physical_bytes
+        self.seed, limit = spec.seed, context.limits.memory_limit
         reader = Reader(Path(assignment.data), limit)
         defaults.choose_task(spec, reader, bool(assignment.model), self.warnings)
         defaults.fill_before_loading(spec, reader)
@@ -121,7 +121,7 @@ class Job(Loop):
         """For a process that will train to the end, and not only try the job."""
         self.optimizer.is_guarded = False
         for each in filter(None, (self.data, self.held_out)):
-            each.hold_inputs(self._context.limits.max_physical_bytes)
+            each.hold_inputs(self._context.limits.memory_limit)
         self.model.remember_guards()
 
     def shards_of(self, rows: int) -> int:

@@ -48,7 +48,7 @@ class Serving:
             settings.models_memory,
             front.spec,
             front.host,
-            default_quota(settings),
+            default_quota(settings, front.host.budget),
             front.report_health,
         )
         regions = Regions(settings.shared_memory)

@@ -1,7 +1,7 @@
 """A published model as ListModels describes it."""
 
 from outboard.v1 import publish_pb2 as pb
-from outboard_workers.serving.front.memory import Budget
+from outboard_workers.serving.front.memory import ModelCache
 from outboard_workers.serving.front.model import LOADING, READY, UNAVAILABLE, Model
 from outboard_workers.serving.front.sources import StoredFiles, Version
 
@@ -12,7 +12,7 @@ _STATES = {
 }
 
 
-def describe(model: Model, budget: Budget) -> pb.ListedModel:
+def describe(model: Model, cache: ModelCache) -> pb.ListedModel:
     served, stored, sent = model.served, model.stored.versions, model.requests.sent
     unseen = pb.VERSION_STATE_LOADING if model.stale else pb.VERSION_STATE_RETAINED
     index = {each.version: each for each in model.index()}
@@ -27,7 +27,7 @@ def describe(model: Model, budget: Budget) -> pb.ListedModel:
         if entry := index.get(key):
             version.state, version.reason = _STATES[entry.state], entry.reason
         if deployment := served.get(key):
-            version.memory_bytes = budget.bytes_of(deployment)
+            version.memory_bytes = cache.bytes_of(deployment)
             version.hub_source = deployment.hub_source
         elif version.state == pb.VERSION_STATE_READY:
             version.state, version.reason = pb.VERSION_STATE_STANDBY, ""

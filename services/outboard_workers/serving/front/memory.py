@@ -1,15 +1,13 @@
-"""The memory budget of published models, and the eviction that keeps them to it."""
+"""Published models' share of the memory, and the eviction that keeps them to it."""
 
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from pathlib import Path
+from typing import TypeAlias
 from weakref import WeakKeyDictionary
 
-import psutil
-
+from outboard_workers.core.front.budget import MemoryBudget
 from outboard_workers.serving.front.deployment import Deployment
 from outboard_workers.serving.front.model import Model
 from outboard_workers.serving.front.sources import StoredFiles, Version
@@ -17,23 +15,35 @@ from outboard_workers.serving.front.stored import Stored
 
 log = logging.getLogger(__name__)
 
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _MEASURE_SECONDS = 5.0
 #: By then an idle instance has given back what its requests used.
 _SETTLE_SECONDS = 10.0
 _STOP_SECONDS = 1.0
+#: A version with a call this recently does not make way for a lease or a job.
+_UNUSED_SECONDS = 60.0
+
+_Loaded: TypeAlias = tuple[Model, str, Deployment]
 
 
-class Budget:
+class ModelCache:
     """Every loaded version counts against it. Only the store's can leave, as they can come back."""
 
-    def __init__(self, limit: int, models: Callable[[], Sequence[Model]], stored: Stored) -> None:
-        self.limit = limit or _default_limit()
+    def __init__(
+        self,
+        limit: int,
+        budget: MemoryBudget,
+        models: Callable[[], Sequence[Model]],
+        stored: Stored,
+    ) -> None:
+        # With no limit of its own, a worker may share the machine with the other three.
+        self.limit = limit or budget.assigned // 2 or budget.usage.limit // 4
+        self._budget = budget
         self._models = models
         self._stored = stored
         self._lock = threading.RLock()
         #: Bytes, and when they were measured.
         self._measured: WeakKeyDictionary[Deployment, tuple[int, float]] = WeakKeyDictionary()
+        budget.reclaimers.append(self._give_back)
 
     def bytes_of(self, deployment: Deployment) -> int:
         with self._lock:
@@ -47,11 +57,11 @@ class Budget:
     def spare(self) -> int:
         """The bytes of weights that may be loaded ahead of any call.
 
-        That is only a favour, so it also leaves the machine's other users their memory.
+        That is only a favour, so it also leaves leases, jobs and other programs their memory.
         """
         sizes = [self.bytes_of(each) for _, _, each in self._loaded()]
-        memory = psutil.virtual_memory()
-        free = min(self.limit - sum(sizes), int(memory.available - memory.total // 4))
+        usage = self._budget.usage
+        free = min(self.limit - sum(sizes), usage.limit * 3 // 4 - usage.used)
         # A process takes some for itself, and a runtime may keep the weights in two forms.
         return (free - min(sizes, default=0)) // 2
 
@@ -64,20 +74,34 @@ class Budget:
                 return
             excess = sum(self.bytes_of(each) for _, _, each in loaded) - self.limit
             excess += weight_bytes(version) if version else 0
-            evicted = []
-            # The last one stays, or a model larger than the budget would load for each call.
-            for model, key, deployment in stored if version else stored[:-1]:
-                if excess <= 0:
-                    break
-                size = self.bytes_of(deployment)
-                if deployment.idle and model.evict(key, deployment):
-                    log.info("version %s of %r leaves memory until its next call", key, model.name)
-                    excess -= size
-                    evicted.append(deployment)
-        for deployment in evicted:
-            deployment.stopped.wait(_STOP_SECONDS)
+            # The last one stays, or a model larger than the limit would load for each call.
+            evicted = self._evict(stored if version else stored[:-1], excess)
+        _await_stop(evicted)
 
-    def _loaded(self) -> Iterator[tuple[Model, str, Deployment]]:
+    def _give_back(self, lacking: int) -> None:
+        """For the worker's budget, which would otherwise end a process."""
+        with self._lock:
+            unused = [
+                each
+                for each in sorted(self._loaded(), key=lambda each: each[2].used_at)
+                if each[2].origin.stored and each[2].used_at < time.time() - _UNUSED_SECONDS
+            ]
+            evicted = [] if self._stored.problem else self._evict(unused, lacking)
+        _await_stop(evicted)
+
+    def _evict(self, candidates: Sequence[_Loaded], excess: int) -> list[Deployment]:
+        evicted = []
+        for model, key, deployment in candidates:
+            if excess <= 0:
+                break
+            size = self.bytes_of(deployment)
+            if deployment.idle and model.evict(key, deployment):
+                log.info("version %s of %r leaves memory until its next call", key, model.name)
+                excess -= size
+                evicted.append(deployment)
+        return evicted
+
+    def _loaded(self) -> Iterator[_Loaded]:
         for model in self._models():
             for key, deployment in model.serving.items():
                 yield model, key, deployment
@@ -89,11 +113,6 @@ def weight_bytes(version: Version) -> int:
     return size * version.config.settings.instances
 
 
-def _default_limit() -> int:
-    """Half of a container's, or a quarter of a machine's, where all four workers may run."""
-    machine = int(psutil.virtual_memory().total)
-    for path in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):  # "max" is no limit.
-            if (limit := int(Path(path).read_text())) < machine:
-                return limit // 2
-    return machine // 4
+def _await_stop(evicted: Sequence[Deployment]) -> None:
+    for deployment in evicted:
+        deployment.stopped.wait(_STOP_SECONDS)

@@ -27,7 +27,7 @@ from outboard_workers.core.spec import WorkerSpec
 from outboard_workers.serving.front.deployment import Deployment
 from outboard_workers.serving.front.engines import choose_engine
 from outboard_workers.serving.front.folder import Folder
-from outboard_workers.serving.front.memory import Budget, weight_bytes
+from outboard_workers.serving.front.memory import ModelCache, weight_bytes
 from outboard_workers.serving.front.model import Model
 from outboard_workers.serving.front.reconciler import Reconciler
 from outboard_workers.serving.front.settings import Config
@@ -55,7 +55,7 @@ class Repository:
         on_change: Callable[[], None],
     ) -> None:
         self.stored = stored
-        self.budget = Budget(memory, self.models, stored)
+        self.cache = ModelCache(memory, host.budget, self.models, stored)
         self._folder = folder
         self._spec = spec
         self._host = host
@@ -96,7 +96,7 @@ class Repository:
         threading.Thread(
             target=self._run, args=(poll_seconds,), name="reconcile", daemon=True
         ).start()
-        threading.Thread(target=self._keep_budget, name="budget", daemon=True).start()
+        threading.Thread(target=self._keep_cache, name="model-cache", daemon=True).start()
 
     def close(self) -> None:
         self._closed.set()
@@ -148,7 +148,7 @@ class Repository:
         if (loaded := model.served.get(str(number))) and loaded.origin == version:
             yield loaded
             return
-        self.budget.make_room(version)
+        self.cache.make_room(version)
         model.prepared = loaded = self._reconciler.prepare(model.name, number, version)
         try:
             yield loaded
@@ -168,7 +168,7 @@ class Repository:
                 unloaded = before.unloaded - {live}
                 model.requests = replace(before, unloaded=unloaded, all_unloaded=False)
             self._reconciler.reconcile(model, load=None if live is None else str(live))
-        self.budget.make_room()
+        self.cache.make_room()
 
     def load(self, name: str, triton_config: str, files: Mapping[str, bytes]) -> None:
         """Lift any unload, and read the folder again, or take these files in its place."""
@@ -258,19 +258,19 @@ class Repository:
         if key not in model.failures and isinstance(
             version := model.stored.versions.get(int(key)), Version
         ):
-            self.budget.make_room(version)
+            self.cache.make_room(version)
         with self._loaders:
             self._reconciler.reconcile(model, load=key)
-        self.budget.make_room()
+        self.cache.make_room()
 
-    def _keep_budget(self) -> None:
+    def _keep_cache(self) -> None:
         """Evict as models grow, and load live versions ahead of their calls while they fit."""
         while not self._closed.wait(_TICK_SECONDS):
             try:
-                self.budget.make_room()
+                self.cache.make_room()
                 self._load_ahead()
             except Exception:  # If this thread ended, nothing would be evicted again.
-                log.exception("the memory budget was not checked")
+                log.exception("the models' memory was not checked")
 
     def _load_ahead(self) -> None:
         spare = None
@@ -278,7 +278,7 @@ class Repository:
             key = next(iter(model.served), "")
             if not key or model.live or key in model.failures or key in model.evicted:
                 continue
-            spare = self.budget.spare() if spare is None else spare
+            spare = self.cache.spare() if spare is None else spare
             version = model.stored.versions.get(int(key))
             if not isinstance(version, Version) or weight_bytes(version) > spare:
                 continue

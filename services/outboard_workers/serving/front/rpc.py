@@ -108,7 +108,7 @@ class Service:
             stored.catch_up()
         models = [repository.model(request.name)] if request.name else repository.models()
         return publish_pb2.ListModelsResponse(
-            models=(listing.describe(model, repository.budget) for model in models),
+            models=(listing.describe(model, repository.cache) for model in models),
             store="" if stored.catalog.objects.temporary else stored.catalog.objects.location,
             store_problem=stored.problem,
         )

@@ -19,7 +19,7 @@ def list_devices(request: ListDevicesRequest, context: Context) -> ListDevicesRe
         name="cpu",
         type="CPU",
         gpu_id=-1,
-        memory_limit=context.limits.max_physical_bytes or psutil.virtual_memory().total,
+        memory_limit=context.limits.memory_limit,
         memory_used=used,
         memory_peak=max(used, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _MAXRSS_UNIT),
     )

@@ -152,7 +152,8 @@ public enum Reason {
    */
   RUNTIME_UNRESPONSIVE(true, false),
   /**
-   * The runtime process outgrew its physical memory quota and was killed.
+   * The runtime process was killed: it outgrew its physical memory quota, or was the largest
+   * when the worker passed its memory budget.
    */
   MEMORY_LIMIT_EXCEEDED(true, false),
   /**
