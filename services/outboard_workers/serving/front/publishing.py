@@ -149,7 +149,7 @@ class Publishing:
         waiters: Waiters,
     ) -> PublishResponse:
         # The choice is stored with the files, so that every replica gives the same answers.
-        self._repository.choose_engine(folder, config)
+        self._repository.choose_engine(model.name, folder, config)
         files = Files.in_scratch(folder)
         blobs = {path: Blob.of(folder / path) for path, *_ in files.fingerprint}
         provenance = Provenance(

@@ -27,6 +27,7 @@ from outboard_workers.core.spec import WorkerSpec
 from outboard_workers.serving.front.deployment import Deployment
 from outboard_workers.serving.front.engines import choose_engine
 from outboard_workers.serving.front.folder import Folder
+from outboard_workers.serving.front.instance import VersionSpec
 from outboard_workers.serving.front.memory import ModelCache, weight_bytes
 from outboard_workers.serving.front.model import Model
 from outboard_workers.serving.front.reconciler import Reconciler
@@ -139,8 +140,9 @@ class Repository:
             finally:
                 model.turn.release()
 
-    def choose_engine(self, folder: Path, config: Config) -> None:
-        choose_engine(folder, config, self._host, self._quota)
+    def choose_engine(self, name: str, folder: Path, config: Config) -> None:
+        """For a version that has no number yet."""
+        choose_engine(VersionSpec(name, 0, folder, config, self._host, self._quota))
 
     @contextmanager
     def preparing(self, model: Model, number: int, version: Version) -> Iterator[Deployment]:
