@@ -79,6 +79,24 @@ class Graph:
         """Each value's type and shape, as far as they can be inferred."""
         return {name: spec_of(value) for name, value in self._inferred.items()}
 
+    @cached_property
+    def types(self) -> Mapping[str, onnx.TypeProto]:
+        """Of the values at any depth. One that is unknown, or has two meanings, is empty."""
+        types, pending = defaultdict[str, onnx.TypeProto](onnx.TypeProto), [self._annotated]
+        while pending:
+            for body in (a.g for n in pending.pop().node for a in n.attribute if a.HasField("g")):
+                pending.append(body)
+                stored = (
+                    helper.make_tensor_value_info(each.name, each.data_type, each.dims)
+                    for each in body.initializer
+                )
+                own = (*body.output, *body.input, *stored, *body.value_info)
+                for name, kind in {v.name: v.type for v in own if v.HasField("type")}.items():
+                    is_clear = types.setdefault(name, kind) == kind
+                    types[name] = kind if is_clear else _common_type(kind, types[name])
+        types.update((name, value.type) for name, value in self._inferred.items())
+        return types
+
     @property
     def input_specs(self) -> list[TensorSpec]:
         return [spec_of(value) for value in self.inputs]
@@ -164,15 +182,18 @@ class Graph:
         return model
 
     @cached_property
-    def _inferred(self) -> dict[str, onnx.ValueInfoProto]:
+    def _annotated(self) -> onnx.GraphProto:
         model, _ = self.skeleton()
         del model.graph.output[:]
         try:
-            inferred = onnx.shape_inference.infer_shapes(model, data_prop=True).graph.value_info
+            return onnx.shape_inference.infer_shapes(model, data_prop=True).graph
         except (onnx.shape_inference.InferenceError, RuntimeError, ValueError, IndexError) as error:
             raise InvalidModelError(f"the ONNX graph's shapes do not fit: {error}") from None
+
+    @cached_property
+    def _inferred(self) -> dict[str, onnx.ValueInfoProto]:
         values = {n: onnx.ValueInfoProto(name=n) for node in self.nodes for n in node.outputs if n}
-        values.update((value.name, value) for value in (*inferred, *self.inputs))
+        values.update((value.name, value) for value in (*self._annotated.value_info, *self.inputs))
         values.update((name, _described(name, array)) for name, array in self.arrays.items())
         for value in self.outputs:  # What a file declares is often stale, so it comes second.
             if not values[value.name].type.tensor_type.HasField("shape"):
@@ -225,6 +246,15 @@ def in_order(nodes: Sequence[onnx.NodeProto], given: Iterable[str]) -> list[onnx
     if len(ordered) < len(nodes):
         raise InvalidModelError("the ONNX graph has a cycle")
     return ordered
+
+
+def _common_type(first: onnx.TypeProto, second: onnx.TypeProto) -> onnx.TypeProto:
+    """What is true of both. Sibling subgraphs may each have a value of one name."""
+    a, b = first.tensor_type, second.tensor_type
+    if not a.elem_type or a.elem_type != b.elem_type:
+        return onnx.TypeProto()
+    ranked = a.HasField("shape") and b.HasField("shape") and len(a.shape.dim) == len(b.shape.dim)
+    return helper.make_tensor_type_proto(a.elem_type, [None] * len(a.shape.dim) if ranked else None)
 
 
 def _described(name: str, array: Array) -> onnx.ValueInfoProto:

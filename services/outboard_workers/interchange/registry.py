@@ -1,89 +1,36 @@
-"""The table of an importer's ops. A translation is a function, and its signature declares it.
+"""The table of an importer's ops, and how a graph is brought down to them."""
 
-Positional parameters are the node's inputs. One that is annotated as a number or a sequence, such
-as a shape or axes, is a setting, and arrives as a Python value. Named parameters are the attributes
-that it handles, and a ``Literal`` lists the values that it handles. ``**rest: Unpack[T]`` stands
-for the keys of ``T``. A node with anything else is refused by name, before any work starts.
-
-A translation may also ask for the ``node``, for its number of ``outputs``, and for what its own
-importer offers.
-"""
-
-import inspect
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from types import NoneType, UnionType
-from typing import Any, Literal, TypeAlias, TypeVar, Unpack, get_args, get_origin, get_type_hints
+from functools import partial
 
 import onnx
 
-from outboard.errors import UnsupportedError
-from outboard.v1.tensor_pb2 import TensorSpec
+from outboard.errors import LimitExceededError, UnsupportedError
 from outboard_workers.core.common.inputs import listing
+from outboard_workers.interchange import decompositions, functions
+from outboard_workers.interchange.element_types import ElementTypes
 from outboard_workers.interchange.graph import Graph, Node, reads
-from outboard_workers.interchange.reading import subgraph
-from outboard_workers.interchange.values import attribute_value
+from outboard_workers.interchange.reading import MAX_NODES, subgraph
+from outboard_workers.interchange.subgraphs import Rewrite, Writer, rewritten
+from outboard_workers.interchange.translation import Check as Check
+from outboard_workers.interchange.translation import FunctionT as FunctionT
+from outboard_workers.interchange.translation import Ints as Ints
+from outboard_workers.interchange.translation import Specs as Specs
+from outboard_workers.interchange.translation import Translation, input_name
+from outboard_workers.interchange.values import specs_of
 
-Ints: TypeAlias = Sequence[int]
-#: Each value's type and shape by name, as far as they are known. The rest have an empty spec.
-Specs: TypeAlias = Mapping[str, TensorSpec]
-#: For what a signature cannot say. It gives the words after the op's name, such as "of rank 6".
-Check: TypeAlias = Callable[[Node, Specs], str | None]
-FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
-
+#: An op's definition may use other ops that have one, and each round learns more types.
+_MAX_ROUNDS = 8
 _NODES_TO_NAME = 3
-
-
-class Translation:
-    def __init__(
-        self, function: Callable[..., Any], ignores: Collection[str], check: Check | None
-    ) -> None:
-        self.function, self._ignores, self._check = function, ignores, check
-        #: The annotation of each parameter that can be given by name.
-        self.keywords: dict[str, Any] = {}
-        #: For each input that is a setting, by position, what reads it from its tensor or array.
-        self.settings: dict[int, Callable[[Any], Any]] = {}
-        self._most_inputs: float = 0
-        for position, each in enumerate(inspect.signature(function).parameters.values()):
-            if each.kind is each.VAR_POSITIONAL:
-                self._most_inputs = float("inf")
-            elif each.kind is each.VAR_KEYWORD:
-                assert get_origin(each.annotation) is Unpack, "it would take any attribute"
-                self.keywords |= get_type_hints(get_args(each.annotation)[0])
-            elif each.kind is each.KEYWORD_ONLY:
-                self.keywords[each.name] = each.annotation
-            else:
-                self._most_inputs += 1
-                if reader := _reader(each.annotation):  # Older opsets have some as attributes.
-                    self.settings[position], self.keywords[each.name] = reader, each.annotation
-
-    def arguments(self, node: Node, **offered: Any) -> dict[str, Any]:
-        """What to pass it by name."""
-        offered = {**node.attributes, "node": node, "outputs": len(node.outputs), **offered}
-        return {name: offered[name] for name in offered.keys() & self.keywords}
-
-    def obstacles(self, node: Node, opset: int, specs: Specs) -> Iterator[str]:
-        """What the node has that this does not handle."""
-        for name, value in node.attributes.items():
-            if name in self.keywords:
-                choices = self.keywords[name]
-                handled = get_origin(choices) is not Literal or value in get_args(choices)
-            else:
-                handled = name in self._ignores or _is_default(node, name, opset)
-            if not handled:
-                yield f"with {name}={value}" if isinstance(value, int | str) else f"with {name}"
-        for position, name in enumerate(node.inputs):
-            if name and position >= self._most_inputs:
-                yield f"with the input {_input_name(node, position, opset)}"
-        if self._check and (obstacle := self._check(node, specs)):
-            yield obstacle
 
 
 @dataclass(frozen=True)
 class Registry:
     #: The framework's name, for errors.
     target: str
+    types: ElementTypes
     #: Whether settings are read when the graph is translated, and so cannot come from its inputs.
     static_settings: bool = False
     translations: dict[str, Translation] = field(default_factory=dict)
@@ -104,60 +51,102 @@ class Registry:
         return add
 
     def lowered(self, graph: Graph) -> Graph:
-        """The graph in ops that have a translation, or one error that names all that has none."""
-        found: dict[str, list[Node]] = defaultdict(list)
-        for node, obstacle in self._obstacles(graph, {value.name for value in graph.inputs}):
-            found[obstacle].append(node)
-        if found:
-            named = "; ".join(f"{what} (in {_some(nodes)})" for what, nodes in found.items())
-            ops = dict.fromkeys(node.op for nodes in found.values() for node in nodes)
-            raise UnsupportedError(
-                f"there is no translation to {self.target} for {named}", {"ops": ",".join(ops)}
-            )
+        """The graph in ops that have a translation, or one error that names all that has none.
+
+        Another op is replaced by its decomposition, or by the function that ONNX defines it as.
+        The graph's values keep their names.
+        """
+        for _ in range(_MAX_ROUNDS):
+            if (lower := self._one_round(graph)) is graph:
+                break
+            graph = lower
+        self._refuse_the_rest(graph)
         return graph
 
-    def _obstacles(self, graph: Graph, fed: set[str]) -> Iterator[tuple[Node, str]]:
+    def _one_round(self, graph: Graph) -> Graph:
+        specs, nodes = specs_of(graph.types), list(_at_any_depth(graph))
+        size = len(nodes)
+
+        def replace(writer: Writer, node: Node) -> None:
+            nonlocal size
+            if rewrite := self._rewrite(node, graph, specs):
+                rewrite(writer, node)
+            if (size := size + len(writer.nodes)) > MAX_NODES:
+                raise LimitExceededError(f"the ONNX graph expands to over {MAX_NODES:,} nodes")
+
+        ops = {node.op for node in nodes if self._rewrite(node, graph, specs)}
+        lower = rewritten(graph, dict.fromkeys(ops, replace))
+        return graph if size == len(nodes) else lower.cut()
+
+    def _rewrite(self, node: Node, graph: Graph, specs: Specs) -> Rewrite | None:
+        if widening := self.types.widening(node, graph.types):
+            return widening
+        translation = self.translations.get(node.op)
+        if translation and not any(translation.obstacles(node, graph.opset, specs)):
+            return None
+        if node.op in decompositions.DECOMPOSITIONS:
+            unfit = any(decompositions.obstacles(node, graph.opset, specs))
+            return None if unfit else partial(decompositions.decompose, graph)
+        return partial(functions.expand, graph) if functions.is_function(node, graph) else None
+
+    def _refuse_the_rest(self, graph: Graph) -> None:
+        found: dict[str, list[Node]] = defaultdict(list)
+        fed = {value.name for value in graph.inputs}
+        for node, obstacle in self._obstacles(graph, graph, specs_of(graph.types), fed):
+            found[obstacle].append(node)
+        named = [f"{what} (in {_some(nodes)})" for what, nodes in found.items()]
+        for side, values in (("input", graph.inputs), ("output", graph.outputs)):
+            for value in values:
+                if kind := self.types.unfit_port(graph.types[value.name]):
+                    named.append(f"the {side} {value.name!r}, which is {kind}")
+        if named:
+            ops = dict.fromkeys(node.op for nodes in found.values() for node in nodes)
+            raise UnsupportedError(
+                f"there is no translation to {self.target} for {'; '.join(named)}",
+                {"ops": ",".join(ops)},
+            )
+
+    def _obstacles(
+        self, part: Graph, whole: Graph, specs: Specs, fed: set[str]
+    ) -> Iterator[tuple[Node, str]]:
         """``fed`` has the values that depend on the numbers in the model's inputs."""
-        specs = defaultdict(TensorSpec, graph.specs)
-        for node in graph.nodes:
-            if translation := self.translations.get(node.op):
-                for obstacle in translation.obstacles(node, graph.opset, specs):
-                    yield node, f"{node.op} {obstacle}"
-                for position in translation.settings if self.static_settings else ():
-                    if not fed.isdisjoint(node.inputs[position : position + 1]):
-                        name = _input_name(node, position, graph.opset)
-                        yield node, f"{node.op} with an input {name} that is not a constant"
-            else:
-                yield node, node.op
-            for body in node.attributes.values():
-                if isinstance(body, onnx.GraphProto):
-                    own = {value.name for value in body.input}
-                    yield from self._obstacles(subgraph(body, graph.opset), fed | own)
-            if node.op not in ("Shape", "Size") and not fed.isdisjoint(reads(node.proto)):
+        for node in part.nodes:
+            for obstacle in self._lacks(node, whole, specs, fed):
+                yield node, f"{node.op} {obstacle}".rstrip()
+            for body in _bodies(node):
+                own = {value.name for value in body.input}
+                yield from self._obstacles(subgraph(body, whole.opset), whole, specs, fed | own)
+            if node.op not in ("Shape", "Size") and not fed.isdisjoint(_data(node)):
                 fed.update(filter(None, node.outputs))
 
-
-def _reader(annotation: Any) -> Callable[[Any], Any] | None:
-    if isinstance(annotation, UnionType):
-        annotation = next(each for each in get_args(annotation) if each is not NoneType)
-    if get_origin(annotation) is Sequence:
-        return lambda tensor: tensor.tolist() if tensor.ndim else [tensor.item()]
-    return (lambda tensor: tensor.item()) if annotation in (bool, int, float) else None
-
-
-def _is_default(node: Node, name: str, opset: int) -> bool:
-    """An attribute that ONNX adds to an op keeps the op's old meaning by default."""
-    if not onnx.defs.has(node.op, opset):
-        return False
-    declared = onnx.defs.get_schema(node.op, opset).attributes.get(name)
-    if not (declared and declared.default_value.name):
-        return False
-    return bool(attribute_value(declared.default_value) == node.attributes[name])
+    def _lacks(self, node: Node, graph: Graph, specs: Specs, fed: set[str]) -> Iterator[str]:
+        if translation := self.translations.get(node.op):
+            yield from translation.obstacles(node, graph.opset, specs)
+            yield from self.types.obstacles(node, graph.types)
+            for position in translation.settings if self.static_settings else ():
+                if not fed.isdisjoint(node.inputs[position : position + 1]):
+                    name = input_name(node, position, graph.opset)
+                    yield f"with an input {name} that is not a constant"
+        elif node.op in decompositions.DECOMPOSITIONS:
+            yield next(decompositions.obstacles(node, graph.opset, specs), "")
+        else:
+            yield ""
 
 
-def _input_name(node: Node, position: int, opset: int) -> str:
-    declared = onnx.defs.get_schema(node.op, opset).inputs if onnx.defs.has(node.op, opset) else []
-    return repr(declared[position].name) if declared[position:] else f"number {position + 1}"
+def _data(node: Node) -> Sequence[str]:
+    """The values whose numbers it reads."""
+    return node.inputs[:1] if node.op == "CastLike" else reads(node.proto)
+
+
+def _bodies(node: Node) -> list[onnx.GraphProto]:
+    return [each for each in node.attributes.values() if isinstance(each, onnx.GraphProto)]
+
+
+def _at_any_depth(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        yield node
+        for body in _bodies(node):
+            yield from _at_any_depth(subgraph(body, graph.opset))
 
 
 def _some(nodes: Sequence[Node]) -> str:

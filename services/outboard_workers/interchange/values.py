@@ -1,6 +1,7 @@
 """ONNX's tensors, types and attributes, as arrays, specs and plain values."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -61,6 +62,12 @@ def spec_of(value: onnx.ValueInfoProto) -> TensorSpec:
     with suppress(KeyError, OutboardError):  # No type, or one that has no elements to send.
         spec.dtype = tensors.dtype_code(helper.tensor_dtype_to_np_dtype(kind.elem_type))
     return spec
+
+
+def specs_of(types: Mapping[str, onnx.TypeProto]) -> Mapping[str, TensorSpec]:
+    """Any other name has a spec of no type and unknown rank."""
+    specs = {n: spec_of(onnx.ValueInfoProto(name=n, type=kind)) for n, kind in types.items()}
+    return defaultdict(lambda: TensorSpec(unknown_rank=True), specs)
 
 
 def _plain(value: Any) -> Any:

@@ -1,10 +1,12 @@
 """Where the windows of convolutions and pools lie, along each axis of their input."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict, cast
 
-from outboard_workers.interchange.registry import Ints
+from outboard_workers.interchange.graph import Node
+from outboard_workers.interchange.translation import Ints, Specs, TranslationError
 
 #: An int, or a framework's integer scalar for a size that is not known until the model runs.
 Size: TypeAlias = Any
@@ -111,6 +113,25 @@ def transposed(
     return windows
 
 
+def has_one_divisor(node: Node, specs: Specs) -> str | None:
+    """In a dilated AveragePool, ONNX's tests count what overhangs the pads; runtimes do not."""
+    given, shape = node.attributes, specs[node.inputs[0]].shape
+    if given["auto_pad"].startswith("SAME"):
+        return None
+    if (
+        not (given["ceil_mode"] and given["count_include_pad"])
+        or max(given.get("dilations") or [1]) < 2
+    ):
+        return None
+    sizes = [size if size >= 0 else None for size in shape] or [None] * (
+        2 + len(given["dilations"])
+    )
+    with suppress(TranslationError):
+        if not any(window.overhang for window in sliding(sizes, cast(PoolGeometry, given))):
+            return None
+    return "with dilations, ceil_mode and count_include_pad together, which runtimes differ on"
+
+
 def halves(total: Size, upper: bool) -> tuple[Size, Size]:
     """The pads before and after. ``upper`` puts the odd one at the end."""
     less, more = total // 2, total - total // 2
@@ -124,17 +145,21 @@ def _declared(
     if kernel is None or None in kernel:
         kernel = declared
     if not kernel:
-        raise ValueError("the size of its kernel is not known")
+        raise TranslationError("the size of its kernel is not known")
     if declared and list(declared) != list(kernel):
-        raise ValueError(f"its kernel_shape is {declared}, and its weights' is {list(kernel)}")
+        raise TranslationError(
+            f"its kernel_shape is {declared}, and its weights' is {list(kernel)}"
+        )
     explicit = geometry.get("auto_pad", "") in ("", "NOTSET")
     pads = (explicit and geometry.get("pads")) or [0] * 2 * count
     strides = geometry.get("strides") or [1] * count
     dilations = geometry.get("dilations") or [1] * count
     if {len(kernel), len(strides), len(dilations), len(pads) / 2} != {count}:
-        raise ValueError(f"its kernel, strides or pads do not fit an input of rank {len(shape)}")
+        raise TranslationError(
+            f"its kernel, strides or pads do not fit an input of rank {len(shape)}"
+        )
     lengths = [length or 0 for length in kernel]
     if min(*lengths, *strides, *dilations) < 1:
-        raise ValueError("its kernel, strides and dilations must be positive")
+        raise TranslationError("its kernel, strides and dilations must be positive")
     columns = shape[2:], lengths, strides, dilations, pads[:count], pads[count:]
     return [Window(*each) for each in zip(*columns, strict=True)]

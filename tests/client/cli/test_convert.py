@@ -98,11 +98,11 @@ def test_past_the_tolerance_the_layer_is_named_and_an_older_file_stays():
 
 
 def test_every_op_with_no_translation_is_named():
-    text = "g (float[2, 2] x) => (float[] y) { a = Det(x) b = Relu(a) y = ours.Magic(b) }"
+    text = "g (float[2, 2] x) => (float[] y) { a = Multinomial(x) b = Relu(a) y = ours.Magic(b) }"
     header = '<ir_version: 8, opset_import: ["" : 17, "ours" : 1]>'
     onnx.save(onnx.parser.parse_model(header + text), "odd.onnx")
     refusal = cli("convert", "odd.onnx", "out.tflite", status=1).stderr
-    assert "Det (in 'a'); ours.Magic (in 'y')" in refusal
+    assert "Multinomial (in 'a'); ours.Magic (in 'y')" in refusal
     assert not Path("out.tflite").exists()
 
 

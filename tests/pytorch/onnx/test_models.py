@@ -232,17 +232,21 @@ def test_a_batch_size_stays_fixed_where_items_affect_each_other(ob):
 
 def test_all_ops_with_no_translation_are_named_at_once(ob):
     file = written(
-        'a = Det(x) b = acme.Frob(a) c = Resize <antialias = 1> (b, "", s) y = If(yes) '
-        "<then_branch = t () => (p) { p = Hardmax(c) }, else_branch = e () => (q) { q = Neg(c) }>",
+        'a = Multinomial(x) b = acme.Frob(a) c = Resize <mode = "area"> (b, "", s) '
+        "y = If(yes) "
+        "<then_branch = t () => (p) { p = Bernoulli(c) }, "
+        "else_branch = e () => (q) { q = Neg(c) }>",
         {"x": (2, 2, 2)},
         opset=18,
         s=[2.0],
         yes=True,
     )
-    with fails("UNSUPPORTED", "Det .*acme.Frob .*Resize with antialias=1 .*Hardmax"):
+    with fails("UNSUPPORTED", "Multinomial .*acme.Frob .*Resize with mode=area .*Bernoulli"):
         ob.pytorch.load(file)
     assert list(
-        ob.pytorch.load(written("a = Neg(x) y = Det(a)", {"x": (2, 2)}), outputs="a").run(X[:2, :2])
+        ob.pytorch.load(written("a = Neg(x) y = Multinomial(a)", {"x": (2, 2)}), outputs="a").run(
+            X[:2, :2]
+        )
     ) == ["a"]
 
 

@@ -122,11 +122,16 @@ def test_xnnpack_takes_all_in_float_and_in_int8(ob, name, tmp_path):
 
 
 def test_all_that_has_no_translation_is_named_at_once(ob, tmp_path):
-    smooth = op("Resize", INPUT, None, [1.0, 1.0, 0.5, 0.5], mode="linear", antialias=1)
-    path = write(tmp_path / "net.onnx", [op("Det", op("Acosh", smooth, name="odd"))], FREE)
-    with fails("UNSUPPORTED", r"Resize with antialias=1 .*Acosh \(in 'odd'\); Det") as caught:
+    sums = op("CumSum", INPUT, op("ArgMax", op("Flatten", INPUT, axis=0), axis=1))
+    odd = op("RandomNormalLike", op("DepthToSpace", sums, blocksize=1, mode="RCD"), name="odd")
+    path = write(tmp_path / "net.onnx", [op("Cast", odd, to=onnx.TensorProto.STRING)], FREE)
+    named = (
+        r"CumSum with an input 'axis' that is not a constant .*DepthToSpace with mode=RCD .*"
+        r"RandomNormalLike \(in 'odd'\); Cast to or from string"
+    )
+    with fails("UNSUPPORTED", named) as caught:
         ob.tensorflow.load(path)
-    assert caught.value.metadata["ops"] == "Resize,Acosh,Det"
+    assert caught.value.metadata["ops"] == "CumSum,DepthToSpace,RandomNormalLike,Cast"
 
 
 def test_what_does_not_fit_is_said(ob, net, convnet, tmp_path):

@@ -1,5 +1,6 @@
 """Walks a graph's nodes, and adds the ops of each to TensorFlow's default graph."""
 
+import logging
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,12 +18,15 @@ from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.interchange.graph import Graph, Node, captured
 from outboard_workers.interchange.precision import COMPUTED_IN_FLOAT32
 from outboard_workers.interchange.reading import subgraph
+from outboard_workers.interchange.translation import TranslationError
 from outboard_workers.tensorflow.base import private_api
 from outboard_workers.tensorflow.onnx.ops import TRANSLATIONS
 from outboard_workers.tensorflow.onnx.ops.loops import scan
 from outboard_workers.tensorflow.onnx.ops.registry import MOVES, combined
 from outboard_workers.tensorflow.onnx.sizes import Size, Tensor
 from outboard_workers.tensorflow.onnx.values import Computed, Constant, Sizes, Value
+
+log = logging.getLogger(__name__)
 
 _MAX_MOVED_SIZES = 64
 
@@ -54,8 +58,7 @@ class Translator:
             values[name] = self._constant(name, array, weights and name not in graph.literals)
         for node in graph.nodes:
             self.check_cancelled()
-            what = f"the {node.op} node {node.name!r} cannot be translated to TensorFlow"
-            with failing_as(UnsupportedError, what), self.scope(node.name):
+            with _explained(node, values), self.scope(node.name):
                 results = self._node(node, values, graph.opset)
             values.update(zip(node.outputs, results, strict=False))
         return [values[each.name] for each in graph.outputs]
@@ -77,6 +80,33 @@ class Translator:
     def _constant(self, name: str, array: Array, weight: bool) -> Constant:
         weight = weight and array.dtype.kind == "f" and array.size > 1
         return Constant(array, partial(self.store, name) if weight else None)
+
+
+@contextmanager
+def _explained(node: Node, values: Mapping[str, Value]) -> Iterator[None]:
+    """Only our own reasons are fit for a user. For any other, the inputs show what is unusual."""
+    what = f"the {node.op} node {node.name!r} cannot be translated to TensorFlow"
+    try:
+        with failing_as(UnsupportedError, what):
+            yield
+    except UnsupportedError as error:
+        cause = error.__cause__
+        if cause is None or isinstance(cause, TranslationError | UnsupportedError):
+            raise
+        if error.message.startswith(what):
+            log.warning("%s", what, exc_info=cause)
+            given = ", ".join(_described(values[name]) for name in node.inputs if name)
+            raise UnsupportedError(
+                f"{what} with the inputs {given}; check that they fit the op", {"ops": node.op}
+            ) from None
+        raise
+
+
+def _described(value: Value) -> str:
+    if not isinstance(value, Computed | Constant | Sizes):
+        return type(value).__name__.lower()
+    kind = value.array.dtype.name if isinstance(value, Constant) else value.dtype.name
+    return f"{kind}[{', '.join('any' if size is None else str(size) for size in value.shape)}]"
 
 
 def _apply(node: Node, inputs: Sequence[Value | None]) -> Sequence[Value]:

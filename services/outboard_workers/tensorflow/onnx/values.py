@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from outboard.wire.tensors import Array
+from outboard_workers.interchange.translation import TranslationError
 from outboard_workers.tensorflow.onnx.sizes import LARGEST, Size, Tensor, is_known, reshape
 
 #: For each axis of a tensor, which of its value's axes that is.
@@ -43,6 +44,10 @@ class Value(ABC):
         return len(self.shape)
 
     @property
+    def dtype(self) -> tf.DType:
+        return self.tensor.dtype
+
+    @property
     def tensor(self) -> Tensor:
         return self.held(self.order)
 
@@ -52,7 +57,7 @@ class Value(ABC):
 
     @property
     def array(self) -> Array:
-        raise ValueError("it needs a constant where the graph computes a value")
+        raise TranslationError("it needs a constant where the graph computes a value")
 
     @abstractmethod
     def held(self, order: Iterable[int]) -> Tensor:
@@ -74,7 +79,7 @@ class Value(ABC):
 
     def axis(self, axis: int) -> int:
         if not -self.rank <= axis < self.rank:
-            raise ValueError(f"a tensor of rank {self.rank} has no axis {axis}")
+            raise TranslationError(f"a tensor of rank {self.rank} has no axis {axis}")
         return axis % self.rank
 
     def place(self, axis: int) -> int:
@@ -124,7 +129,7 @@ class Computed(Value):
         measures: Mapping[int, Measure] | None = None,
     ) -> None:
         if tensor.shape.rank is None:
-            raise ValueError("the rank of its result is not known until it runs")
+            raise TranslationError("the rank of its result is not known until it runs")
         self.order = order or tuple(range(tensor.shape.rank))
         places = [self.order.index(axis) for axis in range(tensor.shape.rank)]
         self.shape = tuple(tensor.shape[place] for place in places)
@@ -159,6 +164,10 @@ class Constant(Value):
     @property
     def array(self) -> Array:
         return self._array
+
+    @property
+    def dtype(self) -> tf.DType:
+        return tf.as_dtype(self._array.dtype)
 
     def held(self, order: Iterable[int]) -> Tensor:
         return self.held_as(order, None)

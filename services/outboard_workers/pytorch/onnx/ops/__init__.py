@@ -5,9 +5,11 @@ from outboard_workers.pytorch.onnx.ops import (  # noqa: F401
     control,
     detection,
     indexing,
+    integers,
     layers,
     resizing,
     shapes,
+    signals,
     windows,
 )
 from outboard_workers.pytorch.onnx.ops.registry import OPS

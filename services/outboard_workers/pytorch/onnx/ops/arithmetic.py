@@ -6,20 +6,21 @@ from functools import reduce
 from typing import Literal
 
 import torch
-from onnx import helper
 from torch import Tensor
 from torch.nn import functional
 
 from outboard.errors import UnsupportedError
-from outboard.wire.tensors import dtype_code
+from outboard.v1.tensor_pb2 import DATA_TYPE_FLOAT8_E8M0FNU
+from outboard_workers.interchange.graph import Node
 from outboard_workers.interchange.precision import saturation_limit
-from outboard_workers.pytorch.base.arrays import torch_dtype
-from outboard_workers.pytorch.onnx.ops.registry import Ints, op
+from outboard_workers.interchange.registry import Specs
+from outboard_workers.pytorch.onnx.ops.registry import Ints, element_type, op
 
 #: PyTorch has these under the same names, in lower case.
 _SAME_NAMES = (
     *("Abs", "Ceil", "Floor", "IsNaN", "Neg", "Reciprocal", "Relu", "Round", "Sign", "Sqrt"),
     *("Acos", "Asin", "Atan", "Cos", "Cosh", "Sin", "Sinh", "Tan", "Tanh"),
+    *("Acosh", "Asinh", "Atanh", "Det"),
     *("Erf", "Exp", "Expm1", "Log", "Log1p", "Sigmoid"),
 )
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
@@ -34,6 +35,9 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
 _COMBINING: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Add": torch.add,
     "And": torch.logical_and,
+    "BitwiseAnd": torch.bitwise_and,
+    "BitwiseOr": torch.bitwise_or,
+    "BitwiseXor": torch.bitwise_xor,
     "Equal": torch.eq,
     "Greater": torch.gt,
     "GreaterOrEqual": torch.ge,
@@ -51,16 +55,34 @@ _COMBINING: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 #: Each keeps the axes that it reduces.
 _REDUCING: dict[str, Callable[[Tensor, list[int]], Tensor]] = {
     "ReduceL1": lambda x, axes: x.abs().sum(axes, True),
-    "ReduceL2": lambda x, axes: torch.linalg.vector_norm(x, 2, axes, True),
+    "ReduceL2": lambda x, axes: torch.linalg.vector_norm(_real(x), 2, axes, True),
     "ReduceLogSum": lambda x, axes: x.sum(axes, True).log(),
-    "ReduceLogSumExp": lambda x, axes: x.logsumexp(axes, True),
-    "ReduceMax": lambda x, axes: x.amax(axes, True),
-    "ReduceMean": lambda x, axes: (x if x.is_floating_point() else x.double()).mean(axes, True),
-    "ReduceMin": lambda x, axes: x.amin(axes, True),
+    "ReduceLogSumExp": lambda x, axes: _real(x).logsumexp(axes, True),
+    "ReduceMax": lambda x, axes: _extreme(x, axes, largest=True),
+    "ReduceMean": lambda x, axes: _real(x).mean(axes, True),
+    "ReduceMin": lambda x, axes: _extreme(x, axes, largest=False),
     "ReduceProd": lambda x, axes: reduce(lambda y, axis: y.prod(axis, True), axes, x),
     "ReduceSum": lambda x, axes: x.sum(axes, True),
     "ReduceSumSquare": lambda x, axes: x.square().sum(axes, True),
 }
+
+
+def _real(x: Tensor) -> Tensor:
+    return x if x.is_floating_point() else x.double()
+
+
+def _extreme(x: Tensor, axes: list[int], largest: bool) -> Tensor:
+    """Of no numbers at all, it is the other end of the type's range."""
+    if x.numel():
+        return x.amax(axes, True) if largest else x.amin(axes, True)
+    ends: tuple[float, float] = (-math.inf, math.inf)
+    if not x.is_floating_point():
+        ends = (
+            (0, 1)
+            if x.dtype == torch.bool
+            else (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)
+        )
+    return x.new_full(x.sum(axes, True).shape, ends[not largest])
 
 
 def _unary(name: str, function: Callable[[Tensor], Tensor]) -> None:
@@ -106,7 +128,7 @@ def divide(a: Tensor, b: Tensor) -> Tensor:
 
 
 @op("Mod")
-def modulo(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
+def modulo(a: Tensor, b: Tensor, *, fmod: Literal[0, 1]) -> Tensor:
     return torch.fmod(a, b) if fmod else torch.remainder(a, b)
 
 
@@ -130,12 +152,17 @@ def is_infinite(x: Tensor, *, detect_negative: int, detect_positive: int) -> Ten
     return (x.isneginf() & bool(detect_negative)) | (x.isposinf() & bool(detect_positive))
 
 
-@op("Cast")
+def _rounds_as_onnx(node: Node, specs: Specs) -> str | None:
+    source, result = specs[node.inputs[0]].dtype, specs[node.outputs[0]].dtype
+    return "to float8_e8m0fnu" if source != result == DATA_TYPE_FLOAT8_E8M0FNU else None
+
+
+@op("Cast", ignores=["round_mode"], check=_rounds_as_onnx)
 def cast(x: Tensor, *, to: int, saturate: int = 1) -> Tensor:
-    return _cast(x, torch_dtype(dtype_code(helper.tensor_dtype_to_np_dtype(to))), saturate)
+    return _cast(x, element_type(to), saturate)
 
 
-@op("CastLike")
+@op("CastLike", ignores=["round_mode"], check=_rounds_as_onnx)
 def cast_like(x: Tensor, other: Tensor, *, saturate: int = 1) -> Tensor:
     return _cast(x, other.dtype, saturate)
 
@@ -150,10 +177,14 @@ def _cast(x: Tensor, dtype: torch.dtype, saturate: int) -> Tensor:
     return x.to(dtype)
 
 
-@op("CumSum")
-def running_sum(x: Tensor, axis: int, *, exclusive: int, reverse: int) -> Tensor:
-    sums = x.flip(axis).cumsum(axis).flip(axis) if reverse else x.cumsum(axis)
-    return (sums - x if exclusive else sums).to(x.dtype)
+@op("CumSum", "CumProd")
+def accumulate(x: Tensor, axis: int, *, exclusive: int, reverse: int, node: Node) -> Tensor:
+    is_product, y = node.op == "CumProd", x.flip(axis) if reverse else x
+    if exclusive and (size := x.shape[axis]):
+        first = torch.full_like(y.narrow(axis, 0, 1), is_product)
+        y = torch.cat([first, y.narrow(axis, 0, size - 1)], axis)
+    y = (y.cumprod(axis) if is_product else y.cumsum(axis)).to(x.dtype)
+    return y.flip(axis) if reverse else y
 
 
 @op("Einsum")

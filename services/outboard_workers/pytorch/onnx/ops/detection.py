@@ -1,4 +1,4 @@
-"""Ops on boxes."""
+"""Ops on boxes, and on other places in an image that a model computes."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,8 +8,11 @@ from typing import Literal
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from outboard.wire.tensors import Array
+from outboard_workers.interchange.graph import Node
+from outboard_workers.interchange.registry import Specs
 from outboard_workers.pytorch.base.arrays import to_numpy
 from outboard_workers.pytorch.onnx.ops.registry import Ints, op
 
@@ -76,3 +79,24 @@ def _pool_axis(x: Tensor, axis: int, first: int, last: int, bins: int) -> Tensor
     )
     parts = [x.narrow(axis, start, end - start) for start, end in zip(starts, ends, strict=True)]
     return torch.stack([p.max(axis).values if p.shape[axis] else p.sum(axis) for p in parts], axis)
+
+
+def _has_a_kernel(node: Node, specs: Specs) -> str | None:
+    """The rest are left to the op's decomposition."""
+    x, grid = (specs[name] for name in node.inputs)
+    ranks = (4,) if node.attributes["mode"].endswith("cubic") else (4, 5)
+    fits = (x.unknown_rank or len(x.shape) in ranks) and x.dtype == grid.dtype
+    return None if fits else "of this rank or type"
+
+
+@op("GridSample", check=_has_a_kernel)
+def grid_sample(
+    x: Tensor,
+    grid: Tensor,
+    *,
+    align_corners: int,
+    mode: Literal["nearest", "linear", "bilinear", "cubic", "bicubic"],
+    padding_mode: Literal["zeros", "border", "reflection"],
+) -> Tensor:
+    name = mode if mode == "nearest" else "bi" + mode.removeprefix("bi")
+    return functional.grid_sample(x, grid, name, padding_mode, bool(align_corners))

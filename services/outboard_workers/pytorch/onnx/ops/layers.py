@@ -20,11 +20,16 @@ def gemm(
     transA: int,  # noqa: N803
     transB: int,  # noqa: N803
 ) -> Tensor:
-    a, b = a.mT if transA else a, b.mT if transB else b
+    a, b = a.mT if transA and a.ndim > 1 else a, b.mT if transB else b
+    if not a.is_floating_point():  # The factors may still be fractions.
+        scaled = a @ b if alpha == 1 else alpha * (a @ b).double()
+        return (scaled if c is None else scaled + (c if beta == 1 else beta * c.double())).to(
+            a.dtype
+        )
     if c is not None and a.ndim == 2:
         return torch.addmm(c, a, b, alpha=alpha, beta=beta)
     product = a @ b if alpha == 1 else alpha * (a @ b)
-    return product if c is None else torch.add(product, c, alpha=beta)
+    return product if c is None or not beta else torch.add(product, c, alpha=beta)
 
 
 @op("Softmax")
@@ -34,7 +39,11 @@ def softmax(x: Tensor, *, axis: int) -> Tensor:
 
 @op("LogSoftmax")
 def log_softmax(x: Tensor, *, axis: int) -> Tensor:
-    return x.log_softmax(axis)
+    """PyTorch's own rounds the logarithm of a probability near 1 to 0."""
+    y = x.log_softmax(axis)
+    likely = y > -0.5  # At most one is.
+    others = y.exp().masked_fill(likely, 0).sum(axis, True)
+    return torch.where(likely, torch.log1p(-others.clamp(max=0.5)), y)
 
 
 @op("Dropout", ignores=["seed"])

@@ -1,4 +1,4 @@
-"""The table of PyTorch's translations, which ``interchange.registry`` describes.
+"""The table of PyTorch's translations, which ``interchange.translation`` describes.
 
 An op may also ask for ``training``, and for the model's ``device``.
 """
@@ -8,13 +8,20 @@ from functools import wraps
 from typing import Any
 
 import torch
+from onnx import helper
 from torch import Tensor
 
+from outboard.wire.tensors import dtype_code, dtype_name
+from outboard_workers.interchange.element_types import FLOAT8, ElementTypes
 from outboard_workers.interchange.precision import COMPUTED_IN_FLOAT32
 from outboard_workers.interchange.registry import Check, FunctionT, Registry
 from outboard_workers.interchange.registry import Ints as Ints
+from outboard_workers.pytorch.base.arrays import DTYPES, torch_dtype
 
-OPS = Registry("PyTorch")
+_STORED_ONLY = frozenset({"uint16", "uint32", "uint64", *FLOAT8})
+OPS = Registry(
+    "PyTorch", ElementTypes(frozenset(map(dtype_name, DTYPES)), _STORED_ONLY, _STORED_ONLY)
+)
 
 
 def op(
@@ -27,6 +34,10 @@ def op(
         return function
 
     return register
+
+
+def element_type(code: int) -> torch.dtype:
+    return torch_dtype(dtype_code(helper.tensor_dtype_to_np_dtype(code)))
 
 
 def _in_float32(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -32,7 +32,10 @@ def filled(shape: Ints, *, value: Array | None = None, device: torch.device) -> 
 @op("Range")
 def count(start: Tensor, limit: float, delta: float) -> Tensor:
     steps = max(math.ceil((limit - start.item()) / delta), 0)
-    return start + delta * torch.arange(steps, dtype=start.dtype, device=start.device)
+    wide = torch.float32 if start.is_floating_point() and start.itemsize < 4 else start.dtype
+    return (start.to(wide) + delta * torch.arange(steps, dtype=wide, device=start.device)).to(
+        start.dtype
+    )
 
 
 @op("Reshape")
@@ -115,7 +118,10 @@ def pad(
     ends = dict(zip(axes, zip(pads[: len(axes)], pads[len(axes) :], strict=True), strict=True))
     if mode == "constant":
         amounts = [n for axis in reversed(range(x.ndim)) for n in ends.get(axis, (0, 0))]
-        return functional.pad(x, amounts, value=value)
+        if min(amounts, default=0) >= 0:
+            return functional.pad(x, amounts, value=value)
+        grown = functional.pad(x, [max(n, 0) for n in amounts], value=value)
+        return functional.pad(grown, [min(n, 0) for n in amounts])  # It may crop into the pads.
     for axis, (before, after) in ends.items():
         if before or after:
             kept = np.arange(x.shape[axis])[max(-before, 0) : x.shape[axis] + min(after, 0)]

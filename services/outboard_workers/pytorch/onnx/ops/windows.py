@@ -14,6 +14,7 @@ from outboard_workers.interchange.windows import (
     PoolGeometry,
     TransposedGeometry,
     Window,
+    has_one_divisor,
     sliding,
     transposed,
 )
@@ -122,7 +123,7 @@ def max_pool(
     return y, places.flatten(2).gather(2, chosen.flatten(2)).view_as(chosen)
 
 
-@op("AveragePool")
+@op("AveragePool", check=has_one_divisor)
 def average_pool(x: Tensor, *, count_include_pad: int, **geometry: Unpack[PoolGeometry]) -> Tensor:
     windows = sliding(x.shape, geometry)
     rounding, kernel_shape = _native_rounding(x, windows), [w.kernel for w in windows]

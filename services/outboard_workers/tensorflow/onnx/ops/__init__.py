@@ -6,13 +6,16 @@ from outboard_workers.tensorflow.onnx.ops import (  # noqa: F401
     convolution,
     detection,
     indexing,
+    integers,
     linear,
     normalization,
     pooling,
     reductions,
     resizing,
     shapes,
+    signals,
     slicing,
+    trigonometry,
 )
 from outboard_workers.tensorflow.onnx.ops.registry import TRANSLATIONS
 

@@ -11,11 +11,14 @@ from typing import Any, Literal
 import tensorflow as tf
 from onnx import helper
 
+from outboard.v1.tensor_pb2 import DATA_TYPE_STRING
 from outboard_workers.interchange.graph import Node
 from outboard_workers.interchange.precision import saturation_limit
+from outboard_workers.interchange.registry import Specs
+from outboard_workers.interchange.translation import TranslationError
 from outboard_workers.tensorflow.onnx.ops.registry import combined, translates
 from outboard_workers.tensorflow.onnx.sizes import Tensor
-from outboard_workers.tensorflow.onnx.values import Constant, Sizes, Value
+from outboard_workers.tensorflow.onnx.values import Constant, Value
 
 # Formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7.
 _ERF_RATE = 0.3275911
@@ -52,6 +55,10 @@ def _leaky_relu(x: Tensor, *, alpha: float) -> Tensor:
     return tf.nn.leaky_relu(x, alpha) if 0 < alpha < 1 else _prelu(x, alpha)
 
 
+def _is_infinite(x: Tensor, *, detect_negative: int, detect_positive: int) -> Tensor:
+    return ((x < x.dtype.min) & bool(detect_negative)) | ((x > x.dtype.max) & bool(detect_positive))
+
+
 def _prelu(x: Tensor, slope: Tensor) -> Tensor:
     return tf.nn.relu(x) + -slope * tf.nn.relu(-x)
 
@@ -59,6 +66,7 @@ def _prelu(x: Tensor, slope: Tensor) -> Tensor:
 #: Each takes the op's attributes by name.
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "Abs": lambda x: tf.abs(x) if x.dtype.is_floating else tf.maximum(x, -x),
+    "BitwiseNot": lambda x: -1 - x,
     "Ceil": tf.math.ceil,
     "Celu": lambda x, *, alpha: alpha * tf.nn.elu(x / alpha),
     "Cos": tf.cos,
@@ -69,6 +77,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "Gelu": _gelu,
     "HardSigmoid": lambda x, *, alpha, beta: tf.nn.relu6(x * (6 * alpha) + 6 * beta) * (1 / 6),
     "HardSwish": lambda x: x * tf.nn.relu6(x + 3) * (1 / 6),
+    "IsInf": _is_infinite,
     "IsNaN": lambda x: tf.not_equal(x, x),
     "LeakyRelu": _leaky_relu,
     "Log": tf.math.log,
@@ -137,24 +146,31 @@ def dropout(
     x: Value, ratio: Value | None = None, training: bool | None = None, *, node: Node
 ) -> list[Value]:
     if training and not (ratio and ratio.array == 0):
-        raise ValueError("it is in training mode; export the model for inference")
+        raise TranslationError("it is in training mode; export the model for inference")
     if not any(node.outputs[1:]):
         return [x]
     return [x, combined(lambda tensor: tf.fill(tf.shape(tensor), True), x)]
 
 
-@translates("Cast")
+def _is_numeric(node: Node, specs: Specs) -> str | None:
+    ends = {specs[name].dtype for name in (node.inputs[0], node.outputs[0])}
+    return "to or from string" if DATA_TYPE_STRING in ends and len(ends) > 1 else None
+
+
+@translates("Cast", ignores=["round_mode"], check=_is_numeric)
 def cast(x: Value, *, to: int, saturate: int = 1) -> Value:
     return _cast(x, saturate, tf.as_dtype(helper.tensor_dtype_to_np_dtype(to)))
 
 
-@translates("CastLike")
+@translates("CastLike", ignores=["round_mode"], check=_is_numeric)
 def cast_like(x: Value, other: Value, *, saturate: int = 1) -> Value:
-    return _cast(x, saturate, other.tensor.dtype)
+    if isinstance(x, Constant) and not saturation_limit(other.dtype.name):
+        return Constant(x.array.astype(other.dtype.as_numpy_dtype), x.store)
+    return _cast(x, saturate, other.dtype)
 
 
 def _cast(x: Value, saturate: int, dtype: tf.DType) -> Value:
-    if isinstance(x, Sizes) and dtype == tf.int64:
+    if x.dtype == dtype and not saturation_limit(dtype.name):
         return x
     if saturate and (limit := saturation_limit(dtype.name)):
         x = combined(lambda tensor: tf.clip_by_value(tf.cast(tensor, tf.float32), -limit, limit), x)

@@ -25,6 +25,9 @@ def _divide_sizes(a: Size, b: Size) -> Size:
 _FUNCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Add": tf.add,
     "And": tf.logical_and,
+    "BitwiseAnd": tf.bitwise.bitwise_and,
+    "BitwiseOr": tf.bitwise.bitwise_or,
+    "BitwiseXor": tf.bitwise.bitwise_xor,
     "Div": _divide,
     "Equal": tf.equal,
     "Greater": tf.greater,
@@ -76,7 +79,10 @@ def mod(a: Value, b: Value, *, fmod: Literal[0, 1]) -> Value:
 def power(x: Value, exponent: Value) -> Value:
     if isinstance(exponent, Constant) and exponent.rank == 0 and exponent.array == 2:
         return combined(lambda base: base * base, x)
-    return combined(lambda base, power: tf.pow(base, tf.cast(power, base.dtype)), x, exponent)
+    dtype = tf.float64 if x.dtype.is_integer and exponent.dtype.is_floating else x.dtype
+    return combined(
+        lambda a, b: tf.cast(tf.pow(tf.cast(a, dtype), tf.cast(b, dtype)), a.dtype), x, exponent
+    )
 
 
 @translates("Where")

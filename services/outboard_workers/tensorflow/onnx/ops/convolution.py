@@ -5,6 +5,7 @@ from typing import TypeAlias, Unpack
 
 import tensorflow as tf
 
+from outboard_workers.interchange.translation import TranslationError
 from outboard_workers.interchange.windows import (
     Geometry,
     TransposedGeometry,
@@ -68,7 +69,9 @@ def _image(x: Value, channels: Size) -> Tensor:
     if x.shape[1] is None:
         return reshape(x.held(channels_last(x.rank)), [x.size(0), *x.sizes(2), channels])
     if is_known(channels) and x.shape[1] != channels:
-        raise ValueError(f"its weights are for {channels} channels, and its input has {x.shape[1]}")
+        raise TranslationError(
+            f"its weights are for {channels} channels, and its input has {x.shape[1]}"
+        )
     return x.held(channels_last(x.rank))
 
 

@@ -79,6 +79,36 @@ def triangle(x: Value, k: Value | None = None, *, upper: int) -> Value:
     return Computed(tf.where(kept, x.plain, tf.zeros([], x.plain.dtype)))
 
 
+@translates("Unique")
+def unique(x: Value, *, sorted: int, axis: int | None = None) -> list[Value]:
+    """TensorFlow's gives them in the order of their first places."""
+    if axis is None:
+        x, axis = Computed(tf.reshape(x.plain, [-1])), 0
+    axis = x.axis(axis)
+    rows = x.held((axis, *(each for each in range(x.rank) if each != axis)))
+    rows = reshape(rows, [x.size(axis), width := math.prod(x.sizes(0, axis) + x.sizes(axis + 1))])
+    distinct, inverse = tf.raw_ops.UniqueV2(x=rows, axis=[0])
+    count = tf.shape(distinct)[0]
+    firsts = tf.math.unsorted_segment_min(tf.range(x.size(axis)), inverse, count)
+    counts = tf.math.unsorted_segment_sum(tf.ones_like(inverse), inverse, count)
+    if sorted:  # By each column in turn, from the last. TopK keeps the order of equal numbers.
+
+        def by_column(left: Size, order: Tensor) -> list[Tensor]:
+            keys = tf.gather(distinct[:, left - 1], order[::-1])
+            return [left - 1, tf.gather(order[::-1], tf.math.top_k(keys, count).indices)[::-1]]
+
+        _, order = tf.while_loop(
+            lambda left, _: left > 0,
+            by_column,
+            [width, tf.range(count)],
+            [tf.TensorShape([]), tf.TensorShape([None])],
+        )
+        firsts, counts = tf.gather(firsts, order), tf.gather(counts, order)
+        inverse = tf.gather(tf.math.invert_permutation(order), inverse)
+    numbers = [tf.cast(tf.reshape(each, [-1]), tf.int64) for each in (firsts, inverse, counts)]
+    return [*map(Computed, (tf.gather(x.plain, numbers[0], axis=axis), *numbers))]
+
+
 def _from_the_start(indices: Tensor, size: Size) -> Tensor:
     """ONNX counts a negative index from the end."""
     indices = tf.cast(indices, tf.int32)

@@ -5,7 +5,7 @@ import math
 import tensorflow as tf
 
 from outboard_workers.tensorflow.onnx.ops.registry import combined, translates
-from outboard_workers.tensorflow.onnx.sizes import is_known, reshape
+from outboard_workers.tensorflow.onnx.sizes import Tensor, is_known, reshape
 from outboard_workers.tensorflow.onnx.values import Computed, Constant, Value
 
 
@@ -21,11 +21,23 @@ def gemm(
     transB: int,  # noqa: N803
 ) -> Value:
     y = matmul(_turned(a) if transA else a, _turned(b) if transB else b)
-    if alpha != 1:
-        y = combined(lambda product: product * alpha, y)
+    # Of integers, the factors may still be fractions.
+    wide = tf.float64 if y.dtype.is_integer and (alpha, beta) != (1, 1) else y.dtype
+
+    def scaled(term: Tensor, factor: float) -> Tensor:
+        return tf.cast(term, wide) if factor == 1 else tf.cast(term, wide) * factor
+
     if c and beta:
-        y = combined(lambda product, bias: product + (bias if beta == 1 else bias * beta), y, c)
-    return y
+        return combined(
+            lambda p, bias: tf.cast(scaled(p, alpha) + scaled(bias, beta), p.dtype), y, c
+        )
+    return combined(lambda p: tf.cast(scaled(p, alpha), p.dtype), y)
+
+
+@translates("Det")
+def determinant(x: Value) -> Value:
+    wide = tf.float64 if x.dtype == tf.float64 else tf.float32
+    return Computed(tf.cast(tf.linalg.det(tf.cast(x.plain, wide)), x.dtype))
 
 
 @translates("MatMul")

@@ -1,6 +1,7 @@
 """Ops that rescale numbers by statistics."""
 
 from collections.abc import Sequence
+from functools import partial, reduce
 from typing import Literal
 
 import numpy as np
@@ -10,11 +11,13 @@ from outboard_workers.interchange.graph import Node
 from outboard_workers.tensorflow.onnx.ops.registry import (
     combined,
     multiplied,
+    padded,
     per_channel,
     reduced,
     translates,
 )
 from outboard_workers.tensorflow.onnx.ops.shapes import reshaped
+from outboard_workers.tensorflow.onnx.sizes import Tensor
 from outboard_workers.tensorflow.onnx.values import Constant, Value, channels_last
 
 
@@ -22,7 +25,12 @@ from outboard_workers.tensorflow.onnx.values import Constant, Value, channels_la
 def batch_normalization(
     x: Value, *parameters: Value, epsilon: float, training_mode: Literal[0]
 ) -> Value:
-    """Its four constants become two, which are held as its scale and its bias."""
+    """Four constants become two, which are held as its scale and its bias."""
+    if not all(isinstance(each, Constant) for each in parameters):
+        cast = partial(tf.cast, dtype=x.dtype)
+        times, plus, centre, spread = (per_channel(combined(cast, p), x.rank) for p in parameters)
+        factor = combined(lambda a, b: a * tf.math.rsqrt(b + epsilon), times, spread)
+        return _scaled(combined(tf.subtract, x, centre), factor, plus)
     scale, bias, mean, variance = (each.array.astype(float) for each in parameters)
     gain = scale / np.sqrt(variance + epsilon)
     dtype = x.tensor.dtype.as_numpy_dtype
@@ -73,21 +81,34 @@ def lp_normalization(x: Value, *, axis: int, p: Literal[1, 2]) -> Value:
     return x.like(tensor / tf.where(norm > 0, norm, tf.ones([], norm.dtype)))
 
 
-@translates(
-    "LRN", check=lambda node, _: None if node.attributes["size"] % 2 else "with an even size"
-)
+@translates("LRN")
 def local_response_normalization(
     x: Value, *, size: int, bias: float, alpha: float, beta: float
 ) -> Value:
     order = channels_last(x.rank)
-    return x.like(tf.nn.lrn(x.held(order), size // 2, bias, alpha / size, beta), order)
+    image = x.held(order)
+    if size % 2 and x.rank == 4 and x.dtype == tf.float32:
+        return x.like(tf.nn.lrn(image, size // 2, bias, alpha / size, beta), order)
+    squares = padded(image * image, [*[(0, 0)] * (x.rank - 1), ((size - 1) // 2, size // 2)])
+    total = reduce(tf.add, (squares[..., at : at + 1 - size or None] for at in range(size)))
+    return x.like(image * (bias + alpha / size * total) ** -beta, order)
 
 
 @translates("Softmax", "LogSoftmax")
 def softmax(x: Value, *, axis: int, node: Node) -> Value:
-    function = tf.nn.softmax if node.op == "Softmax" else tf.nn.log_softmax
+    function = tf.nn.softmax if node.op == "Softmax" else _log_softmax
     order = x.ending_with(axis)
     return x.like(function(x.held(order)), order)
+
+
+def _log_softmax(x: Tensor) -> Tensor:
+    """TensorFlow's own rounds the logarithm of a probability near 1 to 0."""
+    y = tf.nn.log_softmax(x)
+    likely, zero = y > -(2**-9 if x.dtype == tf.float32 else 0.5), tf.zeros([], x.dtype)
+    others = tf.reduce_sum(tf.where(likely, zero, tf.exp(y)), -1, keepdims=True)
+    if x.dtype == tf.float32:  # Two terms of the series will do, and TFLite has no log1p.
+        return tf.where(likely, others * (others * -0.5 - 1), y)
+    return tf.where(likely, tf.math.log1p(-tf.minimum(others, 0.5)), y)
 
 
 def _standardized(x: Value, axes: Sequence[int], epsilon: float) -> list[Value]:

@@ -9,7 +9,7 @@ from typing import Literal, Unpack
 import tensorflow as tf
 
 from outboard_workers.interchange.graph import Node
-from outboard_workers.interchange.windows import PoolGeometry, Window, sliding
+from outboard_workers.interchange.windows import PoolGeometry, Window, has_one_divisor, sliding
 from outboard_workers.tensorflow.onnx.ops.registry import padded, reduced, translates
 from outboard_workers.tensorflow.onnx.ops.windows import image_pads, padding_of
 from outboard_workers.tensorflow.onnx.sizes import Tensor, along, is_known, same, vector
@@ -43,7 +43,7 @@ def max_pool(
     return [y]
 
 
-@translates("AveragePool")
+@translates("AveragePool", check=has_one_divisor)
 def average_pool(x: Value, *, count_include_pad: int, **geometry: Unpack[PoolGeometry]) -> Value:
     windows = sliding(x.shape, geometry, size_of=x.size)
     if (

@@ -6,14 +6,14 @@ import tensorflow as tf
 
 from outboard_workers.interchange.graph import Node
 from outboard_workers.interchange.registry import Ints
-from outboard_workers.tensorflow.onnx.ops.registry import reduced, translates
+from outboard_workers.tensorflow.onnx.ops.registry import combined, reduced, translates
 from outboard_workers.tensorflow.onnx.sizes import Tensor
 from outboard_workers.tensorflow.onnx.values import Computed, Value
 
 
 def _log_sum_exp(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
     """TensorFlow's own has an op that TFLite lacks."""
-    top = tf.maximum(tf.reduce_max(x, axes, keepdims=True), x.dtype.min)
+    top = tf.minimum(tf.maximum(tf.reduce_max(x, axes, keepdims=True), x.dtype.min), x.dtype.max)
     y = tf.math.log(tf.reduce_sum(tf.exp(x - top), axes, keepdims=True)) + top
     return y if keepdims or not axes else tf.squeeze(y, axes)
 
@@ -37,7 +37,13 @@ def reduction(
     x: Value, axes: Ints | None = None, *, keepdims: int, noop_with_empty_axes: int = 0, node: Node
 ) -> Value:
     axes = [*map(x.axis, axes or range(0 if noop_with_empty_axes else x.rank))]
-    return reduced(_FUNCTIONS[node.op], x, axes, bool(keepdims))
+    function = _FUNCTIONS[node.op]
+    if x.dtype == tf.bool:
+        function = tf.reduce_any if node.op == "ReduceMax" else tf.reduce_all
+    elif x.dtype.is_integer and node.op in ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp"):
+        y = reduced(function, combined(lambda t: tf.cast(t, tf.float64), x), axes, bool(keepdims))
+        return combined(lambda tensor: tf.cast(tensor, x.dtype), y)
+    return reduced(function, x, axes, bool(keepdims))
 
 
 @translates("ArgMax", "ArgMin")
@@ -59,11 +65,17 @@ def extreme_place(
 @translates("TopK", ignores=["sorted"])
 def top_k(x: Value, k: Value, *, axis: int, largest: int) -> list[Value]:
     order = x.ending_with(axis)
-    numbers, places = tf.math.top_k(x.held(order) if largest else -x.held(order), *k.integers())
-    results = (numbers if largest else -numbers, tf.cast(places, tf.int64))
+
+    def mirrored(numbers: Tensor) -> Tensor:
+        """The lowest integer has no negative."""
+        return numbers if largest else -1 - numbers if x.dtype.is_integer else -numbers
+
+    numbers, places = tf.math.top_k(mirrored(x.held(order)), *k.integers())
+    results = (mirrored(numbers), tf.cast(places, tf.int64))
     return [Computed(each, order) for each in results]
 
 
-@translates("CumSum")
-def cumulative_sum(x: Value, axis: int, *, exclusive: int, reverse: int) -> Value:
-    return x.like(tf.cumsum(x.tensor, x.place(axis), bool(exclusive), bool(reverse)))
+@translates("CumSum", "CumProd")
+def accumulate(x: Value, axis: int, *, exclusive: int, reverse: int, node: Node) -> Value:
+    function = tf.math.cumprod if node.op == "CumProd" else tf.cumsum
+    return x.like(function(x.tensor, x.place(axis), bool(exclusive), bool(reverse)))

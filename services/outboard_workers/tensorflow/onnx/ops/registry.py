@@ -1,4 +1,4 @@
-"""The table of translations, which ``interchange.registry`` describes, and what many share."""
+"""The table of translations (see ``interchange.translation``), and what many of them share."""
 
 from collections.abc import Callable, Collection, Sequence
 from itertools import dropwhile
@@ -6,11 +6,18 @@ from typing import Any
 
 import tensorflow as tf
 
+from outboard_workers.interchange.element_types import FLOAT8, ElementTypes
 from outboard_workers.interchange.registry import Check, FunctionT, Registry
 from outboard_workers.tensorflow.onnx.sizes import Size, Tensor, is_known, reshape, same, vector
 from outboard_workers.tensorflow.onnx.values import Computed, Constant, Order, Value, without
 
-TRANSLATIONS = Registry("TensorFlow", static_settings=True)
+_FLOAT8 = FLOAT8 & {"float8_e4m3fn", "float8_e5m2"}
+#: TensorFlow has kernels for these in some ops only, and TFLite in fewer.
+_PATCHY = _FLOAT8 | {"bfloat16", "int8", "int16", "uint8", "uint16", "uint32", "uint64"}
+_COMPLETE = {"bool", "complex64", "complex128", "float16", "float32", "float64", "int32", "int64"}
+_TYPES = ElementTypes(_PATCHY | _COMPLETE | {"string"}, _PATCHY, _FLOAT8)
+
+TRANSLATIONS = Registry("TensorFlow", _TYPES, static_settings=True)
 #: For some ops, the inputs whose elements they only move about.
 MOVES: dict[str, slice] = {}
 
@@ -86,6 +93,9 @@ def padded(
         return int(min(pad, 0)) if is_known(pad) else 0
 
     if any(crop(pad) for pair in pads for pad in pair):
+        if mode == "CONSTANT":  # It may crop past the tensor, into the other side's pad.
+            grown = [(0 if crop(a) else a, 0 if crop(b) else b) for a, b in pads]
+            tensor, pads = padded(tensor, grown, fill), [(crop(a), crop(b)) for a, b in pads]
         tensor = tensor[tuple(slice(-crop(before), crop(after) or None) for before, after in pads)]
     pairs = [[0 if crop(pad) else pad for pad in pair] for pair in pads]
     if all(same(pad, 0) for pair in pairs for pad in pair):

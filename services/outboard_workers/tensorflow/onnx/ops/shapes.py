@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from outboard.wire.tensors import Array
 from outboard_workers.interchange.registry import Ints
+from outboard_workers.interchange.translation import TranslationError
 from outboard_workers.tensorflow.onnx.ops.registry import translates
 from outboard_workers.tensorflow.onnx.sizes import Size, is_known, reshape, same, vector
 from outboard_workers.tensorflow.onnx.values import (
@@ -39,7 +40,7 @@ def size(x: Value) -> Value:
 def transpose(x: Value, *, perm: Ints = ()) -> Value:
     axes = list(perm or reversed(range(x.rank)))
     if sorted(axes) != list(range(x.rank)):
-        raise ValueError(f"{axes} is no order for {x.rank} axes")
+        raise TranslationError(f"{axes} is no order for {x.rank} axes")
     y = x.permuted(axes)
     y.never_negative = x.never_negative
     return y
@@ -96,7 +97,15 @@ def constant_of_shape(target: Value, *, value: Array | None = None) -> Value:
 
 @translates("Range")
 def range_op(*numbers: Value) -> Value:
-    return Computed(tf.range(*(tf.reshape(each.plain, []) for each in numbers)))
+    dtype = numbers[0].dtype
+    wide = tf.float32 if dtype.is_floating and dtype.size < 4 else dtype
+    start, limit, delta = (tf.cast(tf.reshape(each.plain, []), wide) for each in numbers)
+    # TensorFlow refuses a limit that lies behind the start, where ONNX gives no numbers.
+    if isinstance(numbers[2], Constant):
+        limit = (tf.maximum if numbers[2].array.item() > 0 else tf.minimum)(start, limit)
+    else:
+        limit = tf.where(delta > 0, tf.maximum(start, limit), tf.minimum(start, limit))
+    return Computed(tf.cast(tf.range(start, limit, delta), dtype))
 
 
 @translates("SpaceToDepth")
