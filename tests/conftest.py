@@ -16,6 +16,8 @@ def _isolated_environment(tmp_path_factory):
             if name.startswith("OUTBOARD_") and name != "OUTBOARD_LOCAL_LOG":
                 patch.delenv(name)
         patch.setenv("OUTBOARD_STATE_DIR", str(tmp_path_factory.mktemp("state")))
+        if os.geteuid():  # Tests count a front's descriptors, which only root could otherwise.
+            patch.setenv("OUTBOARD_DEBUGGABLE", "1")
         yield
 
 

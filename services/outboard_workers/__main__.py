@@ -11,6 +11,7 @@ import click
 
 from outboard import wire
 from outboard.errors import InvalidArgumentError, OutboardError
+from outboard.wire.undumpable import make_undumpable
 from outboard_workers.core import settings
 from outboard_workers.core.common import logs
 from outboard_workers.core.spec import WorkerSpec
@@ -35,6 +36,8 @@ def serve(worker: str, supervised: bool, log_format: str, **_: object) -> None:
     logs.configure_front(worker, log_format)
     chosen = settings.resolve(click.get_current_context())
     set_title("front", worker, chosen.listen)  # It also hides a token among the arguments.
+    if not chosen.debuggable:
+        make_undumpable()
     extensions: list[Callable[[Front], Extension]] = [Serving]
     if spec.trains:
         from outboard_workers.jobs.front.extension import Jobs

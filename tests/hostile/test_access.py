@@ -11,10 +11,11 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from outboard import wire
 from outboard.v1.handle_pb2 import GetMemoryStatsRequest
 from outboard.v1.tensor_pb2 import Tensor
+from outboard_workers.core.spec import WorkerSpec
 from tests.hostile.rpcs import scripts
 from tests.hostile.rpcs.calls import HANG_SECONDS, send
 from tests.hostile.rpcs.descriptors import handle_paths, is_map, methods_of
-from tests.hostile.rpcs.stage import INFERENCE_TOKEN, OWNER_TOKEN
+from tests.hostile.rpcs.stage import INFERENCE_TOKEN, OWNER_TOKEN, USER_TOKEN
 from tests.support import SOAK, Raw
 
 INFERENCE_SERVICES = {
@@ -138,6 +139,21 @@ def test_the_inference_token_reaches_published_models_and_nothing_else(stage):
         assert in_shared_memory.send(caller).reason == "PERMISSION_DENIED"
         (streamed,) = send(caller, stream, in_shared_memory.requests).responses
         assert "PERMISSION_DENIED" in streamed.error_message
+
+
+@pytest.mark.parametrize("token", [USER_TOKEN, OWNER_TOKEN], ids=["user", "admin"])
+def test_users_and_admins_reach_every_method_and_no_other_tokens_lease(stage, token):
+    paths = {path for path in served(stage) if not path.startswith("/grpc.")}
+    with Raw(stage.address, authorization=f"Bearer {token}") as caller:
+        found = {reason(caller, path, b"\xff") for path in paths}
+        assert found <= {"OK", "LEASE_REQUIRED", "INVALID_ARGUMENT"}
+        assert reason(caller, NEWER_REFLECTION, b"\x3a\x00") == "OK"
+    if token == USER_TOKEN:
+        methods = WorkerSpec.named(stage.worker).methods
+        needing_lease = {method.path for method in methods if not method.lease_optional}
+        found = reasons(stage, {"authorization": f"Bearer {token}"}, needing_lease)
+        assert found.pop("/outboard.v1.LeaseService/CloseLease") == "OK"  # As for any that is gone.
+        assert set(found.values()) == {"LEASE_UNKNOWN"}
 
 
 def plant(message, path, handle):

@@ -34,6 +34,7 @@ from tests.support import ROOT, fails
 #: For each limit: a worker, and a function of it and the limit's value that goes past it.
 EXCESSES = []
 ELSEWHERE = {
+    "Characters in a token's name or prefix": "core/front/test_tokens_file.py",
     "Data sets in a store": "datasets/test_stored.py",
     "Pixels in a picture": "pytorch/tasks/test_classifiers.py",
     "A picture's long side, in times its short side": "pytorch/tasks/test_classifiers.py",
@@ -411,16 +412,19 @@ def test_past_a_limit(workers, name, worker, excess):
 
 def test_past_the_limits_of_regions():
     count, name = LIMITS["Shared-memory regions"], LIMITS["Characters in a region's name"]
-    regions = Regions(True)
+    regions = Regions(True, lambda: {"team"})
     with tempfile.NamedTemporaryFile(dir=SHARED_MEMORY_FOLDER) as memory, capped():
         memory.truncate(1)
-        register = partial(regions.register, key=Path(memory.name).name, offset=0, size=1)
+        register = partial(regions.register, "team", key=Path(memory.name).name, offset=0, size=1)
         with fails(name.reason, "needs a name"):
             register("a" * (name.value + 1))
         for number in range(count.value):
             register(str(number))
         with fails(count.reason, "unregister some"):
             register("one more")
+        regions.unregister("team", "0")
+        regions.register("revoked", "its own", Path(memory.name).name, 0, 1)
+        register("in place of the revoked token's")
 
 
 def test_every_limit_with_an_error_is_accounted_for():

@@ -8,6 +8,8 @@ import pytest
 from outboard.cli import data
 from outboard.pytorch import layers
 from outboard.wire.tokens import read_token
+from outboard_workers.core.front.auth import Access
+from outboard_workers.core.settings import Settings
 from outboard_workers.serving.front import settings
 from tests.caffe.nets import inputs, layer
 from tests.hostile.packing import packed
@@ -71,6 +73,9 @@ def test_inputs(saved):
 
 def test_tokens(saved):
     assert read_token(saved("secret\n")) == "secret"
+    entry = '[[tokens]]\nname = "é"\ntoken = "secret"\nrole = "user"\nprefix = "é-"\n'
+    identity = Access(Settings(tokens=saved(entry))).look_up("Bearer secret")
+    assert (identity.name, str(identity.role), identity.prefix) == ("é", "user", "é-")
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from outboard.errors import RuntimeCrashedError
 from outboard.pytorch.v1 import jobs_pb2 as pb
 from outboard_workers.jobs.front import transitions
 from outboard_workers.jobs.front.heartbeats import Heartbeats
+from outboard_workers.jobs.front.keys import Keyring
 from outboard_workers.jobs.front.membership import Membership
 from outboard_workers.jobs.front.storage import Storage
 from outboard_workers.jobs.front.transitions import FencedError
@@ -39,11 +40,13 @@ class Scene:
         return self.storage().record("job").change(lambda job: edit(job, *arguments))
 
     def member(self, name, key=b"key", joined=True):
-        if not self.change(transitions.add_claim, "id", Claim(id=name, replica=name), key):
+        keys = Keyring(key.split(b","))
+        claim = Claim(id=name, replica=name, key_checks=keys.checks)
+        if not self.change(transitions.add_claim, "id", claim):
             return None
         if joined:
             self.change(transitions.join, name)
-        return Membership(self.storage().record("job"), "id", name, key)
+        return Membership(self.storage().record("job"), "id", name, keys)
 
     def files(self, **contents):
         for name, content in contents.items():
@@ -145,6 +148,19 @@ def test_members_join_up_to_the_number_of_replicas_and_with_one_key(scene):
     assert (transitions.joined(scene.job), scene.job.generation) == (["a", "b"], 2)
     scene.change(transitions.evict, ["a", "b", "c"])
     assert scene.member("d", key=b"of another token")
+
+
+def test_members_with_any_key_in_common_read_each_others_state(scene):
+    old = scene.member("a", key=b"old")
+    assert not scene.member("b", key=b"new")
+    old.record.poll()
+    old.add_keys(Keyring([b"new"]))
+    new = scene.member("b", key=b"new,other")
+    assert not scene.member("c", key=b"old")
+    for version, (writer, reader) in enumerate([(old, new), (new, old)]):
+        state = Rendezvous(generation=2, version=version, state=writer.id.encode())
+        assert writer.swap_rendezvous(state)
+        assert reader.rendezvous().state == state.state
 
 
 def test_a_rendezvous_state_that_no_member_signed_is_never_passed_on(scene):

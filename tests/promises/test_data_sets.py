@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import outboard
+from outboard_workers.core.front.identity import ANONYMOUS
 from outboard_workers.datasets.front.stored import DataSets
 from outboard_workers.datasets.manifest import FORMAT
 from outboard_workers.datasets.runtime.reader import Reader
@@ -53,7 +54,7 @@ def write(ob, folder):
 def test_stored_data_sets_give_their_rows(folder, tmp_path):
     store = open_store(str(shutil.copytree(folder / "store", tmp_path / "store")))
     data_sets = DataSets(store, "pytorch", types.SimpleNamespace(scratch=tmp_path))
-    table, arrays = (each.id for each in data_sets.summaries())
+    table, arrays = (each.id for each in data_sets.summaries(ANONYMOUS))
     assert [(e.name, e.rows) for e in data_sets.describe(table).classes] == [("no", 6), ("yes", 6)]
     with data_sets.local(table) as local:
         rows = Reader(local).read_columns(np.array([11, 1]), ROWS[0])

@@ -38,7 +38,7 @@ def inference(shelf, tmp_path):
         Folder(shelf.folder, SPEC, Hub(False)), stored, 0, SPEC, host, Quota(), lambda: None
     )
     repository.start(0, 1)
-    yield Inference(repository, Regions(enabled=False), Access(settings))
+    yield Inference(repository, Regions(False, set), Access(settings))
     repository.close()
     spawner.stop()
 

@@ -62,7 +62,7 @@ def caffe(worker, running):
         yield ob.caffe
         for path in worker.folder.iterdir():
             shutil.rmtree(path) if path.is_dir() else path.unlink()
-        if published := "published version" in worker.log:
+        if published := "action=publish" in worker.log:
             ob.caffe.published("m").remove()
         with suppress(ModelNotFoundError):  # A poll may have seen that its files are gone.
             ob.caffe.published("m").unload()

@@ -36,7 +36,7 @@ _SECONDS = {"type": click.FloatRange(MIN_TTL_SECONDS, 1e7), "metavar": "SECONDS"
 _SECONDS_OR_ZERO = {"type": click.FloatRange(0, 1e7), "metavar": "SECONDS"}
 _SIZE = {"type": _size, "metavar": "SIZE"}
 #: A worker is less safe without one of these.
-_ACCESS = ("token", "token_file", "tls_cert", "tls_key", "tls_client_ca")
+_ACCESS = ("token", "token_file", "tokens", "tls_cert", "tls_key", "tls_client_ca")
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,6 +50,9 @@ class Settings:
     )
     token: str = _setting("", "The token that clients must send. Other users can see a flag.")
     token_file: Path | None = _setting(None, "A file that holds the token.", **_FILE)
+    tokens: Path | None = _setting(
+        None, "A TOML file of named tokens, each with a role, a prefix and limits.", **_FILE
+    )
     no_token: bool = _setting(
         False, "Let anyone who reaches the port run code, unless a token is set.", is_flag=True
     )
@@ -59,6 +62,11 @@ class Settings:
     tls_key: Path | None = _setting(None, "The certificate's PEM key.", **_FILE)
     tls_client_ca: Path | None = _setting(
         None, "Require client certificates from this CA.", **_FILE
+    )
+    debuggable: bool = _setting(
+        False,
+        "Let this user's other processes, models included, read the front's memory and secrets.",
+        is_flag=True,
     )
     max_leases: int = _setting(64, "The most leases open at once.", **_COUNT)
     pool_size: int = _setting(2, "The most processes for calls with no lease.", **_COUNT)

@@ -30,11 +30,13 @@ from outboard.errors import (
 from outboard.wire import pretrained
 from outboard.wire.pretrained import HubName
 from outboard.wire.sizes import format_size
+from outboard.wire.undumpable import make_undumpable
 from outboard_workers.core.common import lifeline
 from outboard_workers.hub import cache
 
 
 def main() -> None:
+    make_undumpable()  # It has the hub's token.
     # An exit, unlike the signal's own action, lets the client delete its unfinished file.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     lifeline.call_on_close(sys.stdin.fileno(), lambda: sys.exit(1))

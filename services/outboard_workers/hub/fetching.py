@@ -20,6 +20,7 @@ from typing import NamedTuple
 from outboard.errors import HubUnavailableError, OutboardError, PermissionDeniedError
 from outboard.wire.pretrained import HubName
 from outboard_workers.core.common.pretrained import SOURCE_FILE
+from outboard_workers.core.common.secret_variables import hub_environment
 from outboard_workers.core.front.calls import CallerLeftError, explain
 
 log = logging.getLogger(__name__)
@@ -157,6 +158,7 @@ class _Download:
                         command,
                         stdin=subprocess.PIPE,  # Its lifeline.
                         stdout=subprocess.PIPE,
+                        env=hub_environment(),
                         start_new_session=True,
                     )
                 with process:

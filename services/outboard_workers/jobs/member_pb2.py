@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from outboard.pytorch.v1 import jobs_pb2 as outboard_dot_pytorch_dot_v1_dot_jobs__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"outboard_workers/jobs/member.proto\x12\x15outboard_workers.jobs\x1a\x1eoutboard/pytorch/v1/jobs.proto\"i\n\nAssignment\x12*\n\x04spec\x18\x01 \x01(\x0b\x32\x1c.outboard.pytorch.v1.JobSpec\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\t\x12\x12\n\nvalidation\x18\x04 \x01(\t\"S\n\x04Plan\x12*\n\x04spec\x18\x01 \x01(\x0b\x32\x1c.outboard.pytorch.v1.JobSpec\x12\r\n\x05steps\x18\x02 \x01(\x04\x12\x10\n\x08warnings\x18\x03 \x03(\t\"\x9b\x01\n\x05Start\x12\x35\n\nassignment\x18\x01 \x01(\x0b\x32!.outboard_workers.jobs.Assignment\x12\x0e\n\x06member\x18\x02 \x01(\t\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x0e\n\x06secret\x18\x04 \x01(\x0c\x12-\n\x06orders\x18\x05 \x01(\x0b\x32\x1d.outboard_workers.jobs.Orders\"\x9c\x01\n\x06Orders\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12\x0f\n\x07members\x18\x02 \x03(\t\x12\x0c\n\x04stop\x18\x03 \x01(\x08\x12\r\n\x05leave\x18\x04 \x01(\x08\x12\x12\n\nlr_changes\x18\x05 \x01(\x04\x12\n\n\x02lr\x18\x06 \x01(\x01\x12\x1c\n\x0f\x63heckpoint_step\x18\x07 \x01(\x04H\x00\x88\x01\x01\x42\x12\n\x10_checkpoint_step\"[\n\x08Progress\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\r\n\x05\x65poch\x18\x02 \x01(\r\x12\x11\n\x04loss\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x0f\n\x02lr\x18\x04 \x01(\x01H\x01\x88\x01\x01\x42\x07\n\x05_lossB\x05\n\x03_lr\"G\n\x05\x45poch\x12\x30\n\x06report\x18\x01 \x01(\x0b\x32 .outboard.pytorch.v1.EpochReport\x12\x0c\n\x04\x62\x65st\x18\x02 \x01(\x08\"\xa2\x01\n\x06\x43ommit\x12\x31\n\x08progress\x18\x01 \x01(\x0b\x32\x1f.outboard_workers.jobs.Progress\x12\x37\n\x05\x66iles\x18\x02 \x03(\x0b\x32(.outboard_workers.jobs.Commit.FilesEntry\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"@\n\nRendezvous\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\r\n\x05state\x18\x03 \x01(\x0c\",\n\x07Regroup\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12\r\n\x05\x63\x61use\x18\x02 \x01(\t\"\t\n\x07Nothing\"\x80\x04\n\x07Request\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x33\n\x08progress\x18\x02 \x01(\x0b\x32\x1f.outboard_workers.jobs.ProgressH\x00\x12-\n\x05\x65poch\x18\x03 \x01(\x0b\x32\x1c.outboard_workers.jobs.EpochH\x00\x12.\n\x04join\x18\x04 \x01(\x0b\x32\x1e.outboard_workers.jobs.NothingH\x00\x12\x31\n\x07regroup\x18\x05 \x01(\x0b\x32\x1e.outboard_workers.jobs.RegroupH\x00\x12;\n\x0eget_rendezvous\x18\x06 \x01(\x0b\x32!.outboard_workers.jobs.RendezvousH\x00\x12;\n\x0eset_rendezvous\x18\x07 \x01(\x0b\x32!.outboard_workers.jobs.RendezvousH\x00\x12:\n\x10\x66\x65tch_checkpoint\x18\x08 \x01(\x0b\x32\x1e.outboard_workers.jobs.NothingH\x00\x12\x33\n\ncheckpoint\x18\t \x01(\x0b\x32\x1d.outboard_workers.jobs.CommitH\x00\x12/\n\x06result\x18\n \x01(\x0b\x32\x1d.outboard_workers.jobs.CommitH\x00\x42\x06\n\x04kind\"\x9a\x01\n\x05Reply\x12\n\n\x02id\x18\x01 \x01(\x04\x12-\n\x06orders\x18\x02 \x01(\x0b\x32\x1d.outboard_workers.jobs.Orders\x12\x35\n\nrendezvous\x18\x03 \x01(\x0b\x32!.outboard_workers.jobs.Rendezvous\x12\x0f\n\x07swapped\x18\x04 \x01(\x08\x12\x0e\n\x06\x66older\x18\x05 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"outboard_workers/jobs/member.proto\x12\x15outboard_workers.jobs\x1a\x1eoutboard/pytorch/v1/jobs.proto\"i\n\nAssignment\x12*\n\x04spec\x18\x01 \x01(\x0b\x32\x1c.outboard.pytorch.v1.JobSpec\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\t\x12\x12\n\nvalidation\x18\x04 \x01(\t\"S\n\x04Plan\x12*\n\x04spec\x18\x01 \x01(\x0b\x32\x1c.outboard.pytorch.v1.JobSpec\x12\r\n\x05steps\x18\x02 \x01(\x04\x12\x10\n\x08warnings\x18\x03 \x03(\t\"\x8b\x01\n\x05Start\x12\x35\n\nassignment\x18\x01 \x01(\x0b\x32!.outboard_workers.jobs.Assignment\x12\x0e\n\x06member\x18\x02 \x01(\t\x12\x0c\n\x04host\x18\x03 \x01(\t\x12-\n\x06orders\x18\x04 \x01(\x0b\x32\x1d.outboard_workers.jobs.Orders\"\x9c\x01\n\x06Orders\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12\x0f\n\x07members\x18\x02 \x03(\t\x12\x0c\n\x04stop\x18\x03 \x01(\x08\x12\r\n\x05leave\x18\x04 \x01(\x08\x12\x12\n\nlr_changes\x18\x05 \x01(\x04\x12\n\n\x02lr\x18\x06 \x01(\x01\x12\x1c\n\x0f\x63heckpoint_step\x18\x07 \x01(\x04H\x00\x88\x01\x01\x42\x12\n\x10_checkpoint_step\"[\n\x08Progress\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\r\n\x05\x65poch\x18\x02 \x01(\r\x12\x11\n\x04loss\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x0f\n\x02lr\x18\x04 \x01(\x01H\x01\x88\x01\x01\x42\x07\n\x05_lossB\x05\n\x03_lr\"G\n\x05\x45poch\x12\x30\n\x06report\x18\x01 \x01(\x0b\x32 .outboard.pytorch.v1.EpochReport\x12\x0c\n\x04\x62\x65st\x18\x02 \x01(\x08\"\xa2\x01\n\x06\x43ommit\x12\x31\n\x08progress\x18\x01 \x01(\x0b\x32\x1f.outboard_workers.jobs.Progress\x12\x37\n\x05\x66iles\x18\x02 \x03(\x0b\x32(.outboard_workers.jobs.Commit.FilesEntry\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"@\n\nRendezvous\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\r\n\x05state\x18\x03 \x01(\x0c\",\n\x07Regroup\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12\r\n\x05\x63\x61use\x18\x02 \x01(\t\"\t\n\x07Nothing\"\x80\x04\n\x07Request\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x33\n\x08progress\x18\x02 \x01(\x0b\x32\x1f.outboard_workers.jobs.ProgressH\x00\x12-\n\x05\x65poch\x18\x03 \x01(\x0b\x32\x1c.outboard_workers.jobs.EpochH\x00\x12.\n\x04join\x18\x04 \x01(\x0b\x32\x1e.outboard_workers.jobs.NothingH\x00\x12\x31\n\x07regroup\x18\x05 \x01(\x0b\x32\x1e.outboard_workers.jobs.RegroupH\x00\x12;\n\x0eget_rendezvous\x18\x06 \x01(\x0b\x32!.outboard_workers.jobs.RendezvousH\x00\x12;\n\x0eset_rendezvous\x18\x07 \x01(\x0b\x32!.outboard_workers.jobs.RendezvousH\x00\x12:\n\x10\x66\x65tch_checkpoint\x18\x08 \x01(\x0b\x32\x1e.outboard_workers.jobs.NothingH\x00\x12\x33\n\ncheckpoint\x18\t \x01(\x0b\x32\x1d.outboard_workers.jobs.CommitH\x00\x12/\n\x06result\x18\n \x01(\x0b\x32\x1d.outboard_workers.jobs.CommitH\x00\x42\x06\n\x04kind\"\x9a\x01\n\x05Reply\x12\n\n\x02id\x18\x01 \x01(\x04\x12-\n\x06orders\x18\x02 \x01(\x0b\x32\x1d.outboard_workers.jobs.Orders\x12\x35\n\nrendezvous\x18\x03 \x01(\x0b\x32!.outboard_workers.jobs.Rendezvous\x12\x0f\n\x07swapped\x18\x04 \x01(\x08\x12\x0e\n\x06\x66older\x18\x05 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,25 +39,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PLAN']._serialized_start=200
   _globals['_PLAN']._serialized_end=283
   _globals['_START']._serialized_start=286
-  _globals['_START']._serialized_end=441
-  _globals['_ORDERS']._serialized_start=444
-  _globals['_ORDERS']._serialized_end=600
-  _globals['_PROGRESS']._serialized_start=602
-  _globals['_PROGRESS']._serialized_end=693
-  _globals['_EPOCH']._serialized_start=695
-  _globals['_EPOCH']._serialized_end=766
-  _globals['_COMMIT']._serialized_start=769
-  _globals['_COMMIT']._serialized_end=931
-  _globals['_COMMIT_FILESENTRY']._serialized_start=887
-  _globals['_COMMIT_FILESENTRY']._serialized_end=931
-  _globals['_RENDEZVOUS']._serialized_start=933
-  _globals['_RENDEZVOUS']._serialized_end=997
-  _globals['_REGROUP']._serialized_start=999
-  _globals['_REGROUP']._serialized_end=1043
-  _globals['_NOTHING']._serialized_start=1045
-  _globals['_NOTHING']._serialized_end=1054
-  _globals['_REQUEST']._serialized_start=1057
-  _globals['_REQUEST']._serialized_end=1569
-  _globals['_REPLY']._serialized_start=1572
-  _globals['_REPLY']._serialized_end=1726
+  _globals['_START']._serialized_end=425
+  _globals['_ORDERS']._serialized_start=428
+  _globals['_ORDERS']._serialized_end=584
+  _globals['_PROGRESS']._serialized_start=586
+  _globals['_PROGRESS']._serialized_end=677
+  _globals['_EPOCH']._serialized_start=679
+  _globals['_EPOCH']._serialized_end=750
+  _globals['_COMMIT']._serialized_start=753
+  _globals['_COMMIT']._serialized_end=915
+  _globals['_COMMIT_FILESENTRY']._serialized_start=871
+  _globals['_COMMIT_FILESENTRY']._serialized_end=915
+  _globals['_RENDEZVOUS']._serialized_start=917
+  _globals['_RENDEZVOUS']._serialized_end=981
+  _globals['_REGROUP']._serialized_start=983
+  _globals['_REGROUP']._serialized_end=1027
+  _globals['_NOTHING']._serialized_start=1029
+  _globals['_NOTHING']._serialized_end=1038
+  _globals['_REQUEST']._serialized_start=1041
+  _globals['_REQUEST']._serialized_end=1553
+  _globals['_REPLY']._serialized_start=1556
+  _globals['_REPLY']._serialized_end=1710
 # @@protoc_insertion_point(module_scope)

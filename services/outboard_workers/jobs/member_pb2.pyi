@@ -81,11 +81,9 @@ class Start(google.protobuf.message.Message):
     ASSIGNMENT_FIELD_NUMBER: builtins.int
     MEMBER_FIELD_NUMBER: builtins.int
     HOST_FIELD_NUMBER: builtins.int
-    SECRET_FIELD_NUMBER: builtins.int
     ORDERS_FIELD_NUMBER: builtins.int
     member: builtins.str
     host: builtins.str
-    secret: builtins.bytes
     @property
     def assignment(self) -> global___Assignment: ...
     @property
@@ -96,11 +94,10 @@ class Start(google.protobuf.message.Message):
         assignment: global___Assignment | None = ...,
         member: builtins.str = ...,
         host: builtins.str = ...,
-        secret: builtins.bytes = ...,
         orders: global___Orders | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["assignment", b"assignment", "orders", b"orders"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "host", b"host", "member", b"member", "orders", b"orders", "secret", b"secret"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "host", b"host", "member", b"member", "orders", b"orders"]) -> None: ...
 
 global___Start = Start
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from outboard.pytorch.v1 import jobs_pb2 as outboard_dot_pytorch_dot_v1_dot_jobs__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"outboard_workers/jobs/record.proto\x12\x15outboard_workers.jobs\x1a\x1eoutboard/pytorch/v1/jobs.proto\"\xc8\x05\n\x03Job\x12.\n\x06status\x18\x01 \x01(\x0b\x32\x1e.outboard.pytorch.v1.JobStatus\x12-\n\x07request\x18\x02 \x01(\x0b\x32\x1c.outboard.pytorch.v1.JobSpec\x12\x17\n\x0frequested_model\x18\x03 \x01(\t\x12\x34\n\x05model\x18\x04 \x03(\x0b\x32%.outboard_workers.jobs.Job.ModelEntry\x12>\n\ncheckpoint\x18\x05 \x03(\x0b\x32*.outboard_workers.jobs.Job.CheckpointEntry\x12\x36\n\x06result\x18\x06 \x03(\x0b\x32&.outboard_workers.jobs.Job.ResultEntry\x12\x12\n\nlr_changes\x18\x07 \x01(\x04\x12\n\n\x02lr\x18\x08 \x01(\x01\x12-\n\x07members\x18\t \x03(\x0b\x32\x1c.outboard_workers.jobs.Claim\x12\x11\n\tkey_check\x18\n \x01(\x0c\x12\x12\n\ngeneration\x18\x0b \x01(\x04\x12\x1a\n\x12rendezvous_version\x18\x0c \x01(\x04\x12\x18\n\x10rendezvous_state\x18\r \x01(\x0c\x12\x1c\n\x14rendezvous_signature\x18\x0e \x01(\x0c\x12\x19\n\x0cregrouped_at\x18\x0f \x01(\x04H\x00\x88\x01\x01\x12\x15\n\rreplicas_lost\x18\x10 \x01(\r\x1a,\n\nModelEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x31\n\x0f\x43heckpointEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bResultEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0f\n\r_regrouped_at\"M\n\x05\x43laim\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07replica\x18\x02 \x01(\t\x12\x17\n\x0ftimeout_seconds\x18\x03 \x01(\x01\x12\x0e\n\x06joined\x18\x04 \x01(\x08\"\x9e\x01\n\tHeartbeat\x12@\n\x08progress\x18\x01 \x03(\x0b\x32..outboard_workers.jobs.Heartbeat.ProgressEntry\x1aO\n\rProgressEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12-\n\x05value\x18\x02 \x01(\x0b\x32\x1e.outboard.pytorch.v1.JobStatus:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"outboard_workers/jobs/record.proto\x12\x15outboard_workers.jobs\x1a\x1eoutboard/pytorch/v1/jobs.proto\"\xca\x05\n\x03Job\x12.\n\x06status\x18\x01 \x01(\x0b\x32\x1e.outboard.pytorch.v1.JobStatus\x12-\n\x07request\x18\x02 \x01(\x0b\x32\x1c.outboard.pytorch.v1.JobSpec\x12\x17\n\x0frequested_model\x18\x03 \x01(\t\x12\x34\n\x05model\x18\x04 \x03(\x0b\x32%.outboard_workers.jobs.Job.ModelEntry\x12>\n\ncheckpoint\x18\x05 \x03(\x0b\x32*.outboard_workers.jobs.Job.CheckpointEntry\x12\x36\n\x06result\x18\x06 \x03(\x0b\x32&.outboard_workers.jobs.Job.ResultEntry\x12\x12\n\nlr_changes\x18\x07 \x01(\x04\x12\n\n\x02lr\x18\x08 \x01(\x01\x12-\n\x07members\x18\t \x03(\x0b\x32\x1c.outboard_workers.jobs.Claim\x12\x12\n\ngeneration\x18\x0b \x01(\x04\x12\x1a\n\x12rendezvous_version\x18\x0c \x01(\x04\x12\x18\n\x10rendezvous_state\x18\r \x01(\x0c\x12\x1c\n\x14rendezvous_signature\x18\x0e \x01(\x0c\x12\x19\n\x0cregrouped_at\x18\x0f \x01(\x04H\x00\x88\x01\x01\x12\x15\n\rreplicas_lost\x18\x10 \x01(\r\x12\r\n\x05owner\x18\x11 \x01(\t\x1a,\n\nModelEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x31\n\x0f\x43heckpointEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bResultEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0f\n\r_regrouped_atJ\x04\x08\n\x10\x0b\"a\n\x05\x43laim\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07replica\x18\x02 \x01(\t\x12\x17\n\x0ftimeout_seconds\x18\x03 \x01(\x01\x12\x0e\n\x06joined\x18\x04 \x01(\x08\x12\x12\n\nkey_checks\x18\x05 \x03(\x0c\"\x9e\x01\n\tHeartbeat\x12@\n\x08progress\x18\x01 \x03(\x0b\x32..outboard_workers.jobs.Heartbeat.ProgressEntry\x1aO\n\rProgressEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12-\n\x05value\x18\x02 \x01(\x0b\x32\x1e.outboard.pytorch.v1.JobStatus:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,17 +41,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HEARTBEAT_PROGRESSENTRY']._loaded_options = None
   _globals['_HEARTBEAT_PROGRESSENTRY']._serialized_options = b'8\001'
   _globals['_JOB']._serialized_start=94
-  _globals['_JOB']._serialized_end=806
-  _globals['_JOB_MODELENTRY']._serialized_start=647
-  _globals['_JOB_MODELENTRY']._serialized_end=691
-  _globals['_JOB_CHECKPOINTENTRY']._serialized_start=693
-  _globals['_JOB_CHECKPOINTENTRY']._serialized_end=742
-  _globals['_JOB_RESULTENTRY']._serialized_start=744
-  _globals['_JOB_RESULTENTRY']._serialized_end=789
-  _globals['_CLAIM']._serialized_start=808
-  _globals['_CLAIM']._serialized_end=885
-  _globals['_HEARTBEAT']._serialized_start=888
-  _globals['_HEARTBEAT']._serialized_end=1046
-  _globals['_HEARTBEAT_PROGRESSENTRY']._serialized_start=967
-  _globals['_HEARTBEAT_PROGRESSENTRY']._serialized_end=1046
+  _globals['_JOB']._serialized_end=808
+  _globals['_JOB_MODELENTRY']._serialized_start=643
+  _globals['_JOB_MODELENTRY']._serialized_end=687
+  _globals['_JOB_CHECKPOINTENTRY']._serialized_start=689
+  _globals['_JOB_CHECKPOINTENTRY']._serialized_end=738
+  _globals['_JOB_RESULTENTRY']._serialized_start=740
+  _globals['_JOB_RESULTENTRY']._serialized_end=785
+  _globals['_CLAIM']._serialized_start=810
+  _globals['_CLAIM']._serialized_end=907
+  _globals['_HEARTBEAT']._serialized_start=910
+  _globals['_HEARTBEAT']._serialized_end=1068
+  _globals['_HEARTBEAT_PROGRESSENTRY']._serialized_start=989
+  _globals['_HEARTBEAT_PROGRESSENTRY']._serialized_end=1068
 # @@protoc_insertion_point(module_scope)

@@ -78,26 +78,27 @@ class Job(google.protobuf.message.Message):
     LR_CHANGES_FIELD_NUMBER: builtins.int
     LR_FIELD_NUMBER: builtins.int
     MEMBERS_FIELD_NUMBER: builtins.int
-    KEY_CHECK_FIELD_NUMBER: builtins.int
     GENERATION_FIELD_NUMBER: builtins.int
     RENDEZVOUS_VERSION_FIELD_NUMBER: builtins.int
     RENDEZVOUS_STATE_FIELD_NUMBER: builtins.int
     RENDEZVOUS_SIGNATURE_FIELD_NUMBER: builtins.int
     REGROUPED_AT_FIELD_NUMBER: builtins.int
     REPLICAS_LOST_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
     requested_model: builtins.str
     lr_changes: builtins.int
     lr: builtins.float
-    key_check: builtins.bytes
-    """Tells whether a replica has the members' key, without giving that away."""
     generation: builtins.int
     rendezvous_version: builtins.int
     rendezvous_state: builtins.bytes
     rendezvous_signature: builtins.bytes
+    """One for each of its writer's keys, end to end."""
     regrouped_at: builtins.int
     """The step at which these members' group last failed."""
     replicas_lost: builtins.int
     """Times in a row that its last replica went silent, with no new checkpoint between."""
+    owner: builtins.str
+    """The name of the token that submitted it."""
     @property
     def status(self) -> outboard.pytorch.v1.jobs_pb2.JobStatus:
         """Its progress is that of the checkpoint or the result, and its state is set only when final."""
@@ -130,16 +131,16 @@ class Job(google.protobuf.message.Message):
         lr_changes: builtins.int = ...,
         lr: builtins.float = ...,
         members: collections.abc.Iterable[global___Claim] | None = ...,
-        key_check: builtins.bytes = ...,
         generation: builtins.int = ...,
         rendezvous_version: builtins.int = ...,
         rendezvous_state: builtins.bytes = ...,
         rendezvous_signature: builtins.bytes = ...,
         regrouped_at: builtins.int | None = ...,
         replicas_lost: builtins.int = ...,
+        owner: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_regrouped_at", b"_regrouped_at", "regrouped_at", b"regrouped_at", "request", b"request", "status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_regrouped_at", b"_regrouped_at", "checkpoint", b"checkpoint", "generation", b"generation", "key_check", b"key_check", "lr", b"lr", "lr_changes", b"lr_changes", "members", b"members", "model", b"model", "regrouped_at", b"regrouped_at", "rendezvous_signature", b"rendezvous_signature", "rendezvous_state", b"rendezvous_state", "rendezvous_version", b"rendezvous_version", "replicas_lost", b"replicas_lost", "request", b"request", "requested_model", b"requested_model", "result", b"result", "status", b"status"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_regrouped_at", b"_regrouped_at", "checkpoint", b"checkpoint", "generation", b"generation", "lr", b"lr", "lr_changes", b"lr_changes", "members", b"members", "model", b"model", "owner", b"owner", "regrouped_at", b"regrouped_at", "rendezvous_signature", b"rendezvous_signature", "rendezvous_state", b"rendezvous_state", "rendezvous_version", b"rendezvous_version", "replicas_lost", b"replicas_lost", "request", b"request", "requested_model", b"requested_model", "result", b"result", "status", b"status"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_regrouped_at", b"_regrouped_at"]) -> typing.Literal["regrouped_at"] | None: ...
 
 global___Job = Job
@@ -152,6 +153,7 @@ class Claim(google.protobuf.message.Message):
     REPLICA_FIELD_NUMBER: builtins.int
     TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
     JOINED_FIELD_NUMBER: builtins.int
+    KEY_CHECKS_FIELD_NUMBER: builtins.int
     id: builtins.str
     replica: builtins.str
     """One run of one worker."""
@@ -159,6 +161,10 @@ class Claim(google.protobuf.message.Message):
     """The claim lapses when others have seen no new heartbeat of the replica for this long."""
     joined: builtins.bool
     """It has loaded the job, and is in the generation."""
+    @property
+    def key_checks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """Tell which keys it has, without giving those away."""
+
     def __init__(
         self,
         *,
@@ -166,8 +172,9 @@ class Claim(google.protobuf.message.Message):
         replica: builtins.str = ...,
         timeout_seconds: builtins.float = ...,
         joined: builtins.bool = ...,
+        key_checks: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["id", b"id", "joined", b"joined", "replica", b"replica", "timeout_seconds", b"timeout_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "joined", b"joined", "key_checks", b"key_checks", "replica", b"replica", "timeout_seconds", b"timeout_seconds"]) -> None: ...
 
 global___Claim = Claim
 

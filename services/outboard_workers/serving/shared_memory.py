@@ -6,7 +6,7 @@ one. An instance checks the object again for each tensor, and lets go of it when
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -36,12 +36,16 @@ class Slice(NamedTuple):
 
 
 class Regions:
-    def __init__(self, enabled: bool) -> None:
-        self.enabled = enabled
-        self._lock = threading.Lock()
-        self._registered: dict[str, Place] = {}
+    """Each token has its own names. ``owner`` is the token's."""
 
-    def register(self, name: str, key: str, offset: int, size: int) -> None:
+    def __init__(self, enabled: bool, owners: Callable[[], Collection[str]]) -> None:
+        """``owners`` gives those that have not been revoked."""
+        self.enabled = enabled
+        self._owners = owners
+        self._lock = threading.Lock()
+        self._registered: dict[tuple[str, str], Place] = {}
+
+    def register(self, owner: str, name: str, key: str, offset: int, size: int) -> None:
         shared_memory.require(self.enabled)
         if not 0 < len(name) <= _MAX_NAME_LENGTH:
             raise InvalidArgumentError(
@@ -50,25 +54,29 @@ class Regions:
         if key.lstrip("/").startswith(_RESERVED):
             raise PermissionDeniedError(f"the key {key!r} is of a kind that the worker itself uses")
         with opened(Place(offset, size, key)) as descriptor, self._lock:
-            if name in self._registered:
+            if (owner, name) in self._registered:
                 raise AlreadyExistsError(f"the region {name!r} is registered; unregister it first")
+            if len(self._registered) >= MAX_REGIONS:  # A revoked token cannot unregister its own.
+                owners = self._owners()
+                self._registered = {k: v for k, v in self._registered.items() if k[0] in owners}
             if len(self._registered) >= MAX_REGIONS:
                 raise LimitExceededError(f"{MAX_REGIONS} regions are registered; unregister some")
-            self._registered[name] = Place(offset, size, key, os.fstat(descriptor).st_ino)
+            self._registered[owner, name] = Place(offset, size, key, os.fstat(descriptor).st_ino)
 
-    def unregister(self, name: str) -> None:
+    def unregister(self, owner: str, name: str) -> None:
         with self._lock:
-            self._registered = {k: v for k, v in self._registered.items() if name not in ("", k)}
+            for each in [name] if name else self._of(owner):
+                self._registered.pop((owner, each), None)
 
-    def status(self, name: str) -> dict[str, pb.RegionStatus]:
-        regions = {name: self._find(name)} if name else dict(self._registered)
+    def status(self, owner: str, name: str) -> dict[str, pb.RegionStatus]:
+        regions = {name: self._find(owner, name)} if name else self._of(owner)
         return {
             name: pb.RegionStatus(name=name, key=at.key, offset=at.offset, byte_size=at.size)
             for name, at in regions.items()
         }
 
-    def locate(self, wanted: Slice) -> Place:
-        region = self._find(wanted.region)
+    def locate(self, owner: str, wanted: Slice) -> Place:
+        region = self._find(owner, wanted.region)
         if min(wanted.offset, wanted.size) < 0 or wanted.offset + wanted.size > region.size:
             raise InvalidArgumentError(
                 f"{wanted.size} bytes at offset {wanted.offset} do not lie within the "
@@ -76,8 +84,11 @@ class Regions:
             )
         return region._replace(offset=region.offset + wanted.offset, size=wanted.size)
 
-    def _find(self, name: str) -> Place:
-        if not (region := self._registered.get(name)):
+    def _of(self, owner: str) -> dict[str, Place]:
+        return {name: at for (its, name), at in self._registered.copy().items() if its == owner}
+
+    def _find(self, owner: str, name: str) -> Place:
+        if not (region := self._registered.get((owner, name))):
             raise InvalidArgumentError(f"no shared-memory region {name!r} is registered")
         return region
 

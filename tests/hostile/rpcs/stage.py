@@ -1,4 +1,4 @@
-"""A worker to be hostile to: with both tokens, a published model, and a cap on its memory."""
+"""A worker to be hostile to: with each role's token, a published model, and a memory cap."""
 
 import io
 import os
@@ -16,8 +16,9 @@ from outboard_examples import make_caffe_net
 from tests.hostile.rpcs import scripts
 from tests.hostile.rpcs.scene import Scene
 from tests.support import Raw, Served, shared
+from tests.teams import write_tokens
 
-OWNER_TOKEN, INFERENCE_TOKEN = "sesame", "barley"
+OWNER_TOKEN, INFERENCE_TOKEN, USER_TOKEN = "sesame", "barley", "millet"
 _LIMITS = ("--max-bytes", "256M", "--max-physical-bytes", "1500M", "--call-grace", "60")
 
 
@@ -34,8 +35,10 @@ class Stage(Served):
             self.files["model.onnx"] = _onnx()
         keys = (f"{prefix}test-{secrets.token_hex(8)}" for prefix in (wire.UPLOAD_KEY_PREFIX, ""))
         self.upload_memory, self.region = (Path(wire.SHARED_MEMORY_FOLDER, key) for key in keys)
+        write_tokens(folder / "tokens.toml", team={"token": USER_TOKEN})
         super().__init__(
             worker,
+            *("--tokens", folder / "tokens.toml"),
             *("--models", folder / "models", "--models-poll", 0, "--shared-memory", "--hub"),
             *_LIMITS,
             *flags,

@@ -9,6 +9,7 @@ import faulthandler
 import json
 import logging
 import os
+import re
 import threading
 from datetime import UTC, datetime
 from typing import TextIO
@@ -78,9 +79,15 @@ def _logged_pipe(source: str, level: int) -> int:
     return writing
 
 
+def _quoted(value: object) -> str:
+    """Or a name with a space in it could forge a field."""
+    text = str(value)
+    return json.dumps(text, ensure_ascii=False) if re.search(r'[\s"=]', text) else text
+
+
 class _Text(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
-        fields = (f"{key}={value}" for key, value in getattr(record, "fields", {}).items())
+        fields = (f"{key}={_quoted(value)}" for key, value in getattr(record, "fields", {}).items())
         line = " ".join([super().formatMessage(record), *fields])
         # Messages quote users' files, which must not be able to forge a line.
         return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)

@@ -1,6 +1,7 @@
 """Who makes a call, as its token says."""
 
 import enum
+import hashlib
 from dataclasses import dataclass, field
 
 from outboard.errors import PermissionDeniedError
@@ -60,3 +61,14 @@ class Identity:
 STRANGER = Identity("", Role.STRANGER)
 #: Every caller of a worker that has no token.
 ANONYMOUS = Identity("anonymous", Role.ADMIN)
+
+
+def hashed(token: str) -> bytes:
+    return hashlib.sha256(token.encode()).digest()
+
+
+def digest_of(token: str) -> bytes:
+    """That of a token that the operator gives, which must fit in a header."""
+    if not (token.isascii() and token.isprintable()):
+        raise ValueError("a token must be one line of ASCII text")
+    return hashed(token)

@@ -1,5 +1,6 @@
 """The open leases: admission, renewal, expiry, and why the recent ones ended."""
 
+import logging
 import os
 import secrets
 import threading
@@ -31,6 +32,8 @@ from outboard_workers.core.front.process import Host, RuntimeProcess
 from outboard_workers.core.front.reply_cache import Replies
 from outboard_workers.core.front.streams import Stream
 from outboard_workers.core.settings import MIN_TTL_SECONDS, Settings
+
+log = logging.getLogger(__name__)
 
 #: Each holds a thread, so a stuck lease must not be able to gather them all.
 MAX_CALLS_PER_LEASE = 32  # Limit: Calls running or waiting in a lease (WORKER_BUSY)
@@ -217,6 +220,7 @@ class Leases:
             if (owner := current(lease.owner)).role >= Role.USER:
                 lease.owner = owner
             elif not lease.process.failure:
+                log.info("%s is ended, as %r was revoked", lease.process, lease.owner.name)
                 lease.process.end(LeaseClosedError("the token that opened the lease was revoked"))
 
     def sweep(self) -> None:

@@ -14,6 +14,7 @@ import grpc
 
 from outboard import wire
 from outboard.errors import InvalidArgumentError, WorkerUnavailableError
+from outboard_workers.core.front.tls import Tls
 from outboard_workers.core.settings import Settings
 
 _LOCK_TRIES = 100
@@ -33,12 +34,13 @@ class Listener:
             raise InvalidArgumentError(
                 "--advertise is the address of one worker; start each with 'outboard serve'"
             )
-        self._credentials = _credentials(settings)
+        self.tls = Tls.of(settings)
 
     def bind(self, server: grpc.Server) -> str:
         if self._path and self._bound:
             self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        address = bind(server, self._address, "--listen", self._credentials)
+        credentials = self.tls.grpc_credentials() if self.tls else None
+        address = bind(server, self._address, "--listen", credentials)
         self._bound = self._path.stat() if self._path else None
         return address
 
@@ -94,7 +96,7 @@ def bind(
         except RuntimeError:
             cause = "check its folder" if path else "check the address"
             if tls:
-                cause = "check that the TLS key is the certificate's"
+                cause = "check that the TLS key is an RSA or a P-256 one"
             raise WorkerUnavailableError(f"cannot listen on {address}; {cause}") from None
     return address if path else f"{address.rpartition(':')[0]}:{port}"
 
@@ -142,23 +144,3 @@ def _check_free(host: str, port: int) -> None:
             raise WorkerUnavailableError(
                 f"cannot listen on {host}:{port}: {error.strerror}"
             ) from None
-
-
-def _credentials(settings: Settings) -> grpc.ServerCredentials | None:
-    cert, key, client_ca = settings.tls_cert, settings.tls_key, settings.tls_client_ca
-    if not (cert or key or client_ca):
-        return None
-    if not (cert and key):
-        raise InvalidArgumentError("TLS needs both --tls-cert and --tls-key")
-    return grpc.ssl_server_credentials(
-        [(_pem(key), _pem(cert))],
-        root_certificates=_pem(client_ca) if client_ca else None,
-        require_client_auth=bool(client_ca),
-    )
-
-
-def _pem(path: Path) -> bytes:
-    content = path.read_bytes()
-    if b"-----BEGIN " not in content:
-        raise InvalidArgumentError(f"{path} is not a PEM file")
-    return content

@@ -1,7 +1,10 @@
 """The table of methods: who may call each, and the status that a failure becomes."""
 
+import time
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, TypeAlias
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import grpc
 
@@ -10,10 +13,27 @@ from outboard.wire.methods import Method
 from outboard_workers.core.front import status
 from outboard_workers.core.front.auth import Access, refusal
 from outboard_workers.core.front.calls import CallerLeftError, Responder, explain, header
-from outboard_workers.core.front.identity import Role
+from outboard_workers.core.front.identity import Identity, Role
 from outboard_workers.core.front.telemetry import Observers
 
 Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
+
+#: The time that a revoked token's stream has to fail with a reason, before it is cancelled.
+_REVOKED_STREAM_SECONDS = 1.0
+
+
+class _Route(NamedTuple):
+    role: Role
+    handler: Handler
+    #: For tokens with ``max_requests``, so that the others pay nothing for the count.
+    limited: Handler
+
+
+@dataclass(slots=True)
+class _Stream:
+    caller: Identity
+    needed: Role
+    cancel_at: float | None = None
 
 
 class Router(grpc.GenericRpcHandler):
@@ -21,29 +41,80 @@ class Router(grpc.GenericRpcHandler):
         self.services: set[str] = set()
         self._access = access
         self._observers = observers
-        self._routes: dict[str, tuple[Handler, Role]] = {}
+        self._routes: dict[str, _Route] = {}
+        self._streams: dict[grpc.ServicerContext, _Stream] = {}
         self._refusals = {role: self._refusal(refusal(role)) for role in Role}
-        self._unknown = self._refusal(
+        unknown = self._refusal(
             UnsupportedError(f"this is the {worker} worker, and it has no such method")
         )
+        self._unknown = _Route(Role.INFERENCE, unknown, unknown)
 
-    def add(self, method: Method, respond: Responder) -> None:
-        uploads = method.client_streaming
+    def add(self, method: Method, respond: Responder, counted: bool = True) -> None:
+        """``counted``: whether a call takes one of its token's ``max_requests``."""
+        handlers = (self._handler(method, respond, each) for each in (False, counted))
+        self.services.add(method.service)
+        self._add(method.path, _Route(Role.needed_for(method), *handlers))
+
+    def add_handler(self, path: str, handler: Handler, role: Role) -> None:
+        self._add(path, _Route(role, handler, handler))
+
+    def unary_paths(self) -> list[str]:
+        return [path for path, route in self._routes.items() if route.handler.unary_unary]
+
+    def service(self, details: grpc.HandlerCallDetails) -> Handler:
+        # Decided from the headers alone, so that no stranger's message is ever read.
+        identity = self._access.look_up(header(details.invocation_metadata, "authorization"))
+        route = self._routes.get(details.method, self._unknown)
+        if identity.role < route.role:
+            return self._refusals[identity.role]
+        return route.handler if identity.max_requests is None else route.limited
+
+    def sweep(self) -> None:
+        """End the idle streams of tokens that have lost their role. A busy one ends itself."""
+        for context, stream in list(self._streams.items()):
+            if self._access.current(stream.caller).role < stream.needed:
+                stream.cancel_at = stream.cancel_at or time.monotonic() + _REVOKED_STREAM_SECONDS
+                if time.monotonic() >= stream.cancel_at:
+                    context.cancel()
+
+    def _add(self, path: str, route: _Route) -> None:
+        if path in self._routes:
+            raise LookupError(f"{path} is served twice")
+        self._routes[path] = route
+
+    def _handler(self, method: Method, respond: Responder, counted: bool) -> Handler:
+        access, needed, uploads = self._access, Role.needed_for(method), method.client_streaming
 
         def respond_once(request: Any, context: grpc.ServicerContext) -> bytes:
             try:
-                reply: bytes = respond(_upload(request) if uploads else request, context)
+                request = _upload(request) if uploads else request
+                if counted:
+                    with access.counting(access.identify(context)):
+                        reply: bytes = respond(request, context)
+                else:
+                    reply = respond(request, context)
                 return reply
             except Exception as error:
                 _fail(context, error)
 
         def respond_in_stream(request: Any, context: grpc.ServicerContext) -> Iterator[bytes]:
             try:
-                yield from respond(request, context)
+                caller = access.identify(context, needed)
+                self._streams[context] = _Stream(caller, needed)
+                with (
+                    access.counting(caller) if counted else nullcontext(),
+                    closing(respond(request, context)) as responses,
+                ):
+                    for response in responses:
+                        if (role := access.current(caller).role) < needed:
+                            raise refusal(role)
+                        yield response
             except grpc.RpcError:
                 return  # The caller has left.
             except Exception as error:
                 _fail(context, error)
+            finally:
+                self._streams.pop(context, None)
 
         if method.server_streaming:
             behaviour: Callable[..., Any] = self._observers.around_stream(
@@ -51,23 +122,8 @@ class Router(grpc.GenericRpcHandler):
             )
         else:
             behaviour = self._observers.around(method.path, respond_once)
-        self.services.add(method.service)
-        handler = getattr(grpc, f"{method.shape}_rpc_method_handler")(behaviour)
-        self.add_handler(method.path, handler, Role.needed_for(method))
-
-    def add_handler(self, path: str, handler: Handler, role: Role) -> None:
-        if path in self._routes:
-            raise LookupError(f"{path} is served twice")
-        self._routes[path] = (handler, role)
-
-    def unary_paths(self) -> list[str]:
-        return [path for path, (handler, _) in self._routes.items() if handler.unary_unary]
-
-    def service(self, details: grpc.HandlerCallDetails) -> Handler:
-        # Decided from the headers alone, so that no stranger's message is ever read.
-        role = self._access.look_up(header(details.invocation_metadata, "authorization")).role
-        handler, needed = self._routes.get(details.method) or (self._unknown, Role.INFERENCE)
-        return handler if role >= needed else self._refusals[role]
+        handler: Handler = getattr(grpc, f"{method.shape}_rpc_method_handler")(behaviour)
+        return handler
 
     def _refusal(self, error: OutboardError) -> Handler:
         # As a stream it fits a method of any shape, and starts without waiting for a request.

@@ -20,7 +20,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from outboard import wire
 from outboard.errors import LeaseClosedError, OutboardError
 from outboard_workers.core.common import allocator, scratch
-from outboard_workers.core.front import fast_unary, reflection, tracing
+from outboard_workers.core.front import fast_unary, reflection, reloading, tracing
 from outboard_workers.core.front.auth import Access
 from outboard_workers.core.front.budget import MemoryBudget
 from outboard_workers.core.front.calls import MAX_CONCURRENT_CALLS, ConcurrencyLimit
@@ -94,7 +94,10 @@ class Front:
         self.spec = spec
         self.settings = settings
         self._listener = Listener(spec.name, settings)
+        self.tls = self._listener.tls
         self.access = Access(settings)
+        #: The operator's files that are read again when they change.
+        self.files = [*self.access.files, *([self.tls.files] if self.tls else [])]
         #: Called as draining begins. None may block.
         self.on_drain: list[Callable[[], None]] = []
         #: A drain calls each again and again, and lasts until all say that their work has moved.
@@ -172,8 +175,11 @@ class Front:
         self.observers = Observers([*self._observers()], settings.log_calls)
         self.router = Router(spec.name, self.access, self.observers)
         for index, method in enumerate(spec.methods):
-            respond = self._control.responder(method) or self.relay.responder(index, method)
-            self.router.add(method, respond)
+            if respond := self._control.responder(method):
+                # A team that is at its limit must still be able to keep and to end its leases.
+                self.router.add(method, respond, counted=False)
+            else:
+                self.router.add(method, self.relay.responder(index, method))
         self._extensions: list[Extension] = []
         for make in self._extension_factories:
             self._extensions.append(self._cleanup.enter_context(closing(make(self))))
@@ -200,6 +206,8 @@ class Front:
         sweeper.start()
         self._cleanup.callback(sweeper.join)  # Or it would put back what is being removed.
         self.host.budget.start()
+        watching = (self.files, self._stopping)
+        threading.Thread(target=reloading.watch, args=watching, name="reload", daemon=True).start()
         self.host.spawner.start()
         for extension in self._extensions:
             extension.start()
@@ -241,6 +249,8 @@ class Front:
     def _readings(self) -> Iterator[Reading]:
         running = sum(limit.running for limit in self._limits)
         yield Reading("calls_in_flight", "Calls running in runtimes or waiting for them.", running)
+        stale = [({"setting": each.setting}, float(bool(each.problem))) for each in self.files]
+        yield Reading("reload_failed", "1 while a file is broken, and an older one applies.", stale)
         yield from self._control.readings()
         for extension in self._extensions:
             yield from extension.readings()
@@ -248,7 +258,7 @@ class Front:
     def _sweep(self) -> None:
         admitted = idle_sweeps = 0
         while not self._stopping.wait(_SWEEP_SECONDS):
-            for sweep in (self._leases.sweep, self._pool.sweep, self._repair):
+            for sweep in (self._end_revoked, self._leases.sweep, self._pool.sweep, self._repair):
                 try:
                     sweep()
                 except Exception:  # If this thread ended, no lease would ever expire again.
@@ -260,6 +270,10 @@ class Front:
             if idle_sweeps == _TRIM_AFTER_IDLE_SWEEPS:
                 gc.collect()  # Failed calls leave their messages in cycles, through tracebacks.
                 allocator.trim()
+
+    def _end_revoked(self) -> None:
+        self._leases.end_revoked(self.access.current)
+        self.router.sweep()
 
     def _repair(self) -> None:
         """Temporary folders get cleaned, and with them perhaps the worker's socket."""

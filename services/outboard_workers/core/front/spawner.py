@@ -12,19 +12,12 @@ from pathlib import Path
 
 from outboard.errors import WorkerUnavailableError
 from outboard_workers.core.common import cpus, logs
+from outboard_workers.core.common.secret_variables import runtime_environment
 from outboard_workers.core.spec import WorkerSpec
 
 log = logging.getLogger(__name__)
 
 _RESTART_PAUSE_SECONDS = 1.0
-# Models are code, and have no business with these variables.
-_SECRETS = (
-    *("OUTBOARD_TOKEN", "OUTBOARD_INFERENCE_TOKEN", "OTEL_EXPORTER_", "OUTBOARD_STORE"),
-    # The store's credentials.
-    *("AWS_", "GOOGLE_", "SERVICE_ACCOUNT", "AZURE_", "IDENTITY_", "MSI_"),
-    # The hub's token, and the folder of its file.
-    *("HF_", "HUGGING_FACE_", "HUGGINGFACE_"),
-)
 
 
 class Spawner:
@@ -72,7 +65,7 @@ class Spawner:
 
     def _launch(self) -> None:
         ours, theirs = socket.socketpair()
-        environment = {k: v for k, v in os.environ.items() if not k.startswith(_SECRETS)}
+        environment = runtime_environment()
         defaults = {**cpus.thread_variables(), **self._spec.environment}
         # Or the hub's client would find the token's usual file by itself.
         environment |= {"HF_HOME": str(self._scratch / "huggingface"), "HF_HUB_OFFLINE": "1"}

@@ -18,6 +18,7 @@ from typing import NoReturn
 
 from outboard_workers.core.common import allocator, lifeline, link, logs, scratch
 from outboard_workers.core.common.process_title import set_title
+from outboard_workers.core.runtime.capabilities import drop_capabilities
 from outboard_workers.core.runtime.main_loop import serve
 from outboard_workers.core.runtime.operations import OperationTable
 from outboard_workers.core.spec import WorkerSpec
@@ -100,6 +101,7 @@ def main(worker: str, control_fd: str, folder: str) -> NoReturn:
         scratch.remove(Path(folder))  # A front that was killed could not.
         os._exit(0)
 
+    drop_capabilities()
     lifeline.call_on_close(_STDIN, leave)
     set_title("forkserver", worker)
     logs.configure_runtime(worker)

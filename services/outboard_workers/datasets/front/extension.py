@@ -20,10 +20,11 @@ from outboard_workers.core.front.calls import (
     explain,
     named_after,
 )
+from outboard_workers.core.front.identity import Identity
 from outboard_workers.core.front.metrics import Reading
 from outboard_workers.core.front.process import RuntimeProcess
 from outboard_workers.core.front.server import Front
-from outboard_workers.datasets.front.stored import DataSets
+from outboard_workers.datasets.front.stored import DataSets, check_access
 from outboard_workers.serving.front.extension import Serving
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,7 @@ class DataSetService:
         self.limit = ConcurrencyLimit()
         self.descriptors = DescriptorPool()
         self._relay = front.relay
+        self._identify = front.access.identify
         self._closed = threading.Event()
         for method in methods_in(pb.DESCRIPTOR):
             on_lease = method.request is pb.CreateDataSetRequest
@@ -69,30 +71,44 @@ class DataSetService:
                     file=request.file, options=request.options, folder=str(folder)
                 )
                 parsed = ParseDataSetResponse.FromString(lease.call_internal(parsing, waiters))
-                info = self.stored.add(folder, parsed.sha256, request, parsed.warnings, check)
+                owner = self._identify(caller)
+                info = self.stored.add(
+                    folder, parsed.sha256, request, parsed.warnings, owner, check
+                )
             return pb.CreateDataSetResponse(data_set=info).SerializeToString()
 
         return self._relay.on_lease(method_for(type(request)), caller, run)
 
-    def find_data_set(self, request: pb.FindDataSetRequest) -> pb.FindDataSetResponse:
-        return pb.FindDataSetResponse(data_set=self.stored.find(request.sha256, request.options))
+    def find_data_set(
+        self, request: pb.FindDataSetRequest, caller: Identity
+    ) -> pb.FindDataSetResponse:
+        found = self.stored.find(request.sha256, request.options, caller)
+        return pb.FindDataSetResponse(data_set=found)
 
-    def get_data_set(self, request: pb.GetDataSetRequest) -> pb.GetDataSetResponse:
+    def get_data_set(
+        self, request: pb.GetDataSetRequest, caller: Identity
+    ) -> pb.GetDataSetResponse:
+        check_access(request.id, caller)
         return pb.GetDataSetResponse(data_set=self.stored.describe(request.id))
 
-    def list_data_sets(self, _: pb.ListDataSetsRequest) -> pb.ListDataSetsResponse:
-        return pb.ListDataSetsResponse(data_sets=self.stored.summaries())
+    def list_data_sets(
+        self, _: pb.ListDataSetsRequest, caller: Identity
+    ) -> pb.ListDataSetsResponse:
+        return pb.ListDataSetsResponse(data_sets=self.stored.summaries(caller))
 
-    def delete_data_set(self, request: pb.DeleteDataSetRequest) -> pb.DeleteDataSetResponse:
-        self.stored.delete(request.id, request.request_id)
+    def delete_data_set(
+        self, request: pb.DeleteDataSetRequest, caller: Identity
+    ) -> pb.DeleteDataSetResponse:
+        self.stored.delete(request.id, request.request_id, caller)
         return pb.DeleteDataSetResponse()
 
     def _responder(self, method: Method) -> Responder:
         respond = named_after(method, self)
 
-        def parse_and_respond(request: bytes, _: Caller) -> bytes:
+        def parse_and_respond(request: bytes, caller: Caller) -> bytes:
+            parsed = method.request.FromString(request)
             with self.limit:
-                response: Message = respond(method.request.FromString(request))
+                response: Message = respond(parsed, self._identify(caller))
             return response.SerializeToString()
 
         return parse_and_respond

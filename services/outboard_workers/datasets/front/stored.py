@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import secrets
 import tempfile
 import threading
@@ -24,17 +23,18 @@ from outboard.errors import (
 from outboard.v1 import data_set_pb2 as pb
 from outboard_workers.core.common import scratch
 from outboard_workers.core.common.inputs import listing
+from outboard_workers.core.front import audit
+from outboard_workers.core.front.identity import Identity
 from outboard_workers.core.front.process import Host
 from outboard_workers.datasets.manifest import FORMAT, MANIFEST, Manifest, kind_named
 from outboard_workers.store.blobs import Blob
 from outboard_workers.store.catalog import ABANDONED_AFTER_SECONDS, Catalog
 from outboard_workers.store.objects import Objects
 
-log = logging.getLogger(__name__)
-
 MAX_DATA_SETS = 1000  # Limit: Data sets in a store (LIMIT_EXCEEDED)
 #: For each data set. An older one is parsed again if it is sent again.
 _REMEMBERED_FILES = 8
+_DIGEST_LENGTH = 32
 
 
 class Entry(TypedDict):
@@ -54,7 +54,11 @@ class Entry(TypedDict):
 
 
 class DataSets:
-    """Any thread may call any method. An unknown id is a DataSetNotFoundError."""
+    """Any thread may call any method. An unknown id is a DataSetNotFoundError.
+
+    An id is its creator's prefix and a digest of the rows. So two teams that send one file each get
+    a data set of their own, and only the blobs are shared.
+    """
 
     def __init__(self, objects: Objects, worker: str, host: Host) -> None:
         #: Whether the job of this name is queued or running, or None if there is no such job.
@@ -70,14 +74,16 @@ class DataSets:
         entry = _existing(data_set, self._entries().get(data_set))
         return self._describe(data_set, entry, entry["warnings"])
 
-    def summaries(self) -> list[pb.DataSetInfo]:
+    def summaries(self, caller: Identity) -> list[pb.DataSetInfo]:
         entries = sorted(self._entries().items(), key=lambda item: item[1]["created"])
-        return [_summary(*each) for each in entries]
+        return [_summary(*each) for each in entries if caller.sees(_prefix_of(each[0]))]
 
-    def find(self, sha256: str, options: pb.DataSetOptions) -> pb.DataSetInfo | None:
+    def find(
+        self, sha256: str, options: pb.DataSetOptions, caller: Identity
+    ) -> pb.DataSetInfo | None:
         key = _file_key(sha256, options)
         for data_set, entry in self._entries().items():
-            if key in entry["sent"]:
+            if key in entry["sent"] and _prefix_of(data_set) == caller.prefix:
                 with suppress(StoreDamagedError):
                     return self._describe(data_set, entry, entry["sent"][key])
         return None
@@ -88,12 +94,15 @@ class DataSets:
         sha256: str,
         request: pb.CreateDataSetRequest,
         warnings: Sequence[str],
+        caller: Identity,
         check: Callable[[], None],
     ) -> pb.DataSetInfo:
         """Store what a file was parsed into. ``check`` runs now and then, and raises to stop."""
         manifest = Manifest.read(folder)
         blobs = {path: Blob.of(path) for path in sorted(folder.iterdir())}
-        data_set = _digest([(path.name, blob.sha256) for path, blob in blobs.items()])
+        data_set = caller.prefix + _digest(
+            [(path.name, blob.sha256) for path, blob in blobs.items()]
+        )
         key = _file_key(sha256, request.options)
 
         def edit(entry: Entry | None, names: Mapping[Path, str]) -> tuple[Entry, None]:
@@ -118,23 +127,27 @@ class DataSets:
 
         self.catalog.records.read()  # So that files which another replica stored are found.
         self.catalog.change(data_set, secrets.token_hex(16), edit, blobs, check)
+        audit.record(caller, "create-data-set", data_set=data_set)
         info = manifest.describe()
         info.MergeFrom(_summary(data_set, _existing(data_set, self.catalog.entries.get(data_set))))
         info.warnings.extend(warnings)
         return info
 
-    def delete(self, data_set: str, request_id: str) -> None:
+    def delete(self, data_set: str, request_id: str, caller: Identity) -> None:
+        check_access(data_set, caller)
+
         def edit(entry: Entry | None, _: object) -> tuple[None, None]:
             holders = _existing(data_set, entry)["holders"]
             if jobs := [job for job, since in holders.items() if self._holds(job, since)]:
+                seen = list(filter(caller.sees, jobs))
+                user = f"the job {listing(seen)}" if seen else "another token's job"
                 raise DataSetInUseError(
-                    f"data set {data_set} is in use by the job {listing(jobs)}; wait for that to "
-                    "end, or cancel it"
+                    f"data set {data_set} is in use by {user}; wait for that to end, or cancel it"
                 )
             return None, None
 
         self.catalog.change(data_set, request_id or secrets.token_hex(16), edit)
-        log.info("data set %s was deleted", data_set)
+        audit.record(caller, "delete-data-set", data_set=data_set)
 
     def hold(self, data_set: str, job: str) -> None:
         """Keep it from deletion. A job calls this before it is stored, and may do so again."""
@@ -223,9 +236,18 @@ class _Copy:
         self.fetching = threading.Lock()
 
 
+def check_access(data_set: str, caller: Identity) -> None:
+    caller.check_name(_prefix_of(data_set), "data set")
+
+
+def _prefix_of(data_set: str) -> str:
+    """Or a prefix such as "a" would reach the digests that happen to start with it."""
+    return data_set[:-_DIGEST_LENGTH]
+
+
 def _existing(data_set: str, entry: Entry | None) -> Entry:
     if not entry:
-        raise DataSetNotFoundError(f"the store has no data set {data_set[:64]!r}; send its file")
+        raise DataSetNotFoundError(f"the store has no data set {data_set[:96]!r}; send its file")
     return entry
 
 
@@ -247,7 +269,7 @@ def _file_key(sha256: str, options: pb.DataSetOptions) -> str:
 
 
 def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:_DIGEST_LENGTH]
 
 
 def _blobs_of(entry: Entry) -> Iterable[str]:

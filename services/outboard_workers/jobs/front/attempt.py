@@ -21,11 +21,12 @@ from outboard.v1.publish_pb2 import PublishRequest
 from outboard_workers.core.common import scratch
 from outboard_workers.core.common.internal_pb2 import RunJobRequest
 from outboard_workers.core.front.calls import CallerLeftError, Waiters, explain
+from outboard_workers.core.front.identity import Identity, Role
 from outboard_workers.core.front.process import RuntimeProcess
 from outboard_workers.jobs import member_pb2 as pb
 from outboard_workers.jobs.front import transitions
 from outboard_workers.jobs.front.facilities import MODEL, Facilities
-from outboard_workers.jobs.front.membership import Membership, derive
+from outboard_workers.jobs.front.membership import Membership
 from outboard_workers.jobs.front.progress import Timeline, advanced
 from outboard_workers.jobs.front.transitions import FencedError
 from outboard_workers.jobs.pipes import Pipes
@@ -145,7 +146,6 @@ class Attempt:
                 assignment=assignment,
                 member=membership.id,
                 host=facilities.member_host() if spec.replicas > 1 else "",
-                secret=derive(facilities.key_of(membership.job_id), "process"),
                 orders=self._orders_in(membership.record.job),
             )
             self._pipes = pipes
@@ -180,7 +180,10 @@ class Attempt:
             # The store remembers a request's id for only so many changes.
             if earlier := publishing.version_from(spec.publish, source):
                 return earlier
-            return publishing.publish(request, stage, Waiters([membership])).version
+            owner = Identity(
+                job.owner or "unknown", Role.USER
+            )  # Its name was checked at submission.
+            return publishing.publish(request, stage, owner, Waiters([membership])).version
 
         try:
             version = membership.patiently(publish)

@@ -1,10 +1,8 @@
 """What jobs use of the rest of the worker."""
 
-import hashlib
 import ipaddress
 import socket
 from contextlib import ExitStack, suppress
-from functools import cached_property
 from pathlib import Path
 
 from outboard.pytorch.v1.jobs_pb2 import JobSpec
@@ -13,13 +11,12 @@ from outboard_workers.core.front.process import RuntimeProcess
 from outboard_workers.core.front.server import Front
 from outboard_workers.core.settings import Settings
 from outboard_workers.datasets.front.extension import DataSetService
-from outboard_workers.jobs.front.membership import derive
+from outboard_workers.jobs.front.keys import Keys
 from outboard_workers.jobs.member_pb2 import Assignment
 from outboard_workers.serving.front.extension import Serving
 
 #: The name of a base model's file or folder.
 MODEL = "model"
-_KEY_ROUNDS = 100_000
 
 
 class Facilities:
@@ -30,7 +27,8 @@ class Facilities:
         self.hub = serving.hub
         self.publishing = serving.publishing
         self.data_sets = front.extension(DataSetService).stored
-        self._secret = front.access.secret
+        self.identify = front.access.identify
+        self.keys = Keys(front.access)
 
     def new_process(self, job: str) -> RuntimeProcess:
         return RuntimeProcess(self.host, default_quota(self.settings, self.host.budget), "job", job)
@@ -49,15 +47,6 @@ class Facilities:
         with suppress(OSError, UnicodeError):
             return str(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0][4][0])
         return host
-
-    def key_of(self, job_id: str) -> bytes:
-        """Replicas that have the same token have the same key, which the store never holds."""
-        return derive(self._key, job_id)
-
-    @cached_property
-    def _key(self) -> bytes:
-        """Slow to compute, since whoever reads the store could test guesses of the token."""
-        return hashlib.pbkdf2_hmac("sha256", self._secret, b"outboard jobs", _KEY_ROUNDS)
 
 
 def data_sets_of(spec: JobSpec) -> set[str]:

@@ -4,8 +4,6 @@ Every change checks the claim in the record that it replaces. So a member that w
 and woken can commit nothing, however long after its last look the write arrives.
 """
 
-import hashlib
-import hmac
 import logging
 import secrets
 import threading
@@ -21,6 +19,7 @@ from outboard.errors import (
 )
 from outboard.pytorch.v1.jobs_pb2 import JobStatus
 from outboard_workers.jobs.front import transitions
+from outboard_workers.jobs.front.keys import Keyring
 from outboard_workers.jobs.front.progress import advanced
 from outboard_workers.jobs.front.storage import JobRecord, referred_to
 from outboard_workers.jobs.front.transitions import FencedError, claim_of
@@ -40,20 +39,20 @@ class _DroppedError(Exception):
     """A file that the last checkpoint had, and that was not sent again, has gone with it."""
 
 
-def derive(key: bytes, *parts: object) -> bytes:
-    return hmac.digest(key, repr(parts).encode(), hashlib.sha256)
+def _signed(job: Job) -> tuple[object, ...]:
+    return job.generation, job.rendezvous_version, job.rendezvous_state
 
 
 class Membership:
     """Each method waits out a store that is down, and raises FencedError once the claim is lost."""
 
-    def __init__(self, record: JobRecord, job_id: str, member: str, key: bytes) -> None:
+    def __init__(self, record: JobRecord, job_id: str, member: str, keys: Keyring) -> None:
         self.record = record
         self.job_id = job_id
         self.id = member
         #: Set when the claim is lost, or the worker is closing.
         self.over = threading.Event()
-        self._key = key
+        self._keys = keys
         self._blobs = record.blobs(job_id)
 
     def is_active(self) -> bool:
@@ -117,12 +116,17 @@ class Membership:
 
         self._commit(files, edit)
 
+    def add_keys(self, keys: Keyring) -> None:
+        """Those of new tokens, so that a replica that never had the old ones can join."""
+        self._keys.add(keys)
+        checks = self._keys.checks
+        if any(c.id == self.id and c.key_checks != checks for c in self.record.job.members):
+            self.record.change(lambda job: transitions.set_key_checks(job, self.id, checks))
+
     def rendezvous(self) -> Rendezvous:
         """The process unpickles the state, so it gets none that a member did not sign."""
         job = self.current()
-        if job.rendezvous_state and not hmac.compare_digest(
-            job.rendezvous_signature, self._signature(job)
-        ):
+        if job.rendezvous_state and not self._keys.verify(job.rendezvous_signature, *_signed(job)):
             log.error("the job %r has a rendezvous state with a bad signature", self.record.name)
             self.change(transitions.next_generation)
             return self.rendezvous()
@@ -136,13 +140,10 @@ class Membership:
                 return False
             job.rendezvous_version += 1
             job.rendezvous_state = wanted.state
-            job.rendezvous_signature = self._signature(job)
+            job.rendezvous_signature = self._keys.sign(*_signed(job))
             return True
 
         return bool(self.change(edit))
-
-    def _signature(self, job: Job) -> bytes:
-        return derive(self._key, job.generation, job.rendezvous_version, job.rendezvous_state)
 
     def _commit(
         self, files: Mapping[str, Path], edit: Callable[[Job, Mapping[str, str]], None]

@@ -18,7 +18,7 @@ from outboard_workers.jobs.front import progress, transitions
 from outboard_workers.jobs.front.attempt import Attempt
 from outboard_workers.jobs.front.facilities import Facilities, data_sets_of
 from outboard_workers.jobs.front.heartbeats import Heartbeats
-from outboard_workers.jobs.front.membership import Membership, derive
+from outboard_workers.jobs.front.membership import Membership
 from outboard_workers.jobs.front.storage import JobRecord, Storage
 from outboard_workers.jobs.record_pb2 import Claim, Heartbeat, Job
 
@@ -134,6 +134,7 @@ class Scheduler:
         for attempt in attempts:
             attempt.membership.record.poll()
             attempt.follow()
+            attempt.membership.add_keys(self._facilities.keys.of(attempt.membership.job_id))
         records = {each.membership.job_id: each.membership.record for each in attempts}
         records.update(self._head_of_queue(records, problems))
         self._evict(records)
@@ -194,16 +195,17 @@ class Scheduler:
                 return
             if job_id in self._attempts or self._is_paused(job_id):
                 return
+            keys = self._facilities.keys.of(job_id)
             claim = Claim(
                 id=secrets.token_hex(8),
                 replica=self._heartbeats.replica,
                 timeout_seconds=self._heartbeats.timeout,
+                key_checks=keys.checks,
             )
-            key_check = derive(key := self._facilities.key_of(job_id), "check")
-            if transitions.has_room(record.job, claim, key_check) and record.change(
-                lambda job: transitions.add_claim(job, job_id, claim, key_check)
+            if transitions.has_room(record.job, claim) and record.change(
+                lambda job: transitions.add_claim(job, job_id, claim)
             ):
-                attempt = Attempt(Membership(record, job_id, claim.id, key), self._facilities)
+                attempt = Attempt(Membership(record, job_id, claim.id, keys), self._facilities)
                 self._attempts[job_id] = attempt
                 try:
                     threading.Thread(target=self._attempt, args=(attempt,), daemon=True).start()

@@ -1,7 +1,6 @@
 """Checks a request, fixes its base model in the store, and queues it, once for each name."""
 
 import hashlib
-import logging
 import math
 import secrets
 import tempfile
@@ -9,6 +8,7 @@ import threading
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 
 from google.protobuf.descriptor import FieldDescriptor
@@ -26,8 +26,11 @@ from outboard.pytorch.v1.jobs_pb2 import JobSpec, SubmitJobRequest
 from outboard.wire.wrong_files import HEAD_BYTES, refuse_wrong_file
 from outboard_workers.core.common import internal_pb2, scratch
 from outboard_workers.core.common.inputs import listing
+from outboard_workers.core.front import audit
 from outboard_workers.core.front.calls import CallerLeftError, Waiters, pauses
+from outboard_workers.core.front.identity import Identity
 from outboard_workers.core.front.process import RuntimeProcess
+from outboard_workers.datasets.front.stored import check_access
 from outboard_workers.jobs.front.facilities import MODEL, Facilities, data_sets_of
 from outboard_workers.jobs.front.storage import JobRecord, Storage
 from outboard_workers.jobs.member_pb2 import Plan
@@ -35,8 +38,6 @@ from outboard_workers.jobs.record_pb2 import Job
 from outboard_workers.serving.front.repository import check_name
 from outboard_workers.serving.front.settings import Config
 from outboard_workers.store.blobs import Blob
-
-log = logging.getLogger(__name__)
 
 MAX_OPEN_JOBS = 1000  # Limit: Jobs that are queued or running (LIMIT_EXCEEDED)
 MAX_REPLICAS = 64  # Limit: A job's `replicas` (INVALID_ARGUMENT)
@@ -52,25 +53,63 @@ class Submissions:
         self._checks = threading.Semaphore(_CHECKS_AT_ONCE)
 
     def submit(
-        self, request: SubmitJobRequest, lease: RuntimeProcess | None, waiters: Waiters
+        self,
+        request: SubmitJobRequest,
+        lease: RuntimeProcess | None,
+        caller: Identity,
+        waiters: Waiters,
     ) -> Job:
         _check_request(request)
+        _check_access(request, caller)
         record = self._storage.record(request.name)
         folder = Path(tempfile.mkdtemp(dir=self._facilities.host.scratch))
         try:
-            job = Job(request=request.spec)
+            job = Job(request=request.spec, owner=caller.name)
             job.requested_model = _receive_model(request, folder / MODEL, lease, waiters)
             if not record.poll().status.id:
-                self._create(record, job, folder, waiters)
+                self._check_room(caller)
+                self._create(record, job, folder, caller, waiters)
         finally:
             scratch.remove(folder)
         stored = record.find()
         _check_same(stored, job)
         if not stored.status.state:  # Also for a repeat, as the first may have died just here.
             self._storage.queue.add(stored.status.id, request.name)
+        if stored.status.id == job.status.id:
+            self._withdraw_if_over_limit(record, stored, caller)
         return stored
 
-    def _create(self, record: JobRecord, job: Job, folder: Path, waiters: Waiters) -> None:
+    def _check_room(self, caller: Identity, job_id: str = "") -> None:
+        """For another job of the caller's, or for one that is in the queue, given those ahead."""
+        if caller.max_jobs is None:
+            return
+        ahead = takewhile(lambda entry: entry[0] != job_id, self._storage.queue.poll().items())
+        open_jobs = 0
+        for its_id, name in ahead:
+            if caller.sees(name):
+                job = self._storage.record(name).poll()
+                is_open = job.status.id == its_id and not job.status.state
+                open_jobs += is_open and job.owner == caller.name
+        if open_jobs >= caller.max_jobs:
+            raise LimitExceededError(
+                f"the token {caller.name!r} is at its max_jobs of {caller.max_jobs} queued or "
+                "running; wait for one to end, or cancel it"
+            )
+
+    def _withdraw_if_over_limit(self, record: JobRecord, job: Job, caller: Identity) -> None:
+        """Submissions to several replicas may all find room. The queue puts them in one order."""
+        try:
+            self._check_room(caller, job.status.id)
+        except LimitExceededError:
+            record.change(lambda now: now.Clear() if now.status.id == job.status.id else None)
+            audit.record(caller, "delete-job", job=record.name, cause="max_jobs")
+            for data_set in data_sets_of(job.request):
+                self._facilities.data_sets.release(data_set, record.name)
+            raise
+
+    def _create(
+        self, record: JobRecord, job: Job, folder: Path, caller: Identity, waiters: Waiters
+    ) -> None:
         """Unless another submission gets there first."""
         if len(self._storage.queue.poll()) >= MAX_OPEN_JOBS:
             raise LimitExceededError(
@@ -112,7 +151,7 @@ class Submissions:
             raise
         finally:
             if record.job.status.id == status.id:
-                log.info("the job %r was submitted", record.name)
+                audit.record(caller, "submit-job", job=record.name)
             elif not in_doubt:
                 with suppress(OutboardError):
                     blobs.delete(map(Blob.parse, job.model.values()))
@@ -164,6 +203,15 @@ def _check_request(request: SubmitJobRequest) -> None:
         )
     if not math.isfinite(spec.min_score):
         raise InvalidArgumentError(f"min_score must be a finite number, not {spec.min_score}")
+
+
+def _check_access(request: SubmitJobRequest, caller: Identity) -> None:
+    """The job later reads and publishes with no token, so all that it names is checked here."""
+    caller.check_name(request.name, "job")
+    if request.spec.publish:
+        caller.check_name(request.spec.publish, "model")
+    for data_set in data_sets_of(request.spec):
+        check_access(data_set, caller)
 
 
 def _receive_model(

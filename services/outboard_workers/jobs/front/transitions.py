@@ -3,7 +3,7 @@
 They run inside a change to the record, so what one checks still holds when it is written.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from outboard.errors import OutboardError, RuntimeCrashedError, WrongJobStateError
 from outboard.pytorch.v1 import jobs_pb2 as pb
@@ -29,22 +29,27 @@ def joined(job: Job) -> list[str]:
     return [claim.id for claim in job.members if claim.joined]
 
 
-def has_room(job: Job, claim: Claim, key_check: bytes) -> bool:
+def has_room(job: Job, claim: Claim) -> bool:
     if job.status.state or not job.members:
         return not job.status.state
     return (
         len(job.members) < job.status.spec.replicas
         and not (job.result or job.status.stopped)
-        and job.key_check == key_check
+        and all(set(each.key_checks) & set(claim.key_checks) for each in job.members)
         and all(each.replica != claim.replica for each in job.members)
     )
 
 
-def add_claim(job: Job, job_id: str, claim: Claim, key_check: bytes) -> bool:
-    if fits := job.status.id == job_id and has_room(job, claim, key_check):
+def add_claim(job: Job, job_id: str, claim: Claim) -> bool:
+    if fits := job.status.id == job_id and has_room(job, claim):
         job.members.append(claim)
-        job.key_check = key_check
     return fits
+
+
+def set_key_checks(job: Job, member: str, checks: Sequence[bytes]) -> None:
+    for claim in job.members:
+        if claim.id == member:
+            claim.key_checks[:] = checks
 
 
 def join(job: Job, member: str) -> None:

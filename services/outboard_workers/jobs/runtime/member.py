@@ -38,8 +38,6 @@ class Member:
         self.id = start.member
         #: The advertised address, and the only one to listen on. Empty if the job has one replica.
         self.host = start.host
-        #: A key that the job's members share, for signing what they send each other.
-        self.secret = start.secret
         #: The latest, which is replaced and never changed. Reading it costs nothing.
         self.orders = start.orders
         self._pipes = pipes

@@ -30,7 +30,6 @@ from outboard_workers.store.objects import open_store, temporary_store
 #: The protocol's own name for the package.
 _PACKAGE = "inference"
 _SERIALIZED = (pb.ModelInferRequest, publish_pb2.PublishRequest)
-_WITH_CALLER = (pb.ModelMetadataRequest, pb.ModelConfigRequest)
 
 
 class Serving:
@@ -51,7 +50,7 @@ class Serving:
             default_quota(settings, front.host.budget),
             front.report_health,
         )
-        regions = Regions(settings.shared_memory)
+        regions = Regions(settings.shared_memory, front.access.names)
         self.inference = inference = Inference(self._repository, regions, front.access)
         self.limit = inference.limit
         self.publishing = Publishing(self._repository, settings.keep_versions)
@@ -96,11 +95,10 @@ class Serving:
 
 
 def _responder(service: Service | Control, method: Method) -> Responder:
-    respond, with_caller = named_after(method, service), method.request in _WITH_CALLER
+    respond = named_after(method, service)
 
     def parse_and_respond(request: bytes, caller: Caller) -> bytes:
-        parsed = method.request.FromString(request)
-        response: Message = respond(parsed, caller) if with_caller else respond(parsed)
+        response: Message = respond(method.request.FromString(request), caller)
         return response.SerializeToString()
 
     return respond if method.request in _SERIALIZED else parse_and_respond

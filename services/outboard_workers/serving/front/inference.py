@@ -17,7 +17,7 @@ from outboard_workers.core.front.calls import (
     PolledCaller,
     Waiters,
 )
-from outboard_workers.core.front.identity import Role
+from outboard_workers.core.front.identity import Identity, Role
 from outboard_workers.serving.front.conversion import fitted
 from outboard_workers.serving.front.deployment import Deployment
 from outboard_workers.serving.front.instance import Job
@@ -35,7 +35,7 @@ class Inference:
         self.limit = ConcurrencyLimit()
         self.repository = repository
         self.regions = regions
-        self._access = access
+        self.identify = access.identify
 
     def infer(self, request: Request, caller: Caller, read: Callable[[Response], T]) -> T:
         """What ``read`` makes of the response.
@@ -43,15 +43,16 @@ class Inference:
         It is given the outputs where the model left them, so that a protocol's own copy is the only
         one. It may run on another request's thread, and the instance waits until it returns.
         """
-        asked = request.header
+        asked, identity = request.header, self.identify(caller)
+        identity.check_name(asked.model, "model")
         with self.limit:
-            places = self._locate(asked, caller) if asked.slices else ()
+            places = self._locate(asked, identity) if asked.slices else ()
             while True:
                 loaded = self._loaded(asked.model, asked.version)
                 if isinstance(caller, PolledCaller):
                     caller.expect(brief=loaded is not None and loaded.scheduler.brief)
                 deployment = loaded or self.repository.wake(
-                    asked.model, asked.version, Waiters([caller])
+                    asked.model, asked.version, identity, Waiters([caller])
                 )
                 started = time.perf_counter_ns()
                 try:
@@ -73,10 +74,11 @@ class Inference:
 
     def find(self, name: str, version: str, caller: Caller) -> Deployment:
         """A version on standby is loaded first."""
+        (identity := self.identify(caller)).check_name(name, "model")
         if deployment := self._loaded(name, version):
             return deployment
         with self.limit:
-            return self.repository.wake(name, version, Waiters([caller]))
+            return self.repository.wake(name, version, identity, Waiters([caller]))
 
     def _loaded(self, name: str, version: str) -> Deployment | None:
         try:
@@ -84,7 +86,7 @@ class Inference:
         except (ModelNotFoundError, ModelNotReadyError):
             return None
 
-    def _locate(self, asked: Header, caller: Caller) -> tuple[Place, ...]:
-        if self._access.identify(caller).role < Role.USER:
-            raise PermissionDeniedError("the inference token cannot use shared memory")
-        return tuple(map(self.regions.locate, asked.slices))
+    def _locate(self, asked: Header, identity: Identity) -> tuple[Place, ...]:
+        if identity.role < Role.USER:
+            raise PermissionDeniedError("an inference token cannot use shared memory")
+        return tuple(self.regions.locate(identity.name, each) for each in asked.slices)

@@ -4,7 +4,6 @@ A version is loaded before the change that makes it live is written, so a bad on
 and no other replica. The reconciler then takes over the loaded copy.
 """
 
-import logging
 import secrets
 import socket
 from collections.abc import Callable, Iterable, Mapping
@@ -22,7 +21,9 @@ from outboard.errors import (
     OutboardError,
 )
 from outboard.v1.publish_pb2 import Provenance, PublishRequest, PublishResponse
+from outboard_workers.core.front import audit
 from outboard_workers.core.front.calls import CallerLeftError, Waiters
+from outboard_workers.core.front.identity import Identity
 from outboard_workers.serving.front import sources
 from outboard_workers.serving.front.deployment import Deployment
 from outboard_workers.serving.front.discovery import Files
@@ -33,8 +34,6 @@ from outboard_workers.serving.front.sources import StoredFiles, Version
 from outboard_workers.serving.front.stored import Entry, digest_of, stored_version
 from outboard_workers.serving.front.unpacking import Staged
 from outboard_workers.store.blobs import Blob
-
-log = logging.getLogger(__name__)
 
 _MAX_NOTE_LENGTH = 512  # Limit: Characters in a version's author or source (INVALID_ARGUMENT)
 _NOTHING: Entry = {"highest": 0, "order": [], "versions": {}}
@@ -48,8 +47,13 @@ class Publishing:
         self._keep_versions = keep_versions
 
     def publish(
-        self, request: PublishRequest, stage: Callable[[Path], Staged], waiters: Waiters
+        self,
+        request: PublishRequest,
+        stage: Callable[[Path], Staged],
+        caller: Identity,
+        waiters: Waiters,
     ) -> PublishResponse:
+        caller.check_name(request.name, "model")
         if max(len(request.author), len(request.source)) > _MAX_NOTE_LENGTH:
             raise InvalidArgumentError(
                 f"the author and the source may have at most {_MAX_NOTE_LENGTH} characters each"
@@ -58,7 +62,8 @@ class Publishing:
         with self._repository.using(name) as model:
             if number := self._earlier_result(name, change):
                 with suppress(OutboardError):  # It may have been replaced since.
-                    return _describe(number, self._repository.wake(name, str(number), waiters))
+                    loaded = self._repository.wake(name, str(number), caller, waiters)
+                    return _describe(number, loaded)
                 return PublishResponse(version=number)
             Config().updated(request.settings)  # So that a mistake is found before any work.
             with self._repository.staging() as folder:
@@ -67,7 +72,7 @@ class Publishing:
                     if not (config or request.HasField("settings")):
                         config = _live_config(model)
                     config = replace(config or Config(), pinned=None).updated(request.settings)
-                    response = self._store(model, request, change, folder, config, waiters)
+                    response = self._store(model, request, change, folder, config, caller, waiters)
             response.warnings.extend(warnings)
             return response
 
@@ -77,11 +82,12 @@ class Publishing:
         versions = self._catalog.entries.get(name, _NOTHING)["versions"].items()
         return next((int(n) for n, v in versions if v["provenance"].get("source") == source), None)
 
-    def roll_back(self, name: str, number: int, request_id: str) -> int:
+    def roll_back(self, name: str, number: int, request_id: str, caller: Identity) -> int:
+        caller.check_name(name, "model")
         change = _change("roll back", request_id)
         if earlier := self._earlier_result(name, change):
             return int(earlier)
-        self._repository.model(name)
+        self._repository.model(name, caller)
         with self._repository.using(name) as model, model.publishing:
             if earlier := self._earlier_result(name, change):  # A retry waited for its original.
                 return int(earlier)
@@ -104,15 +110,16 @@ class Publishing:
 
             with self._repository.preparing(model, number, version):
                 number = int(self._catalog.change(name, change, edit))
+                audit.record(caller, "rollback", model=name, version=number)
                 self._repository.settle(model, number)
-        log.info("%r was rolled back to version %d", name, number)
         return number
 
-    def remove(self, name: str, number: int | None, request_id: str) -> list[int]:
+    def remove(self, name: str, number: int | None, request_id: str, caller: Identity) -> list[int]:
+        caller.check_name(name, "model")
         change = _change("remove", request_id)
         if earlier := self._earlier_result(name, change):
             return list(earlier)
-        known = self._repository.model(name)
+        known = self._repository.model(name, caller)
 
         def edit(entry: Entry | None, _: object) -> tuple[Entry, list[int]]:
             entry = entry or _NOTHING
@@ -129,8 +136,8 @@ class Publishing:
 
         with self._repository.using(name) as model:
             removed: list[int] = self._catalog.change(name, change, edit)
+            audit.record(caller, "remove", model=name, version=",".join(map(str, removed)))
             self._repository.settle(model)
-        log.info("removed from %r: version %s", name, ", ".join(map(str, removed)))
         return removed
 
     def _earlier_result(self, name: str, change: str) -> Any:
@@ -146,6 +153,7 @@ class Publishing:
         change: str,
         folder: Path,
         config: Config,
+        caller: Identity,
         waiters: Waiters,
     ) -> PublishResponse:
         # The choice is stored with the files, so that every replica gives the same answers.
@@ -187,7 +195,9 @@ class Publishing:
             provenance.source = provenance.source or loaded.hub_source
             uploads = {folder / path: blob for path, blob in blobs.items()}
             number: int = self._catalog.change(model.name, change, edit, uploads, check)
-            log.info("%r published version %d of %r", request.author, number, model.name)
+            audit.record(
+                caller, "publish", model=model.name, version=number, source=provenance.source
+            )
             self._repository.settle(model, number)
             return _describe(number, loaded)
 

@@ -21,7 +21,9 @@ from outboard.errors import (
 )
 from outboard.v1.lease_pb2 import Quota
 from outboard_workers.core.common.inputs import listing
+from outboard_workers.core.front import audit
 from outboard_workers.core.front.calls import CallerLeftError, Waiters, pauses
+from outboard_workers.core.front.identity import Identity
 from outboard_workers.core.front.process import Host
 from outboard_workers.core.spec import WorkerSpec
 from outboard_workers.serving.front.deployment import Deployment
@@ -106,21 +108,28 @@ class Repository:
             for deployment in (*model.serving.values(), *model.retiring):
                 deployment.stop()
 
-    def models(self) -> list[Model]:
-        return sorted(list(self._models.values()), key=lambda model: model.name)  # noqa: C414
+    def models(self, seen_by: Identity | None = None) -> list[Model]:
+        seen = (m for m in list(self._models.values()) if not seen_by or seen_by.sees(m.name))
+        return sorted(seen, key=lambda model: model.name)
 
-    def model(self, name: str) -> Model:
+    def model(self, name: str, seen_by: Identity | None = None) -> Model:
+        """Only for a caller does the error name other models: those that it may see."""
+        if seen_by:
+            seen_by.check_name(name, "model")
         if not (model := self._models.get(name)):
             if not self._started:
                 raise ModelNotReadyError("the worker is starting", wire.TRANSIENT)
-            others = listing(sorted(self._models)[:20])
-            raise ModelNotFoundError(f"no model {name!r} is published; this worker has {others}")
+            message = f"no model {name!r} is published"
+            if seen_by:
+                others = listing([each.name for each in self.models(seen_by)[:20]])
+                message += f"; {'this token' if seen_by.prefix else 'this worker'} has {others}"
+            raise ModelNotFoundError(message)
         return model
 
-    def wake(self, name: str, version: str, waiters: Waiters) -> Deployment:
+    def wake(self, name: str, version: str, seen_by: Identity, waiters: Waiters) -> Deployment:
         """Find a version that is not in memory: on standby, or just published elsewhere."""
         self.stored.catch_up()
-        model = self.model(name)
+        model = self.model(name, seen_by)
         if not (self._started and (version or not model.live) and model.stored.order):
             return model.find(version)
         if not (model.stale or model.standby or model.turn.locked()):
@@ -172,8 +181,11 @@ class Repository:
             self._reconciler.reconcile(model, load=None if live is None else str(live))
         self.cache.make_room()
 
-    def load(self, name: str, triton_config: str, files: Mapping[str, bytes]) -> None:
+    def load(
+        self, name: str, triton_config: str, files: Mapping[str, bytes], caller: Identity
+    ) -> None:
         """Lift any unload, and read the folder again, or take these files in its place."""
+        caller.check_name(name, "model")
         if not files:
             with self._reading_folder:
                 try:
@@ -181,7 +193,7 @@ class Repository:
                 except OSError as error:
                     raise ModelNotReadyError(self._unreadable(error)) from None
                 self._follow(name)
-            known = self.model(name)
+            known = self.model(name, caller)
             if not (
                 known.folder or ((known.served or known.stored.versions) and not triton_config)
             ):
@@ -200,9 +212,10 @@ class Repository:
                 if files or triton_config:
                     self._ask(model, before)
                 raise failure.error.copy()
+            audit.record(caller, "load", model=name)
 
-    def unload(self, name: str, version: str = "") -> None:
-        self.model(name)
+    def unload(self, name: str, version: str, caller: Identity) -> None:
+        self.model(name, caller)
         with self._changing(name) as model:
             before = model.requests
             if version and version not in (*model.served, *map(str, before.unloaded)):
@@ -211,6 +224,7 @@ class Repository:
             unloaded = before.unloaded.union([int(version)] if version else every)
             whole = before.all_unloaded or not version
             self._ask(model, replace(before, unloaded=unloaded, all_unloaded=whole))
+            audit.record(caller, "unload", model=name, version=version or "all")
 
     def _ask(self, model: Model, requests: Requests, load: bool = False) -> None:
         before, model.requests = model.requests, requests

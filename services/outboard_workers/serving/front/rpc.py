@@ -23,7 +23,7 @@ from outboard_workers.serving.front.unpacking import Staged
 
 
 class Service:
-    """Each method is named after its RPC. One that takes a caller works on serialized messages."""
+    """Each method is named after its RPC. Inference and Publish work on serialized messages."""
 
     def __init__(
         self, front: Front, inference: Inference, publishing: Publishing, hub: Hub
@@ -31,6 +31,7 @@ class Service:
         self._hub = hub
         self._front = front
         self._infer = inference.infer
+        self._identify = inference.identify
         self._repository = inference.repository
         self._publishing = publishing
         self._limit = inference.limit
@@ -83,30 +84,38 @@ class Service:
                     lease.call_internal(SaveFilesRequest(files=files), waiters)
                     return unpacking.stage_highest_version(sent, folder, self._front.spec)
 
-            return self._publishing.publish(request, stage, waiters).SerializeToString()
+            response = self._publishing.publish(request, stage, self._identify(caller), waiters)
+            return response.SerializeToString()
 
         return self._front.relay.on_lease(method_for(type(request)), caller, run)
 
     def roll_back_model(
-        self, request: publish_pb2.RollBackModelRequest
+        self, request: publish_pb2.RollBackModelRequest, caller: Caller
     ) -> publish_pb2.RollBackModelResponse:
         with self._limit:
-            live = self._publishing.roll_back(request.name, request.version, request.request_id)
+            live = self._publishing.roll_back(
+                request.name, request.version, request.request_id, self._identify(caller)
+            )
         return publish_pb2.RollBackModelResponse(version=live)
 
     def remove_model(
-        self, request: publish_pb2.RemoveModelRequest
+        self, request: publish_pb2.RemoveModelRequest, caller: Caller
     ) -> publish_pb2.RemoveModelResponse:
         version = request.version if request.HasField("version") else None
         with self._limit:
-            removed = self._publishing.remove(request.name, version, request.request_id)
+            removed = self._publishing.remove(
+                request.name, version, request.request_id, self._identify(caller)
+            )
         return publish_pb2.RemoveModelResponse(versions=removed)
 
-    def list_models(self, request: publish_pb2.ListModelsRequest) -> publish_pb2.ListModelsResponse:
+    def list_models(
+        self, request: publish_pb2.ListModelsRequest, caller: Caller
+    ) -> publish_pb2.ListModelsResponse:
         repository, stored = self._repository, self._repository.stored
         with self._limit:
             stored.catch_up()
-        models = [repository.model(request.name)] if request.name else repository.models()
+        name, identity = request.name, self._identify(caller)
+        models = [repository.model(name, identity)] if name else repository.models(identity)
         return publish_pb2.ListModelsResponse(
             models=(listing.describe(model, repository.cache) for model in models),
             store="" if stored.catalog.objects.temporary else stored.catalog.objects.location,

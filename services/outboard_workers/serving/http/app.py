@@ -68,16 +68,21 @@ class App:
                 if self._guard:
                     self._guard.check(headers, scope["server"][0])
                 # Decided from the headers alone, so that no stranger's body is ever read.
-                self._access.identify(request, route.role if route else Role.INFERENCE)
+                needed = route.role if route else Role.INFERENCE
+                request.identity = self._access.identify(request, needed)
                 if not route:
                     raise _NoRouteError(method, path)
                 call.path = f"/HTTP/{route.operation}"
                 if route.is_probe:
                     reply = route.respond(request, self._services)
                 else:
+                    if request.identity.max_requests is not None:
+                        held.enter_context(self._access.counting(request.identity))
                     held.enter_context(self.limit)
                     with await self._receive(request, receive, call) as body:
                         unread = False
+                        # Again, or a slow body would outlast its token.
+                        request.identity = self._access.identify(request, needed)
                         reply = await asyncio.get_running_loop().run_in_executor(
                             self._threads, self._respond, route, request, body
                         )

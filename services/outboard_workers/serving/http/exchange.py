@@ -8,6 +8,7 @@ import orjson
 
 from outboard.errors import InvalidArgumentError
 from outboard.wire.tensors import Bytes
+from outboard_workers.core.front.identity import STRANGER, Identity
 
 if TYPE_CHECKING:  # The processes that parse JSON import this module, and need none of these.
     from outboard_workers.serving.front.control import Control
@@ -35,6 +36,7 @@ class HttpRequest:
     name: str = ""
     version: str = ""
     body: Bytes = b""
+    identity: Identity = STRANGER
     #: Counts bytes that are about to be built from the body against the limit on all bodies.
     reserve: Callable[[int], None] = lambda _: None
 

@@ -19,20 +19,20 @@ def server_live(*_: object) -> Reply:
     return json_reply({"live": True})
 
 
-def server_ready(_: HttpRequest, services: Services) -> Reply:
-    ready = services.control.server_ready(pb.ServerReadyRequest()).ready
+def server_ready(request: HttpRequest, services: Services) -> Reply:
+    ready = services.control.server_ready(pb.ServerReadyRequest(), request).ready
     return json_reply({"ready": ready}, 200 if ready else 503)
 
 
-def server_metadata(_: HttpRequest, services: Services) -> Reply:
-    described = services.control.server_metadata(pb.ServerMetadataRequest())
+def server_metadata(request: HttpRequest, services: Services) -> Reply:
+    described = services.control.server_metadata(pb.ServerMetadataRequest(), request)
     described.extensions.append("binary_tensor_data")
     return json_reply(_plain(described))
 
 
 def model_ready(request: HttpRequest, services: Services) -> Reply:
     """Clients go by the status, so the body of a failure is free to say why."""
-    model = services.inference.repository.model(request.name)
+    model = services.inference.repository.model(request.name, request.identity)
     if not model.is_ready(request.version):
         model.find(request.version)
         raise ModelNotReadyError(f"{request.name!r} is restarting")
@@ -51,43 +51,43 @@ def model_config(request: HttpRequest, services: Services) -> Reply:
 
 def model_statistics(request: HttpRequest, services: Services) -> Reply:
     asked = pb.ModelStatisticsRequest(name=request.name, version=request.version)
-    return json_reply(_plain(services.control.model_statistics(asked)))
+    return json_reply(_plain(services.control.model_statistics(asked, request)))
 
 
 def repository_index(request: HttpRequest, services: Services) -> Reply:
     asked = _read(request, services, _index_request)
-    return json_reply(_plain(services.control.repository_index(asked))["models"])
+    return json_reply(_plain(services.control.repository_index(asked, request))["models"])
 
 
 def repository_load(request: HttpRequest, services: Services) -> Reply:
     parameters = _read(request, services, _repository_parameters)
     asked = pb.RepositoryModelLoadRequest(model_name=request.name, parameters=parameters)
-    services.control.repository_model_load(asked)
+    services.control.repository_model_load(asked, request)
     return json_reply({"name": request.name, "load": True})
 
 
 def repository_unload(request: HttpRequest, services: Services) -> Reply:
     parameters = _read(request, services, _repository_parameters)
     asked = pb.RepositoryModelUnloadRequest(model_name=request.name, parameters=parameters)
-    services.control.repository_model_unload(asked)
+    services.control.repository_model_unload(asked, request)
     return json_reply({"name": request.name, "unload": True})
 
 
 def shared_memory_status(request: HttpRequest, services: Services) -> Reply:
     asked = pb.SystemSharedMemoryStatusRequest(name=request.name)
-    regions = _plain(services.control.system_shared_memory_status(asked))["regions"]
+    regions = _plain(services.control.system_shared_memory_status(asked, request))["regions"]
     return json_reply([regions[name] for name in sorted(regions)])
 
 
 def shared_memory_register(request: HttpRequest, services: Services) -> Reply:
     asked = _read(request, services, _register_request)
     asked.name = request.name
-    return json_reply(_plain(services.control.system_shared_memory_register(asked)))
+    return json_reply(_plain(services.control.system_shared_memory_register(asked, request)))
 
 
 def shared_memory_unregister(request: HttpRequest, services: Services) -> Reply:
     asked = pb.SystemSharedMemoryUnregisterRequest(name=request.name)
-    return json_reply(_plain(services.control.system_shared_memory_unregister(asked)))
+    return json_reply(_plain(services.control.system_shared_memory_unregister(asked, request)))
 
 
 def cuda_shared_memory_unregister(*_: object) -> Reply:

@@ -17,6 +17,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from outboard.errors import OutboardError, OutOfSpaceError
+from outboard.wire.undumpable import make_undumpable
 from outboard_workers.core.front.calls import Caller, CallerLeftError, explain, pauses
 
 T = TypeVar("T")
@@ -140,6 +141,7 @@ def _outcome(function: Callable[..., Any], arguments: list[Any]) -> object:
 
 
 if __name__ == "__main__":
+    make_undumpable()  # It holds teams' requests, and the front unpickles what it writes.
     with (
         suppress(EOFError, OSError, pickle.UnpicklingError),
         socket.socket(fileno=sys.stdin.fileno()) as theirs,

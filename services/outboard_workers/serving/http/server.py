@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import socket
-import ssl
 import threading
 from collections.abc import Iterator
 from functools import partial
@@ -13,11 +12,10 @@ import uvicorn
 import uvloop
 from google.protobuf.descriptor_pool import DescriptorPool
 
-from outboard.errors import InvalidArgumentError, WorkerUnavailableError
+from outboard.errors import WorkerUnavailableError
 from outboard_workers.core.front.listener import split_address, with_offset
 from outboard_workers.core.front.metrics import Reading
 from outboard_workers.core.front.server import Front
-from outboard_workers.core.settings import Settings
 from outboard_workers.serving.front.extension import Serving
 from outboard_workers.serving.http.app import App
 from outboard_workers.serving.http.connection import HEADER_SECONDS, Connection, Connections
@@ -42,7 +40,7 @@ class Http:
         self._connections = Connections(settings.http_idle_seconds)
         self._app = App(front, Services(serving.inference, serving.control, self._offload))
         self.limit = self._app.limit
-        tls = _tls(settings)
+        tls = front.tls.http_context if front.tls else None
         host, port = split_address(
             with_offset(settings.http_listen, _FLAG, settings.port_offset), _FLAG
         )
@@ -113,20 +111,3 @@ def _listen(host: str, port: int) -> socket.socket:
         raise WorkerUnavailableError(
             f"cannot listen on {host}:{port}: {cause}; choose another {_FLAG}"
         ) from None
-
-
-def _tls(settings: Settings) -> ssl.SSLContext | None:
-    if not settings.tls_cert:
-        return None
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    try:
-        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
-        if settings.tls_client_ca:
-            context.load_verify_locations(settings.tls_client_ca)
-            context.verify_mode = ssl.CERT_REQUIRED
-    except ssl.SSLError as error:
-        raise InvalidArgumentError(
-            f"the TLS files cannot be used ({error.reason}); check that the key is the "
-            "certificate's"
-        ) from None
-    return context

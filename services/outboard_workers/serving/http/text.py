@@ -48,10 +48,12 @@ class _Ranking(NamedTuple):
     documents: list[bytes]
 
 
-def list_models(_: HttpRequest, services: Services) -> Reply:
+def list_models(request: HttpRequest, services: Services) -> Reply:
     repository = services.inference.repository
     repository.stored.catch_up()
-    models = [_described(model.name) for model in repository.models() if model.served]
+    models = [
+        _described(model.name) for model in repository.models(request.identity) if model.served
+    ]
     return json_reply({"object": "list", "data": models})
 
 

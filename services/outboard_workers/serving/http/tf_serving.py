@@ -36,7 +36,7 @@ class _Parsed(NamedTuple):
 def status(request: HttpRequest, services: Services) -> Reply:
     repository = services.inference.repository
     repository.stored.catch_up()
-    index = [*repository.model(request.name).index()][::-1]
+    index = [*repository.model(request.name, request.identity).index()][::-1]
     if not (chosen := [each for each in index if request.version in ("", each.version)]):
         raise ModelNotFoundError(f"{request.name!r} has no version {request.version!r}")
     return json_reply({"model_version_status": list(map(_version_status, chosen))})

@@ -11,7 +11,14 @@ from outboard.errors import InvalidArgumentError
 
 # The image has its own.
 _LISTENERS = ("OUTBOARD_LISTEN", "OUTBOARD_HEALTH_LISTEN", "OUTBOARD_HTTP_LISTEN")
-_PATH_FLAGS = ("--models", "--inference-token-file", "--tls-cert", "--tls-key", "--tls-client-ca")
+_PATH_FLAGS = (
+    "--models",
+    "--tokens",
+    "--inference-token-file",
+    "--tls-cert",
+    "--tls-key",
+    "--tls-client-ca",
+)
 #: Not those that name a path. A container has a cache of its own, which ends with it.
 _HUB_VARIABLES = (
     "HF_TOKEN",
