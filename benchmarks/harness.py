@@ -84,7 +84,10 @@ def tcp_worker(name: str, *flags: str) -> Iterator[Endpoint]:
     token = secrets.token_hex(16)
     with open(os.devnull, "wb") as log:  # noqa: PTH123
         process = launcher.WorkerProcess(
-            name, ["--listen=127.0.0.1:0", *flags], {**os.environ, "OUTBOARD_TOKEN": token}, log
+            name,
+            ["--listen=127.0.0.1:0", "--debuggable", *flags],
+            {**os.environ, "OUTBOARD_TOKEN": token},
+            log,
         )
     try:
         yield Endpoint(process.await_address(), token)

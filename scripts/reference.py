@@ -23,6 +23,7 @@ _TITLES = {
     "core": "Every worker",
     "interchange": "ONNX files",
     "jobs": "Jobs",
+    "litert": "TFLite files",
     "serving": "Published models",
     "datasets": "Data sets",
     "store": "The store",

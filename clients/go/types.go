@@ -1861,8 +1861,8 @@ type DatasetClass struct {
 
 // DatasetInfo describes a data set in the store.
 type DatasetInfo struct {
-	// 32 hex digits, from the parsed rows alone. The same table has the same id as CSV and as
-	// Parquet.
+	// The prefix of the token that sent it, if any, and 32 hex digits from the parsed rows alone.
+	// The same table has the same id as CSV and as Parquet.
 	ID string `pb:"id"`
 	// What its inputs are.
 	Kind DatasetKind `pb:"kind"`

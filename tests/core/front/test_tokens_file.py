@@ -7,6 +7,7 @@ import pytest
 from outboard_workers.core.front.auth import Access
 from outboard_workers.core.front.identity import STRANGER, Role
 from outboard_workers.core.settings import Settings
+from tests.manual.pages import blocks
 from tests.support import fails
 from tests.teams import mount_secret, write_tokens
 
@@ -116,3 +117,9 @@ def test_a_pipe_is_read_once(tmp_path):
     settle(access := Access(Settings(token_file=link)))
     os.close(reading)
     assert (admitted(access, "piped"), access.files[0].problem) == (["full-token"], "")
+
+
+def test_the_manuals_example_is_read(tmp_path):
+    (block,) = blocks("teams.md", "toml")
+    (path := tmp_path / block.file).write_text(block.text.replace("...", "{}").format(*"abc"))
+    assert admitted(Access(Settings(tokens=path)), *"abc") == ["ops", "search", "search-frontend"]

@@ -184,8 +184,8 @@ type DataSetInfo struct {
 	sizeCache     protoimpl.SizeCache
 	unknownFields protoimpl.UnknownFields
 
-	// 32 hex digits, from the parsed rows alone. The same table has the same id
-	// as CSV and as Parquet.
+	// The prefix of the token that sent it, if any, and 32 hex digits from the
+	// parsed rows alone. The same table has the same id as CSV and as Parquet.
 	Id string `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	// What its inputs are.
 	Kind DataSetKind `protobuf:"varint,2,opt,name=kind,proto3,enum=outboard.v1.DataSetKind" json:"kind,omitempty"`

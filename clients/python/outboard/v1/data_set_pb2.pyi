@@ -121,8 +121,8 @@ class DataSetInfo(google.protobuf.message.Message):
     CREATE_TIME_FIELD_NUMBER: builtins.int
     SIZE_BYTES_FIELD_NUMBER: builtins.int
     id: builtins.str
-    """32 hex digits, from the parsed rows alone. The same table has the same id
-    as CSV and as Parquet.
+    """The prefix of the token that sent it, if any, and 32 hex digits from the
+    parsed rows alone. The same table has the same id as CSV and as Parquet.
     """
     kind: global___DataSetKind.ValueType
     """What its inputs are."""

@@ -8,8 +8,8 @@ import java.util.List;
 /**
  * A data set in the store.
  *
- * @param id 32 hex digits, from the parsed rows alone. The same table has the same id as CSV
- *     and as Parquet.
+ * @param id The prefix of the token that sent it, if any, and 32 hex digits from the parsed
+ *     rows alone. The same table has the same id as CSV and as Parquet.
  * @param kind What its inputs are.
  * @param rows The number of examples.
  * @param columns In the file's order, with the label among them.
