@@ -1,11 +1,14 @@
 # Images, manifests, and the tests of both. The Makefile includes this.
 DEPLOY := .tools/deploy
 DEPLOY_TOOLS := docker-compose=5.5.1 etcd=3.4.16 kubernetes-client=1.34.3 kubernetes-helm=4.2.0 \
-	kubernetes-server=1.34.3 prometheus=2.34.0
-DEPLOY_PATH = PATH="$(CURDIR)/$(BIN):$(CURDIR)/$(DEPLOY)/conda/bin:$$PATH:$(CURDIR)/.tools/conda/bin"
+	kubernetes-server=1.34.3
+DEPLOY_PATH = PATH="$(CURDIR)/$(BIN):$(CURDIR)/$(DEPLOY)/conda/bin:$(CURDIR)/$(DEPLOY)/bin:$$PATH:$(CURDIR)/.tools/conda/bin"
 # The stand-in base image is Debian 12, from where this machine gets its own packages.
 DEBIAN_SOURCES ?= $(wildcard /etc/apt/sources.list.d/debian.sources)
 BASE_PACKAGES := base-files,coreutils,dash,python3,python3-venv,libstdc++6
+# Unpacked and not configured, which takes seconds where a bootstrap takes minutes.
+UNPACK := mmdebstrap --quiet --variant=extract --format=tar --aptopt='Acquire::Retries "3"' \
+	--aptopt='Acquire::Check-Valid-Until "false"' --aptopt='Acquire::Check-Date "false"'
 
 .PHONY: test-deploy deploy-tools manifests
 
@@ -15,7 +18,7 @@ test-deploy: deploy-tools .tools/conda/.installed
 
 deploy-tools: install
 	@$(MAKE) --no-print-directory --jobs 3 \
-		$(DEPLOY)/conda/.installed $(DEPLOY)/base.tar $(DEPLOY)/wheels/.downloaded
+		$(addprefix $(DEPLOY)/,conda/.installed base.tar wheels/.downloaded bin/.installed)
 
 manifests: $(DEPLOY)/conda/.installed
 	$(DEPLOY_PATH) scripts/render-manifests.sh deploy/kubernetes
@@ -25,14 +28,18 @@ $(DEPLOY)/conda/.installed: deploy/deploy.mk
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge $(DEPLOY_TOOLS)
 	@touch $@
 
-# Unpacked and not configured, which takes seconds where a bootstrap takes minutes.
 $(DEPLOY)/base.tar: deploy/deploy.mk
 	@mkdir -p $(@D)
-	mmdebstrap --quiet --variant=extract --format=tar --include=$(BASE_PACKAGES) \
-		--aptopt='Acquire::Retries "3"' \
-		--aptopt='Acquire::Check-Valid-Until "false"' --aptopt='Acquire::Check-Date "false"' \
-		bookworm $@.part $(DEBIAN_SOURCES)
+	$(UNPACK) --include=$(BASE_PACKAGES) bookworm $@.part $(DEBIAN_SOURCES)
 	@mv $@.part $@
+
+# Debian's Prometheus, as conda-forge's has no promtool. Installing it would start a service.
+$(DEPLOY)/bin/.installed: deploy/deploy.mk
+	@mkdir -p $(@D)
+	$(UNPACK) --include=prometheus bookworm $@.tar $(DEBIAN_SOURCES)
+	tar --extract --file $@.tar --directory $(@D) --strip-components 3 \
+		./usr/bin/prometheus ./usr/bin/promtool
+	@rm $@.tar && touch $@
 
 # What the four CPU images install. The builds have no other way to reach an index.
 $(DEPLOY)/wheels/.downloaded: pyproject.toml constraints.txt deploy/docker/constraints.txt \

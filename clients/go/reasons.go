@@ -68,7 +68,7 @@ const (
 	DeadlineExceeded Reason = "DEADLINE_EXCEEDED"
 	// The caller gave up. The call may or may not have been applied.
 	Cancelled Reason = "CANCELLED"
-	// The client closed the lease, or the worker shut down.
+	// The client or an operator closed the lease, its token was revoked, or the worker shut down.
 	LeaseClosed Reason = "LEASE_CLOSED"
 	// No call or heartbeat came within the lease's time to live.
 	LeaseExpired Reason = "LEASE_EXPIRED"
@@ -90,6 +90,8 @@ const (
 	HubUnavailable Reason = "HUB_UNAVAILABLE"
 	// Something in the store is missing or fails its checksum, and was not used.
 	StoreDamaged Reason = "STORE_DAMAGED"
+	// No open lease that this token may see has this label on this replica.
+	LeaseNotFound Reason = "LEASE_NOT_FOUND"
 	// No job has this name.
 	JobNotFound Reason = "JOB_NOT_FOUND"
 	// The job has ended, has yet to end, or has no result, and the call needs it otherwise.

@@ -298,8 +298,12 @@ def test_a_shared_volume_is_writable_and_needs_no_network():
     assert "egress" not in objects["NetworkPolicy", "outboard-caffe"]["spec"]
 
 
-def test_the_service_monitor_finds_each_pod_once_and_the_dashboard_is_whole():
-    objects = render({"serviceMonitor": {"enabled": True}, "dashboard": {"enabled": True}})
+def test_the_service_monitor_finds_each_pod_once_and_the_dashboard_and_alerts_are_whole():
+    objects = render(
+        {name: {"enabled": True} for name in ("serviceMonitor", "dashboard", "alerts")}
+    )
+    rules = yaml.safe_load((CHART / "alerts.yaml").read_text())
+    assert objects["PrometheusRule", "outboard"]["spec"] == rules
     monitor = objects["ServiceMonitor", "outboard"]["spec"]
     assert {
         name

@@ -67,7 +67,7 @@ export type Reason =
   | "DEADLINE_EXCEEDED"
   // The caller gave up. The call may or may not have been applied.
   | "CANCELLED"
-  // The client closed the lease, or the worker shut down.
+  // The client or an operator closed the lease, its token was revoked, or the worker shut down.
   | "LEASE_CLOSED"
   // No call or heartbeat came within the lease's time to live.
   | "LEASE_EXPIRED"
@@ -89,6 +89,8 @@ export type Reason =
   | "HUB_UNAVAILABLE"
   // Something in the store is missing or fails its checksum, and was not used.
   | "STORE_DAMAGED"
+  // No open lease that this token may see has this label on this replica.
+  | "LEASE_NOT_FOUND"
   // No job has this name.
   | "JOB_NOT_FOUND"
   // The job has ended, has yet to end, or has no result, and the call needs it otherwise.

@@ -26,6 +26,7 @@ __all__ = [
     "LeaseClosedError",
     "LeaseExpiredError",
     "LeaseLostError",
+    "LeaseNotFoundError",
     "LeaseRequiredError",
     "LeaseUnknownError",
     "LimitExceededError",
@@ -233,7 +234,7 @@ class CancelledError(OutboardError):
 
 
 class LeaseClosedError(LeaseLostError):
-    """The client closed the lease, or the worker shut down."""
+    """The client or an operator closed the lease, its token was revoked, or the worker shut down."""
 
     reason, code = "LEASE_CLOSED", StatusCode.NOT_FOUND
 
@@ -292,6 +293,12 @@ class StoreDamagedError(OutboardError):
     """Something in the store is missing or fails its checksum, and was not used."""
 
     reason, code = "STORE_DAMAGED", StatusCode.DATA_LOSS
+
+
+class LeaseNotFoundError(OutboardError):
+    """No open lease that this token may see has this label on this replica."""
+
+    reason, code = "LEASE_NOT_FOUND", StatusCode.NOT_FOUND
 
 
 class JobNotFoundError(OutboardError):

@@ -185,6 +185,11 @@ serviceMonitor:
   interval: 30s
   labels: {}
 
+# The rules of alerts.yaml, as a PrometheusRule.
+alerts:
+  enabled: false
+  labels: {}
+
 # The Grafana dashboard, as a ConfigMap.
 dashboard:
   enabled: false

@@ -39,6 +39,8 @@ FRONT_REQUESTS = frozenset(
         lease_pb2.OpenLeaseRequest,
         lease_pb2.HeartbeatRequest,
         lease_pb2.CloseLeaseRequest,
+        lease_pb2.ListLeasesRequest,
+        lease_pb2.EndLeaseRequest,
         worker_pb2.GetStatusRequest,
     }
 )

@@ -1,13 +1,16 @@
 """Objects in a folder or a bucket. Each is written once, and every call ends in bounded time."""
 
+import copy
 import errno
 import os
 import re
 import secrets
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from typing import TypeVar
@@ -24,6 +27,7 @@ from outboard.errors import (
     StoreUnavailableError,
     UnsupportedError,
 )
+from outboard_workers.core.common.histogram import Histogram
 
 T = TypeVar("T")
 
@@ -35,6 +39,14 @@ _MARKER = "outboard-store"
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # A request to a hung mount never returns, and keeps its thread.
 _REQUESTS_AT_ONCE = 64
+#: Each kind of request, as a message names it.
+_VERBS = {"read": "read", "write": "write to", "delete": "delete from"}
+
+
+@dataclass
+class Usage:
+    times: Histogram = field(default_factory=Histogram)
+    failures: int = 0
 
 
 class Objects:
@@ -47,6 +59,13 @@ class Objects:
         self._backend = backend
         self._slots = threading.Semaphore(_REQUESTS_AT_ONCE)
         self._checked = temporary
+        self._usage = {operation: Usage() for operation in _VERBS}
+        self._counting = threading.Lock()
+
+    def usage(self) -> dict[str, Usage]:
+        """Of each kind of request so far."""
+        with self._counting:
+            return copy.deepcopy(self._usage)
 
     def check(self) -> None:
         """All that is built on the store relies on its refusing to create an object twice."""
@@ -64,7 +83,7 @@ class Objects:
 
         One that need not be ``durable`` does not wait for a disk that is busy with others.
         """
-        return self._request("write to", lambda: self._create(key, content, durable))
+        return self._request("write", lambda: self._create(key, content, durable))
 
     def read(self, key: str) -> bytes | None:
         def get() -> bytes | None:
@@ -90,7 +109,7 @@ class Objects:
             with suppress(FileNotFoundError):
                 obstore.delete(self._backend, keys[at])
 
-        in_parallel(lambda at: self._request("delete from", lambda: delete_one(at)), len(keys))
+        in_parallel(lambda at: self._request("delete", lambda: delete_one(at)), len(keys))
 
     def _create(self, key: str, content: bytes, durable: bool) -> bool:
         try:
@@ -99,8 +118,18 @@ class Objects:
             return False
         return True
 
-    def _request(self, verb: str, send: Callable[[], T]) -> T:
-        problem = f"cannot {verb} the store {self.location}"
+    def _request(self, operation: str, send: Callable[[], T]) -> T:
+        started, failed = time.perf_counter(), True
+        try:
+            result = self._in_time(f"cannot {_VERBS[operation]} the store {self.location}", send)
+            failed = False
+            return result
+        finally:
+            with self._counting:
+                self._usage[operation].times.observe(time.perf_counter() - started)
+                self._usage[operation].failures += failed
+
+    def _in_time(self, problem: str, send: Callable[[], T]) -> T:
         if not self._slots.acquire(timeout=TIMEOUT_SECONDS):
             raise StoreUnavailableError(f"{problem}: its earlier requests have not ended")
         try:

@@ -1,18 +1,11 @@
 import json
-import os
 import shutil
-import signal
-import socket
-import subprocess
-from contextlib import suppress
 
 import numpy as np
 import pytest
 
-import outboard
-from outboard._client.launch.discovery import locate, state_folder
 from outboard_examples import tour
-from tests.support import COMMAND, cli, eventually, fails, is_gone
+from tests.support import cli
 
 
 @pytest.fixture(scope="module")
@@ -119,77 +112,3 @@ def test_names_from_a_file_stay_text(cli_workers, tmp_path):
     shown = cli("inspect", tmp_path / "net").stdout
     assert "[/b]" in shown
     assert "[red]\\x1b[2J" in shown
-
-
-@pytest.mark.large
-def test_up_keeps_its_token_and_gives_each_worker_its_own_ports(tmp_path):
-    def free_pair():
-        with suppress(OSError), socket.create_server(("127.0.0.1", 0)) as first:
-            port = first.getsockname()[1]
-            socket.create_server(("127.0.0.1", port + 1)).close()
-            return port
-
-    metrics, health, http = (eventually(free_pair) for _ in range(3))
-    command = [
-        *COMMAND,
-        "up",
-        "caffe",
-        "tflite",
-        "--port=0",
-        f"--metrics-listen=127.0.0.1:{metrics}",
-        f"--http-listen=127.0.0.1:{http}",
-    ]
-    variables = {"OUTBOARD_NO_TOKEN": "1", "OUTBOARD_HEALTH_LISTEN": f"127.0.0.1:{health}"}
-    with (
-        (log := tmp_path / "log").open("w") as output,
-        subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | variables) as up,
-    ):
-        try:
-            eventually(lambda: up.poll() is not None or (locate("caffe") and locate("tflite")), 120)
-            for offset, name in enumerate(("caffe", "tflite")):
-                assert (
-                    f"{name}: metrics are at http://127.0.0.1:{metrics + offset}/"
-                    in log.read_text()
-                )
-                assert (
-                    f"{name}: health checks are at 127.0.0.1:{health + offset}" in log.read_text()
-                )
-                assert f"{name}: HTTP is at http://127.0.0.1:{http + offset}" in log.read_text()
-                with outboard.connect(token="guess") as ob, fails("UNAUTHENTICATED"):
-                    ob.worker(name).info()
-        finally:
-            up.terminate()
-
-
-@pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL])
-@pytest.mark.large
-def test_up_is_found_by_the_same_user_until_it_stops(blow):
-    command = [*COMMAND, "up", "caffe", "tflite", "--port", "0", "--max-leases", "7"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as up:
-        try:
-            found = eventually(lambda: locate("caffe") and locate("tflite"))
-            assert found.address.startswith("127.0.0.1:")
-            assert cli("token").stdout.strip() == found.token
-            assert all(path.stat().st_mode & 0o077 == 0 for path in state_folder().iterdir())
-            for addresses in ({}, {"tflite": found.address.replace("127.0.0.1", "localhost")}):
-                with outboard.connect(**addresses) as ob:
-                    assert ob.tflite.info().lease_pid
-            with outboard.connect(token="guess") as ob, fails("UNAUTHENTICATED"):
-                ob.tflite.info()
-            assert locate("tflite", "127.0.0.1:1").token is None
-            assert "0 of 7" in cli("status").stdout
-            report = as_json("status")["workers"]
-            assert (report["caffe"]["state"], report["pytorch"]["state"]) == (
-                "ready",
-                "not running",
-            )
-        finally:
-            up.send_signal(blow)
-    assert up.returncode == (0 if blow == signal.SIGINT else -blow)
-    eventually(lambda: is_gone(report["caffe"]["front_pid"]))
-    assert locate("caffe") is None
-
-
-def test_status_fails_for_a_worker_that_should_answer(monkeypatch, tmp_path):
-    monkeypatch.setenv("OUTBOARD_CAFFE", f"unix:{tmp_path}/absent.sock")
-    assert "not answering" in cli("status", status=1).stdout

@@ -10,12 +10,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
 
 import numpy as np
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.sdk.trace import TracerProvider
 
+import outboard
+from outboard.inference.v1.inference_pb2 import ModelInferRequest
 from outboard.v1 import handle_pb2, tensor_pb2
 from outboard_workers.core.front import tracing
 from outboard_workers.core.front.telemetry import Call
@@ -177,3 +181,55 @@ def test_standard_variables_decide_what_is_exported(collector, variables, servic
     attributes = [attribute for each in collector for attribute in each.resource.attributes]
     names = [each.value.string_value for each in attributes if each.key == "service.name"]
     assert names == ([service] if service else [])
+
+
+def test_a_failure_is_logged_and_counted_under_its_model(serve, tmp_path):
+    (tokens := tmp_path / "tokens.toml").write_text(
+        '[[tokens]]\nname = "shop"\ntoken = "the-secret-of-the-shop"\nrole = "user"\n'
+    )
+    (models := tmp_path / "models").mkdir()
+    (models / "chain.tflite").write_bytes(packed(chain_of_nodes(1)))
+    listeners = ("--metrics-listen=127.0.0.1:0", "--http-listen=127.0.0.1:0")
+    flags = ("--log-format=json", "--models", models, "--tokens", tokens, *listeners)
+    worker = serve("tflite", *flags, token="sesame")
+    bearer = {"authorization": "Bearer the-secret-of-the-shop"}
+    with outboard.connect(tflite=worker.address, token="the-secret-of-the-shop") as ob:
+        for _ in range(3):
+            ob.tflite.published("chain").run([1])
+        with fails("INVALID_ARGUMENT") as caught:
+            ob.tflite.published("chain").run({"unknown": [1]})
+        assert caught.value.metadata == {"model": "chain", "version": "1"}
+        with fails("MODEL_NOT_FOUND"):
+            ob.tflite.published("chain").rollback(7)
+        with fails("INVALID_MODEL"):
+            ob.tflite.load(b"not a model")
+        (lease,) = ob.tflite.leases()
+    with Raw(worker.address, **bearer) as raw:
+        path = "/inference.GRPCInferenceService/ModelStreamInfer"
+        request = ModelInferRequest(model_name="chain").SerializeToString()
+        assert list(raw.channel.stream_stream(path)(iter([request]), metadata=raw.metadata()))
+    url = worker.logged(r'HTTP is at ([^"]+)')
+    with pytest.raises(HTTPError) as refusal:
+        urlopen(Request(f"{url}/v1/models/chain:predict", b'{"instances": [[1, 2]]}', bearer))
+    refusal.value.close()
+
+    worker.logged("(HTTP/Predict)")
+    entries = [json.loads(line) for line in worker.log.splitlines() if '"reason"' in line]
+    keys = ("model", "version", "lease", "reason")
+    assert {each["method"].partition("/")[2]: tuple(map(each.get, keys)) for each in entries} == {
+        "ModelInfer": ("chain", "1", None, "INVALID_ARGUMENT"),
+        "ModelStreamInfer": ("chain", "1", None, "INVALID_ARGUMENT"),
+        "Predict": ("chain", "1", None, "INVALID_ARGUMENT"),
+        "RollBackModel": ("chain", "7", None, "MODEL_NOT_FOUND"),
+        "LoadModel": (None, None, lease.label, "INVALID_MODEL"),
+    }
+    assert {(each["caller"], each["client"][:10]) for each in entries} == {("shop", "127.0.0.1:")}
+    assert (lease.owner, lease.client[:10]) == ("shop", "127.0.0.1:")
+    now = scrape(worker)
+    assert now["outboard_model_requests_total", "chain", "failure"] == 3
+    assert now["outboard_model_request_seconds_bucket", "+Inf", "chain"] == 3
+    assert now["outboard_model_queue_seconds_count", "chain"] == 3
+    queued, whole = (now[f"outboard_model_{n}_seconds_sum", "chain"] for n in ("queue", "request"))
+    assert 0 < queued < whole
+    assert now["outboard_store_request_seconds_count", "read"] > 0
+    assert (now["outboard_store_up",], now["outboard_store_failures_total", "read"]) == (1, 0)

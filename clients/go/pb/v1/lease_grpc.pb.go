@@ -27,6 +27,13 @@ type LeaseServiceClient interface {
 	// CloseLease ends the process of the lease named in the header, and with it
 	// any running call. Closing a lease that has already ended succeeds.
 	CloseLease(ctx context.Context, in *CloseLeaseRequest, opts ...grpc.CallOption) (*CloseLeaseResponse, error)
+	// ListLeases describes this replica's open leases: all of them to an admin's
+	// token, and its own to a user's. It takes a fifth of a second, over which it
+	// measures their use of the CPU.
+	ListLeases(ctx context.Context, in *ListLeasesRequest, opts ...grpc.CallOption) (*ListLeasesResponse, error)
+	// EndLease ends one of those, whose calls then fail with LEASE_CLOSED. It
+	// fails with LEASE_NOT_FOUND if ListLeases would not show that label.
+	EndLease(ctx context.Context, in *EndLeaseRequest, opts ...grpc.CallOption) (*EndLeaseResponse, error)
 }
 
 type leaseServiceClient struct {
@@ -64,6 +71,24 @@ func (c *leaseServiceClient) CloseLease(ctx context.Context, in *CloseLeaseReque
 	return out, nil
 }
 
+func (c *leaseServiceClient) ListLeases(ctx context.Context, in *ListLeasesRequest, opts ...grpc.CallOption) (*ListLeasesResponse, error) {
+	out := new(ListLeasesResponse)
+	err := c.cc.Invoke(ctx, "/outboard.v1.LeaseService/ListLeases", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *leaseServiceClient) EndLease(ctx context.Context, in *EndLeaseRequest, opts ...grpc.CallOption) (*EndLeaseResponse, error) {
+	out := new(EndLeaseResponse)
+	err := c.cc.Invoke(ctx, "/outboard.v1.LeaseService/EndLease", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // LeaseServiceServer is the server API for LeaseService service.
 // All implementations must embed UnimplementedLeaseServiceServer
 // for forward compatibility
@@ -78,6 +103,13 @@ type LeaseServiceServer interface {
 	// CloseLease ends the process of the lease named in the header, and with it
 	// any running call. Closing a lease that has already ended succeeds.
 	CloseLease(context.Context, *CloseLeaseRequest) (*CloseLeaseResponse, error)
+	// ListLeases describes this replica's open leases: all of them to an admin's
+	// token, and its own to a user's. It takes a fifth of a second, over which it
+	// measures their use of the CPU.
+	ListLeases(context.Context, *ListLeasesRequest) (*ListLeasesResponse, error)
+	// EndLease ends one of those, whose calls then fail with LEASE_CLOSED. It
+	// fails with LEASE_NOT_FOUND if ListLeases would not show that label.
+	EndLease(context.Context, *EndLeaseRequest) (*EndLeaseResponse, error)
 	mustEmbedUnimplementedLeaseServiceServer()
 }
 
@@ -93,6 +125,12 @@ func (UnimplementedLeaseServiceServer) Heartbeat(context.Context, *HeartbeatRequ
 }
 func (UnimplementedLeaseServiceServer) CloseLease(context.Context, *CloseLeaseRequest) (*CloseLeaseResponse, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method CloseLease not implemented")
+}
+func (UnimplementedLeaseServiceServer) ListLeases(context.Context, *ListLeasesRequest) (*ListLeasesResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method ListLeases not implemented")
+}
+func (UnimplementedLeaseServiceServer) EndLease(context.Context, *EndLeaseRequest) (*EndLeaseResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method EndLease not implemented")
 }
 func (UnimplementedLeaseServiceServer) mustEmbedUnimplementedLeaseServiceServer() {}
 
@@ -161,6 +199,42 @@ func _LeaseService_CloseLease_Handler(srv interface{}, ctx context.Context, dec 
 	return interceptor(ctx, in, info, handler)
 }
 
+func _LeaseService_ListLeases_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListLeasesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(LeaseServiceServer).ListLeases(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/outboard.v1.LeaseService/ListLeases",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(LeaseServiceServer).ListLeases(ctx, req.(*ListLeasesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _LeaseService_EndLease_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(EndLeaseRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(LeaseServiceServer).EndLease(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/outboard.v1.LeaseService/EndLease",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(LeaseServiceServer).EndLease(ctx, req.(*EndLeaseRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 var _LeaseService_serviceDesc = grpc.ServiceDesc{
 	ServiceName: "outboard.v1.LeaseService",
 	HandlerType: (*LeaseServiceServer)(nil),
@@ -176,6 +250,14 @@ var _LeaseService_serviceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "CloseLease",
 			Handler:    _LeaseService_CloseLease_Handler,
+		},
+		{
+			MethodName: "ListLeases",
+			Handler:    _LeaseService_ListLeases_Handler,
+		},
+		{
+			MethodName: "EndLease",
+			Handler:    _LeaseService_EndLease_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

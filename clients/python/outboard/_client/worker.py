@@ -13,7 +13,7 @@ from outboard._client.operation import M, Steps, operation, out_of_band
 from outboard._client.published import Publishable, Publisher
 from outboard._client.tensor import Tensor, as_dims, checked_arguments
 from outboard.errors import InvalidArgumentError
-from outboard.v1 import device_pb2, handle_pb2, tensor_pb2, worker_pb2
+from outboard.v1 import device_pb2, handle_pb2, lease_pb2, tensor_pb2, worker_pb2
 from outboard.wire.methods import is_unary
 from outboard.wire.tensors import Array, DataTypeCode, dtype_code, dtype_named
 
@@ -40,6 +40,23 @@ class Worker(Publisher[M]):
             worker_pb2.GetStatusRequest()
         )
         return reply
+
+    @out_of_band
+    def leases(self) -> Steps[list[lease_pb2.LeaseInfo]]:
+        """The open leases of one replica, oldest first: all to an admin, and its own to a user.
+
+        Each has a ``label``, an ``owner``, an ``age``, its running ``call``, and what it uses.
+        """
+        yield from ()
+        return list(self._driver.lease.connection.call(lease_pb2.ListLeasesRequest()).leases)
+
+    @out_of_band
+    def end_lease(self, label: str) -> Steps[None]:
+        """End one of ``leases``, and the call that it is running."""
+        yield from ()
+        with checked_arguments():
+            request = lease_pb2.EndLeaseRequest(label=label)
+        self._driver.lease.connection.call(request)
 
     @operation
     def devices(self) -> Steps[list[device_pb2.Device]]:

@@ -13,8 +13,10 @@ from outboard.cli import (
     devices,
     export,
     jobs,
+    leases,
     model_files,
     models,
+    status,
     tensorflow,
     tflite,
     train,
@@ -32,7 +34,7 @@ def outboard() -> None:
     """PyTorch, TensorFlow, TFLite and Caffe, outside your process.
 
     A command uses the workers of 'outboard up', or those named by variables such as
-    OUTBOARD_PYTORCH=HOST:PORT. With none running, all but 'models' and 'jobs' start their own.
+    OUTBOARD_PYTORCH=HOST:PORT. With none running, most start their own.
     """
 
 
@@ -47,7 +49,8 @@ def demo() -> None:
 for command in (
     workers.up,
     workers.serve,
-    workers.status,
+    status.status,
+    leases.leases,
     workers.token,
     devices.devices,
     model_files.inspect,
@@ -82,6 +85,6 @@ def main() -> int:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
 
 
-def _fail(message: str, status: int = 1) -> int:
+def _fail(message: str, exit_code: int = 1) -> int:
     print("error:", printable(" ".join(message.split())), file=sys.stderr)
-    return status
+    return exit_code

@@ -5,12 +5,14 @@ import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from datetime import timedelta
 from functools import partial
 from itertools import groupby
 from typing import Any
 
 import click
 import numpy as np
+from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
 from rich import box
 from rich.console import Console
@@ -39,6 +41,11 @@ def say(text: str = "", style: str = "") -> None:
 
 def warn(text: str) -> None:
     Console(stderr=True).print(Text(f"warning: {printable(text)}", "yellow"), soft_wrap=True)
+
+
+def clear() -> None:
+    """A terminal's screen. A pipe gets nothing."""
+    _console().clear()
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -75,6 +82,10 @@ def ranges(numbers: Sequence[int]) -> str:
     """[0, 1, 2, 5] as "0-2, 5"."""
     runs = ([n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0]))
     return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+
+
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=math.ceil(min(seconds, 1e9))))
 
 
 def fields_of(message: Message) -> dict[str, Any]:
@@ -148,6 +159,8 @@ def _plain(value: Any) -> Any:
     """In the types that JSON has. It has no NaN or infinity, so those become strings."""
     if dataclasses.is_dataclass(value):
         value = vars(value)
+    if isinstance(value, Duration):
+        value = value.ToTimedelta().total_seconds()
     if isinstance(value, Message):
         value = fields_of(value)
     if isinstance(value, np.ndarray | np.generic):

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -152,7 +151,7 @@ def _activity(job: JobStatus) -> str:
         f"loss {job.loss:.4g}",
         job.validation and f"best validation {_score(job.validation)}",
         job.replicas > 1 and f"{job.replicas} replicas",
-        job.seconds_left is not None and f"{_duration(job.seconds_left)} left",
+        job.seconds_left is not None and f"{display.duration(job.seconds_left)} left",
     ]
     return ", ".join(part for part in parts if part)
 
@@ -165,7 +164,7 @@ def _row(job: JobStatus) -> tuple[object, ...]:
         "" if job.loss is None else f"{job.loss:.4g}",
         _score(job.validation) if job.validation else "",
         job.replicas or "",
-        "" if job.seconds_left is None else _duration(job.seconds_left),
+        "" if job.seconds_left is None else display.duration(job.seconds_left),
         f"{job.spec.publish} version {job.published_version}" if job.published_version else "",
     )
 
@@ -183,7 +182,3 @@ def _score(validation: Validation) -> str:
     if validation.score is not None:
         return f"R-squared {validation.score:.3f}"
     return f"loss {validation.loss:.4g}"
-
-
-def _duration(seconds: float) -> str:
-    return str(timedelta(seconds=math.ceil(min(seconds, 1e9))))

@@ -1,29 +1,24 @@
-"""Commands that start workers and report on them."""
+"""Commands that start workers."""
 
 import os
-import secrets
 import signal
-import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import closing, suppress
 from itertools import takewhile
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
-import outboard
 from outboard import wire
 from outboard._client.launch import discovery, launcher
 from outboard._client.launch.containers import Docker, WorkerContainer
-from outboard._client.transport.connection import Endpoint
+from outboard._client.launch.supervisor import Ports, Supervisor
 from outboard.cli import display
-from outboard.errors import OutboardError, WorkerNotInstalledError, WorkerUnavailableError
-from outboard.wire.sizes import format_size
+from outboard.errors import WorkerUnavailableError
+from outboard.wire.undumpable import make_undumpable
 
 _FIRST_PORT = min(wire.WORKERS.values())
 _PASS_THROUGH = {"ignore_unknown_options": True}
-_STATUS_OPTIONS = outboard.Options(timeout=5, retry_for=0)
 
 
 @click.command(context_settings=_PASS_THROUGH, add_help_option=False)
@@ -50,7 +45,11 @@ def serve(arguments: tuple[str, ...]) -> None:
     help="Where the first worker serves HTTP; each of the others takes the next port. By default "
     "each takes its own port plus 1000, so pytorch has 8701. '': no HTTP.",
 )
-@click.option("--token", envvar="OUTBOARD_TOKEN", help="Use this token instead of a new one.")
+@click.option(
+    "--token",
+    envvar="OUTBOARD_TOKEN",
+    help="Use this token, and not the one that is kept in ~/.local/state/outboard/token.",
+)
 @click.option(
     "--store",
     metavar="FOLDER|URL",
@@ -73,9 +72,10 @@ def up(
 ) -> None:
     """Run workers on loopback until interrupted: those named, or all that are installed.
 
-    They take a token, which your own clients find by themselves. The flags of 'outboard serve'
-    may follow the names. With --metrics-listen or --health-listen, the first worker takes that
-    port, and each of the others the next.
+    A worker that dies is restarted. They take a token, which stays the same from run to run, and
+    which your own clients find by themselves. The flags of 'outboard serve' may follow the names.
+    With --metrics-listen or --health-listen, the first worker takes that port, and each of the
+    others the next.
     """
     named = list(takewhile(lambda argument: not argument.startswith("-"), arguments))
     flags = arguments[len(named) :]
@@ -85,18 +85,21 @@ def up(
         raise click.UsageError("--image, --memory and --gpus need --docker")
     launcher.check_names(named)
     names = list(dict.fromkeys(named or wire.WORKERS))
-    token = _chosen_token(token) or (None if "--no-token" in flags else secrets.token_urlsafe(32))
-    environment = launcher.with_hub(launcher.without(("OUTBOARD_TOKEN",), os.environ))
-    environment.pop("OUTBOARD_HTTP_LISTEN", None)
+    token = _chosen_token(token) or (None if "--no-token" in flags else discovery.default_token())
+    make_undumpable()  # Or models could read the token here.
+    environment = launcher.with_hub(os.environ)
+    for chosen_here in ("OUTBOARD_TOKEN", "OUTBOARD_TOKEN_FILE", "OUTBOARD_HTTP_LISTEN"):
+        environment.pop(chosen_here, None)
     store = str(discovery.default_store()) if store is None else store
     environment["OUTBOARD_STORE"] = store
     if token:
         environment["OUTBOARD_TOKEN"] = token
 
-    def start(name: str) -> launcher.Supervised:
-        its_port = port and port + wire.WORKERS[name] - _FIRST_PORT
+    def start(name: str, ports: Ports | None) -> launcher.Supervised:
         offset = names.index(name)
-        http = _http_address(http_listen, its_port, offset)
+        its_port = ports.grpc if ports else port and port + wire.WORKERS[name] - _FIRST_PORT
+        if (http := _http_address(http_listen, its_port, offset)) and ports:
+            http = http[0], ports.http
         if docker:
             chosen = Docker(**container)
             return WorkerContainer(name, flags, environment, chosen, its_port, http=http)
@@ -107,10 +110,10 @@ def up(
 
     for request in (signal.SIGINT, signal.SIGTERM):
         signal.signal(request, signal.default_int_handler)
-    with suppress(KeyboardInterrupt), ExitStack() as cleanup:
-        running = _start_installed(named, start, cleanup)
-        for each, address in running.items():
-            cleanup.enter_context(discovery.announced(each.worker, Endpoint(address, token)))
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # Closing the terminal is no crash.
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), closing(Supervisor(start, token, display.warn)) as supervisor:
+        running = supervisor.start(names, optional=not named)
         rows = ((each.worker, address, each.url) for each, address in running.items())
         display.table(("Worker", "Address", "HTTP"), rows)
         display.say(f"Published models are kept {f'in {store}' if store else 'until this stops'}.")
@@ -118,9 +121,7 @@ def up(
             display.say("Ready. 'outboard token' prints the token for other clients. Ctrl-C stops.")
         else:
             display.say("Ready, with no token: anyone on this machine can run code. Ctrl-C stops.")
-        while not (ended := [each for each in running if each.has_ended()]):
-            time.sleep(0.2)
-        raise WorkerUnavailableError(f"the {ended[0].worker} worker has stopped")
+        supervisor.keep_running()
 
 
 def _http_address(given: str | None, its_port: int, offset: int) -> tuple[str, int] | None:
@@ -146,34 +147,6 @@ def _chosen_token(given: str | None) -> str | None:
     return token
 
 
-def _start_installed(
-    named: list[str], start: Callable[[str], launcher.Supervised], cleanup: ExitStack
-) -> dict[launcher.Supervised, str]:
-    """Each worker that runs, with its address. Only one that was named has to be installed."""
-    started: list[launcher.Supervised] = []
-    cleanup.callback(launcher.stop_all, started)
-    missing: list[WorkerNotInstalledError] = []
-
-    @contextmanager
-    def optional() -> Iterator[None]:
-        try:
-            yield
-        except WorkerNotInstalledError as error:
-            missing.append(error)
-            if named or len(missing) == len(wire.WORKERS):
-                raise
-            display.warn(error.message)
-
-    for name in dict.fromkeys(named or wire.WORKERS):
-        with optional():
-            started.append(start(name))
-    running = {}
-    for each in started:
-        with optional():
-            running[each] = each.await_address()
-    return running
-
-
 @click.command()
 @click.argument("worker", type=click.Choice(list(wire.WORKERS)), required=False)
 def token(worker: str | None) -> None:
@@ -183,38 +156,3 @@ def token(worker: str | None) -> None:
             click.echo(endpoint.token)
             return
     raise WorkerUnavailableError("no worker with a token is running; start with 'outboard up'")
-
-
-@click.command()
-@display.json_option
-def status(as_json: bool) -> None:
-    """Show which workers are running. Exits 1 if one that should be does not answer."""
-    reports: dict[str, dict[str, Any]] = {name: {"state": "not running"} for name in wire.WORKERS}
-    with outboard.connect(options=_STATUS_OPTIONS) as client:
-        for name, address in client.addresses.items():
-            reports[name] = {"address": address, **_ask(client.worker(name))}
-    if as_json:
-        display.print_json({"workers": reports})
-    else:
-        columns = ("Worker", "State", "Address", "Leases", "Crashes", "Front memory")
-        display.table(columns, ((name, *_cells(report)) for name, report in reports.items()))
-    if failures := [report["error"] for report in reports.values() if "error" in report]:
-        raise click.ClickException("; ".join(failures))
-
-
-def _ask(worker: outboard.Worker) -> dict[str, Any]:
-    try:
-        answer = worker.status()
-    except OutboardError as error:
-        return {"state": "not answering", "error": error.message, "reason": error.reason}
-    fields = display.fields_of(answer)
-    fields["uptime"] = answer.uptime.seconds
-    return {"state": "ready" if answer.ready else "starting", **fields}
-
-
-def _cells(report: dict[str, Any]) -> list[object]:
-    cells = [report["state"], report.get("address", "")]
-    if "leases" in report:
-        memory = format_size(report["front_physical_bytes"])
-        cells += [f"{report['leases']} of {report['max_leases']}", report["crashes"], memory]
-    return cells

@@ -108,7 +108,9 @@ class _ErrorReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     ERROR_REASON_CANCELLED: _ErrorReason.ValueType  # 30
     """The caller gave up. The call may or may not have been applied."""
     ERROR_REASON_LEASE_CLOSED: _ErrorReason.ValueType  # 31
-    """The client closed the lease, or the worker shut down."""
+    """The client or an operator closed the lease, its token was revoked, or the
+    worker shut down.
+    """
     ERROR_REASON_LEASE_EXPIRED: _ErrorReason.ValueType  # 32
     """No call or heartbeat came within the lease's time to live."""
     ERROR_REASON_LEASE_UNKNOWN: _ErrorReason.ValueType  # 33
@@ -133,6 +135,8 @@ class _ErrorReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """The model is not in the worker's cache, and the hub cannot be reached."""
     ERROR_REASON_STORE_DAMAGED: _ErrorReason.ValueType  # 39
     """Something in the store is missing or fails its checksum, and was not used."""
+    ERROR_REASON_LEASE_NOT_FOUND: _ErrorReason.ValueType  # 45
+    """No open lease that this token may see has this label on this replica."""
     ERROR_REASON_JOB_NOT_FOUND: _ErrorReason.ValueType  # 50
     """No job has this name."""
     ERROR_REASON_WRONG_JOB_STATE: _ErrorReason.ValueType  # 51
@@ -237,7 +241,9 @@ ERROR_REASON_DEADLINE_EXCEEDED: ErrorReason.ValueType  # 29
 ERROR_REASON_CANCELLED: ErrorReason.ValueType  # 30
 """The caller gave up. The call may or may not have been applied."""
 ERROR_REASON_LEASE_CLOSED: ErrorReason.ValueType  # 31
-"""The client closed the lease, or the worker shut down."""
+"""The client or an operator closed the lease, its token was revoked, or the
+worker shut down.
+"""
 ERROR_REASON_LEASE_EXPIRED: ErrorReason.ValueType  # 32
 """No call or heartbeat came within the lease's time to live."""
 ERROR_REASON_LEASE_UNKNOWN: ErrorReason.ValueType  # 33
@@ -262,6 +268,8 @@ ERROR_REASON_HUB_UNAVAILABLE: ErrorReason.ValueType  # 60
 """The model is not in the worker's cache, and the hub cannot be reached."""
 ERROR_REASON_STORE_DAMAGED: ErrorReason.ValueType  # 39
 """Something in the store is missing or fails its checksum, and was not used."""
+ERROR_REASON_LEASE_NOT_FOUND: ErrorReason.ValueType  # 45
+"""No open lease that this token may see has this label on this replica."""
 ERROR_REASON_JOB_NOT_FOUND: ErrorReason.ValueType  # 50
 """No job has this name."""
 ERROR_REASON_WRONG_JOB_STATE: ErrorReason.ValueType  # 51

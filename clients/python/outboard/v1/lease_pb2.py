@@ -26,7 +26,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from outboard.v1 import options_pb2 as outboard_dot_v1_dot_options__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17outboard/v1/lease.proto\x12\x0boutboard.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x19outboard/v1/options.proto\"K\n\x05Quota\x12\x11\n\tmax_bytes\x18\x01 \x01(\x04\x12\x1a\n\x12max_physical_bytes\x18\x02 \x01(\x04\x12\x13\n\x0bmax_handles\x18\x03 \x01(\x04\"\x97\x01\n\x10OpenLeaseRequest\x12&\n\x03ttl\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x11\n\tmax_bytes\x18\x02 \x01(\t\x12\x1a\n\x12max_physical_bytes\x18\x03 \x01(\t\x12\x13\n\x0bmax_handles\x18\x04 \x01(\x04\x12\x17\n\x0fidempotency_key\x18\x05 \x01(\x0c\"\xb8\x01\n\x11OpenLeaseResponse\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12&\n\x03ttl\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12!\n\x05quota\x18\x04 \x01(\x0b\x32\x12.outboard.v1.Quota\x12\x35\n\x12heartbeat_interval\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\"\x12\n\x10HeartbeatRequest\"@\n\x11HeartbeatResponse\x12+\n\x08\x64raining\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\"\x13\n\x11\x43loseLeaseRequest\"\x14\n\x12\x43loseLeaseResponse2\x91\x02\n\x0cLeaseService\x12T\n\tOpenLease\x12\x1d.outboard.v1.OpenLeaseRequest\x1a\x1e.outboard.v1.OpenLeaseResponse\"\x08\xa8\x96\x1c\x01\xb8\x96\x1c\x02\x12S\n\tHeartbeat\x12\x1d.outboard.v1.HeartbeatRequest\x1a\x1e.outboard.v1.HeartbeatResponse\"\x07\x90\x02\x02\xb8\x96\x1c\x02\x12V\n\nCloseLease\x12\x1e.outboard.v1.CloseLeaseRequest\x1a\x1f.outboard.v1.CloseLeaseResponse\"\x07\x90\x02\x02\xb8\x96\x1c\x02\x42\x0e\x42\nLeaseProtoP\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17outboard/v1/lease.proto\x12\x0boutboard.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x19outboard/v1/options.proto\"K\n\x05Quota\x12\x11\n\tmax_bytes\x18\x01 \x01(\x04\x12\x1a\n\x12max_physical_bytes\x18\x02 \x01(\x04\x12\x13\n\x0bmax_handles\x18\x03 \x01(\x04\"\x97\x01\n\x10OpenLeaseRequest\x12&\n\x03ttl\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x11\n\tmax_bytes\x18\x02 \x01(\t\x12\x1a\n\x12max_physical_bytes\x18\x03 \x01(\t\x12\x13\n\x0bmax_handles\x18\x04 \x01(\x04\x12\x17\n\x0fidempotency_key\x18\x05 \x01(\x0c\"\xc7\x01\n\x11OpenLeaseResponse\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12&\n\x03ttl\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12!\n\x05quota\x18\x04 \x01(\x0b\x32\x12.outboard.v1.Quota\x12\x35\n\x12heartbeat_interval\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\r\n\x05label\x18\x06 \x01(\t\"\x12\n\x10HeartbeatRequest\"@\n\x11HeartbeatResponse\x12+\n\x08\x64raining\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\"\x13\n\x11\x43loseLeaseRequest\"\x14\n\x12\x43loseLeaseResponse\"\xfd\x01\n\tLeaseInfo\x12\r\n\x05label\x18\x01 \x01(\t\x12\r\n\x05owner\x18\x02 \x01(\t\x12\x0e\n\x06\x63lient\x18\x03 \x01(\t\x12&\n\x03\x61ge\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0c\n\x04\x63\x61ll\x18\x05 \x01(\t\x12,\n\tcall_time\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0b\n\x03pid\x18\x07 \x01(\r\x12\x11\n\tcpu_cores\x18\x08 \x01(\x01\x12\x13\n\x0b\x63pu_seconds\x18\t \x01(\x01\x12\x16\n\x0ephysical_bytes\x18\n \x01(\x04\x12\x11\n\tgpu_bytes\x18\x0b \x01(\x04\"\x13\n\x11ListLeasesRequest\"<\n\x12ListLeasesResponse\x12&\n\x06leases\x18\x01 \x03(\x0b\x32\x16.outboard.v1.LeaseInfo\" \n\x0f\x45ndLeaseRequest\x12\r\n\x05label\x18\x01 \x01(\t\"\x12\n\x10\x45ndLeaseResponse2\xc3\x03\n\x0cLeaseService\x12T\n\tOpenLease\x12\x1d.outboard.v1.OpenLeaseRequest\x1a\x1e.outboard.v1.OpenLeaseResponse\"\x08\xa8\x96\x1c\x01\xb8\x96\x1c\x02\x12S\n\tHeartbeat\x12\x1d.outboard.v1.HeartbeatRequest\x1a\x1e.outboard.v1.HeartbeatResponse\"\x07\x90\x02\x02\xb8\x96\x1c\x02\x12V\n\nCloseLease\x12\x1e.outboard.v1.CloseLeaseRequest\x1a\x1f.outboard.v1.CloseLeaseResponse\"\x07\x90\x02\x02\xb8\x96\x1c\x02\x12Z\n\nListLeases\x12\x1e.outboard.v1.ListLeasesRequest\x1a\x1f.outboard.v1.ListLeasesResponse\"\x0b\x90\x02\x01\xa8\x96\x1c\x01\xb8\x96\x1c\x02\x12T\n\x08\x45ndLease\x12\x1c.outboard.v1.EndLeaseRequest\x1a\x1d.outboard.v1.EndLeaseResponse\"\x0b\x90\x02\x02\xa8\x96\x1c\x01\xb8\x96\x1c\x02\x42\x0e\x42\nLeaseProtoP\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,20 +40,34 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LEASESERVICE'].methods_by_name['Heartbeat']._serialized_options = b'\220\002\002\270\226\034\002'
   _globals['_LEASESERVICE'].methods_by_name['CloseLease']._loaded_options = None
   _globals['_LEASESERVICE'].methods_by_name['CloseLease']._serialized_options = b'\220\002\002\270\226\034\002'
+  _globals['_LEASESERVICE'].methods_by_name['ListLeases']._loaded_options = None
+  _globals['_LEASESERVICE'].methods_by_name['ListLeases']._serialized_options = b'\220\002\001\250\226\034\001\270\226\034\002'
+  _globals['_LEASESERVICE'].methods_by_name['EndLease']._loaded_options = None
+  _globals['_LEASESERVICE'].methods_by_name['EndLease']._serialized_options = b'\220\002\002\250\226\034\001\270\226\034\002'
   _globals['_QUOTA']._serialized_start=99
   _globals['_QUOTA']._serialized_end=174
   _globals['_OPENLEASEREQUEST']._serialized_start=177
   _globals['_OPENLEASEREQUEST']._serialized_end=328
   _globals['_OPENLEASERESPONSE']._serialized_start=331
-  _globals['_OPENLEASERESPONSE']._serialized_end=515
-  _globals['_HEARTBEATREQUEST']._serialized_start=517
-  _globals['_HEARTBEATREQUEST']._serialized_end=535
-  _globals['_HEARTBEATRESPONSE']._serialized_start=537
-  _globals['_HEARTBEATRESPONSE']._serialized_end=601
-  _globals['_CLOSELEASEREQUEST']._serialized_start=603
-  _globals['_CLOSELEASEREQUEST']._serialized_end=622
-  _globals['_CLOSELEASERESPONSE']._serialized_start=624
-  _globals['_CLOSELEASERESPONSE']._serialized_end=644
-  _globals['_LEASESERVICE']._serialized_start=647
-  _globals['_LEASESERVICE']._serialized_end=920
+  _globals['_OPENLEASERESPONSE']._serialized_end=530
+  _globals['_HEARTBEATREQUEST']._serialized_start=532
+  _globals['_HEARTBEATREQUEST']._serialized_end=550
+  _globals['_HEARTBEATRESPONSE']._serialized_start=552
+  _globals['_HEARTBEATRESPONSE']._serialized_end=616
+  _globals['_CLOSELEASEREQUEST']._serialized_start=618
+  _globals['_CLOSELEASEREQUEST']._serialized_end=637
+  _globals['_CLOSELEASERESPONSE']._serialized_start=639
+  _globals['_CLOSELEASERESPONSE']._serialized_end=659
+  _globals['_LEASEINFO']._serialized_start=662
+  _globals['_LEASEINFO']._serialized_end=915
+  _globals['_LISTLEASESREQUEST']._serialized_start=917
+  _globals['_LISTLEASESREQUEST']._serialized_end=936
+  _globals['_LISTLEASESRESPONSE']._serialized_start=938
+  _globals['_LISTLEASESRESPONSE']._serialized_end=998
+  _globals['_ENDLEASEREQUEST']._serialized_start=1000
+  _globals['_ENDLEASEREQUEST']._serialized_end=1032
+  _globals['_ENDLEASERESPONSE']._serialized_start=1034
+  _globals['_ENDLEASERESPONSE']._serialized_end=1052
+  _globals['_LEASESERVICE']._serialized_start=1055
+  _globals['_LEASESERVICE']._serialized_end=1506
 # @@protoc_insertion_point(module_scope)

@@ -4,8 +4,10 @@ isort:skip_file
 """
 
 import builtins
+import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.duration_pb2
+import google.protobuf.internal.containers
 import google.protobuf.message
 import typing
 
@@ -91,6 +93,7 @@ class OpenLeaseResponse(google.protobuf.message.Message):
     ADDRESS_FIELD_NUMBER: builtins.int
     QUOTA_FIELD_NUMBER: builtins.int
     HEARTBEAT_INTERVAL_FIELD_NUMBER: builtins.int
+    LABEL_FIELD_NUMBER: builtins.int
     lease_id: builtins.str
     """The value for the `outboard-lease` header. It is a secret: whoever has it
     and the worker's token can use the lease.
@@ -99,6 +102,8 @@ class OpenLeaseResponse(google.protobuf.message.Message):
     """The replica to dial for this lease from now on. Empty: stay on this channel.
     With TLS, check its certificate against the name that was dialled first.
     """
+    label: builtins.str
+    """What ListLeases and the worker's log call this lease."""
     @property
     def ttl(self) -> google.protobuf.duration_pb2.Duration:
         """The time to live that the worker granted."""
@@ -119,9 +124,10 @@ class OpenLeaseResponse(google.protobuf.message.Message):
         address: builtins.str = ...,
         quota: global___Quota | None = ...,
         heartbeat_interval: google.protobuf.duration_pb2.Duration | None = ...,
+        label: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["heartbeat_interval", b"heartbeat_interval", "quota", b"quota", "ttl", b"ttl"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "heartbeat_interval", b"heartbeat_interval", "lease_id", b"lease_id", "quota", b"quota", "ttl", b"ttl"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "heartbeat_interval", b"heartbeat_interval", "label", b"label", "lease_id", b"lease_id", "quota", b"quota", "ttl", b"ttl"]) -> None: ...
 
 global___OpenLeaseResponse = OpenLeaseResponse
 
@@ -175,3 +181,120 @@ class CloseLeaseResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 global___CloseLeaseResponse = CloseLeaseResponse
+
+@typing.final
+class LeaseInfo(google.protobuf.message.Message):
+    """LeaseInfo is what an operator may know of a lease."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LABEL_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
+    CLIENT_FIELD_NUMBER: builtins.int
+    AGE_FIELD_NUMBER: builtins.int
+    CALL_FIELD_NUMBER: builtins.int
+    CALL_TIME_FIELD_NUMBER: builtins.int
+    PID_FIELD_NUMBER: builtins.int
+    CPU_CORES_FIELD_NUMBER: builtins.int
+    CPU_SECONDS_FIELD_NUMBER: builtins.int
+    PHYSICAL_BYTES_FIELD_NUMBER: builtins.int
+    GPU_BYTES_FIELD_NUMBER: builtins.int
+    label: builtins.str
+    """Names the lease here, in the log and in `ps`. Unlike its id, it is no secret."""
+    owner: builtins.str
+    """The name of the token that opened it."""
+    client: builtins.str
+    """The address that it was opened from. Empty for a Unix socket."""
+    call: builtins.str
+    """The method that it is running, such as "Fit". Empty if it is idle."""
+    pid: builtins.int
+    """The id of its process."""
+    cpu_cores: builtins.float
+    """The cores that it keeps busy now."""
+    cpu_seconds: builtins.float
+    """The CPU time that it has used in all."""
+    physical_bytes: builtins.int
+    """Its resident set, with the pages that it shares with the framework."""
+    gpu_bytes: builtins.int
+    """What it holds on all GPUs, if the driver says."""
+    @property
+    def age(self) -> google.protobuf.duration_pb2.Duration:
+        """Time since it was opened."""
+
+    @property
+    def call_time(self) -> google.protobuf.duration_pb2.Duration:
+        """How long that call has run."""
+
+    def __init__(
+        self,
+        *,
+        label: builtins.str = ...,
+        owner: builtins.str = ...,
+        client: builtins.str = ...,
+        age: google.protobuf.duration_pb2.Duration | None = ...,
+        call: builtins.str = ...,
+        call_time: google.protobuf.duration_pb2.Duration | None = ...,
+        pid: builtins.int = ...,
+        cpu_cores: builtins.float = ...,
+        cpu_seconds: builtins.float = ...,
+        physical_bytes: builtins.int = ...,
+        gpu_bytes: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["age", b"age", "call_time", b"call_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["age", b"age", "call", b"call", "call_time", b"call_time", "client", b"client", "cpu_cores", b"cpu_cores", "cpu_seconds", b"cpu_seconds", "gpu_bytes", b"gpu_bytes", "label", b"label", "owner", b"owner", "physical_bytes", b"physical_bytes", "pid", b"pid"]) -> None: ...
+
+global___LeaseInfo = LeaseInfo
+
+@typing.final
+class ListLeasesRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ListLeasesRequest = ListLeasesRequest
+
+@typing.final
+class ListLeasesResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LEASES_FIELD_NUMBER: builtins.int
+    @property
+    def leases(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LeaseInfo]:
+        """Oldest first."""
+
+    def __init__(
+        self,
+        *,
+        leases: collections.abc.Iterable[global___LeaseInfo] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["leases", b"leases"]) -> None: ...
+
+global___ListLeasesResponse = ListLeasesResponse
+
+@typing.final
+class EndLeaseRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LABEL_FIELD_NUMBER: builtins.int
+    label: builtins.str
+    """From ListLeases."""
+    def __init__(
+        self,
+        *,
+        label: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["label", b"label"]) -> None: ...
+
+global___EndLeaseRequest = EndLeaseRequest
+
+@typing.final
+class EndLeaseResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___EndLeaseResponse = EndLeaseResponse

@@ -26,7 +26,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from outboard.v1 import options_pb2 as outboard_dot_v1_dot_options__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18outboard/v1/worker.proto\x12\x0boutboard.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x19outboard/v1/options.proto\"\x12\n\x10GetStatusRequest\"\xe6\x01\n\x11GetStatusResponse\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x10\n\x08instance\x18\x03 \x01(\t\x12\r\n\x05ready\x18\x04 \x01(\x08\x12)\n\x06uptime\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0e\n\x06leases\x18\x06 \x01(\r\x12\x12\n\nmax_leases\x18\x07 \x01(\r\x12\x0f\n\x07\x63rashes\x18\x08 \x01(\x04\x12\x11\n\tfront_pid\x18\t \x01(\r\x12\x1c\n\x14\x66ront_physical_bytes\x18\n \x01(\x04\"\x10\n\x0eGetInfoRequest\"^\n\x0fGetInfoResponse\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x0f\n\x07runtime\x18\x02 \x01(\t\x12\x17\n\x0fruntime_version\x18\x03 \x01(\t\x12\x11\n\tlease_pid\x18\x04 \x01(\r2\xbb\x01\n\rWorkerService\x12W\n\tGetStatus\x12\x1d.outboard.v1.GetStatusRequest\x1a\x1e.outboard.v1.GetStatusResponse\"\x0b\x90\x02\x01\xa8\x96\x1c\x01\xb8\x96\x1c\x02\x12Q\n\x07GetInfo\x12\x1b.outboard.v1.GetInfoRequest\x1a\x1c.outboard.v1.GetInfoResponse\"\x0b\x90\x02\x01\xa8\x96\x1c\x01\xb8\x96\x1c\x02\x42\x0f\x42\x0bWorkerProtoP\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18outboard/v1/worker.proto\x12\x0boutboard.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x19outboard/v1/options.proto\"\x12\n\x10GetStatusRequest\"\x89\x02\n\x11GetStatusResponse\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x10\n\x08instance\x18\x03 \x01(\t\x12\r\n\x05ready\x18\x04 \x01(\x08\x12)\n\x06uptime\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0e\n\x06leases\x18\x06 \x01(\r\x12\x12\n\nmax_leases\x18\x07 \x01(\r\x12\x0f\n\x07\x63rashes\x18\x08 \x01(\x04\x12\x11\n\tfront_pid\x18\t \x01(\r\x12\x1c\n\x14\x66ront_physical_bytes\x18\n \x01(\x04\x12\x10\n\x08\x64raining\x18\x0b \x01(\x08\x12\x0f\n\x07problem\x18\x0c \x01(\t\"\x10\n\x0eGetInfoRequest\"^\n\x0fGetInfoResponse\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x0f\n\x07runtime\x18\x02 \x01(\t\x12\x17\n\x0fruntime_version\x18\x03 \x01(\t\x12\x11\n\tlease_pid\x18\x04 \x01(\r2\xbb\x01\n\rWorkerService\x12W\n\tGetStatus\x12\x1d.outboard.v1.GetStatusRequest\x1a\x1e.outboard.v1.GetStatusResponse\"\x0b\x90\x02\x01\xa8\x96\x1c\x01\xb8\x96\x1c\x02\x12Q\n\x07GetInfo\x12\x1b.outboard.v1.GetInfoRequest\x1a\x1c.outboard.v1.GetInfoResponse\"\x0b\x90\x02\x01\xa8\x96\x1c\x01\xb8\x96\x1c\x02\x42\x0f\x42\x0bWorkerProtoP\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,11 +41,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETSTATUSREQUEST']._serialized_start=100
   _globals['_GETSTATUSREQUEST']._serialized_end=118
   _globals['_GETSTATUSRESPONSE']._serialized_start=121
-  _globals['_GETSTATUSRESPONSE']._serialized_end=351
-  _globals['_GETINFOREQUEST']._serialized_start=353
-  _globals['_GETINFOREQUEST']._serialized_end=369
-  _globals['_GETINFORESPONSE']._serialized_start=371
-  _globals['_GETINFORESPONSE']._serialized_end=465
-  _globals['_WORKERSERVICE']._serialized_start=468
-  _globals['_WORKERSERVICE']._serialized_end=655
+  _globals['_GETSTATUSRESPONSE']._serialized_end=386
+  _globals['_GETINFOREQUEST']._serialized_start=388
+  _globals['_GETINFOREQUEST']._serialized_end=404
+  _globals['_GETINFORESPONSE']._serialized_start=406
+  _globals['_GETINFORESPONSE']._serialized_end=500
+  _globals['_WORKERSERVICE']._serialized_start=503
+  _globals['_WORKERSERVICE']._serialized_end=690
 # @@protoc_insertion_point(module_scope)

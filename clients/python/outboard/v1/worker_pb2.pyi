@@ -35,6 +35,8 @@ class GetStatusResponse(google.protobuf.message.Message):
     CRASHES_FIELD_NUMBER: builtins.int
     FRONT_PID_FIELD_NUMBER: builtins.int
     FRONT_PHYSICAL_BYTES_FIELD_NUMBER: builtins.int
+    DRAINING_FIELD_NUMBER: builtins.int
+    PROBLEM_FIELD_NUMBER: builtins.int
     worker: builtins.str
     """"pytorch", "tensorflow", "tflite" or "caffe"."""
     version: builtins.str
@@ -53,6 +55,10 @@ class GetStatusResponse(google.protobuf.message.Message):
     """The process id of the front."""
     front_physical_bytes: builtins.int
     """The resident set of the front, in bytes."""
+    draining: builtins.bool
+    """Whether it is shutting down."""
+    problem: builtins.str
+    """Why it is not ready, unless it is only starting or draining."""
     @property
     def uptime(self) -> google.protobuf.duration_pb2.Duration:
         """Time since the worker started."""
@@ -70,9 +76,11 @@ class GetStatusResponse(google.protobuf.message.Message):
         crashes: builtins.int = ...,
         front_pid: builtins.int = ...,
         front_physical_bytes: builtins.int = ...,
+        draining: builtins.bool = ...,
+        problem: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["uptime", b"uptime"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["crashes", b"crashes", "front_physical_bytes", b"front_physical_bytes", "front_pid", b"front_pid", "instance", b"instance", "leases", b"leases", "max_leases", b"max_leases", "ready", b"ready", "uptime", b"uptime", "version", b"version", "worker", b"worker"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["crashes", b"crashes", "draining", b"draining", "front_physical_bytes", b"front_physical_bytes", "front_pid", b"front_pid", "instance", b"instance", "leases", b"leases", "max_leases", b"max_leases", "problem", b"problem", "ready", b"ready", "uptime", b"uptime", "version", b"version", "worker", b"worker"]) -> None: ...
 
 global___GetStatusResponse = GetStatusResponse
 

@@ -12,6 +12,15 @@ spec:
     - port: metrics
       interval: {{ .Values.serviceMonitor.interval }}
 {{- end }}
+{{- if .Values.alerts.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: {{ include "outboard.fullname" . }}
+  labels: {{- merge (include "outboard.labels" . | fromYaml) .Values.alerts.labels | toYaml | nindent 4 }}
+spec: {{- .Files.Get "alerts.yaml" | fromYaml | toYaml | nindent 2 }}
+{{- end }}
 {{- if .Values.dashboard.enabled }}
 ---
 apiVersion: v1

@@ -18,6 +18,7 @@ import struct
 import sys
 import tempfile
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 from outboard import wire
 from outboard.errors import LimitExceededError, OutboardError
@@ -33,6 +34,8 @@ _BUFFER_BYTES = _PAYLOAD_START + wire.MAX_MESSAGE_BYTES
 _KEPT_BYTES = 4 << 20
 # More than a status carries. A message may quote a request, and the front keeps it for retries.
 _ERROR_CHARACTERS = 6000
+
+ProcessKind: TypeAlias = Literal["lease", "model", "job", "pool"]
 
 
 class Kind(enum.IntEnum):
@@ -53,9 +56,8 @@ class Kind(enum.IntEnum):
 class Start:
     """The payload of START, as JSON. The answer is a REPLY whose number is the process id."""
 
-    #: What the process is for: "lease", "model", "job" or "pool".
-    kind: str
-    #: Which one of those, for people.
+    kind: ProcessKind
+    #: Which lease, model or job, for people.
     name: str
     scratch: str
     max_bytes: int

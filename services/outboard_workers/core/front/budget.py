@@ -14,13 +14,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, get_args
 
 from outboard.errors import LeaseLostError, OutOfSpaceError
 from outboard.wire.sizes import format_size
 from outboard_workers.core.common import allocator
+from outboard_workers.core.common.link import ProcessKind
 from outboard_workers.core.front import footprints
 from outboard_workers.core.front.memory_limits import Limits, Usage, budget_within
+from outboard_workers.core.front.metrics import Reading
 
 log = logging.getLogger(__name__)
 
@@ -81,6 +83,18 @@ class MemoryBudget:
     @property
     def bytes(self) -> int:
         return budget_within(self.assigned or self.usage.limit)
+
+    def readings(self) -> Iterator[Reading]:
+        killers = (("budget", self.kills), ("kernel", self.kernel_kills))
+        kills = [
+            ({"by": by, "kind": k}, counts[k])
+            for by, counts in killers
+            for k in get_args(ProcessKind)
+        ]
+        yield Reading("memory_used_bytes", "What counts against the budget.", self.usage.used)
+        yield Reading("memory_budget_bytes", "The budget.", self.usage.budget)
+        yield Reading("memory_kills", "Processes killed for their memory.", kills, "counter")
+        yield Reading("memory_refusals", "Processes not started for it.", self.refusals, "counter")
 
     def start(self) -> None:
         log.info("the memory budget is %s", _describe(self.usage))

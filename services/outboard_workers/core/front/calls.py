@@ -6,8 +6,10 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
+from urllib.parse import unquote
 
 from google.protobuf.message import DecodeError
 
@@ -64,6 +66,26 @@ def header(headers: Any, name: str) -> str:
         if key == name:
             return str(value)
     return ""
+
+
+def peer_of(caller: Any) -> str:
+    """The caller's host and port. Empty for a Unix socket."""
+    family, _, address = unquote(caller.peer() or "").partition(":")
+    return address if family in ("ipv4", "ipv6") else ""
+
+
+def name_subject(error: OutboardError, **subject: object) -> None:
+    """Add the ``model``, ``version`` or ``job`` that failed, for the log and for the caller."""
+    error.metadata = {key: str(value) for key, value in subject.items() if value} | error.metadata
+
+
+@contextmanager
+def concerning(**subject: object) -> Iterator[None]:
+    try:
+        yield
+    except OutboardError as error:
+        name_subject(error, **subject)
+        raise
 
 
 def pauses() -> Iterator[float]:

@@ -77,6 +77,9 @@ class _Call(PolledCaller):
     def invocation_metadata(self) -> Any:
         return self._headers
 
+    def peer(self) -> str:
+        return str(self._call.peer().decode())
+
     def trailing_metadata(self) -> Any:
         return self._trailers
 

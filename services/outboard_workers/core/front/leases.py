@@ -57,9 +57,12 @@ def default_quota(settings: Settings, budget: MemoryBudget) -> Quota:
 class Lease:
     """A context manager for each call. The lease cannot expire while the worker works on one."""
 
-    def __init__(self, process: RuntimeProcess, ttl: float, owner: Identity) -> None:
+    def __init__(self, process: RuntimeProcess, ttl: float, owner: Identity, client: str) -> None:
         self.process = process
+        self.label = process.name
         self.owner = owner
+        self.client = client
+        self.opened_at = time.monotonic()
         self.replies = Replies()
         self._ttl = ttl
         self._lock = threading.Lock()
@@ -139,7 +142,7 @@ class Leases:
     def physical_bytes(self) -> int:
         return sum(lease.process.physical_bytes() for lease in list(self._open.values()))
 
-    def open(self, request: OpenLeaseRequest, owner: Identity) -> OpenLeaseResponse:
+    def open(self, request: OpenLeaseRequest, owner: Identity, client: str) -> OpenLeaseResponse:
         ttl, quota = self._grant_ttl(request), self._grant_quota(request)
         with self._lock:
             if self._closes_at is not None:
@@ -158,11 +161,12 @@ class Leases:
         lease_id = f"{self.instance}-{secrets.token_hex(16)}"
         try:
             process = RuntimeProcess(self.host, quota, "lease", secrets.token_hex(4))
-            self._open[lease_id] = Lease(process, ttl, owner)
+            self._open[lease_id] = Lease(process, ttl, owner, client)
         finally:
             with self._lock:
                 self._opening[owner.name] -= 1
         grant = OpenLeaseResponse(lease_id=lease_id, address=self._settings.advertise, quota=quota)
+        grant.label = process.name
         grant.ttl.FromTimedelta(timedelta(seconds=ttl))
         # Often enough that a client hears of a drain with most of its time left.
         interval = min(ttl / 3, max(self._settings.drain_seconds / 10, _MIN_HEARTBEAT_SECONDS))
@@ -200,6 +204,14 @@ class Leases:
             "restarted since; dial the address that came with the lease, or open a new one"
         )
 
+    def overseen_by(self, identity: Identity) -> list[Lease]:
+        """Oldest first."""
+        live = (each for each in list(self._open.values()) if not each.process.failure)
+        return [each for each in live if identity.oversees(each.owner)]
+
+    def label_of(self, lease_id: str) -> str:
+        return lease.label if (lease := self._open.get(lease_id)) else ""
+
     def close(self, lease_id: str, owner: Identity) -> None:
         try:
             lease = self.find(lease_id, owner)
@@ -236,8 +248,8 @@ class Leases:
             self._ended.popitem(last=False)
 
     def _held_by(self, owner: Identity) -> int:
-        live = (each for each in list(self._open.values()) if not each.process.failure)
-        return self._opening[owner.name] + sum(each.owner.name == owner.name for each in live)
+        held = sum(each.owner.name == owner.name for each in self.overseen_by(owner))
+        return self._opening[owner.name] + held
 
     def _grant_ttl(self, request: OpenLeaseRequest) -> float:
         asked = request.ttl.seconds + request.ttl.nanos / 1e9

@@ -1,18 +1,20 @@
 """Prometheus metrics. No label takes a value from a request, so their number is bounded."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Literal
 
 import prometheus_client as prometheus
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from outboard.errors import WorkerUnavailableError
+from outboard_workers.core.common.histogram import BOUNDS, Histogram
 from outboard_workers.core.front.listener import split_address
 from outboard_workers.core.front.telemetry import Call
-
-_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 600)
 
 
 @dataclass(frozen=True)
@@ -21,9 +23,9 @@ class Reading:
 
     name: str
     meaning: str
-    #: A number, or one for each set of labels.
-    value: float | Iterable[tuple[Mapping[str, str], float]]
-    kind: Literal["gauge", "counter"] = "gauge"
+    #: A number, or a value for each set of labels.
+    value: float | Iterable[tuple[Mapping[str, str], float | Histogram]]
+    kind: Literal["gauge", "counter", "histogram"] = "gauge"
 
 
 class Metrics(Collector):
@@ -46,7 +48,7 @@ class Metrics(Collector):
             "The time that calls took in the worker, waiting included.",
             ("worker", "method"),
             registry=registry,
-            buckets=_BUCKETS,
+            buckets=BOUNDS,
         )
 
     def serve(self, address: str) -> Callable[[], None]:
@@ -70,6 +72,18 @@ class Metrics(Collector):
             metric = Metric(f"outboard_{reading.name}", reading.meaning, reading.kind)
             name = metric.name + ("_total" if reading.kind == "counter" else "")
             value = reading.value
-            for labels, number in value if isinstance(value, Iterable) else [({}, value)]:
-                metric.add_sample(name, {"worker": self._worker, **labels}, number)
+            for own, each in value if isinstance(value, Iterable) else [({}, value)]:
+                labels = {"worker": self._worker, **own}
+                if isinstance(each, Histogram):
+                    _add_histogram(metric, labels, each)
+                else:
+                    metric.add_sample(name, labels, each)
             yield metric
+
+
+def _add_histogram(metric: Metric, labels: dict[str, str], histogram: Histogram) -> None:
+    for bound, count in zip((*BOUNDS, math.inf), accumulate(histogram.counts), strict=True):
+        at_most = floatToGoString(bound)  # type: ignore[no-untyped-call]
+        metric.add_sample(f"{metric.name}_bucket", {**labels, "le": at_most}, count)
+    metric.add_sample(f"{metric.name}_count", labels, sum(histogram.counts))
+    metric.add_sample(f"{metric.name}_sum", labels, histogram.seconds)

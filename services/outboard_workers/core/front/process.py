@@ -16,7 +16,7 @@ from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NoReturn, TypeAlias
+from typing import NoReturn
 
 import psutil
 from google.protobuf.message import Message
@@ -33,7 +33,7 @@ from outboard.errors import (
 from outboard.v1.lease_pb2 import Quota
 from outboard.wire.sizes import format_size
 from outboard_workers.core.common import link, scratch
-from outboard_workers.core.common.link import Kind
+from outboard_workers.core.common.link import Kind, ProcessKind
 from outboard_workers.core.front.budget import MemoryBudget
 from outboard_workers.core.front.calls import POLL_SECONDS, CallerLeftError, Waiters, pauses
 from outboard_workers.core.front.spawner import Spawner
@@ -49,8 +49,6 @@ _EXIT_SECONDS = 5.0
 # Reading ahead after a header would hold back the error that the header may cause.
 _CHUNK_AT_LEAST_BYTES = 16 << 10
 _ADVICE = "; its handles are gone, so open a new lease"
-
-ProcessKind: TypeAlias = Literal["lease", "model", "job", "pool"]
 
 
 @dataclass
@@ -81,6 +79,8 @@ class RuntimeProcess:
         self.pid = 0
         #: What its last unary call took, by its own clock.
         self.call_microseconds = 0
+        #: The number of the method that it is running, and when that began.
+        self.running: tuple[int, float] | None = None
         self._host = host
         self._advice = _ADVICE if kind == "lease" else ""
         self._max_physical_bytes = quota.max_physical_bytes
@@ -131,9 +131,11 @@ class RuntimeProcess:
 
     def call(self, method: int, request: bytes, waiters: Waiters) -> bytes:
         self._acquire(self._queue, waiters)
+        self.running = method, time.monotonic()
         try:
             return self._call(method, request, waiters)
         finally:
+            self.running = None
             self._queue.release()
 
     def call_out_of_band(self, method: int, request: bytes, waiters: Waiters) -> bytes:
@@ -165,9 +167,11 @@ class RuntimeProcess:
         The next chunk arrives while the runtime works on the last one.
         """
         self._acquire(self._queue, waiters)
+        self.running = method, time.monotonic()
         try:
             yield from self._stream(method, requests, waiters)
         finally:
+            self.running = None
             self._queue.release()
 
     def _stream(self, method: int, requests: Iterator[bytes], waiters: Waiters) -> Iterator[bytes]:
@@ -219,6 +223,11 @@ class RuntimeProcess:
     def physical_bytes(self) -> int:
         with suppress(psutil.Error):
             return 0 if self.failure else psutil.Process(self.pid).memory_info().rss
+        return 0
+
+    def cpu_seconds(self) -> float:
+        with suppress(psutil.Error):
+            return 0 if self.failure else sum(psutil.Process(self.pid).cpu_times()[:4])
         return 0
 
     def private_bytes(self) -> int:

@@ -23,7 +23,7 @@ from outboard_workers.core.common import allocator, scratch
 from outboard_workers.core.front import fast_unary, reflection, reloading, tracing
 from outboard_workers.core.front.auth import Access
 from outboard_workers.core.front.budget import MemoryBudget
-from outboard_workers.core.front.calls import MAX_CONCURRENT_CALLS, ConcurrencyLimit
+from outboard_workers.core.front.calls import MAX_CONCURRENT_CALLS, ConcurrencyLimit, header
 from outboard_workers.core.front.leases import Leases, default_quota
 from outboard_workers.core.front.listener import Listener, bind, with_offset
 from outboard_workers.core.front.metrics import Metrics, Reading
@@ -74,8 +74,8 @@ class Extension(Protocol):
     descriptors: DescriptorPool
 
     @property
-    def ready(self) -> bool:
-        """It calls ``front.report_health`` when this may have changed."""
+    def problem(self) -> str:
+        """Why the worker cannot be ready. It calls ``front.report_health`` when this changes."""
 
     def start(self) -> None:
         """The worker is not ready until this returns."""
@@ -115,8 +115,12 @@ class Front:
 
     @property
     def ready(self) -> bool:
-        sound = self._serving and self.host.spawner.ready and not self._damage
-        return sound and all(extension.ready for extension in self._extensions)
+        return self._serving and self.host.spawner.ready and not self.problem
+
+    @property
+    def problem(self) -> str:
+        """What keeps it from being ready, besides its starting and its draining."""
+        return self._damage or next(filter(None, (each.problem for each in self._extensions)), "")
 
     def extension(self, kind: type[E]) -> E:
         """For an extension that builds on one that was made before it."""
@@ -170,9 +174,9 @@ class Front:
         self._leases = Leases(self.host, settings)
         self._pool = Pool(self.host, default_quota(settings, budget), settings.pool_size)
         self.relay = Relay(self._leases, self._pool, self.access)
-        self._control = Control(spec.name, self._leases, self.access, lambda: self.ready)
+        self._control = Control(spec, self._leases, self.access, lambda: (self.ready, self.problem))
         self._metrics = Metrics(spec.name, self._readings) if settings.metrics_listen else None
-        self.observers = Observers([*self._observers()], settings.log_calls)
+        self.observers = Observers([*self._observers()], settings.log_calls, self._who)
         self.router = Router(spec.name, self.access, self.observers)
         for index, method in enumerate(spec.methods):
             if respond := self._control.responder(method):
@@ -245,6 +249,12 @@ class Front:
             yield traces.observe
         if self._metrics:
             yield self._metrics.observe
+
+    def _who(self, headers: object) -> dict[str, str]:
+        return {
+            "caller": self.access.look_up(header(headers, "authorization")).name,
+            "lease": self._leases.label_of(header(headers, wire.LEASE_HEADER)),
+        }
 
     def _readings(self) -> Iterator[Reading]:
         running = sum(limit.running for limit in self._limits)

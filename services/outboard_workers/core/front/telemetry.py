@@ -4,18 +4,21 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import grpc
 
 from outboard import wire
-from outboard_workers.core.front.calls import header
+from outboard.errors import OutboardError
+from outboard_workers.core.front.calls import header, peer_of
 
 log = logging.getLogger(__name__)
 
 _REQUEST_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
+_SUBJECT = ("model", "version", "job")
+_NAME_CHARACTERS = 200
 
 
 class HttpCall(NamedTuple):
@@ -39,18 +42,31 @@ class Call:
     request_id: str = ""
     trace_id: str = ""
     http: HttpCall | None = None
+    #: What it concerns, by the keys of an error's metadata.
+    subject: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def method(self) -> str:
         """Such as "LeaseService/OpenLease" or "HTTP/Predict"."""
         return self.path.rpartition(".")[2].lstrip("/")
 
+    def fail(self, error: OutboardError) -> None:
+        self.code, self.reason, self.request_id = error.code, error.reason, request_id(self)
+        self.subject = {**self.subject, **error.metadata}
+
 
 Observer: TypeAlias = Callable[[Call], None]
 
 
 class Observers:
-    def __init__(self, observers: Sequence[Observer], log_calls: str) -> None:
+    def __init__(
+        self,
+        observers: Sequence[Observer],
+        log_calls: str,
+        who: Callable[[Any], Mapping[str, str]],
+    ) -> None:
+        """``who`` gives the names that a call's headers stand for."""
+        self._who = who
         self._observers = observers
         self._logs_failures = log_calls != "none"
         self._logs_successes = log_calls == "all"
@@ -91,12 +107,18 @@ class Observers:
         call.seconds = time.perf_counter() - call.started
         for observer in self._observers:
             observer(call)
+        self.log(call)
+
+    def log(self, call: Call) -> None:
         if self._logs_failures if call.reason else self._logs_successes:
             # An error's message may quote a tensor, so only its reason is logged.
             fields = {
                 "request_id": call.request_id or request_id(call),
                 "trace_id": call.trace_id,
                 "method": call.method,
+                **{key: call.subject.get(key, "")[:_NAME_CHARACTERS] for key in _SUBJECT},
+                **self._who(call.context.invocation_metadata()),
+                "client": peer_of(call.context),
                 "status": call.http.status if call.http else "",
                 "code": call.code.name,
                 "reason": call.reason,
@@ -126,5 +148,6 @@ def _record_failure(call: Call) -> None:
     trailers = call.context.trailing_metadata() or ()
     call.code = call.context.code() or grpc.StatusCode.CANCELLED
     call.reason = header(trailers, wire.REASON_TRAILER) or call.code.name
+    call.subject = {key: header(trailers, wire.METADATA_TRAILER_PREFIX + key) for key in _SUBJECT}
     call.request_id = request_id(call)
     call.context.set_trailing_metadata((*trailers, (wire.REQUEST_ID_HEADER, call.request_id)))

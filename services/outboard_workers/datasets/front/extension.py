@@ -34,7 +34,7 @@ _LONGEST_SOURCE = 512
 
 
 class DataSetService:
-    ready = True
+    problem = ""
 
     def __init__(self, front: Front) -> None:
         self.stored = DataSets(front.extension(Serving).store, front.spec.name, front.host)

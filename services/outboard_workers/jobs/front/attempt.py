@@ -59,6 +59,8 @@ class Attempt:
         self.timeline = Timeline(membership.record.job.status.steps)
         #: It has been asked to hand the job over.
         self.leaving = False
+        #: How many it has trained, near enough for a metric.
+        self.steps = 0
         self._facilities = facilities
         self._name = membership.record.name
         self._process: RuntimeProcess | None = None
@@ -215,6 +217,8 @@ class Attempt:
             while True:
                 request = pb.Request.FromString(pipes.receive())
                 if request.HasField("progress"):
+                    if before := self.timeline.step:  # The first may follow a checkpoint's steps.
+                        self.steps += max(request.progress.step - before, 0)
                     self.timeline.add_progress(request.progress)
                 elif request.HasField("epoch"):
                     self.timeline.add_epoch(request.epoch)

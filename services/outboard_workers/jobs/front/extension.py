@@ -11,7 +11,13 @@ from outboard import wire
 from outboard.errors import StoreUnavailableError
 from outboard.pytorch.v1 import jobs_pb2
 from outboard.wire.methods import Method, methods_in
-from outboard_workers.core.front.calls import Caller, ConcurrencyLimit, Responder, named_after
+from outboard_workers.core.front.calls import (
+    Caller,
+    ConcurrencyLimit,
+    Responder,
+    concerning,
+    named_after,
+)
 from outboard_workers.core.front.metrics import Reading
 from outboard_workers.core.front.server import Front
 from outboard_workers.jobs.front.facilities import Facilities
@@ -26,14 +32,13 @@ _LAST_HAND_OVER_SECONDS = 5.0
 
 
 class Jobs:
-    ready = True
+    problem = ""
 
     def __init__(self, front: Front) -> None:
         self.descriptors = DescriptorPool()
         self.limit = ConcurrencyLimit(MAX_JOB_CALLS)
         # A watcher holds a thread, but is not work that a drain should wait for.
         self._watchers = ConcurrencyLimit(MAX_JOB_CALLS)
-        self._slots = front.settings.job_slots
         self._storage = Storage(front.extension(Serving).store, front.spec.name)
         facilities = Facilities(front)
         facilities.data_sets.is_unfinished = self._is_unfinished
@@ -53,10 +58,7 @@ class Jobs:
         self._scheduler.close()
 
     def readings(self) -> Iterator[Reading]:
-        unfinished = len(self._storage.queue.records.newest.document)
-        yield Reading("jobs_unfinished", "Queued and running jobs in the store.", unfinished)
-        yield Reading("job_slots", "The most jobs that this replica works on.", self._slots)
-        yield Reading("job_slots_used", "The jobs that it works on.", self._scheduler.running)
+        return self._scheduler.readings()
 
     def _is_unfinished(self, name: str) -> bool | None:
         status = self._storage.record(name).poll().status
@@ -67,13 +69,15 @@ class Jobs:
         limit = self._watchers if method.request is jobs_pb2.WatchJobRequest else self.limit
 
         def respond_once(request: bytes, caller: Caller) -> bytes:
-            with limit, _inviting_retries():
-                response: Message = respond(method.request.FromString(request), caller)
+            parsed = method.request.FromString(request)
+            with concerning(job=getattr(parsed, "name", "")), limit, _inviting_retries():
+                response: Message = respond(parsed, caller)
             return response.SerializeToString()
 
         def respond_in_stream(request: bytes, caller: Caller) -> Iterator[bytes]:
-            with limit, _inviting_retries():
-                yield from respond(method.request.FromString(request), caller)
+            parsed = method.request.FromString(request)
+            with concerning(job=getattr(parsed, "name", "")), limit, _inviting_retries():
+                yield from respond(parsed, caller)
 
         return respond_in_stream if method.server_streaming else respond_once
 

@@ -12,8 +12,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from outboard.errors import OutboardError, StoreUnavailableError
-from outboard.pytorch.v1.jobs_pb2 import JobStatus
+from outboard.pytorch.v1 import jobs_pb2 as pb
 from outboard_workers.core.front.calls import explain
+from outboard_workers.core.front.metrics import Reading
 from outboard_workers.jobs.front import progress, transitions
 from outboard_workers.jobs.front.attempt import Attempt
 from outboard_workers.jobs.front.facilities import Facilities, data_sets_of
@@ -29,6 +30,12 @@ _SWEEP_SECONDS = 600.0
 _FIRST_PAUSE_SECONDS, _PAUSE_FACTOR, _LONGEST_PAUSE_SECONDS = 0.25, 3, 300.0
 #: Each vain try to join a group holds the group up, so the pause after one starts longer.
 _PAUSE_AFTER_EXCLUSION_SECONDS = 10.0
+_ENDS = {
+    pb.JOB_STATE_SUCCEEDED: "succeeded",
+    pb.JOB_STATE_FAILED: "failed",
+    pb.JOB_STATE_CANCELLED: "cancelled",
+}
+_OUTCOMES = (*_ENDS.values(), "crashed", "left")
 
 
 @dataclass(frozen=True)
@@ -51,6 +58,9 @@ class Scheduler:
         #: The names of jobs whose unused files are to be deleted, by id.
         self._untidy: dict[str, str] = {}
         self._problems: set[str] = set()
+        self._past_steps = 0
+        self._outcomes = dict.fromkeys(_OUTCOMES, 0)
+        self._counting = threading.Lock()
         self._draining = False
         self._claiming = threading.Lock()
         self._woken = threading.Event()
@@ -63,9 +73,18 @@ class Scheduler:
             daemon=True,
         )
 
-    @property
-    def running(self) -> int:
-        return len(self._attempts)
+    def readings(self) -> Iterator[Reading]:
+        unfinished, now = len(self._storage.queue.records.newest.document), time.monotonic()
+        waited = now - min(self._waiting_since.values(), default=now)
+        with self._counting:
+            steps = self._past_steps + sum(each.steps for each in list(self._attempts.values()))
+            outcomes = [({"outcome": each}, count) for each, count in self._outcomes.items()]
+        yield Reading("jobs_unfinished", "Queued and running jobs in the store.", unfinished)
+        yield Reading("job_wait_seconds", "The longest that a job has waited for a slot.", waited)
+        yield Reading("job_slots", "The most jobs that it works on.", self._settings.job_slots)
+        yield Reading("job_slots_used", "The jobs that this replica works on.", len(self._attempts))
+        yield Reading("job_steps", "Training steps that it took part in.", steps, "counter")
+        yield Reading("job_attempts", "How its work on a job ended.", outcomes, "counter")
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="job-scheduler", daemon=True).start()
@@ -97,7 +116,7 @@ class Scheduler:
         if self._beating.is_alive():
             self._beating.join(self._heartbeats.interval)
 
-    def describe(self, job: Job) -> JobStatus:
+    def describe(self, job: Job) -> pb.JobStatus:
         attempt = self._attempts.get(job.status.id)
         if attempt and attempt.timeline.step and attempt.membership.id in transitions.joined(job):
             return progress.describe(job, [attempt.timeline.now()])
@@ -215,8 +234,11 @@ class Scheduler:
 
     def _attempt(self, attempt: Attempt) -> None:
         job_id, record = attempt.membership.job_id, attempt.membership.record
+        ended_as = "crashed"
         try:
-            if (outcome := attempt.run()).failed:
+            outcome = attempt.run()
+            ended_as = _ENDS.get(record.job.status.state, "crashed" if outcome.failed else "left")
+            if outcome.failed:
                 before = self._pauses.get(job_id, _Pause())
                 step = record.job.status.checkpoint_step
                 if outcome.trained and step > before.checkpoint_step:
@@ -226,7 +248,10 @@ class Scheduler:
                 seconds = min(max(_PAUSE_FACTOR * before.seconds, least), _LONGEST_PAUSE_SECONDS)
                 self._pauses[job_id] = _Pause(seconds, time.monotonic() + seconds, step)
         finally:
-            del self._attempts[job_id]
+            with self._counting:
+                self._outcomes[ended_as] += 1
+                self._past_steps += attempt.steps
+                del self._attempts[job_id]
             self._woken.set()
 
     def _is_paused(self, job_id: str) -> bool:

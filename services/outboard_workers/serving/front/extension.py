@@ -11,11 +11,12 @@ from google.protobuf.text_format import MessageToString, Parse
 from outboard.inference.v1 import inference_pb2 as pb
 from outboard.v1 import options_pb2, publish_pb2
 from outboard.wire.methods import Method, methods_in
-from outboard_workers.core.front.calls import Caller, Responder, named_after
+from outboard_workers.core.front.calls import Caller, Responder, concerning, named_after
 from outboard_workers.core.front.leases import default_quota
 from outboard_workers.core.front.metrics import Reading
 from outboard_workers.core.front.server import Front
 from outboard_workers.hub import Hub
+from outboard_workers.serving.front import readings
 from outboard_workers.serving.front.control import Control
 from outboard_workers.serving.front.folder import Folder
 from outboard_workers.serving.front.hub import HubService
@@ -68,8 +69,8 @@ class Serving:
                 front.router.add(each, _responder(owner, method))
 
     @property
-    def ready(self) -> bool:
-        return not self._repository.folder_failed
+    def problem(self) -> str:
+        return "none of the models in its folder has loaded" * self._repository.folder_failed
 
     def start(self) -> None:
         self._repository.start(self._settings.models_poll, self._settings.store_poll)
@@ -79,26 +80,19 @@ class Serving:
         self._repository.close()
 
     def readings(self) -> Iterator[Reading]:
-        ready, depth, requests = [], [], []
-        for model in self._repository.models():
-            label, versions = {"model": model.name}, model.serving.values()
-            ready.append((label, float(model.ready)))
-            depth.append((label, sum(each.scheduler.depth for each in versions)))
-            successes, failures = model.requests_finished()
-            requests += [
-                ({**label, "outcome": "success"}, successes),
-                ({**label, "outcome": "failure"}, failures),
-            ]
-        yield Reading("model_ready", "1 if the model's live version can take a request.", ready)
-        yield Reading("model_queue_depth", "Requests waiting for an instance.", depth)
-        yield Reading("model_requests", "Finished requests to the model.", requests, "counter")
+        yield from readings.of_models(self._repository.models())
+        yield from readings.of_store(self._repository.stored)
 
 
 def _responder(service: Service | Control, method: Method) -> Responder:
     respond = named_after(method, service)
 
     def parse_and_respond(request: bytes, caller: Caller) -> bytes:
-        response: Message = respond(method.request.FromString(request), caller)
+        parsed = method.request.FromString(request)
+        name = getattr(parsed, "model_name", "") or getattr(parsed, "name", "")
+        about_model = "SharedMemory" not in method.name  # Those name a region.
+        with concerning(model=about_model and name, version=getattr(parsed, "version", "")):
+            response: Message = respond(parsed, caller)
         return response.SerializeToString()
 
     return respond if method.request in _SERIALIZED else parse_and_respond

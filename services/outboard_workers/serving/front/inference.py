@@ -16,6 +16,7 @@ from outboard_workers.core.front.calls import (
     ConcurrencyLimit,
     PolledCaller,
     Waiters,
+    name_subject,
 )
 from outboard_workers.core.front.identity import Identity, Role
 from outboard_workers.serving.front.conversion import fitted
@@ -43,6 +44,13 @@ class Inference:
         It is given the outputs where the model left them, so that a protocol's own copy is the only
         one. It may run on another request's thread, and the instance waits until it returns.
         """
+        try:
+            return self._infer(request, caller, read)
+        except OutboardError as error:
+            name_subject(error, model=request.header.model, version=request.header.version)
+            raise
+
+    def _infer(self, request: Request, caller: Caller, read: Callable[[Response], T]) -> T:
         asked, identity = request.header, self.identify(caller)
         identity.check_name(asked.model, "model")
         with self.limit:
@@ -68,8 +76,9 @@ class Inference:
                 except RetiredError:
                     if deployment in self.repository.model(asked.model).serving.values():
                         raise  # Nothing took its place: the worker is stopping.
-                except OutboardError:
+                except OutboardError as error:
                     deployment.statistics.count_failure(time.perf_counter_ns() - started)
+                    name_subject(error, version=deployment.spec.version)
                     raise
 
     def find(self, name: str, version: str, caller: Caller) -> Deployment:

@@ -39,6 +39,8 @@ def describe(model: Model, cache: ModelCache) -> pb.ListedModel:
             version.origin = pb.VERSION_ORIGIN_LOAD_REQUEST
         elif number not in in_folder and not deployment:  # It is being published.
             version.origin = pb.VERSION_ORIGIN_STORE
-        version.calls, version.failed_calls, queued_ns, computing_ns = model.totals(key)
-        version.queue_seconds, version.compute_seconds = queued_ns / 1e9, computing_ns / 1e9
+        totals = model.totals(key)
+        version.calls, version.failed_calls = totals.successes, totals.failures
+        version.queue_seconds = totals.queue.seconds
+        version.compute_seconds = totals.computing_ns / 1e9
     return listed

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 from outboard import wire
 from outboard.errors import ModelNotFoundError, ModelNotReadyError, OutboardError
@@ -53,8 +54,8 @@ class Model:
         self.failures: Mapping[str, Failure] = {}
         #: Replaced or unloaded, and finishing their requests.
         self.retiring: Sequence[Deployment] = ()
-        #: The successes and failures of the versions that have gone.
-        self._past = (0, 0)
+        #: What the versions that have gone did.
+        self._past = Totals()
         self._counting = threading.Lock()
 
     @property
@@ -114,8 +115,8 @@ class Model:
             raise ModelNotReadyError(f"{self.name!r} is not ready: {states[-1].reason}")
         raise ModelNotReadyError(f"{self.name!r} is loading", wire.TRANSIENT)
 
-    def requests_finished(self) -> tuple[int, int]:
-        """Successes and failures, over every version that the name has had."""
+    def lifetime_totals(self) -> Totals:
+        """Over every version that the name has had."""
         with self._counting:
             return _total(self._past, [*self.serving.values(), *self.retiring])
 
@@ -185,6 +186,5 @@ class Model:
             self.retiring = [each for each in self.retiring if each is not deployment]
 
 
-def _total(start: tuple[int, int], deployments: Sequence[Deployment]) -> tuple[int, int]:
-    successes = sum(each.statistics.successes for each in deployments)
-    return start[0] + successes, start[1] + sum(each.statistics.failures for each in deployments)
+def _total(start: Totals, deployments: Sequence[Deployment]) -> Totals:
+    return reduce(Totals.plus, (each.statistics.totals() for each in deployments), start)

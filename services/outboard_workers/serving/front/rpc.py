@@ -1,5 +1,6 @@
 """Inference over gRPC, and PublishService."""
 
+import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -12,14 +13,24 @@ from outboard_workers.core.common.internal_pb2 import (
     SaveModelRequest,
     SavePretrainedRequest,
 )
-from outboard_workers.core.front.calls import Caller, ConcurrencyLimit, Waiters, explain, header
+from outboard_workers.core.front.calls import (
+    Caller,
+    ConcurrencyLimit,
+    Waiters,
+    concerning,
+    explain,
+    header,
+)
 from outboard_workers.core.front.process import RuntimeProcess
 from outboard_workers.core.front.server import Front
+from outboard_workers.core.front.telemetry import Call
 from outboard_workers.hub import Hub
 from outboard_workers.serving.front import codec, listing, unpacking
 from outboard_workers.serving.front.inference import Inference
 from outboard_workers.serving.front.publishing import Publishing
 from outboard_workers.serving.front.unpacking import Staged
+
+_STREAM_PATH = "/GRPCInferenceService/ModelStreamInfer"
 
 
 class Service:
@@ -45,10 +56,14 @@ class Service:
     def model_stream_infer(self, messages: Iterator[bytes], caller: Caller) -> Iterator[bytes]:
         with self._streams:
             for message in messages:
+                started = time.perf_counter()
                 try:
                     response = codec.stream_response(self.model_infer(message, caller))
                 except Exception as error:
-                    failure = explain(error)
+                    # The stream goes on, so no status will tell the log of this.
+                    call = Call(_STREAM_PATH, caller, started, time.perf_counter() - started)
+                    call.fail(failure := explain(error))
+                    self._front.observers.log(call)
                     response = codec.stream_failure(
                         message, f"{failure.message} ({failure.reason})"
                     )
@@ -87,7 +102,8 @@ class Service:
             response = self._publishing.publish(request, stage, self._identify(caller), waiters)
             return response.SerializeToString()
 
-        return self._front.relay.on_lease(method_for(type(request)), caller, run)
+        with concerning(model=request.name):
+            return self._front.relay.on_lease(method_for(type(request)), caller, run)
 
     def roll_back_model(
         self, request: publish_pb2.RollBackModelRequest, caller: Caller

@@ -1,5 +1,6 @@
 """What one version of a model has done since it was loaded."""
 
+import operator
 import threading
 import time
 from collections import defaultdict
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from outboard.inference.v1 import inference_pb2 as pb
+from outboard_workers.core.common.histogram import Histogram
 from outboard_workers.serving.front.instance import Timing
 
 
@@ -33,33 +35,32 @@ class _Phases:
 class Totals(NamedTuple):
     successes: int = 0
     failures: int = 0
-    queued_ns: int = 0
     computing_ns: int = 0
+    #: Of the successes: from the queue to the reply, and the part of that spent in the queue.
+    latency: Histogram = Histogram()
+    queue: Histogram = Histogram()
 
     def plus(self, other: "Totals") -> "Totals":
-        return Totals(*map(sum, zip(self, other, strict=True)))
+        return Totals(*map(operator.add, self, other))
 
 
 class Statistics:
     def __init__(self) -> None:
-        self.failures = 0
         self._lock = threading.Lock()
         self._requests = _Phases()
         self._batches: defaultdict[int, _Phases] = defaultdict(_Phases)
-        self._rows = self._queued_ns = self._failed_ns = 0
+        self._rows = self._failures = self._failed_ns = 0
+        self._latency, self._queue = Histogram(), Histogram()
         self.last_at = 0.0
-
-    @property
-    def successes(self) -> int:
-        return self._requests.count
 
     def count_batch(self, served: Sequence[tuple[int, int]], timing: Timing) -> None:
         """``served`` has the rows of each request that succeeded, and the time that it queued."""
-        size = 0
+        size, running_ns = 0, sum(timing)
         with self._lock:
             for rows, queued_ns in served:
                 size += rows
-                self._queued_ns += queued_ns
+                self._queue.observe(queued_ns / 1e9)
+                self._latency.observe((queued_ns + running_ns) / 1e9)
             if served:
                 self._rows += size
                 self._requests.add(timing, len(served))
@@ -68,12 +69,13 @@ class Statistics:
 
     def count_failure(self, ns: int) -> None:
         with self._lock:
-            self.failures += 1
+            self._failures += 1
             self._failed_ns += ns
 
     def totals(self) -> Totals:
         with self._lock:
-            return Totals(self.successes, self.failures, self._queued_ns, self._requests.computing)
+            done, times = self._requests, (self._latency.copy(), self._queue.copy())
+            return Totals(done.count, self._failures, done.computing, *times)
 
     def describe(self) -> pb.ModelStatistics:
         with self._lock:
@@ -83,11 +85,12 @@ class Statistics:
                 execution_count=sum(each.count for each in self._batches.values()),
             )
             done, by_request = self._requests, described.inference_stats
-            total_ns = self._queued_ns + done.copying_in + done.computing + done.copying_out
+            queued_ns = round(self._queue.seconds * 1e9)
+            total_ns = queued_ns + done.copying_in + done.computing + done.copying_out
             done.describe(by_request)
             by_request.success.CopyFrom(_duration(done.count, total_ns))
-            by_request.queue.CopyFrom(_duration(done.count, self._queued_ns))
-            by_request.fail.CopyFrom(_duration(self.failures, self._failed_ns))
+            by_request.queue.CopyFrom(_duration(done.count, queued_ns))
+            by_request.fail.CopyFrom(_duration(self._failures, self._failed_ns))
             for size, batches in sorted(self._batches.items()):
                 batches.describe(described.batch_stats.add(batch_size=size))
         return described

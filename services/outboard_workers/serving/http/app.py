@@ -20,7 +20,7 @@ from outboard_workers.core.front.calls import (
 )
 from outboard_workers.core.front.identity import Role
 from outboard_workers.core.front.server import Front
-from outboard_workers.core.front.telemetry import Call, HttpCall, request_id
+from outboard_workers.core.front.telemetry import Call, HttpCall
 from outboard_workers.serving.http import errors, routes
 from outboard_workers.serving.http.body import Body, Budget
 from outboard_workers.serving.http.browsers import BrowserGuard
@@ -62,6 +62,7 @@ class App:
         route, name, version = routes.find("GET" if method == "HEAD" else method, path)
         request = HttpRequest(scope["state"]["connection"], headers, name, version)
         call = Call("/refused", request, time.perf_counter())
+        call.subject = {"model": name, "version": version}
         unread = headers.get("content-length", "0") != "0" or "transfer-encoding" in headers
         with ExitStack() as held:
             try:
@@ -154,7 +155,7 @@ def _piece(content: bytes, more: bool) -> object:
 
 
 def _failure(error: OutboardError, route: Route | None, call: Call) -> Reply:
-    call.code, call.reason, call.request_id = error.code, error.reason, request_id(call)
+    call.fail(error)
     headers, status = [(wire.REQUEST_ID_HEADER, call.request_id)], 0
     if isinstance(error, _NoRouteError):
         status = 405 if error.allowed else 404

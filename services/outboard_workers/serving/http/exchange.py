@@ -46,6 +46,11 @@ class HttpRequest:
     def invocation_metadata(self) -> Any:
         return self.headers.items()
 
+    def peer(self) -> str:
+        """In gRPC's form."""
+        host, port = self.connection.client or ("", 0)
+        return host and (f"ipv6:[{host}]:{port}" if ":" in host else f"ipv4:{host}:{port}")
+
     def length(self, header: str) -> int | None:
         """The number of bytes that a header gives, if it is there."""
         if (text := self.headers.get(header)) is None:

@@ -31,7 +31,7 @@ _STOP_SECONDS = 1
 class Http:
     """An extension of the front. It serves as soon as it is made, so that it is live at once."""
 
-    ready = True
+    problem = ""
 
     def __init__(self, front: Front) -> None:
         settings, serving = front.settings, front.extension(Serving)

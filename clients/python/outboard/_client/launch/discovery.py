@@ -2,10 +2,12 @@
 
 import json
 import os
+import secrets
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import IO, NamedTuple
 
 from outboard._client.transport.connection import Endpoint, Tls
 from outboard.wire.tokens import read_token
@@ -24,26 +26,56 @@ def default_store() -> Path:
     return store
 
 
-@contextmanager
-def announced(worker: str, endpoint: Endpoint) -> Iterator[None]:
-    """Let this user's clients find a worker for the length of the block.
+def default_token() -> str:
+    """The token of ``outboard up``. It is kept, so that clients that have it go on working."""
+    if not (path := state_folder() / "token").exists():
+        with _new_file() as draft, suppress(FileExistsError):
+            draft.write(secrets.token_urlsafe(32))
+            draft.flush()
+            os.fsync(draft.fileno())
+            path.hardlink_to(draft.name)  # Of two commands that start together, the first wins.
+    return read_token(path)
 
-    The record stays locked meanwhile. One that a killed process left is unlocked, so its token
-    is never sent to whatever listens on that port next.
+
+class Announcement:
+    """Lets this user's clients find a worker, for as long as its record is locked.
+
+    A record that is not locked is of a worker that should be running and is not. Its token is never
+    sent to whatever listens on that port next.
     """
-    import fcntl  # Not at the top: the client also runs where this does not exist.
 
-    state_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=state_folder(), delete=False) as record:
-        fcntl.flock(record, fcntl.LOCK_EX)
-        json.dump({"address": endpoint.address, "token": endpoint.token}, record)
-        record.flush()
-        port = endpoint.address.rpartition(":")[2]
-        path = Path(record.name).replace(state_folder() / f"{worker}-{port}.json")
-        try:
-            yield
-        finally:
-            path.unlink(missing_ok=True)
+    def __init__(self, worker: str, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._path = state_folder() / f"{worker}-{endpoint.address.rpartition(':')[2]}.json"
+        self._held = ExitStack()
+
+    def publish(self) -> None:
+        import fcntl  # Not at the top: the client also runs where this does not exist.
+
+        with self._held.pop_all():  # An earlier record stays locked until this one replaces it.
+            record = self._held.enter_context(_new_file(delete=False))
+            fcntl.flock(record, fcntl.LOCK_EX)
+            json.dump({"address": self._endpoint.address, "token": self._endpoint.token}, record)
+            record.flush()
+            Path(record.name).replace(self._path)
+
+    def withdraw(self) -> None:
+        self._held.close()
+
+    def close(self) -> None:
+        self._path.unlink(missing_ok=True)
+        self.withdraw()
+
+
+def crashed(worker: str) -> str | None:
+    """The address of a worker of ``outboard up`` that ended without being stopped."""
+    return next((each.endpoint.address for each in _records(worker) if not each.locked), None)
+
+
+def forget_crashes() -> None:
+    for record in _records("*"):
+        if not record.locked:
+            record.path.unlink(missing_ok=True)
 
 
 def locate(
@@ -52,7 +84,7 @@ def locate(
     """Fill in what the caller left out. None if no worker of this name is known."""
     address = address or os.getenv(f"OUTBOARD_{worker.upper()}")
     tls = tls or Tls.from_environment()
-    for running in _announced(worker):
+    for running in (each.endpoint for each in _records(worker) if each.locked):
         if not address or address.replace("localhost:", "127.0.0.1:") == running.address:
             return Endpoint(address or running.address, token or running.token, tls)
     return Endpoint(address, token or configured_token(), tls) if address else None
@@ -64,8 +96,14 @@ def configured_token() -> str | None:
     return os.getenv("OUTBOARD_TOKEN")
 
 
-def _announced(worker: str) -> Iterator[Endpoint]:
-    """Running workers, lowest port first."""
+class _Record(NamedTuple):
+    path: Path
+    endpoint: Endpoint
+    locked: bool
+
+
+def _records(worker: str) -> Iterator[_Record]:
+    """Lowest port first."""
     paths = state_folder().glob(f"{worker}-*.json")
     for path in sorted(paths, key=lambda path: (len(path.name), path.name)):
         import fcntl
@@ -73,6 +111,15 @@ def _announced(worker: str) -> Iterator[Endpoint]:
         with suppress(FileNotFoundError), path.open() as record:
             try:
                 fcntl.flock(record, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                locked = False
             except BlockingIOError:
+                locked = True
+            with suppress(ValueError):  # A power cut may have left it empty.
                 fields = json.load(record)
-                yield Endpoint(fields["address"], fields["token"])
+                yield _Record(path, Endpoint(fields["address"], fields["token"]), locked)
+
+
+def _new_file(delete: bool = True) -> IO[str]:
+    """One that only this user can read."""
+    state_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    return tempfile.NamedTemporaryFile("w", dir=state_folder(), delete=delete)

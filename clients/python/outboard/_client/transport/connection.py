@@ -102,9 +102,25 @@ class Endpoint:
 
     def replica(self, address: str) -> "Endpoint":
         """One replica behind this address. All share the certificate of the name in front."""
-        dialled = re.sub(r"^dns:(//[^/]*/)?|^ipv[46]:", "", self.address).partition(",")[0]
-        host = re.sub(r":\d+$", "", dialled)
+        host = re.sub(r":\d+$", "", self._targets[0])
         return replace(self, address=address, authority=host if self.tls else "")
+
+    def replicas(self) -> list["Endpoint"]:
+        """One for each address that this stands for, as a headless Service's name has many."""
+        addresses = self._targets
+        if not (self.is_local or addresses[1:]):
+            host, _, port = addresses[0].rpartition(":")
+            with suppress(OSError, UnicodeError):  # Only a proxy may know the name.
+                flags = socket.AI_ADDRCONFIG
+                found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM, flags=flags)
+                # Of one family, since a replica may have an address in each.
+                ips = {str(each[4][0]) for each in found if each[0] == found[0][0]}
+                addresses = sorted(f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}" for ip in ips)
+        return [self.replica(each) for each in addresses] if addresses[1:] else [self]
+
+    @property
+    def _targets(self) -> list[str]:
+        return re.sub(r"^dns:(//[^/]*/)?|^ipv[46]:", "", self.address).split(",")
 
 
 class Connection:

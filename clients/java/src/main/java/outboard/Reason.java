@@ -128,7 +128,7 @@ public enum Reason {
    */
   CANCELLED(false, true),
   /**
-   * The client closed the lease, or the worker shut down.
+   * The client or an operator closed the lease, its token was revoked, or the worker shut down.
    */
   LEASE_CLOSED(true, false),
   /**
@@ -169,6 +169,10 @@ public enum Reason {
    * Something in the store is missing or fails its checksum, and was not used.
    */
   STORE_DAMAGED(false, false),
+  /**
+   * No open lease that this token may see has this label on this replica.
+   */
+  LEASE_NOT_FOUND(false, false),
   /**
    * No job has this name.
    */
