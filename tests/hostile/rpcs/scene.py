@@ -8,11 +8,14 @@ from functools import cached_property
 from google.protobuf.message import Message
 from google.protobuf.text_format import MessageToString
 
+from outboard.v1.lease_pb2 import EndLeaseRequest, OpenLeaseRequest
 from outboard.wire.methods import Method
 from tests.hostile.rpcs.calls import HANG_SECONDS, send
 from tests.hostile.rpcs.descriptors import copy_of, handles_in, methods_of, values_in
 from tests.support import Raw
 
+#: Stands for the label of a lease that is opened to be ended.
+SPARE_LEASE = "spare"
 _LONG = re.compile(r"(?:\\[0-7]{3}[^\\\"]{0,20}){20,}|\S{200,}")
 
 
@@ -41,7 +44,10 @@ class Example:
         return f"{self.method.name} {_LONG.sub(lambda long: long[0][:40] + '...', text)[:1500]}"
 
     def send(self, caller, seconds=HANG_SECONDS):
-        return send(caller, self.method, self.requests, seconds)
+        requests = self.requests
+        if requests == [EndLeaseRequest(label=SPARE_LEASE)]:
+            requests = [EndLeaseRequest(label=caller.call(OpenLeaseRequest()).label)]
+        return send(caller, self.method, requests, seconds)
 
     def copy(self):
         return replace(self, requests=list(map(copy_of, self.requests)))

@@ -16,6 +16,7 @@ from outboard.v1.tensor_pb2 import Tensor
 from outboard.wire import tensors
 from outboard.wire.datatypes import datatype_code
 from tests.hostile.rpcs import jobs
+from tests.hostile.rpcs.scene import SPARE_LEASE
 
 PUBLISHED = "net"
 COMMIT = "c" * 40
@@ -71,6 +72,7 @@ def _upload(scene, content, **header):
 def core(scene, stage):
     scene.add("OpenLease", ttl={"seconds": 5}, max_bytes="1M", max_physical_bytes="1G")
     scene.add("CloseLease", alone=True)
+    scene.add("EndLease", label=SPARE_LEASE)
     grid, words = floats(2, 3), tensor(np.array([b"a", b"\0b"], object))
     for value in (grid, words):
         held = _resident(scene, value)

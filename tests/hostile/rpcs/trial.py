@@ -16,11 +16,11 @@ from tests.hostile.rpcs.calls import HANG_SECONDS
 from tests.hostile.rpcs.descriptors import handles_in
 from tests.support import SEED
 
-#: These start a process or a converter, and so get fewer tries.
+#: These start a process or a converter, or wait, and so get fewer tries.
 COSTLY = frozenset(
     {"Publish", "RepositoryModelLoad", "RepositoryModelUnload", "ConvertToTfLite", "ExportToOnnx"}
     | {"RollBackModel", "RemoveModel", "OpenLease", "CloseLease", "ConfigureDevices"}
-    | {"SubmitJob", "SetJobLearningRate", "CancelJob", "DeleteJob"}
+    | {"SubmitJob", "SetJobLearningRate", "CancelJob", "DeleteJob", "ListLeases", "EndLease"}
 )
 #: A valid request can ask these to go on for years. They must stop when the caller leaves.
 _OPEN_ENDED = frozenset({"Fit", "TimePieces", "WaitEvent", "WatchEvents", "RunBatch"})
