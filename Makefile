@@ -9,9 +9,15 @@ CONDA_TOOLS := grpcurl=1.9.3 mesa-lavapipe=26.2.3 libvulkan-loader=1.4.357.0 sea
 # Folders of tests that have a target of their own.
 APART := manual faults hostile
 RELEASED := tests/promises/released
+DEVICE ?= cuda:0
+WHEELS ?= .tools/wheels
+WHEELS_PYTHON ?= 3.12
+CUDA_WHEELS := googleapis-common-protos grpcio grpcio-health-checking grpcio-reflection nvidia-ml-py \
+	obstore pillow prometheus-client protobuf psutil setproctitle webencodings
 SEED ?= $(or $(OUTBOARD_SEED),0)
 
 .PHONY: install compiled run test test-large $(APART:%=test-%) soak baseline test-tools lint generate \
+	test-cuda cuda-wheels \
 	check-generated check-packaging bench clean
 
 install: .venv/.installed
@@ -34,6 +40,18 @@ $(APART:%=test-%): test-%: compiled
 
 # These tests kill and overload their workers, so they run one at a time.
 test-faults: PYTEST += --numprocesses 0
+
+# For a machine that has PyTorch, a GPU and no network, so it uses neither .venv nor pip.
+test-cuda: export PYTHONPATH = $(CURDIR)/clients/python:$(CURDIR)/services:$(CURDIR)/examples:$(abspath $(WHEELS))/unpacked
+test-cuda:
+	@for wheel in $(wildcard $(WHEELS)/*.whl); do $(PYTHON) -m zipfile -e $$wheel $(WHEELS)/unpacked; done
+	OUTBOARD_TEST_DEVICE=$(DEVICE) $(PYTHON) -m pytest tests/cuda tests/pytorch/base $(PYTEST_ARGS)
+	$(PYTHON) -m benchmarks.cuda $(DEVICE)
+
+# What the worker needs beyond PyTorch and transformers. Run it where there is a network.
+cuda-wheels:
+	$(PYTHON) -m pip download --quiet --dest $(WHEELS) --no-deps --only-binary :all: \
+		--python-version $(WHEELS_PYTHON) --constraint constraints.txt $(CUDA_WHEELS)
 
 # The same faults, load and bad input, for much longer. SEED=7 takes another path.
 soak: install

@@ -1,9 +1,13 @@
 import os
+from contextlib import suppress
 
 import pytest
 
 import outboard
-from tests.support import Raw, Served
+from outboard import wire
+from outboard.errors import WorkerNotInstalledError
+from outboard_workers.core.spec import WorkerSpec
+from tests.support import TEST_DEVICE, Raw, Served
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Some tests import onnxruntime themselves.
 
@@ -21,9 +25,20 @@ def _isolated_environment(tmp_path_factory):
         yield
 
 
+def _is_installed(worker):
+    with suppress(WorkerNotInstalledError):
+        WorkerSpec.named(worker).check_installed()
+        return True
+    return False
+
+
 @pytest.fixture(scope="session")
 def workers():
-    with outboard.local() as client:
+    """All four, or for ``make test-cuda`` those whose frameworks the machine has."""
+    names = [
+        name for name in wire.WORKERS if not TEST_DEVICE or name == "pytorch" or _is_installed(name)
+    ]
+    with outboard.local(*names) as client:
         yield client
 
 

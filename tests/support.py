@@ -27,6 +27,8 @@ COMMAND = [sys.executable, "-P", "-m", "outboard"]
 STRICT = bool(os.getenv("OUTBOARD_TESTS_STRICT"))
 #: Tests of faults, load and bad input are brief unless ``make soak`` sets this.
 SOAK = bool(os.getenv("OUTBOARD_SOAK"))
+#: ``make test-cuda`` sets it.
+TEST_DEVICE = os.getenv("OUTBOARD_TEST_DEVICE", "")
 SEED = int(os.getenv("OUTBOARD_SEED", "0"))
 
 

@@ -30,7 +30,8 @@ type PublishOptions struct {
 	// How many of the newest versions are served. Zero: two, so that clients that name the last
 	// version keep working after a swap.
 	Versions int `pb:"settings.versions"`
-	// As the worker's LoadModel takes it. Empty: its default.
+	// As the worker's LoadModel takes it. Empty: the GPU of the lease's model or the job that it
+	// comes from, or else the worker's default.
 	Device string `pb:"settings.device"`
 	// Threads for one instance's ops. Zero: the runtime's default.
 	Threads int `pb:"settings.threads"`
@@ -134,8 +135,8 @@ type TorchLoadOptions struct {
 	Device string `pb:"options.device"`
 	// Patterns of parameters not to train; see FreezeParametersRequest.
 	Frozen []string `pb:"options.frozen"`
-	// BFLOAT16 or FLOAT16, to run under torch.autocast. Losses are not scaled, so small gradients
-	// can vanish in FLOAT16.
+	// BFLOAT16 or FLOAT16, to run under torch.autocast. Under FLOAT16, training steps scale the loss
+	// as torch.amp.GradScaler does.
 	Autocast DataType `pb:"options.autocast"`
 	// Use torch.compile. The first call, and the first with a new shape, are slow, and the worker
 	// needs a C++ compiler.
@@ -166,8 +167,8 @@ type BuildOptions struct {
 	Device string `pb:"device"`
 	// Patterns of parameters not to train; see FreezeParametersRequest.
 	Frozen []string `pb:"frozen"`
-	// BFLOAT16 or FLOAT16, to run under torch.autocast. Losses are not scaled, so small gradients
-	// can vanish in FLOAT16.
+	// BFLOAT16 or FLOAT16, to run under torch.autocast. Under FLOAT16, training steps scale the loss
+	// as torch.amp.GradScaler does.
 	Autocast DataType `pb:"autocast"`
 	// Use torch.compile. The first call, and the first with a new shape, are slow, and the worker
 	// needs a C++ compiler.
@@ -327,7 +328,8 @@ type ModelSettings struct {
 	// How many of the newest versions are served. Zero: two, so that clients that name the last
 	// version keep working after a swap.
 	Versions int `pb:"versions"`
-	// As the worker's LoadModel takes it. Empty: its default.
+	// As the worker's LoadModel takes it. Empty: the GPU of the lease's model or the job that it
+	// comes from, or else the worker's default.
 	Device string `pb:"device"`
 	// Threads for one instance's ops. Zero: the runtime's default.
 	Threads int `pb:"threads"`
@@ -405,8 +407,8 @@ type JobOptions struct {
 	Device string `pb:"options.device"`
 	// Patterns of parameters not to train; see FreezeParametersRequest.
 	Frozen []string `pb:"options.frozen"`
-	// BFLOAT16 or FLOAT16, to run under torch.autocast. Losses are not scaled, so small gradients
-	// can vanish in FLOAT16.
+	// BFLOAT16 or FLOAT16, to run under torch.autocast. Under FLOAT16, training steps scale the loss
+	// as torch.amp.GradScaler does.
 	Autocast DataType `pb:"options.autocast"`
 	// Use torch.compile. The first call, and the first with a new shape, are slow, and the worker
 	// needs a C++ compiler.
@@ -1750,7 +1752,8 @@ type WeightsMatch struct {
 type StepReport struct {
 	// The batch's loss before the update. NaN in a dry run.
 	Loss float64 `pb:"loss"`
-	// False while gradients are being accumulated, and in a dry run.
+	// False while gradients are being accumulated, in a dry run, and under float16 autocast when a
+	// gradient overflowed and the loss scale was halved.
 	Updated bool `pb:"updated"`
 	// Updates applied so far.
 	Steps int `pb:"steps"`
@@ -1823,6 +1826,10 @@ type OptimizerState struct {
 	Batches int `pb:"batches"`
 	// Epochs that Fit has completed.
 	Epochs int `pb:"epochs"`
+	// Under float16 autocast, the factor for the next loss. Otherwise zero.
+	LossScale float64 `pb:"loss_scale"`
+	// Updates that were left out, because a gradient overflowed at the loss scale.
+	SkippedSteps int `pb:"skipped_steps"`
 }
 
 // DatasetKind says what a data set's inputs are.

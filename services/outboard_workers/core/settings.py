@@ -90,6 +90,9 @@ class Settings:
     max_physical_bytes: int = _setting(
         0, "The resident set past which a runtime process is killed. 0: no limit.", **_SIZE
     )
+    max_gpu_bytes: int = _setting(
+        0, "The most that a runtime process may allocate on each GPU. 0: 90% of it.", **_SIZE
+    )
     max_handles: int = _setting(1_000_000, "The most live handles in a lease.", **_COUNT)
     delegates: str = _setting("", "TFLite delegate libraries that clients may name: NAME=PATH,...")
     models: Path | None = _setting(
@@ -171,7 +174,8 @@ class Settings:
 
     def runtime_variables(self) -> dict[str, str]:
         """The settings that runtime processes read from their environment."""
-        return {_variable(name): str(getattr(self, name)) for name in ("delegates", "log_format")}
+        names = ("delegates", "log_format", "max_gpu_bytes")
+        return {_variable(name): str(getattr(self, name)) for name in names}
 
 
 def resolve(context: click.Context) -> Settings:

@@ -16,7 +16,12 @@ _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 
 def open_session(
-    model: bytes | Path, *, threads: int = 0, optimize: bool = True, gpu: int | None = None
+    model: bytes | Path,
+    *,
+    threads: int = 0,
+    optimize: bool = True,
+    gpu: int | None = None,
+    gpu_bytes: int = 0,
 ) -> onnxruntime.InferenceSession:
     """Only a path may have external data, which onnxruntime takes from that folder alone."""
     options = onnxruntime.SessionOptions()
@@ -30,7 +35,7 @@ def open_session(
         options.enable_cpu_mem_arena = False
     providers: list[Any] = [_CPU]
     if gpu is not None:
-        providers.insert(0, _cuda_provider(gpu))
+        providers.insert(0, _cuda_provider(gpu, gpu_bytes))
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     with failing_as(UnsupportedError, "onnxruntime cannot run this model"):
         # Its fallback would move a model that fails on a GPU to the CPU.
@@ -59,11 +64,12 @@ def _ops_on(session: onnxruntime.InferenceSession, provider: str) -> list[str]:
     return sorted({node.op_type for part in parts for node in part.get_nodes()})
 
 
-def _cuda_provider(gpu: int) -> tuple[str, dict[str, int]]:
+def _cuda_provider(gpu: int, gpu_bytes: int) -> tuple[str, dict[str, int]]:
     if _CUDA not in onnxruntime.get_available_providers():
         raise DeviceNotFoundError(
             f"this onnxruntime is a CPU build, so it cannot run on cuda:{gpu}; install "
             "onnxruntime-gpu in its place"
         )
     onnxruntime.preload_dlls()  # From NVIDIA's wheels, where the loader does not look.
-    return _CUDA, {"device_id": gpu, "use_tf32": 0}  # TF32 keeps only three digits.
+    limit = {"gpu_mem_limit": gpu_bytes} if gpu_bytes else {}
+    return _CUDA, {"device_id": gpu, "use_tf32": 0, **limit}  # TF32 keeps only three digits.

@@ -8,7 +8,7 @@ from outboard.pytorch.v1.pytorch_pb2 import LoadModelRequest, LoadModelResponse
 from outboard.wire.onnx_files import holds_onnx
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.verification import Verifier
-from outboard_workers.pytorch.base.devices import find_device
+from outboard_workers.pytorch.base.devices import GPUS, find_device
 from outboard_workers.pytorch.model import formats
 from outboard_workers.pytorch.model.model import Model
 from outboard_workers.pytorch.tasks import loading
@@ -62,7 +62,9 @@ def _load(
         raise InvalidArgumentError("only TorchScript has methods, and this is an ONNX file")
     graph, new = importer.load(path, request.onnx, device, make_room, folder)
     model = Model({True: graph, False: graph}, device, options)
+    with GPUS.full_precision():
+        verification = graph.verify(Verifier(request.verify, graph.inputs, context))
     return model, LoadModelResponse(
-        verification=graph.verify(Verifier(request.verify, graph.inputs, context)),
+        verification=verification,
         new_parameters=[name for name in new if name in model.parameters],
     )

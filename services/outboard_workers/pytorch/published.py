@@ -26,7 +26,7 @@ from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.core.runtime.servable import Refine, Servable, only_file
 from outboard_workers.pytorch import SPEC, loader
 from outboard_workers.pytorch.base import private_api
-from outboard_workers.pytorch.base.devices import find_device
+from outboard_workers.pytorch.base.devices import GPUS, find_device, gpu_name
 from outboard_workers.pytorch.engines import AUTO, EAGER, ONNXRUNTIME
 from outboard_workers.pytorch.engines.choice import Choice, check_settings, exported_file
 from outboard_workers.pytorch.engines.eager import Eager
@@ -99,6 +99,7 @@ def choose_engine(folder: Path, settings: ModelSettings, refine: Refine) -> None
         with failing_as(UnsupportedError, "its export failed"):
             choice = run_trial(settings, exported)
     except (OutboardError, MemoryError, OSError) as error:
+        GPUS.check(error)
         cause = getattr(error, "message", None) or repr(error)
         choice = Choice(EAGER, f"onnxruntime cannot serve the model: {cause}")
         if settings.engine != AUTO:
@@ -109,7 +110,7 @@ def choose_engine(folder: Path, settings: ModelSettings, refine: Refine) -> None
     log.info("a model chose the engine %s: %s", choice.engine, choice.reason)
 
 
-def save_model(held: LeaseObject, folder: Path) -> None:
+def save_model(held: LeaseObject, folder: Path) -> str:
     if not isinstance(held, Model):
         raise InvalidArgumentError(f"only a model can be published, and this is {held.noun}")
     if not held.eval_graph:
@@ -117,6 +118,7 @@ def save_model(held: LeaseObject, folder: Path) -> None:
     if isinstance(held, TaskModel):
         refuse_untrained(held.task)
     held.save(folder / f"model.{held.eval_graph.format}")
+    return gpu_name(held.device)
 
 
 def _model_file(folder: Path, settings: ModelSettings) -> Path:

@@ -16,5 +16,10 @@ def _start() -> None:
 
 
 RUNTIME = Runtime(
-    "torch", torch.__version__, start=_start, hold=tensors.hold, devices=devices.list_devices
+    "torch",
+    torch.__version__,
+    start=_start,
+    hold=tensors.hold,
+    devices=devices.list_devices,
+    gpus=devices.GPUS,
 )

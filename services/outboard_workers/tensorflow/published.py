@@ -80,10 +80,11 @@ def open_model(path: Path, settings: ModelSettings) -> Servable:
     return _Published(Model(path, Options(settings.device), _check_disk), settings.signature)
 
 
-def save_model(held: LeaseObject, folder: Path) -> None:
+def save_model(held: LeaseObject, folder: Path) -> str:
     if not isinstance(held, Model):
         raise InvalidArgumentError(f"only a model can be published, and this is {held.noun}")
     held.save(folder)
+    return devices.gpu_name(held.device)
 
 
 def _check_disk(size: int) -> None:

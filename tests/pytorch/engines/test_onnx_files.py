@@ -232,7 +232,7 @@ def test_a_session_for_a_gpu_never_falls_back_on_the_cpu(monkeypatch):
     with pytest.raises(DeviceNotFoundError, match="install onnxruntime-gpu"):
         session.open_session(DENSE, gpu=0)
     # As with a GPU build that cannot load CUDA: onnxruntime only warns.
-    monkeypatch.setattr(session, "_cuda_provider", lambda _: "CUDAExecutionProvider")
+    monkeypatch.setattr(session, "_cuda_provider", lambda *_: "CUDAExecutionProvider")
     with pytest.warns(UserWarning, match="CUDA"), pytest.raises(DeviceNotFoundError, match="none"):
         session.open_session(DENSE, gpu=0)
 

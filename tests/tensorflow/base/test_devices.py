@@ -188,6 +188,10 @@ def test_nvml_describes_the_cards_and_each_cause_is_told(tmp_path):
         from outboard_workers.core.common import gpu_memory
         from outboard_workers.core.runtime import nvidia
         assert gpu_memory.by_pid() == {4242: 30}
+        assert "CUDA 12.4, and this build needs CUDA 13; upgrade the driver to 580" in (
+            nvidia.too_old_for("13.0")
+        )
+        assert not nvidia.too_old_for("12.8")
         cards = [" ".join(str(card).split()) for card in nvidia.survey().cards]
         unusable = nvidia.why_no_gpu("X", built_with_cuda=True)
         os.environ["CUDA_VISIBLE_DEVICES"] = "2"

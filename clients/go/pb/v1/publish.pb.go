@@ -161,7 +161,8 @@ type ModelSettings struct {
 	// How many of the newest versions are served. Zero: two, so that clients that
 	// name the last version keep working after a swap.
 	Versions uint32 `protobuf:"varint,5,opt,name=versions,proto3" json:"versions,omitempty"`
-	// As the worker's LoadModel takes it. Empty: its default.
+	// As the worker's LoadModel takes it. Empty: the GPU of the lease's model or
+	// the job that it comes from, or else the worker's default.
 	Device string `protobuf:"bytes,6,opt,name=device,proto3" json:"device,omitempty"`
 	// Threads for one instance's ops. Zero: the runtime's default.
 	Threads uint32 `protobuf:"varint,7,opt,name=threads,proto3" json:"threads,omitempty"`

@@ -140,7 +140,7 @@ class Optimizer(Resource[M]):
 
     @operation
     def state(self) -> Steps[pb.GetOptimizerStateResponse]:
-        """The ``groups``, and the counts of ``steps``, ``batches`` and ``epochs``."""
+        """The ``groups``, the ``loss_scale``, and counts such as ``steps`` and ``epochs``."""
         reply: pb.GetOptimizerStateResponse = yield pb.GetOptimizerStateRequest(
             optimizer=self._handle
         )

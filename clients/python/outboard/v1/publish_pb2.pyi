@@ -141,7 +141,9 @@ class ModelSettings(google.protobuf.message.Message):
     name the last version keep working after a swap.
     """
     device: builtins.str
-    """As the worker's LoadModel takes it. Empty: its default."""
+    """As the worker's LoadModel takes it. Empty: the GPU of the lease's model or
+    the job that it comes from, or else the worker's default.
+    """
     threads: builtins.int
     """Threads for one instance's ops. Zero: the runtime's default."""
     load_timeout_seconds: builtins.float

@@ -113,14 +113,18 @@ class SaveBaseModelResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     DIGEST_FIELD_NUMBER: builtins.int
+    GPU_FIELD_NUMBER: builtins.int
     digest: builtins.str
     """The same whenever the model is, which the file's bytes are not."""
+    gpu: builtins.str
+    """The model's device, unless that is the CPU."""
     def __init__(
         self,
         *,
         digest: builtins.str = ...,
+        gpu: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["digest", b"digest"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "gpu", b"gpu"]) -> None: ...
 
 global___SaveBaseModelResponse = SaveBaseModelResponse
 
@@ -143,6 +147,22 @@ class SaveModelRequest(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["folder", b"folder", "model", b"model"]) -> None: ...
 
 global___SaveModelRequest = SaveModelRequest
+
+@typing.final
+class SaveModelResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GPU_FIELD_NUMBER: builtins.int
+    gpu: builtins.str
+    """The model's device, unless that is the CPU."""
+    def __init__(
+        self,
+        *,
+        gpu: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["gpu", b"gpu"]) -> None: ...
+
+global___SaveModelResponse = SaveModelResponse
 
 @typing.final
 class SaveFilesRequest(google.protobuf.message.Message):

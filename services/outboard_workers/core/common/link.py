@@ -13,6 +13,7 @@ import fcntl
 import json
 import mmap
 import os
+import select
 import socket
 import struct
 import sys
@@ -50,6 +51,8 @@ class Kind(enum.IntEnum):
     ERROR = enum.auto()
     #: From the fork server, when the process has ended. The number is its exit code.
     EXIT = enum.auto()
+    #: In place of any answer: the process cannot go on, and ends. The payload says why.
+    FAULT = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -138,6 +141,11 @@ class Link:
         kind, number, length = _FRAME.unpack(frame)
         self._grown |= length > _KEPT_BYTES
         return kind, self._payload[:length], number
+
+    def is_silent_for(self, seconds: float) -> bool:
+        """It returns as soon as there is a frame to receive."""
+        (waiting := select.poll()).register(self.socket, select.POLLIN)
+        return not waiting.poll(seconds * 1000)
 
     def begin_call(self, sequence: int) -> None:
         _CALL.pack_into(self._memory, 0, False, False, sequence)

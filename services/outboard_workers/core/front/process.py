@@ -345,6 +345,9 @@ class RuntimeProcess:
                 payload = bytes(view)
             if kind == Kind.EXIT:
                 self._died(number)
+            if kind == Kind.FAULT:
+                fate = payload.decode(errors="replace")
+                self._crashed(RuntimeCrashedError(f"the runtime process {fate}{self._advice}"))
             return kind, payload, number
 
     def _press(self, deserted_for: float, waiters: Waiters) -> None:
@@ -376,6 +379,9 @@ class RuntimeProcess:
             )
         else:
             cause = RuntimeCrashedError(f"the runtime process {_fate(exit_code)}{self._advice}")
+        self._crashed(cause)
+
+    def _crashed(self, cause: LeaseLostError) -> NoReturn:
         if self._kill(cause):
             self._host.crashes += 1
         assert self.failure

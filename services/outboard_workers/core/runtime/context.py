@@ -3,7 +3,7 @@
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +20,7 @@ from outboard_workers.core.common.casting import convert, type_name
 from outboard_workers.core.common.inputs import check_shape, match_inputs
 from outboard_workers.core.common.link import Link, Start
 from outboard_workers.core.common.pretrained import HUB_FOLDER_PREFIX
+from outboard_workers.core.runtime.gpus import Gpus
 from outboard_workers.core.runtime.handles import HandleTable
 from outboard_workers.core.runtime.objects import ResidentTensor, StoredFile, footprint
 from outboard_workers.core.spec import WorkerSpec
@@ -41,6 +42,7 @@ class Runtime:
     hold: Callable[[Array], ResidentTensor] = ResidentTensor
     #: Lists the lease's devices, given the host's CPU with the process's memory figures.
     devices: Callable[[Device], ListDevicesResponse] = _host_only
+    gpus: Gpus = field(default_factory=Gpus)
 
 
 class Context:

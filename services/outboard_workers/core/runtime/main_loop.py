@@ -16,7 +16,11 @@ from outboard_workers.core.common import link, scratch
 from outboard_workers.core.common.link import Kind, Link
 from outboard_workers.core.common.process_title import set_title
 from outboard_workers.core.runtime.context import Context
+from outboard_workers.core.runtime.gpus import GpuFault, Gpus
 from outboard_workers.core.runtime.operations import OperationTable, as_outboard_error, invoke
+
+#: How long a process is idle before it gives its cached GPU memory back.
+_REST_SECONDS = 2.0
 
 
 def serve(table: OperationTable, front: Link) -> NoReturn:
@@ -27,9 +31,24 @@ def serve(table: OperationTable, front: Link) -> NoReturn:
     table.runtime.start()
     context = Context(table.spec, table.runtime, start, front)
     front.send(Kind.REPLY, number=os.getpid())
-    while True:
-        _, request, number = front.receive()
-        _answer(table, table.methods[number], request, context, front)
+    gpus = table.runtime.gpus
+    try:
+        while True:
+            if gpus.has_cache and front.is_silent_for(_REST_SECONDS):
+                _rest(gpus)
+            _, request, number = front.receive()
+            _answer(table, table.methods[number], request, context, front)
+    except GpuFault as fault:
+        front.send(Kind.FAULT, f"ended, since its GPU fails every call after {fault}".encode())
+        os._exit(1)
+
+
+def _rest(gpus: Gpus) -> None:
+    try:
+        gpus.release_cache()
+    except Exception as error:  # From a kernel that failed after its call had returned.
+        gpus.check(error)
+        raise
 
 
 def _answer(
@@ -56,6 +75,7 @@ def _answer(
         context.end_call()
         front.send(Kind.REPLY, reply, (time.perf_counter_ns() - started) // 1000)
     except Exception as error:
+        table.runtime.gpus.check(error)
         context.handles.release(context.handles.issued_in_call)
         context.end_call()
         front.send(Kind.ERROR, link.pack_error(as_outboard_error(error)))
@@ -68,6 +88,7 @@ def _answer_out_of_band(table: OperationTable, context: Context, front: Link) ->
         try:
             front.send(Kind.REPLY, invoke(table.methods[number], request, context))
         except Exception as error:
+            table.runtime.gpus.check(error)
             front.send(Kind.ERROR, link.pack_error(as_outboard_error(error)))
 
 

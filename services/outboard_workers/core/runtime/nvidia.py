@@ -1,14 +1,17 @@
 """What NVIDIA's driver says about the host's cards, and why a framework may see none of them."""
 
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import pynvml
 
 from outboard.v1.device_pb2 import Card
+
+#: The first driver for each major version of CUDA, on Linux.
+_FIRST_DRIVERS = {12: 525, 13: 580}
 
 
 @dataclass(frozen=True)
@@ -21,12 +24,9 @@ class Survey:
 
 def survey() -> Survey:
     try:
-        pynvml.nvmlInit()
-        try:
+        with _started():
             indices = range(pynvml.nvmlDeviceGetCount())
             return Survey([_describe(pynvml.nvmlDeviceGetHandleByIndex(i)) for i in indices])
-        finally:
-            pynvml.nvmlShutdown()
     except pynvml.NVMLError_LibraryNotFound:
         return Survey(trouble="no NVIDIA driver is installed, or the container was given no GPU")
     except pynvml.NVMLError as error:
@@ -57,10 +57,27 @@ def visible(cards: Sequence[Card], variable: str | None) -> list[Card]:
     return chosen
 
 
-def why_no_gpu(framework: str, built_with_cuda: bool) -> list[str]:
-    """Every cause that applies, so that mending one does not just uncover the next."""
+def too_old_for(cuda: str) -> str:
+    """Why the driver cannot run a framework that was built for this CUDA, such as "13.0"."""
+    with suppress(pynvml.NVMLError, ValueError), _started():
+        major, rest = divmod(pynvml.nvmlSystemGetCudaDriverVersion_v2(), 1000)
+        if major < (needed := int(cuda.partition(".")[0])):
+            least = f" to {_FIRST_DRIVERS[needed]} or later" if needed in _FIRST_DRIVERS else ""
+            return (
+                f"the NVIDIA driver supports CUDA {major}.{rest // 10}, and this build needs "
+                f"CUDA {needed}; upgrade the driver{least}"
+            )
+    return ""
+
+
+def why_no_gpu(framework: str, built_with_cuda: bool, known: str = "") -> list[str]:
+    """Every cause that applies, so that mending one does not just uncover the next.
+
+    ``known`` is one that the framework has found.
+    """
     found, variable = survey(), os.getenv("CUDA_VISIBLE_DEVICES")
     causes = [] if built_with_cuda else [f"this {framework} is a CPU build"]
+    causes += [known] if known else []
     if not found.cards:
         causes.append(found.trouble or "the NVIDIA driver finds no card")
     # With no card to look up, only a value that would hide any card is to blame.
@@ -73,6 +90,15 @@ def why_no_gpu(framework: str, built_with_cuda: bool) -> list[str]:
         f"the driver sees {found.cards[0].model}, but {framework} cannot use it; its CUDA "
         "libraries may be missing or too new for the driver, and the worker's log says more"
     ]
+
+
+@contextmanager
+def _started() -> Iterator[None]:
+    pynvml.nvmlInit()
+    try:
+        yield
+    finally:
+        pynvml.nvmlShutdown()
 
 
 def _describe(handle: Any) -> Card:

@@ -11,7 +11,12 @@ from typing import Any, TypeAlias, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from outboard.errors import InvalidArgumentError, OutboardError, OutOfSpaceError
+from outboard.errors import (
+    InvalidArgumentError,
+    OutboardError,
+    OutOfSpaceError,
+    WorkerNotInstalledError,
+)
 from outboard.wire.methods import Method
 from outboard.wire.tensors import Bytes
 from outboard_workers.core.runtime.context import Context, Runtime
@@ -25,8 +30,10 @@ UnaryT = TypeVar("UnaryT", bound=Callable[[Any, Context], Message])
 
 _CORE_MODULES = ("batch", "devices", "memory", "shared_memory", "tensors", "transfer")
 _DISK_FULL = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
-# As PyTorch words it for the host and for a GPU, and as C++ does.
-_NO_MEMORY = ("can't allocate memory", "CUDA out of memory", "std::bad_alloc")
+# As PyTorch's allocator, CUDA and cuBLAS word it.
+_NO_GPU_MEMORY = ("CUDA out of memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+# As PyTorch words it for the host, and as C++ does.
+_NO_MEMORY = ("can't allocate memory", "std::bad_alloc", *_NO_GPU_MEMORY)
 _functions: dict[type[Message], Serialized] = {}
 
 
@@ -109,6 +116,16 @@ def failing_as(kind: type[OutboardError], what: str) -> Iterator[None]:
 def as_outboard_error(error: Exception) -> OutboardError:
     if isinstance(error, OutboardError):
         return error
+    if isinstance(error, ModuleNotFoundError):
+        return WorkerNotInstalledError(
+            f"this needs {error.name}, which the worker lacks; pip install its extra, such as "
+            "'outboard[pytorch]'"
+        )
+    if _quotes(error, _NO_GPU_MEMORY):
+        return OutOfSpaceError(
+            "the GPU is out of memory, or this process has all that --max-gpu-bytes allows; "
+            "release some handles, or use smaller batches"
+        )
     if isinstance(error, MemoryError) or _quotes(error, _NO_MEMORY):
         return OutOfSpaceError(
             "the worker is out of memory; release some handles, or use smaller batches"

@@ -2,7 +2,7 @@
 
 The module has two functions. ``open_model(folder, settings) -> Servable`` takes a version's folder,
 and honours or refuses the device, threads and signature. ``save_model(held, folder)`` fills an
-empty folder with what ``open_model`` reads back.
+empty folder with what ``open_model`` reads back, and returns the model's device if that is a GPU.
 
 A worker with several engines also has ``choose_engine(folder, settings, refine)``, which adds its
 choice to the folder. A Servable may have ``properties``, which are text for the model's metadata,

@@ -175,7 +175,7 @@ class Attempt:
         def stage(target: Path) -> Staged:
             bundle = {"model.bundle": job.result["bundle"]}
             membership.record.download(membership.job_id, bundle, target)
-            return Staged()
+            return Staged(gpu="" if spec.options.device.lower() == "cpu" else spec.options.device)
 
         def publish() -> int:
             publishing = self._facilities.publishing

@@ -64,8 +64,8 @@ class Submissions:
         record = self._storage.record(request.name)
         folder = Path(tempfile.mkdtemp(dir=self._facilities.host.scratch))
         try:
-            job = Job(request=request.spec, owner=caller.name)
-            job.requested_model = _receive_model(request, folder / MODEL, lease, waiters)
+            model = _receive_model(request, folder / MODEL, lease, waiters)
+            job = Job(request=request.spec, owner=caller.name, requested_model=model)
             if not record.poll().status.id:
                 self._check_room(caller)
                 self._create(record, job, folder, caller, waiters)
@@ -228,9 +228,10 @@ def _receive_model(
         path.write_bytes(request.file.content)
     elif request.HasField("handle"):
         saving = internal_pb2.SaveBaseModelRequest(model=request.handle, path=str(path))
-        return internal_pb2.SaveBaseModelResponse.FromString(
-            lease.call_internal(saving, waiters)
-        ).digest
+        saved = internal_pb2.SaveBaseModelResponse.FromString(lease.call_internal(saving, waiters))
+        if saved.gpu and not request.spec.options.device:  # It trains where it was.
+            request.spec.options.device = saved.gpu
+        return saved.digest
     else:
         files = internal_pb2.SaveFilesRequest(files={str(path): request.file})
         lease.call_internal(files, waiters)

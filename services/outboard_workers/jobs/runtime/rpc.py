@@ -35,8 +35,8 @@ def run_job(request: pb.RunJobRequest, context: Context) -> pb.Done:
 
 @operation
 def save_base_model(request: pb.SaveBaseModelRequest, context: Context) -> pb.SaveBaseModelResponse:
-    digest = _worker(context).save_base_model(request.model, Path(request.path), context)
-    return pb.SaveBaseModelResponse(digest=digest)
+    digest, gpu = _worker(context).save_base_model(request.model, Path(request.path), context)
+    return pb.SaveBaseModelResponse(digest=digest, gpu=gpu)
 
 
 def _worker(context: Context) -> Any:

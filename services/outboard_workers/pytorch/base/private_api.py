@@ -2,13 +2,14 @@
 
 import importlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
 import torch
 from torch._export.serde.serialize import GraphModuleDeserializer
+from torch._higher_order_ops.wrap import wrap_with_autocast
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_modes
@@ -84,6 +85,11 @@ def is_metadata_assertion(operator: Any) -> bool:
     return bool(operator is torch.ops.aten._assert_tensor_metadata.default)
 
 
+def is_autocast_region(operator: Any) -> bool:
+    """Its arguments start with those of ``torch.autocast``."""
+    return operator is wrap_with_autocast
+
+
 def without_onnx_form(program: torch.export.ExportedProgram) -> list[str]:
     """The operators that the ONNX exporter can neither translate nor decompose."""
     from torch.onnx._internal.exporter import _core, _dispatching, _registration  # A slow import.
@@ -131,6 +137,23 @@ def remember_guards(module: torch.nn.Module) -> None:
 def unprofiled_step(optimizer: Any, closure: Any) -> Any:
     """``optimizer.step``, less its wrapper for the profiler, which a small model would notice."""
     return type(optimizer).step.__wrapped__(optimizer, closure)
+
+
+def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """On a GPU, with one kernel for each type, where ``copy_`` would launch one for each tensor."""
+    by_type: dict[torch.dtype, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
+    for target, source in zip(targets, sources, strict=True):
+        into, out_of = by_type.setdefault(target.dtype, ([], []))
+        into.append(target)
+        out_of.append(source)
+    for into, out_of in by_type.values():
+        torch._foreach_copy_(into, out_of)
+
+
+def multiply_all(tensors: list[torch.Tensor], factor: float) -> None:
+    """In place, and on a GPU with one kernel."""
+    if tensors:
+        torch._foreach_mul_(tensors, factor)
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

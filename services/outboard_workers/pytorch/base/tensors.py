@@ -1,6 +1,6 @@
 """Resident tensors that are torch tensors, so that they have a device and a history."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -10,6 +10,7 @@ from outboard.wire.tensors import Array, DataTypeCode, dtype_code
 from outboard_workers.core.common.casting import convert
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.objects import ResidentTensor
+from outboard_workers.pytorch.base import private_api
 from outboard_workers.pytorch.base.arrays import DTYPES, code_of, to_numpy, to_torch
 
 
@@ -102,6 +103,16 @@ def keep_outputs(outputs: Mapping[str, torch.Tensor | Array], context: Context) 
         else context.result(value, name, keep=True)
         for name, value in outputs.items()
     ]
+
+
+def copies_of(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Of tensors on one device, with no history. A ResNet-50 has 159 buffers to copy each step."""
+    if not tensors or tensors[0].is_cpu:
+        return [each.detach().clone() for each in tensors]
+    copies = [torch.empty_like(each) for each in tensors]
+    with torch.no_grad():
+        private_api.copy_all(copies, tensors)
+    return copies
 
 
 def is_finite(tensor: torch.Tensor) -> bool:

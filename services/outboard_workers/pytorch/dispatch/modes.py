@@ -18,6 +18,7 @@ from outboard.pytorch.v1.modes_pb2 import ModeReport, OpRecord
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.tensors import dtype_name
 from outboard_workers.pytorch.base.arrays import code_of, tensors_in
+from outboard_workers.pytorch.base.devices import GPUS
 from outboard_workers.pytorch.base.private_api import TorchDispatchMode, without_modes
 from outboard_workers.pytorch.dispatch.location import LOCATION
 
@@ -57,10 +58,10 @@ class Trace(Observer):
         if len(self.report.ops) >= self._max_ops:
             self.report.dropped_ops += 1
             return run()
+        GPUS.synchronize()  # For the kernels of work that no mode sees.
         start = time.perf_counter_ns()
         result = run()
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()  # Or this would time only the launch.
+        GPUS.synchronize()  # Or this would time only the launch.
         duration = time.perf_counter_ns() - start
         record = _record(op, (args, kwargs), result)
         record.start_ns, record.duration_ns = start - self._origin, duration

@@ -15,6 +15,7 @@ from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.runtime.servable import State
 from outboard_workers.interchange.session import open_session, ops_on_cpu, recoded
 from outboard_workers.pytorch.base.arrays import to_torch
+from outboard_workers.pytorch.base.devices import memory_limit
 from outboard_workers.pytorch.engines import ONNXRUNTIME, onnx_file
 from outboard_workers.pytorch.engines.choice import Choice
 from outboard_workers.pytorch.engines.eager import Eager
@@ -41,8 +42,7 @@ class OnnxSession:
         device: torch.device,
         threads: int,
     ) -> None:
-        gpu = device.index if device.type == "cuda" else None
-        self._session = open_session(path, threads=threads, gpu=gpu)
+        self._session = open_on(device, path, threads)
         takes, gives = self._session.get_inputs(), self._session.get_outputs()
         for value in (*takes, *gives):
             if value.type not in _TYPES:
@@ -51,7 +51,7 @@ class OnnxSession:
                 )
         self.inputs, self.outputs = inputs, outputs
         self.properties = {"engine": ONNXRUNTIME}
-        if gpu is not None and (ops := ops_on_cpu(self._session)):
+        if device.type == "cuda" and (ops := ops_on_cpu(self._session)):
             self.properties["ops_on_cpu"] = listing(ops)
         self._feeds = [value.name for value in takes]
         self._fetches = [value.name for value in gives]
@@ -93,6 +93,12 @@ class Export(OnnxSession):
         # The file would run on shapes for which the program's branches were never traced.
         self._guard({spec.name: to_torch(x) for spec, x in zip(self.inputs, inputs, strict=True)})
         return super().infer(inputs)
+
+
+def open_on(device: torch.device, path: Path, threads: int) -> Any:
+    if device.type != "cuda":
+        return open_session(path, threads=threads)
+    return open_session(path, threads=threads, gpu=device.index, gpu_bytes=memory_limit(device))
 
 
 def open_file(path: Path, device: torch.device, threads: int) -> OnnxSession:

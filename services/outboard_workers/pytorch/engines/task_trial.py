@@ -12,6 +12,7 @@ from outboard.v1.publish_pb2 import ModelSettings
 from outboard_workers.core.runtime.agreement import TOLERANCE, compare
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.pytorch.base.arrays import to_value
+from outboard_workers.pytorch.base.devices import GPUS
 from outboard_workers.pytorch.engines import shared_weights, trial
 from outboard_workers.pytorch.engines.choice import Choice
 from outboard_workers.pytorch.engines.tasks import onnx_network
@@ -42,8 +43,7 @@ def run(task: Task, settings: ModelSettings, path: Path) -> Choice:
     def checked(opset: int) -> tuple[Network, float]:
         exporter.write(graph, task.device, (), path, opset=opset)
         network = onnx_network(path, task, settings)
-        # cuDNN's TF32 would put the truth itself off by more than the tolerance.
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with GPUS.full_precision():
             return network, max(_difference(task, network, each) for each in examples)
 
     try:

@@ -53,10 +53,9 @@ class PublishedTask:
 
 
 def onnx_network(path: Path, task: Task, settings: ModelSettings) -> Network:
-    from outboard_workers.interchange.session import open_session
+    from outboard_workers.pytorch.engines.onnx_session import open_on
 
-    gpu = task.device.index if task.device.type == "cuda" else None
-    session = open_session(path, threads=settings.threads, gpu=gpu)
+    session = open_on(task.device, path, settings.threads)
     names = [value.name for value in session.get_inputs()]
 
     def run(encoded: Arrays) -> Array:

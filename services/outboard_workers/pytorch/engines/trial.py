@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
-import torch
 
 from outboard.errors import ConversionDivergedError, UnsupportedError
 from outboard.v1.publish_pb2 import ModelSettings
@@ -19,6 +18,7 @@ from outboard_workers.core.runtime.agreement import TOLERANCE, compare
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.core.runtime.sample_inputs import Shapes, random_inputs
 from outboard_workers.core.runtime.servable import Servable
+from outboard_workers.pytorch.base.devices import GPUS
 from outboard_workers.pytorch.engines import AUTO, EAGER, ONNXRUNTIME
 from outboard_workers.pytorch.engines.choice import Choice
 from outboard_workers.pytorch.engines.eager import Eager
@@ -35,8 +35,7 @@ _FEWEST_ROUNDS, _MOST_ROUNDS, _TIMING_SECONDS = 3, 200, 1.5
 def run(eager: Eager, specs: Sequence[TensorSpec], settings: ModelSettings, path: Path) -> Choice:
     """Leaves the exported file at ``path``. Raises unless that gives the model's answers."""
     _check_exportable(eager, specs)
-    # cuDNN's TF32 would put the truth itself off by more than the tolerance.
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    with GPUS.full_precision():
         runs_at = cache(lambda shapes: _eager_runs(eager, specs, shapes))
         sizes = varied_shapes(specs, settings, lambda shapes: bool(runs_at(shapes)))
     runs = [each for shapes in sizes for each in runs_at(shapes)]

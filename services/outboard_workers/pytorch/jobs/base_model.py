@@ -9,11 +9,12 @@ from outboard.errors import InvalidModelError
 from outboard.v1.handle_pb2 import Handle
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.operations import failing_as
+from outboard_workers.pytorch.base.devices import gpu_name
 from outboard_workers.pytorch.model.model import Model
 
 
-def save_base_model(handle: Handle, path: Path, context: Context) -> str:
-    """The digest is of the weights, since no two saves of one model give the same bytes."""
+def save_base_model(handle: Handle, path: Path, context: Context) -> tuple[str, str]:
+    """Returns a digest of the weights, since no two saves give the same bytes, and its GPU."""
     model, digest = context.handles.get(handle, Model), hashlib.sha256()
     with failing_as(InvalidModelError, "the model cannot be saved for a job"):
         model.save(path, as_bundle=True)
@@ -22,4 +23,4 @@ def save_base_model(handle: Handle, path: Path, context: Context) -> str:
             digest.update(
                 tensor.to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
             )
-    return f"sha256:{digest.hexdigest()}"
+    return f"sha256:{digest.hexdigest()}", gpu_name(model.device)

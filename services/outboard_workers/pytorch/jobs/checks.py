@@ -95,6 +95,7 @@ def _try_step(job: Job) -> None:
     batch, cause = _hardest_batch(job.data)
     if not job.objective.weight(batch.target, batch):
         return
+    job.optimizer.loss_scale = None  # Its first updates are often left out.
     try:
         with torch.compiler.set_stance("force_eager"):
             if not (step := train_step(job.optimizer, batch, job.objective)).updated:

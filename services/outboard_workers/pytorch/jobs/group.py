@@ -16,6 +16,7 @@ from outboard_workers.core.common.link import pack_error, unpack_error
 from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.jobs.member_pb2 import Orders
 from outboard_workers.jobs.runtime.member import Member
+from outboard_workers.pytorch.base.devices import GPUS
 from outboard_workers.pytorch.jobs import rendezvous
 from outboard_workers.pytorch.jobs.job import Job
 from outboard_workers.pytorch.jobs.packing import Packed
@@ -76,6 +77,7 @@ class Group(Generation):
             while not (links := meeting.result(_POLL.total_seconds())):
                 self.check()
         except rendezvous.MeetingError as failure:
+            GPUS.check(failure)  # Or it would regroup for ever.
             self.check()
             raise Interrupted(f"the members could not connect: {failure}") from None
         self._links = links
@@ -100,6 +102,7 @@ class Group(Generation):
         self._closed.set()
 
     def fail(self, error: OutboardError) -> None:
+        GPUS.check(error)
         if isinstance(error, OutOfSpaceError):
             raise error  # The others may well have room.
         self._error = error

@@ -89,7 +89,7 @@ def _screen_export_member(name: str, read: Callable[[], bytes]) -> None:
                 raise _refusal(f"the archive holds {entry!r} as a pickle")
     if "/data/sample_inputs/" in name and (content := read()):
         try:  # The loader tries this too, and on failure goes on to unpickle anything.
-            torch.load(io.BytesIO(content), weights_only=True)
+            torch.load(io.BytesIO(content), "cpu", weights_only=True)
         except Exception:
             raise _refusal(
                 "the archive's sample inputs are a pickle of more than tensors"

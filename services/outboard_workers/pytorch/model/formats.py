@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.export.passes import move_to_device_pass
 
 from outboard.errors import InvalidArgumentError, InvalidModelError
 from outboard.pytorch import bundle
@@ -20,6 +19,7 @@ from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.pytorch.base import private_api
+from outboard_workers.pytorch.model import export_devices
 from outboard_workers.pytorch.model.archive_checks import Kind, screen, screen_export
 from outboard_workers.pytorch.model.export_classes import without_classes
 from outboard_workers.pytorch.model.modules import Exported, Graph, named_state
@@ -125,6 +125,8 @@ def _load_export(
     if plain := without_classes(path):
         path = plain.path
     screen_export(path)
+    if (recorded := export_devices.recorded_on(path)) != "cpu":
+        path = (_kept := export_devices.for_cpu(path)).path
     bundle.replace_tensors(program := _read_program(path), shared or {})
     # Tied weights load as two tensors on one storage, of which one would get no gradient.
     # They are found before the move, which gives each a storage of its own.
@@ -134,7 +136,7 @@ def _load_export(
         for name, t in program.state_dict.items()
         if t.numel()
     }
-    graph = Exported(move_to_device_pass(program, device), under_autocast)
+    graph = Exported(export_devices.moved(program, recorded, device), under_autocast)
     state = named_state(graph.module)
     _share(graph.module, {name: state[first] for name, first in ties.items() if first in state})
     return graph

@@ -26,7 +26,12 @@ from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.handles import LeaseObject
 from outboard_workers.pytorch.base import devices, private_api
 from outboard_workers.pytorch.base.arrays import spec_of, torch_dtype
-from outboard_workers.pytorch.base.tensors import operand, target_operand, with_float_type
+from outboard_workers.pytorch.base.tensors import (
+    copies_of,
+    operand,
+    target_operand,
+    with_float_type,
+)
 from outboard_workers.pytorch.dispatch.mode_stack import STACK
 from outboard_workers.pytorch.model.modules import (
     Graph,
@@ -73,6 +78,8 @@ class Model(LeaseObject):
         #: The mode that the client chose, or None to pick one for each call.
         self._training: bool | None = None
         self._autocast = torch_dtype(options.autocast) if options.autocast else None
+        #: Whether small gradients would round to zero, unless the loss is scaled.
+        self.needs_loss_scale = self._autocast is torch.float16
         if options.compile and isinstance(self._main, Scripted):
             raise UnsupportedError("torch.compile does not take TorchScript; export the model")
         self._runners = {
@@ -216,7 +223,7 @@ class Model(LeaseObject):
         if commit and not (learning or training):
             yield
             return
-        saved = {name: buffer.clone() for name, buffer in self._buffers.items()}
+        saved = dict(zip(self._buffers, copies_of(list(self._buffers.values())), strict=True))
         random_state = devices.get_random_state(self.device)
 
         def restore(names: Iterable[str]) -> None:

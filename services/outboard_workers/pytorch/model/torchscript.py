@@ -14,6 +14,7 @@ from outboard.wire.structures import flatten
 from outboard_workers.core.common.inputs import listing
 from outboard_workers.pytorch.base import private_api
 from outboard_workers.pytorch.base.arrays import from_python
+from outboard_workers.pytorch.model import script_devices
 from outboard_workers.pytorch.model.modules import Graph
 from outboard_workers.pytorch.model.recorded_mode import EVAL_ARGUMENTS, combined, mode_of
 from outboard_workers.pytorch.model.script_signature import Signature, packed
@@ -30,6 +31,7 @@ class Scripted(Graph):
         extra: dict[str, Any] = {_METHOD_FILE: ""}
         with warnings.catch_warnings(action="ignore"):  # That TorchScript is deprecated.
             self.module = module = torch.jit.load(path, device, extra)
+        script_devices.move(module, device)
         self.method = _choose_method(module, method or (extra[_METHOD_FILE] or b"").decode())
         self._method = private_api.script_methods(module)[self.method]
         self._call = module if self.method == "forward" else self._method  # With its hooks.

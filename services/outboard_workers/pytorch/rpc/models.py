@@ -16,7 +16,7 @@ from outboard_workers.core.runtime.operations import failing_as, operation
 from outboard_workers.core.runtime.verification import Verifier
 from outboard_workers.pytorch import loader
 from outboard_workers.pytorch.base.arrays import code_of, to_numpy
-from outboard_workers.pytorch.base.devices import find_device
+from outboard_workers.pytorch.base.devices import GPUS, find_device
 from outboard_workers.pytorch.base.tensors import keep_outputs, operand
 from outboard_workers.pytorch.dispatch.mode_stack import STACK
 from outboard_workers.pytorch.model import sequential, weights
@@ -145,7 +145,8 @@ def _to_onnx(model: Model, verify: VerifyOptions, context: Context) -> pb.Export
     if verify.samples:
         STACK.refuse_dry_run()
     verifier, stored = Verifier(verify, inputs, context, bind=bind), StoredFile()
-    with model.transaction(learning=False, commit=False):  # The export runs the model.
+    # The export runs the model.
+    with model.transaction(learning=False, commit=False), GPUS.full_precision():
         verification = exporter.export(model.eval_graph, model.device, verifier, stored.path)
     return pb.ExportToOnnxResponse(file=context.file_result(stored), verification=verification)
 

@@ -67,6 +67,8 @@ def get_state(
     state = pb.GetOptimizerStateResponse(
         steps=optimizer.steps, batches=optimizer.batches, epochs=optimizer.epochs
     )
+    if scale := optimizer.loss_scale:
+        state.loss_scale, state.skipped_steps = scale.value, scale.skipped
     for names, group in zip(optimizer.groups, optimizer.native.param_groups, strict=True):
         message = optimizer_options.to_message(optimizer.kind, group)
         state.groups.add(parameters=names, options=message, lr=group["lr"])

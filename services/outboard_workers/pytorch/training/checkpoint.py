@@ -10,6 +10,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from outboard_workers.pytorch.base import devices, private_api
 from outboard_workers.pytorch.model import weights
 from outboard_workers.pytorch.model.model import Model
 from outboard_workers.pytorch.training import optimizer_options, schedulers
+from outboard_workers.pytorch.training.loss_scale import LossScale
 from outboard_workers.pytorch.training.optimizer import Optimizer, Window
 
 VERSION = 1
@@ -61,6 +63,8 @@ def save(
         "scheduler": optimizer.schedule and optimizer.schedule.native.state_dict(),
         "random": devices.get_random_state(optimizer.device),
     } | ({"job": job} if job else {})
+    if optimizer.loss_scale:
+        state["loss_scale"] = asdict(optimizer.loss_scale)
     document = json.dumps(_flatten(state, tensors))
     return weights.write(
         tensors,
@@ -125,6 +129,8 @@ def restore(
         window = Window(int(saved["counters"]["accumulated"]), *map(float, saved.get("window", ())))
         if min(*counters.values(), window.batches) < 0:
             raise ValueError("a counter is negative")
+        # A run that was not in float16 has none.
+        loss_scale = optimizer.loss_scale and LossScale(**saved.get("loss_scale", {}))
         gradients = {
             name: _gradient(saved["gradients"].get(name), parameter)
             for name, parameter in optimizer.parameters.items()
@@ -146,7 +152,7 @@ def restore(
         optimizer.schedule.native.load_state_dict(saved["scheduler"])
     for name, parameter in optimizer.parameters.items():
         parameter.grad = gradients[name]
-    vars(original).update(vars(optimizer), **counters, window=window)
+    vars(original).update(vars(optimizer), **counters, window=window, loss_scale=loss_scale)
     if unfrozen:
         optimizer.model.freeze(map(glob.escape, unfrozen), unfreeze=True)
     return saved.get("job")

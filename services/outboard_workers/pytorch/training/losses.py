@@ -14,6 +14,7 @@ from outboard.pytorch.v1.autograd_pb2 import Loss
 from outboard.v1.tensor_pb2 import Tensor
 from outboard_workers.core.common.inputs import choose, listing
 from outboard_workers.core.runtime.context import Context
+from outboard_workers.pytorch.base import cuda_kernels
 from outboard_workers.pytorch.base.arrays import to_torch
 from outboard_workers.pytorch.base.tensors import operand
 from outboard_workers.pytorch.dispatch.mode_stack import STACK
@@ -77,6 +78,8 @@ class Objective:
             self.ignored = self._options.get("ignore_index", _IGNORED_BY_DEFAULT)
         #: False once it is known that no target is that one.
         self.may_ignore = True
+        #: True once it is known that every label names a class. A check waits for the GPU.
+        self.labels_fit = False
         #: The predictions are probabilities, so cross_entropy is to take their logarithms.
         self.after_softmax = False
 
@@ -160,6 +163,10 @@ class Objective:
             if unchecked or target.ndim not in (1, len(shape)):
                 indices = targets.class_indices(targets.values(target), shape, self.ignored)
                 target = to_torch(indices).to(target.device)
+            elif not (self.labels_fit or STACK.fake):
+                cuda_kernels.check_labels(
+                    target.long(), shape[0] if shape else len(prediction), self.ignored
+                )
             # A net that ends in a convolution has scores of shape [N, C, 1, 1].
             if len(shape) > 1 and shape[1:].numel() == 1:
                 prediction, target = prediction.flatten(1), target.flatten()
@@ -183,7 +190,12 @@ class Objective:
         with STACK.active("loss"):
             if self.after_softmax and self.name == "cross_entropy":
                 prediction = prediction.clamp_min(torch.finfo(prediction.dtype).tiny).log()
-            return self._function(prediction, target, **options)
+            if self.name == "binary_cross_entropy":  # CUDA's autocast refuses it.
+                prediction = prediction.to(_computed_in(prediction))
+                with torch.autocast(prediction.device.type, enabled=False):
+                    return self._function(prediction, target, **options)
+            with cuda_kernels.without_range_checks():  # Its labels have been checked.
+                return self._function(prediction, target, **options)
 
 
 class MeanLoss:

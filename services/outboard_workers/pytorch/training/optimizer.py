@@ -22,6 +22,7 @@ from outboard_workers.pytorch.base.tensors import is_finite
 from outboard_workers.pytorch.dispatch.mode_stack import STACK
 from outboard_workers.pytorch.model.model import Model, matching
 from outboard_workers.pytorch.training import optimizer_options
+from outboard_workers.pytorch.training.loss_scale import LossScale
 from outboard_workers.pytorch.training.schedulers import Schedule, change_rates
 
 _TAKE_SPARSE_GRADIENTS = ("sgd", "adagrad", "sparse_adam")
@@ -75,6 +76,8 @@ class Optimizer(LeaseObject):
         self.recipe = _checked(request.recipe, self.kind)
         self.steps = self.batches = self.epochs = 0
         self.window = Window()
+        is_narrow = isinstance(parents[0], Model) and parents[0].needs_loss_scale
+        self.loss_scale = LossScale() if is_narrow else None
         #: A step touches no other tensor's gradient, and changes nothing if it fails. A job has
         #: no other tensors and ends with such a step, so it spares the checks and copies. A
         #: gradient that is not finite then shows in the next loss, or in the weights.
@@ -232,11 +235,14 @@ class Optimizer(LeaseObject):
             stepped_too.step(loss if searched_from is None else float(searched_from))
         return norm
 
-    def check_gradients(self) -> None:
+    def non_finite_gradient(self) -> str:
+        """The name of the first, if there is one."""
         gradients = {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
         with private_api.without_modes() if STACK.modes else nullcontext():
-            name = _first_non_finite(gradients)
-        if name:
+            return _first_non_finite(gradients)
+
+    def check_gradients(self) -> None:
+        if name := self.non_finite_gradient():
             raise NotFiniteError(
                 f"the gradient of {name!r} is not finite, so nothing was changed; look for NaN or "
                 "infinity in the batch, or run the step under the nan mode"
@@ -328,9 +334,10 @@ class Optimizer(LeaseObject):
 
 def _first_non_finite(tensors: Mapping[str, torch.Tensor]) -> str:
     """A sum reads each element once and copies none. It can overflow, so it only clears them."""
-    sums = [each.detach().sum() for each in tensors.values()]
-    if sums and not sums[0].is_cpu:
-        sums = [sum(sums[1:], sums[0])]  # Each item() would wait for the device.
+    parts = [each.detach() for each in tensors.values()]
+    if parts and not parts[0].is_cpu:  # A few kernels for all, and one wait for the device.
+        parts = [utils.get_total_norm([each.sum() if each.is_sparse else each for each in parts])]
+    sums = [each.sum() for each in parts]
     if cmath.isfinite(sum(each.item() for each in sums)):
         return ""
     return next((name for name, each in tensors.items() if not is_finite(each)), "")

@@ -62,6 +62,7 @@ def objective_for(
     objective.after_softmax = data.adapts and last_op == "Softmax"
     with failing_as(InvalidArgumentError, "the target cannot be read"):
         data.conform_targets(lambda target: _conformed(target, data.adapts, shape, objective))
+    objective.labels_fit = True
     return objective
 
 

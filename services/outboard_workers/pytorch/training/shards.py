@@ -9,7 +9,8 @@ import torch
 
 from outboard.errors import ExecutionError, OutboardError
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.pytorch.base import devices
+from outboard_workers.pytorch.base import devices, private_api
+from outboard_workers.pytorch.base.tensors import copies_of
 from outboard_workers.pytorch.training.datasets import Batch, Examples
 from outboard_workers.pytorch.training.optimizer import Optimizer
 from outboard_workers.pytorch.training.team import Sum, Team, fold, subtrees
@@ -42,12 +43,10 @@ class Contribution:
         return [*gradients, *map(like, self._buffers)]
 
     def copy_buffers(self) -> list[torch.Tensor]:
-        return [each.clone() for each in self._buffers]
+        return copies_of(self._buffers)
 
     def set_buffers(self, values: Sequence[torch.Tensor | None]) -> None:
-        for buffer, value in zip(self._buffers, values, strict=True):
-            assert value is not None
-            buffer.copy_(value)
+        private_api.copy_all(self._buffers, [each for each in values if each is not None])
 
     def collect(self, is_first: bool) -> list[torch.Tensor | None]:
         gradients = [_dense(parameter.grad, sparse) for parameter, sparse in self._parameters]

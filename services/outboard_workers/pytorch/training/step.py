@@ -10,6 +10,7 @@ import torch
 from outboard.errors import ExecutionError, InvalidArgumentError, NotFiniteError
 from outboard.pytorch.v1 import training_pb2 as pb
 from outboard_workers.core.runtime.operations import failing_as
+from outboard_workers.pytorch.base import private_api
 from outboard_workers.pytorch.dispatch.mode_stack import STACK
 from outboard_workers.pytorch.training.datasets import Batch
 from outboard_workers.pytorch.training.losses import Objective
@@ -25,7 +26,7 @@ def train_step(
     if not parameters:
         raise InvalidArgumentError("all of the optimizer's parameters are frozen")
     earlier = [parameter.grad for parameter in parameters]
-    window = optimizer.window
+    window, scale = optimizer.window, optimizer.loss_scale
     response = pb.TrainStepResponse()
     may_be_undone = optimizer.is_guarded or not isinstance(batch, Batch)  # If a member is lost.
 
@@ -39,14 +40,18 @@ def train_step(
 
     def differentiate() -> float:
         if isinstance(batch, Batch):
-            return _backward(optimizer, parameters, objective, batch, in_window)
-        weight = objective.weight(batch.target, batch)
-        factor = in_window(weight)
-        return batch.differentiate(
-            lambda shard: _backward(
-                optimizer, parameters, objective, shard, lambda _: factor, weight
+            loss = _backward(optimizer, parameters, objective, batch, in_window)
+        else:
+            weight = objective.weight(batch.target, batch)
+            factor = in_window(weight)
+            loss = batch.differentiate(
+                lambda shard: _backward(
+                    optimizer, parameters, objective, shard, lambda _: factor, weight
+                )
             )
-        )
+        if optimizer.loss_scale:
+            _scale_gradients(parameters, 1 / optimizer.loss_scale.value)
+        return loss
 
     try:
         with (
@@ -60,10 +65,14 @@ def train_step(
                 if optimizer.window.batches:
                     _add_gradients(parameters, earlier)
                 if 0 < window.batches < optimizer.recipe.accumulate:
-                    optimizer.check_gradients()
+                    if not (scale and scale.may_overflow):  # Or the last batch will find it.
+                        optimizer.check_gradients()
                     optimizer.window = window
                 elif window.batches and not window.weight:  # Every target was ignored.
                     optimizer.zero_grad()
+                elif scale and scale.may_overflow and optimizer.non_finite_gradient():
+                    optimizer.zero_grad()
+                    optimizer.loss_scale = scale.after_overflow()
                 else:
                     if window.batches and not objective.sums:
                         _scale_gradients(parameters, window.unit * window.batches / window.weight)
@@ -73,7 +82,10 @@ def train_step(
     except BaseException:
         for parameter, gradient in zip(parameters, earlier, strict=True):
             parameter.grad = gradient
+        optimizer.loss_scale = scale
         raise
+    if response.updated and optimizer.loss_scale:
+        optimizer.loss_scale = optimizer.loss_scale.after_update()
     optimizer.batches += 1
     response.steps = optimizer.steps
     return response
@@ -112,17 +124,21 @@ def _backward(
         is_part = whole is not None or optimizer.recipe.accumulate > 1
         weight = objective.weight(target, batch) if is_part else 1
         loss = objective.scalar(prediction, target, summed=not weight)
+    share = (weight or 1) / whole if whole and not objective.sums else 1
+    factor = share * factor_for(weight)
+    if optimizer.loss_scale:
+        loss = loss.to(torch.promote_types(loss.dtype, torch.float32))
+        factor *= optimizer.loss_scale.value
+    start = None if factor == 1 else torch.full_like(loss, factor)
+    with STACK.active("backward"):
+        loss.backward(start, inputs=parameters if optimizer.is_guarded else None)
+    # Only now, so that a GPU does not stand idle between the two passes.
     if not math.isfinite(value := loss.item()):
         raise NotFiniteError(
             f"the loss is {value}, so nothing was changed; look for NaN in the batch, lower "
             "the rate, or run the step under the nan mode"
         )
     model.check_statistics(learning=True)
-    share = (weight or 1) / whole if whole and not objective.sums else 1
-    factor = share * factor_for(weight)
-    start = None if factor == 1 else torch.full_like(loss, factor)
-    with STACK.active("backward"):
-        loss.backward(start, inputs=parameters if optimizer.is_guarded else None)
     return value * share
 
 
@@ -135,9 +151,8 @@ def _add_gradients(parameters: list[torch.Tensor], earlier: list[torch.Tensor | 
 
 
 def _scale_gradients(parameters: list[torch.Tensor], factor: float) -> None:
-    for parameter in parameters if factor != 1 else ():
-        if parameter.grad is not None:
-            parameter.grad.mul_(factor)
+    if factor != 1:
+        private_api.multiply_all([p.grad for p in parameters if p.grad is not None], factor)
 
 
 def _search(optimizer: Optimizer, differentiate: Callable[[], float]) -> float:
@@ -151,7 +166,14 @@ def _search(optimizer: Optimizer, differentiate: Callable[[], float]) -> float:
     losses: list[float] = []
 
     def closure() -> float:
-        losses.append(differentiate())
+        loss = differentiate()
+        # A search cannot leave an evaluation out, so it is made again.
+        while (scale := optimizer.loss_scale) and scale.may_overflow:
+            if not optimizer.non_finite_gradient():
+                break
+            optimizer.loss_scale = scale.after_overflow(skipped=False)
+            loss = differentiate()
+        losses.append(loss)
         optimizer.check_gradients()
         return losses[-1]
 

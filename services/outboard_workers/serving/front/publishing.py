@@ -20,7 +20,7 @@ from outboard.errors import (
     ModelNotFoundError,
     OutboardError,
 )
-from outboard.v1.publish_pb2 import Provenance, PublishRequest, PublishResponse
+from outboard.v1.publish_pb2 import ModelSettings, Provenance, PublishRequest, PublishResponse
 from outboard_workers.core.front import audit
 from outboard_workers.core.front.calls import CallerLeftError, Waiters
 from outboard_workers.core.front.identity import Identity
@@ -67,11 +67,13 @@ class Publishing:
                 return PublishResponse(version=number)
             Config().updated(request.settings)  # So that a mistake is found before any work.
             with self._repository.staging() as folder:
-                config, warnings = stage(folder)
+                config, warnings, gpu = stage(folder)
                 with model.publishing:
                     if not (config or request.HasField("settings")):
                         config = _live_config(model)
                     config = replace(config or Config(), pinned=None).updated(request.settings)
+                    if gpu and not config.settings.device:
+                        config = config.updated(ModelSettings(device=gpu))
                     response = self._store(model, request, change, folder, config, caller, waiters)
             response.warnings.extend(warnings)
             return response

@@ -11,6 +11,7 @@ from outboard.wire.methods import method_for
 from outboard_workers.core.common.internal_pb2 import (
     SaveFilesRequest,
     SaveModelRequest,
+    SaveModelResponse,
     SavePretrainedRequest,
 )
 from outboard_workers.core.front.calls import (
@@ -91,8 +92,8 @@ class Service:
                     return Staged()
                 if not request.files:
                     saving = SaveModelRequest(model=request.model, folder=str(folder))
-                    lease.call_internal(saving, waiters)
-                    return Staged()
+                    saved = SaveModelResponse.FromString(lease.call_internal(saving, waiters))
+                    return Staged(gpu=saved.gpu)
                 with self._repository.staging() as sent:
                     paths = unpacking.make_room(request.files, sent)
                     files = {str(path): request.files[name] for name, path in paths.items()}

@@ -23,6 +23,8 @@ class Staged(NamedTuple):
     #: None if it has no settings of its own.
     config: Config | None = None
     warnings: tuple[str, ...] = ()
+    #: The GPU that it was on, which serves it unless its settings name a device.
+    gpu: str = ""
 
 
 def unpack(files: Mapping[str, bytes], folder: Path, spec: WorkerSpec, triton_config: str) -> Offer:

@@ -15,6 +15,7 @@ from outboard.wire.tensors import Array
 from outboard_workers.core.common import copying
 from outboard_workers.core.common.inputs import choose
 from outboard_workers.core.common.internal_pb2 import Batch, Part, Placed
+from outboard_workers.core.runtime.gpus import Gpus
 from outboard_workers.core.runtime.operations import as_outboard_error, failing_as
 from outboard_workers.core.runtime.servable import Servable, State
 from outboard_workers.serving.runtime.mappings import Mappings
@@ -45,7 +46,10 @@ class _Routine(NamedTuple):
 
 
 class Executor:
-    def __init__(self, model: Servable, workspace: memoryview, sequences: Sequences) -> None:
+    def __init__(
+        self, model: Servable, workspace: memoryview, sequences: Sequences, gpus: Gpus
+    ) -> None:
+        self._gpus = gpus
         self.sequences = sequences
         self.mappings = Mappings()
         self._model = model
@@ -117,7 +121,8 @@ class Executor:
     ) -> Sequence[Array]:
         try:
             results = self._model.infer(inputs, state, *names)
-        except Exception:
+        except Exception as error:
+            self._gpus.check(error)
             with failing_as(ExecutionError, "the model failed"):  # Too slow to enter every time.
                 raise
         if self._model.outputs is not self._outputs:  # Some models learn them only by running.

@@ -25,11 +25,11 @@ _executor: Executor
 
 
 @operation
-def save_model(request: pb.SaveModelRequest, context: Context) -> pb.Done:
+def save_model(request: pb.SaveModelRequest, context: Context) -> pb.SaveModelResponse:
     held = context.handles.get(request.model, LeaseObject)
     with failing_as(InvalidModelError, "the model cannot be saved for publishing"):
-        _worker(context).save_model(held, Path(request.folder))
-    return pb.Done()
+        gpu = _worker(context).save_model(held, Path(request.folder))
+    return pb.SaveModelResponse(gpu=gpu)
 
 
 @operation
@@ -71,10 +71,12 @@ def choose_engine(request: pb.ChooseEngineRequest, context: Context) -> pb.Done:
 @operation
 def open_model(request: pb.OpenModelRequest, context: Context) -> pb.OpenModelResponse:
     global _executor
-    settings = request.settings
+    settings, gpus = request.settings, context.runtime.gpus
     with failing_as(InvalidModelError, "the model cannot be opened"):
         model = _worker(context).open_model(Path(request.folder), settings)
-    properties = getattr(model, "properties", {})
+    properties = dict(getattr(model, "properties", {}))
+    if settings.device:
+        properties["device"] = settings.device
     float_type = getattr(model, "float_type", DATA_TYPE_FLOAT32)
     if batch_size := getattr(model, "batch_size", 0):
         with failing_as(InvalidModelError, "the model failed on its own examples"):
@@ -96,9 +98,11 @@ def open_model(request: pb.OpenModelRequest, context: Context) -> pb.OpenModelRe
         batch_size=batch_size,
     )
     if request.check_batching and settings.max_batch_size > 1 and not batch_size:
-        opened.why_not_batched = why_not_batched(model, opened.inputs, settings)
+        with gpus.full_precision():
+            opened.why_not_batched = why_not_batched(model, opened.inputs, settings)
+    gpus.check()  # The trials above put up with some failures.
     assert context.workspace
-    _executor = Executor(model, memoryview(context.workspace), Sequences(settings))
+    _executor = Executor(model, memoryview(context.workspace), Sequences(settings), gpus)
     return opened
 
 

@@ -1,6 +1,8 @@
 """A lease's logical devices: how they are configured, listed and named."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
@@ -10,8 +12,9 @@ from outboard.errors import DeviceNotFoundError, InvalidArgumentError
 from outboard.tensorflow.v1.devices_pb2 import ConfigureDevicesRequest
 from outboard.v1.device_pb2 import Card, Device, ListDevicesResponse
 from outboard.wire.sizes import parse_size
-from outboard_workers.core.runtime import nvidia
+from outboard_workers.core.runtime import gpus, nvidia
 from outboard_workers.tensorflow.base import private_api
+from outboard_workers.tensorflow.base.errors import explain
 
 HOST = "/device:CPU:0"
 MAX_LOGICAL_DEVICES = 64  # Limit: Logical devices of one device (INVALID_ARGUMENT)
@@ -29,6 +32,37 @@ class _Logical:
     gpu_id: int
     #: In MiB. Zero: none.
     limit: float
+
+
+class CudaGpus(gpus.Gpus):
+    """TensorFlow's allocator keeps what it has grown to, so it has nothing to give back."""
+
+    def check(self, error: BaseException | None = None) -> None:
+        try:
+            for device in _layout() if private_api.devices_are_in_use() else ():
+                drain(device.name)
+        except tf.errors.ResourceExhaustedError:
+            pass
+        except tf.errors.OpError as fault:
+            raise gpus.GpuFault(explain(fault)) from None
+
+    @contextmanager
+    def full_precision(self) -> Iterator[None]:
+        allowed = tf.config.experimental.tensor_float_32_execution_enabled()
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+        try:
+            yield
+        finally:
+            tf.config.experimental.enable_tensor_float_32_execution(allowed)
+
+
+GPUS = CudaGpus()
+
+
+def limit_gpus() -> None:
+    """In a new process, whose lease may never configure its devices."""
+    if tf.config.list_physical_devices("GPU"):
+        configure(ConfigureDevicesRequest())
 
 
 def configure(request: ConfigureDevicesRequest) -> None:
@@ -91,6 +125,12 @@ def claim(name: str) -> str:
     return device
 
 
+def gpu_name(device: str) -> str:
+    """What a process that has not split its cards calls this device's. Empty for a CPU."""
+    gpu_id = next(each.gpu_id for each in _layout() if each.name == device)
+    return f"/device:GPU:{gpu_id}" if gpu_id >= 0 else ""
+
+
 def short_name(full: str) -> str:
     """TensorFlow's "/job:localhost/replica:0/task:0/device:CPU:0" as "/device:CPU:0"."""
     return full[full.rfind("/device:") :]
@@ -149,18 +189,26 @@ def _memory(device: str) -> tuple[int, int]:
 
 def _gpu_limits(request: ConfigureDevicesRequest) -> dict[int, list[int]]:
     """The limits of each visible card's logical devices."""
-    present = range(len(tf.config.list_physical_devices("GPU")))
+    # Zero if NVML does not know the card's size, as for a MIG slice.
+    allowed = [gpus.memory_limit(card.memory_total) // _MIB for card in _cards()]
+    present = range(len(allowed))
+    whole = {gpu_id: [most] if most else [] for gpu_id, most in enumerate(allowed)}
     if request.hide_gpus and request.gpus:
         raise InvalidArgumentError("the request both hides the GPUs and names some")
     if not request.gpus:
-        return {} if request.hide_gpus else {gpu_id: [] for gpu_id in present}
+        return {} if request.hide_gpus else whole
     limits = {}
     for gpu in request.gpus:
         if gpu.gpu_id not in present:
             raise _not_found(f"with gpu_id {gpu.gpu_id}", wants_gpu=True)
         if gpu.gpu_id in limits:
             raise InvalidArgumentError(f"gpu_id {gpu.gpu_id} is configured twice")
-        limits[gpu.gpu_id] = [_mebibytes(size) for size in gpu.memory_limits]
+        limits[gpu.gpu_id] = [_mebibytes(size) for size in gpu.memory_limits] or whole[gpu.gpu_id]
+        if 0 < (most := allowed[gpu.gpu_id]) < sum(limits[gpu.gpu_id]):
+            raise InvalidArgumentError(
+                f"the limits for gpu_id {gpu.gpu_id} add up to more than the {most}M that "
+                "--max-gpu-bytes allows"
+            )
     return limits
 
 

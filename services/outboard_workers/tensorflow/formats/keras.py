@@ -46,6 +46,10 @@ def export(folder: Path, destination: Path) -> None:
         return outputs
 
     parts = tf.train.TrackableView(model).descendants()
+    for part in parts:
+        # Wherever a GPU is listed, Keras would trace an op that neither a CPU nor TFLite has.
+        if hasattr(part, "use_cudnn"):
+            part.use_cudnn = False
     # Keras takes any batch size, whatever was declared. A recurrent layer may depend on it.
     recurrent = any(isinstance(part, keras.layers.RNN) for part in parts)
     arguments = [name if name.isidentifier() else f"input__{n}" for n, name in enumerate(inputs)]

@@ -132,7 +132,12 @@ def opened(folder: Path, signature: str, optimize: bool = True) -> Iterator[Sess
     # Every pin names a device that exists, so this only moves ops that have no kernel there.
     config.allow_soft_placement = True
     config.isolate_session_state = True
-    tags = list(loader.read_graph(folder, ()).meta_info_def.tags)
+    meta_graph = loader.read_graph(folder, ())
+    tags = list(meta_graph.meta_info_def.tags)
+    # Ops with no pin would go to any GPU, and a reference for a conversion would be in TF32.
+    if not any("GPU" in node.device for node in rewrites.every_node(meta_graph.graph_def)):
+        config.device_count["GPU"] = 0
+    del meta_graph  # It may hold all the weights.
     with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
         loaded = tf.compat.v1.saved_model.load(session, tags, str(folder))
         ops = {node.name: node.op for node in rewrites.every_node(loaded.graph_def)}

@@ -38,7 +38,8 @@ def load_model(request: pb.LoadModelRequest, context: Context) -> pb.LoadModelRe
         # Imported here, so that only a lease that reads ONNX pays for its packages.
         from outboard_workers.tensorflow.onnx import importer
 
-        model, verification = importer.load(path, request, options, context)
+        with context.runtime.gpus.full_precision():
+            model, verification = importer.load(path, request, options, context)
     elif request.input_shapes or request.channels_last or request.verify.samples:
         raise InvalidArgumentError("only ONNX takes input_shapes, channels_last and samples")
     else:

@@ -86,8 +86,8 @@ type ModelOptions struct {
 	Device string `protobuf:"bytes,1,opt,name=device,proto3" json:"device,omitempty"`
 	// Patterns of parameters not to train; see FreezeParametersRequest.
 	Frozen []string `protobuf:"bytes,2,rep,name=frozen,proto3" json:"frozen,omitempty"`
-	// BFLOAT16 or FLOAT16, to run under torch.autocast. Losses are not scaled, so
-	// small gradients can vanish in FLOAT16.
+	// BFLOAT16 or FLOAT16, to run under torch.autocast. Under FLOAT16, training
+	// steps scale the loss as torch.amp.GradScaler does.
 	Autocast v1.DataType `protobuf:"varint,3,opt,name=autocast,proto3,enum=outboard.v1.DataType" json:"autocast,omitempty"`
 	// Use torch.compile. The first call, and the first with a new shape, are
 	// slow, and the worker needs a C++ compiler.

@@ -67,8 +67,8 @@ class ModelOptions(google.protobuf.message.Message):
     A GPU that does not exist fails with DEVICE_NOT_FOUND.
     """
     autocast: outboard.v1.tensor_pb2.DataType.ValueType
-    """BFLOAT16 or FLOAT16, to run under torch.autocast. Losses are not scaled, so
-    small gradients can vanish in FLOAT16.
+    """BFLOAT16 or FLOAT16, to run under torch.autocast. Under FLOAT16, training
+    steps scale the loss as torch.amp.GradScaler does.
     """
     compile: builtins.bool
     """Use torch.compile. The first call, and the first with a new shape, are

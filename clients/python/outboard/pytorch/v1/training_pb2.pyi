@@ -391,12 +391,18 @@ class GetOptimizerStateResponse(google.protobuf.message.Message):
     STEPS_FIELD_NUMBER: builtins.int
     BATCHES_FIELD_NUMBER: builtins.int
     EPOCHS_FIELD_NUMBER: builtins.int
+    LOSS_SCALE_FIELD_NUMBER: builtins.int
+    SKIPPED_STEPS_FIELD_NUMBER: builtins.int
     steps: builtins.int
     """Updates applied."""
     batches: builtins.int
     """Batches trained on."""
     epochs: builtins.int
     """Epochs that Fit has completed."""
+    loss_scale: builtins.float
+    """Under float16 autocast, the factor for the next loss. Otherwise zero."""
+    skipped_steps: builtins.int
+    """Updates that were left out, because a gradient overflowed at the loss scale."""
     @property
     def groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GroupState]:
         """In order."""
@@ -408,8 +414,10 @@ class GetOptimizerStateResponse(google.protobuf.message.Message):
         steps: builtins.int = ...,
         batches: builtins.int = ...,
         epochs: builtins.int = ...,
+        loss_scale: builtins.float = ...,
+        skipped_steps: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["batches", b"batches", "epochs", b"epochs", "groups", b"groups", "steps", b"steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batches", b"batches", "epochs", b"epochs", "groups", b"groups", "loss_scale", b"loss_scale", "skipped_steps", b"skipped_steps", "steps", b"steps"]) -> None: ...
 
 global___GetOptimizerStateResponse = GetOptimizerStateResponse
 
@@ -572,7 +580,9 @@ class TrainStepResponse(google.protobuf.message.Message):
     loss: builtins.float
     """The batch's loss before the update. NaN in a dry run."""
     updated: builtins.bool
-    """False while gradients are being accumulated, and in a dry run."""
+    """False while gradients are being accumulated, in a dry run, and under
+    float16 autocast when a gradient overflowed and the loss scale was halved.
+    """
     steps: builtins.int
     """Updates applied so far."""
     grad_norm: builtins.float

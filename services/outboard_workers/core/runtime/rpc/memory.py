@@ -42,7 +42,7 @@ def release(request: pb.ReleaseRequest, context: Context) -> pb.ReleaseResponse:
 @operation
 def deallocate(request: pb.DeallocateRequest, context: Context) -> pb.DeallocateResponse:
     context.handles.deallocate(context.handles.resolve(request.handle))
-    _give_back_memory()
+    _give_back_memory(context)
     return pb.DeallocateResponse()
 
 
@@ -53,13 +53,14 @@ def get_stats(request: pb.GetMemoryStatsRequest, context: Context) -> pb.GetMemo
 
 @operation
 def trim(request: pb.TrimRequest, context: Context) -> pb.TrimResponse:
-    _give_back_memory()
+    _give_back_memory(context)
     return pb.TrimResponse(stats=_stats(context))
 
 
-def _give_back_memory() -> None:
+def _give_back_memory(context: Context) -> None:
     gc.collect()  # Frameworks' models are full of reference cycles.
     allocator.trim()
+    context.runtime.gpus.release_cache()
 
 
 def _stats(context: Context) -> pb.MemoryStats:

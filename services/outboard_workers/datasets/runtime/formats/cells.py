@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from outboard.errors import LimitExceededError
 from outboard.wire.tensors import Array
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 MAX_COLUMNS = 10_000  # Limit: Columns or arrays of a data set (LIMIT_EXCEEDED)
 MAX_LINE_LENGTH = 4 << 20  # Limit: Characters in a line or cell of a data set (INVALID_DATA)
@@ -18,7 +20,7 @@ BLOCK_BYTES = 4 << 20
 
 class Block(NamedTuple):
     #: Row after row, with no nulls.
-    cells: pa.StringArray
+    cells: "pa.StringArray"
     #: Where each row is in the file, counted from 1.
     places: Array
 
@@ -34,6 +36,8 @@ class Cells:
 
 
 def in_blocks(rows: Iterable[tuple[int, Sequence[str]]]) -> Iterator[Block]:
+    import pyarrow as pa  # The reader of arrays shares this module's limits, and does without it.
+
     cells: list[str] = []
     places: list[int] = []
     size = 0

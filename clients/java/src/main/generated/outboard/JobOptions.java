@@ -134,8 +134,8 @@ public final class JobOptions {
   }
 
   /**
-   * BFLOAT16 or FLOAT16, to run under torch.autocast. Losses are not scaled, so small
-   * gradients can vanish in FLOAT16.
+   * BFLOAT16 or FLOAT16, to run under torch.autocast. Under FLOAT16, training steps scale the
+   * loss as torch.amp.GradScaler does.
    */
   public JobOptions autocast(ScalarType autocast) {
     message.getOptionsBuilder().setAutocast(outboard.v1.DataType.forNumber(autocast.number));
@@ -363,7 +363,10 @@ public final class JobOptions {
       return this;
     }
 
-    /** As the worker's LoadModel takes it. Empty: its default. */
+    /**
+     * As the worker's LoadModel takes it. Empty: the GPU of the lease's model or the job that it
+     * comes from, or else the worker's default.
+     */
     public ModelSettings device(String device) {
       message.setDevice(device);
       return this;

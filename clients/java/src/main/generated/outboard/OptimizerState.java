@@ -11,18 +11,25 @@ import java.util.List;
  * @param steps Updates applied.
  * @param batches Batches trained on.
  * @param epochs Epochs that Fit has completed.
+ * @param lossScale Under float16 autocast, the factor for the next loss. Otherwise zero.
+ * @param skippedSteps Updates that were left out, because a gradient overflowed at the loss
+ *     scale.
  */
 public record OptimizerState(
     List<GroupState> groups,
     long steps,
     long batches,
-    long epochs) {
+    long epochs,
+    double lossScale,
+    long skippedSteps) {
   static OptimizerState of(outboard.pytorch.v1.GetOptimizerStateResponse m) {
     return new OptimizerState(
         Conversions.list(m.getGroupsList(), v -> GroupState.of(v)),
         m.getSteps(),
         m.getBatches(),
-        m.getEpochs());
+        m.getEpochs(),
+        m.getLossScale(),
+        m.getSkippedSteps());
   }
 
   /**

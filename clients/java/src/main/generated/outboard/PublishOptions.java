@@ -47,7 +47,10 @@ public final class PublishOptions {
     return this;
   }
 
-  /** As the worker's LoadModel takes it. Empty: its default. */
+  /**
+   * As the worker's LoadModel takes it. Empty: the GPU of the lease's model or the job that it
+   * comes from, or else the worker's default.
+   */
   public PublishOptions device(String device) {
     message.getSettingsBuilder().setDevice(device);
     return this;

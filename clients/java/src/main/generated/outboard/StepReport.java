@@ -8,7 +8,8 @@ import java.util.OptionalDouble;
  * What one training step did.
  *
  * @param loss The batch's loss before the update. NaN in a dry run.
- * @param updated False while gradients are being accumulated, and in a dry run.
+ * @param updated False while gradients are being accumulated, in a dry run, and under
+ *     float16 autocast when a gradient overflowed and the loss scale was halved.
  * @param steps Updates applied so far.
  * @param gradNorm The total norm before clip_norm was applied.
  */

@@ -29,8 +29,8 @@ public final class TorchLoadOptions {
   }
 
   /**
-   * BFLOAT16 or FLOAT16, to run under torch.autocast. Losses are not scaled, so small
-   * gradients can vanish in FLOAT16.
+   * BFLOAT16 or FLOAT16, to run under torch.autocast. Under FLOAT16, training steps scale the
+   * loss as torch.amp.GradScaler does.
    */
   public TorchLoadOptions autocast(ScalarType autocast) {
     message.getOptionsBuilder().setAutocast(outboard.v1.DataType.forNumber(autocast.number));

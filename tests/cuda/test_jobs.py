@@ -1,0 +1,73 @@
+"""Jobs."""
+
+import numpy as np
+import psutil
+import pytest
+import safetensors.numpy
+import torch
+from torch.nn import functional
+
+import outboard
+from outboard.pytorch import SGD
+from tests.cuda.conftest import DEVICE, ON_GPU, Asserting, assert_close_weights, mlp, rows
+from tests.jobs.training import when
+from tests.pytorch.conftest import exported
+from tests.pytorch.jobs import eager
+
+pytestmark = [pytest.mark.large, pytest.mark.filterwarnings("ignore:the job ")]
+ON = str(DEVICE)
+X, Y = rows(32)
+
+
+@pytest.fixture
+def submit(fragile, tmp_path):
+    outboard.pytorch.export(mlp(), X, bundle := tmp_path / "net.bundle")
+
+    def submit(name, x=X, y=Y, model=None, **given):
+        np.savez(tmp_path / "data.npz", x=x, y=y)
+        data = fragile.pytorch.dataset(tmp_path / "data.npz")
+        given = {"optimizer": SGD(lr=0.001), "batch_size": 8, "threads": 1, **given}
+        return fragile.pytorch.submit(
+            name, model=model or fragile.pytorch.load(bundle, device=ON), data=data, **given
+        )
+
+    return submit
+
+
+def weights_of(job, folder):
+    assert (status := job.wait()).state == "succeeded", status.error
+    job.save_weights(path := folder / "weights.safetensors")
+    return safetensors.numpy.load_file(path)
+
+
+def test_a_leases_model_trains_and_is_served_where_it_was(fragile, submit, tmp_path):
+    job, twin = submit("plain", epochs=2, publish="trained"), mlp().to(DEVICE)
+    optimizer = torch.optim.SGD(twin.parameters(), 0.001)
+    for batch in (batch for epoch in range(2) for batch in eager.batches(32, 8, epoch)):
+        functional.cross_entropy(twin(X[batch].to(DEVICE)), Y[batch].to(DEVICE)).backward()
+        optimizer.step(), optimizer.zero_grad()
+    assert_close_weights(weights_of(job, tmp_path), twin)
+    device = fragile.pytorch.published("trained").info().properties["device"]
+    assert device == job.status().spec.options.device == (ON if ON_GPU else "auto")
+
+
+def test_the_loss_scale_survives_a_restart(fragile_worker, submit, tmp_path):
+    """A scale that began again would leave out more updates, and the weights would differ."""
+    options = {"y": 40 * X[:, :3], "loss": "mse", "autocast": "float16", "epochs": 150, "shards": 2}
+    wanted = weights_of(submit("calm", **options), tmp_path)
+    job = submit("killed", checkpoint_seconds=0.01, **options)
+    when(job, lambda status: status.checkpoint_step > 20)
+    pid = fragile_worker.logged(r"the job 'killed' runs in process (\d+)")
+    psutil.Process(int(pid)).kill()
+    got = weights_of(job, tmp_path)
+    assert fragile_worker.log.count("the job 'killed' runs in") == 2
+    torch.testing.assert_close(got, wanted, rtol=0, atol=1e-3 if ON_GPU else 0)
+    assert not np.allclose(got["0.weight"], mlp()[0].weight.detach(), atol=0.1)
+
+
+def test_a_device_side_assert_is_a_crash_that_names_its_cause(submit):
+    x = torch.cat([X, X - 1000])  # Past the rows that are tried before it is queued.
+    options = {"model": exported(Asserting(), X), "device": ON, "shuffle": False}
+    job = submit("asserting", x, torch.cat([Y, Y]), **options)
+    assert "device-side assert" in when(job, lambda status: status.crashes).error.message
+    job.cancel()
