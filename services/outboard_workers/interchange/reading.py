@@ -16,8 +16,11 @@ from outboard.errors import InvalidModelError, LimitExceededError, UnsupportedEr
 from outboard.wire.onnx_files import onnx_members
 from outboard_workers.core.common.archives import FREE_BYTES, check_expansion
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.interchange import trainable
+from outboard_workers.interchange import quantized, trainable
+from outboard_workers.interchange.batched_scan import as_loops
+from outboard_workers.interchange.branches import with_known_branches
 from outboard_workers.interchange.graph import Graph, Node, captured, in_order, op_name
+from outboard_workers.interchange.subgraphs import hoist_weights
 from outboard_workers.interchange.values import ExternalData, array_of, constant_value
 
 #: Older graphs are upgraded to this, so that a translation need not know their ops.
@@ -35,11 +38,18 @@ def read(
     a bare file's external data may be. Without ``upgrade``, the graph keeps the file's opset.
     """
     with _opened(path, folder) as (content, external):
-        graph = _graph(model := parse(content), external)
+        hoist_weights((model := parse(content)).graph)
+        graph = _graph(model, external)
         graph = replace(graph, trainable=trainable.read(model)).cut(outputs)
         del model  # It holds the weights a second time.
     _check(graph)
-    return _upgraded(graph) if upgrade and graph.opset < OLDEST_OPSET else graph
+    return upgraded(graph) if upgrade else graph
+
+
+def upgraded(graph: Graph) -> Graph:
+    """In a recent opset, with quantized ops in one form, and no If that shapes have decided."""
+    graph = _upgraded(as_loops(graph)) if graph.opset < OLDEST_OPSET else graph
+    return with_known_branches(quantized.in_qdq_form(graph))
 
 
 def subgraph(body: onnx.GraphProto, opset: int) -> Graph:
@@ -168,9 +178,10 @@ def _check(graph: Graph) -> None:
 
 
 def _upgraded(graph: Graph) -> Graph:
-    graph.require(lambda node: None if onnx.defs.has(node.op) else node.op, "a recent ONNX opset")
-    if graph.opset < 9:  # ONNX's converter drops that Scan's batch axis, and so its meaning.
-        graph.require(lambda node: "Scan of opset 8" * (node.op == "Scan"), "a recent ONNX opset")
+    def unknown(node: Node) -> str | None:
+        return None if onnx.defs.has(node.op) or node.op in quantized.REWRITES else node.op
+
+    graph.require(unknown, "a recent ONNX opset")
     skeleton, _ = graph.skeleton()
     with failing_as(UnsupportedError, f"ONNX cannot upgrade this graph from opset {graph.opset}"):
         upgraded = _graph(onnx.version_converter.convert_version(skeleton, OLDEST_OPSET), None)

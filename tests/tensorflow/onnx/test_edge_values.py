@@ -78,11 +78,3 @@ def test_a_cast_that_pytorch_would_round_wrongly_is_refused(ob):
     model = model_of("a = Cast<to=24>(x) y = Cast<to=1>(a)", STEPS, 24).SerializeToString()
     with fails("UNSUPPORTED", "float8_e8m0fnu"):
         ob.pytorch.load(model).run(STEPS)
-
-
-def test_the_first_scan_which_had_a_batch_axis_is_refused(worker):
-    body = "b (float[4] s, float[4] n) => (float[4] t) { t = Add(s, n) }"
-    nodes = "s = ReduceSum<axes=[1], keepdims=0>(x)"
-    nodes += f' y = Scan<num_scan_inputs=1, body={body}>("", s, x)'
-    with fails("UNSUPPORTED", "Scan of opset 8"):
-        worker.load(model_of(nodes, STEPS[0], 8).SerializeToString())

@@ -1,10 +1,13 @@
 """Tells a graph's parameters from its constants, by the file's record or else by their use."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from outboard.wire.tensors import Array
 from outboard_workers.interchange.graph import Graph, Node, reads
+from outboard_workers.interchange.reading import subgraph
+from outboard_workers.interchange.recurrent import RECURRENT
+from outboard_workers.interchange.subgraphs import bodies
 from outboard_workers.pytorch.onnx.ops import OPS
 
 #: As the Caffe worker names a layer's learned blobs, and its constants.
@@ -55,7 +58,8 @@ def classify(graph: Graph) -> tuple[dict[str, bool], list[str]]:
     learned, fed = set[str](), {value.name for value in graph.inputs}
     #: The outputs of layers that have no bias yet.
     unbiased = set[str]()
-    for node in graph.nodes:
+    nodes = list(_in_running_order(graph))
+    for node in nodes:
         if node.op in _REARRANGING and node.inputs[0] in origins:
             origins.update(dict.fromkeys(node.outputs, origins[node.inputs[0]]))
             continue
@@ -78,6 +82,8 @@ def classify(graph: Graph) -> tuple[dict[str, bool], list[str]]:
         if node.op not in ("Shape", "Size"):
             learned.update(node.outputs if found or not learned.isdisjoint(node.inputs) else ())
             fed.update(() if fed.isdisjoint(reads(node.proto)) else node.outputs)
+    recognized |= (recurrent := _recurrent_weights(nodes) & set(stored))
+    possible |= recurrent
     outputs = (origins[value.name] for value in graph.outputs if value.name in origins)
     possible.update(filter(_is_named_as_a_weight, outputs))
     recorded = {name for name in origins if graph.trainable.get(name)}
@@ -88,6 +94,25 @@ def classify(graph: Graph) -> tuple[dict[str, bool], list[str]]:
         if name in wanted
     }
     return parameters, [name for name in stored if name in statistics]
+
+
+def _in_running_order(graph: Graph) -> Iterator[Node]:
+    """With the nodes of subgraphs, whose weights are the main graph's."""
+    for node in graph.nodes:
+        for body in bodies(node.proto):
+            yield from _in_running_order(subgraph(body, graph.opset))
+        yield node
+
+
+def _recurrent_weights(nodes: Sequence[Node]) -> set[str]:
+    """Exporters cut a layer's weights up, and join the pieces in ONNX's order of the gates."""
+    found = set[str]()
+    for node in reversed(nodes):
+        if node.op in RECURRENT:
+            found.update(node.inputs[1:4], node.inputs[7:])
+        elif node.op in ("Concat", *_REARRANGING) and not found.isdisjoint(node.outputs):
+            found.update(node.inputs if node.op == "Concat" else node.inputs[:1])
+    return found
 
 
 def _weights(

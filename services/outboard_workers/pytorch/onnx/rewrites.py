@@ -15,6 +15,7 @@ from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.agreement import TOLERANCE, compare
 from outboard_workers.core.runtime.sample_inputs import candidate_inputs
 from outboard_workers.interchange.graph import Graph, Node, reads
+from outboard_workers.interchange.recurrent import RECURRENT
 from outboard_workers.interchange.reference import Reference
 from outboard_workers.pytorch.onnx.parameters import CAFFE_BLOB, STATISTICS
 
@@ -192,6 +193,7 @@ def with_dynamic_batch(graph: Graph) -> Graph:
         if not batched.isdisjoint(node.inputs):
             batched.update(node.outputs)
             _make_first_size_dynamic(draft, at, graph.opset)
+            _free_recurrent_batch(draft, at)
     with suppress(OutboardError):
         freed, original = draft.finish(), Reference(graph)
         for more in candidate_inputs(freed.input_specs, batch + 1):
@@ -221,6 +223,23 @@ def _make_first_size_dynamic(draft: Draft, at: int, opset: int) -> None:
     elif opset >= _RESIZE_TAKES_AXES and "axes" not in node.attributes:
         draft.put(at, position, shape[1:])
         draft.rewrite(at, axes=list(range(1, len(shape))))
+
+
+def _free_recurrent_batch(draft: Draft, at: int) -> None:
+    """A recurrent layer's batch is its second axis, which exporters store in two more places."""
+
+    def maker(node: Node) -> Node:
+        return draft.nodes[draft.makers.get(node.inputs[0], at)]
+
+    if (node := draft.nodes[at]).op in RECURRENT:  # It starts from zeros by default.
+        zeros = {n for n in node.inputs[5:7] if n in draft.arrays and not draft.arrays[n].any()}
+        states = ["" if name in zeros else name for name in node.inputs[5:7]]
+        draft.rewrite(at, [*node.inputs[:5], *states, *node.inputs[7:]])
+    elif node.op == "Reshape" and maker(node).op == "Transpose":  # It joins the two directions.
+        shape = draft.arrays.get(node.inputs[1])
+        if maker(maker(node)).op in RECURRENT and shape is not None and shape.size == 3:
+            draft.put(at, 1, np.array([0, 0, -1], shape.dtype))
+            draft.rewrite(at, allowzero=None)
 
 
 def _with_dynamic_axes(

@@ -4,24 +4,26 @@ import logging
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
+import onnx
 import tensorflow as tf
 
 from outboard.errors import UnsupportedError
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.interchange.graph import Graph, Node, captured
+from outboard_workers.interchange.graph import Graph, Node, captured, reads
 from outboard_workers.interchange.precision import COMPUTED_IN_FLOAT32
 from outboard_workers.interchange.reading import subgraph
 from outboard_workers.interchange.translation import TranslationError
 from outboard_workers.tensorflow.base import private_api
 from outboard_workers.tensorflow.onnx.ops import TRANSLATIONS
-from outboard_workers.tensorflow.onnx.ops.loops import scan
+from outboard_workers.tensorflow.onnx.ops.control import Body, RanksDifferError, branch
 from outboard_workers.tensorflow.onnx.ops.registry import MOVES, combined
 from outboard_workers.tensorflow.onnx.sizes import Size, Tensor
 from outboard_workers.tensorflow.onnx.values import Computed, Constant, Sizes, Value
@@ -29,6 +31,8 @@ from outboard_workers.tensorflow.onnx.values import Computed, Constant, Sizes, V
 log = logging.getLogger(__name__)
 
 _MAX_MOVED_SIZES = 64
+#: Each may double what is left to translate.
+_MAX_FORKS = 16
 
 
 def op_name(name: str) -> str:
@@ -44,6 +48,7 @@ class Translator:
     check_cancelled: Callable[[], None]
     #: The ONNX name that each of TensorFlow's scopes stands for.
     layers: dict[str, str] = field(default_factory=dict)
+    _forks: Iterator[int] = field(default_factory=count)
 
     @contextmanager
     def scope(self, layer: str) -> Iterator[None]:
@@ -56,21 +61,58 @@ class Translator:
         values = dict(zip((each.name for each in graph.inputs), inputs, strict=True))
         for name, array in graph.arrays.items():
             values[name] = self._constant(name, array, weights and name not in graph.literals)
-        for node in graph.nodes:
+        return self._onward(graph, 0, values)
+
+    def _onward(self, graph: Graph, start: int, values: dict[str, Value]) -> list[Value]:
+        for at, node in enumerate(graph.nodes[start:], start):
             self.check_cancelled()
-            with _explained(node, values), self.scope(node.name):
-                results = self._node(node, values, graph.opset)
+            try:
+                with _explained(node, values), self.scope(node.name):
+                    results = self._node(node, values, graph.opset)
+            except RanksDifferError:
+                with _explained(node, values):
+                    return self._forked(graph, at, values)
             values.update(zip(node.outputs, results, strict=False))
         return [values[each.name] for each in graph.outputs]
+
+    def _forked(self, graph: Graph, at: int, values: dict[str, Value]) -> list[Value]:
+        """A tensor has one rank, so where an If gives two, all that follows goes in each branch."""
+
+        def to_the_end(body: Body, outer: Mapping[str, Value], _: object) -> list[Value]:
+            results = dict(zip(node.outputs, body.translate(outer, ()), strict=True))
+            return self._onward(graph, at + 1, {**outer, **results})
+
+        node, wanted = graph.nodes[at], {value.name for value in graph.outputs}
+        wanted.update(name for later in graph.nodes[at:] for name in reads(later.proto))
+        live = {name: value for name, value in values.items() if name in wanted}
+        bodies = self._bodies(node, values, graph.opset)
+        if next(self._forks) < _MAX_FORKS:
+            with suppress(RanksDifferError):
+                longer = {name: Body(partial(to_the_end, b), live) for name, b in bodies.items()}
+                return list(branch(values[node.inputs[0]], **longer))
+        raise TranslationError(
+            "its branches give tensors of different ranks, and which one runs is not known; "
+            "give input_shapes if that depends on them"
+        )
+
+    def _bodies(self, node: Node, values: Mapping[str, Value], opset: int) -> dict[str, Body]:
+        def run(body: Graph, outer: Mapping[str, Value], inputs: Sequence[Value]) -> list[Value]:
+            others = (outer[value.name] for value in body.inputs[len(inputs) :])
+            return self.translate(body, [*inputs, *others], weights=False)
+
+        return {
+            name: Body(partial(run, subgraph(body, opset)), {n: values[n] for n in captured(body)})
+            for name, body in node.attributes.items()
+            if isinstance(body, onnx.GraphProto)
+        }
 
     def _node(self, node: Node, values: Mapping[str, Value], opset: int) -> Sequence[Value]:
         inputs = [values[name] if name else None for name in node.inputs]
         given = [each for each in inputs if each]
-        if node.op == "Scan":
-            body = subgraph(node.attributes["body"], opset)
-            outer = [values[name] for name in captured(node.attributes["body"])]
-            step = lambda own: self.translate(body, [*own, *outer], False)  # noqa: E731
-            return scan(*given, body=step, num_scan_inputs=node.attributes["num_scan_inputs"])
+        if bodies := self._bodies(node, values, opset):
+            return _apply(node, inputs, **bodies)
+        if "Sequence" in node.op or "Optional" in node.op:  # These hold values, and compute none.
+            return _apply(node, inputs)
         if all(isinstance(each, Constant) for each in given):
             weight = any(each.store for each in given)
             arrays = zip(node.outputs, _folded(node, inputs), strict=False)
@@ -109,7 +151,7 @@ def _described(value: Value) -> str:
     return f"{kind}[{', '.join('any' if size is None else str(size) for size in value.shape)}]"
 
 
-def _apply(node: Node, inputs: Sequence[Value | None]) -> Sequence[Value]:
+def _apply(node: Node, inputs: Sequence[Value | None], **bodies: Body) -> Sequence[Value]:
     narrow = _narrow_type(inputs[0]) if node.op in COMPUTED_IN_FLOAT32 else None
     if narrow:
         inputs = [_cast(each, tf.float32) if _narrow_type(each) else each for each in inputs]
@@ -118,7 +160,7 @@ def _apply(node: Node, inputs: Sequence[Value | None]) -> Sequence[Value]:
         read(value.array) if value and (read := translation.settings.get(position)) else value
         for position, value in enumerate(inputs)
     )
-    results = translation.function(*given, **translation.arguments(node))
+    results = translation.function(*given, **translation.arguments(node, **bodies))
     first, *others = [results] if isinstance(results, Value) else results
     return [_cast(first, narrow) if narrow else first, *others]
 
@@ -152,9 +194,9 @@ def _moved_sizes(node: Node, inputs: Sequence[Value | None]) -> list[Value]:
         if isinstance(value, Computed) or (isinstance(value, Sizes) and index not in moved):
             return []
         if value and index in moved:
-            if (count := math.prod(value.sizes())) > _MAX_MOVED_SIZES:
+            if (size := math.prod(value.sizes())) > _MAX_MOVED_SIZES:
                 return []
-            stand_ins[index] = Constant(len(pool) + np.arange(count).reshape(value.sizes()))
+            stand_ins[index] = Constant(len(pool) + np.arange(size).reshape(value.sizes()))
             pool += value.integers()
     return [
         Sizes.of([pool[place] for place in places.ravel()], places.shape)

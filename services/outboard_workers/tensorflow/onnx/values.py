@@ -7,6 +7,7 @@ convolution leaves channels-last reaches the next as it is.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial, reduce
 from typing import TypeAlias
 
@@ -21,6 +22,10 @@ from outboard_workers.tensorflow.onnx.sizes import LARGEST, Size, Tensor, is_kno
 Order: TypeAlias = tuple[int, ...]
 #: Gives a size. Few are ever asked for, and each costs several ops.
 Measure: TypeAlias = Callable[[], Size]
+
+
+class ShapeMismatchError(TranslationError):
+    """A node cannot take values of these shapes, in any runtime."""
 
 
 def channels_last(rank: int) -> Order:
@@ -79,7 +84,7 @@ class Value(ABC):
 
     def axis(self, axis: int) -> int:
         if not -self.rank <= axis < self.rank:
-            raise TranslationError(f"a tensor of rank {self.rank} has no axis {axis}")
+            raise ShapeMismatchError(f"a tensor of rank {self.rank} has no axis {axis}")
         return axis % self.rank
 
     def place(self, axis: int) -> int:
@@ -96,6 +101,11 @@ class Value(ABC):
     def permuted(self, axes: Sequence[int]) -> "Value":
         order = tuple(map(axes.index, self.order))
         return Computed(self.tensor, order, dict(enumerate(map(self.measure, axes))))
+
+    def moved(self, source: int, destination: int) -> "Value":
+        axes = [axis for axis in range(self.rank) if axis != self.axis(source)]
+        axes.insert(self.axis(destination), self.axis(source))
+        return self.permuted(axes)
 
     def squeezed(self, axes: Sequence[int]) -> "Value":
         if not axes:
@@ -139,10 +149,12 @@ class Computed(Value):
 
     def held(self, order: Iterable[int]) -> Tensor:
         if (order := tuple(order)) not in self._tensors:
-            if self.lies_as(order) and self.shape.count(None) <= 1:
-                self._tensors[order] = reshape(self.tensor, [*map(self.size, order)])
-            else:
-                self._tensors[order] = tf.transpose(self.tensor, [*map(self.order.index, order)])
+            with _beside(self.tensor):
+                if self.lies_as(order) and self.shape.count(None) <= 1:
+                    tensor = reshape(self.tensor, [*map(self.size, order)])
+                else:
+                    tensor = tf.transpose(self.tensor, [*map(self.order.index, order)])
+            self._tensors[order] = tensor
         return self._tensors[order]
 
     def lies_as(self, order: Iterable[int]) -> bool:
@@ -228,4 +240,10 @@ def with_units(order: Sequence[int], axes: Iterable[int]) -> Order:
 
 
 def _measure(tensor: Tensor, place: int) -> Size:
-    return tf.shape(tensor)[place]
+    with _beside(tensor):
+        return tf.shape(tensor)[place]
+
+
+def _beside(tensor: Tensor) -> AbstractContextManager[object]:
+    """What is kept for later is made in the tensor's own graph, not in a loop's or a branch's."""
+    return tensor.graph.as_default() if tf.is_symbolic_tensor(tensor) else nullcontext()
