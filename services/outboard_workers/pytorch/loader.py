@@ -60,10 +60,10 @@ def _load(
 
     if request.method:
         raise InvalidArgumentError("only TorchScript has methods, and this is an ONNX file")
-    graph, new = importer.load(path, request.onnx, device, make_room, folder)
+    graph, new, origin = importer.load(path, request.onnx, device, make_room, folder)
     model = Model({True: graph, False: graph}, device, options)
     with GPUS.full_precision():
-        verification = graph.verify(Verifier(request.verify, graph.inputs, context))
+        verification = graph.verify(Verifier(request.verify, graph.inputs, context), origin)
     return model, LoadModelResponse(
         verification=verification,
         new_parameters=[name for name in new if name in model.parameters],

@@ -272,7 +272,7 @@ def test_a_divergence_names_its_first_layer(ob):
 
 def test_scores_near_zero_are_no_divergence(ob):
     file = written("low = Sub(x, far) s = Sigmoid(low) y = Flatten(s)", {"x": (2, 99)}, far=14.0)
-    assert ob.pytorch.load(file).verification.difference < 1e-6
+    assert ob.pytorch.load(file).verification.outputs["y"].max_absolute < 1e-6
 
 
 @pytest.mark.parametrize(

@@ -106,12 +106,13 @@ class Route:
 
     def _from_pytorch(self, onnx: Path) -> None:
         job = self.job
-        # The export is checked against onnxruntime, so the load need not be.
-        for_onnx: dict[str, Any] = {"outputs": job.outputs, "verify": False}
+        for_onnx: dict[str, Any] = {"outputs": job.outputs, **self._checks()}
         with display.working(f"Loading {job.source.name}"):
             model = self.client.pytorch.load(
                 job.source, **for_onnx if job.source_format == ONNX else {}
             )
+            if job.source_format == ONNX:
+                self._record("ONNX to PyTorch", model.verification)
             if job.trained:
                 model.load_weights(job.trained)
         with display.working("Converting to ONNX"):

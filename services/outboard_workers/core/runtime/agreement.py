@@ -1,11 +1,12 @@
 """Measures how far two models' outputs agree, and says how much agreement to ask for."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
+from outboard.errors import ExecutionError
 from outboard.v1.verification_pb2 import OutputDifference
 from outboard.wire.tensors import Array
 
@@ -14,11 +15,8 @@ Values: TypeAlias = Mapping[str, Array]
 
 #: The largest difference that rounding explains in a float32 model.
 TOLERANCE = 1e-4
-#: The same for narrower types. The integers are those of a quantized model.
-_TOLERANCES = {
-    **dict.fromkeys(("float16", "int16", "uint16"), 1e-2),
-    **dict.fromkeys(("bfloat16", "int8", "uint8"), 5e-2),
-}
+#: The same for narrower types: about ten of their steps.
+_TOLERANCES = {"float16": 1e-2, "bfloat16": 8e-2}
 #: A smaller output is measured against this. Near zero, errors stop shrinking with the value:
 #: onnxruntime's sigmoid is off by 1e-7, however small its result.
 FLOOR = 1e-2
@@ -67,6 +65,33 @@ def compare(name: str, wanted: Sequence[Array], got: Sequence[Array]) -> OutputD
             # An index or an id that is off by one is wrong, however large it is.
             output.difference = max(output.difference, np.count_nonzero(gaps) / gaps.size)
     return output
+
+
+def rounding_noise(
+    model: Callable[[Values], Values], inputs: Values, name: str, tolerance: float
+) -> float:
+    """How far an output moves when the model's inputs move by a few roundings.
+
+    A long chain of layers magnifies that, and a near tie turns it into another choice. No
+    conversion can agree with the model more closely.
+    """
+    random, noise = np.random.default_rng(0), 0.0
+    step = tolerance / (100 if tolerance <= TOLERANCE else 10)
+
+    def moved(array: Array) -> Array:
+        factors = random.uniform(1 - step, 1 + step, array.shape)
+        return np.asarray(array * factors).astype(array.dtype) if is_float(array.dtype) else array
+
+    try:
+        usual = model(inputs)[name]
+        if compare(name, [usual], [model(inputs)[name]]).difference > tolerance:
+            return 0  # It is random or keeps state, which is no rounding.
+        for _ in range(3):
+            other = model({key: moved(array) for key, array in inputs.items()})[name]
+            noise = max(noise, compare(name, [usual], [other]).difference)
+    except ExecutionError:
+        return 0
+    return noise if math.isfinite(noise) else 0
 
 
 def is_float(dtype: np.dtype[np.generic]) -> bool:

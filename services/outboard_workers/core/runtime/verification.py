@@ -1,8 +1,10 @@
-"""Holds a converted model to its source, by running both on the same inputs."""
+"""Checks a converted model against its source, by running both on the same inputs."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import TypeAlias
 
 import numpy as np
@@ -16,22 +18,35 @@ from outboard.errors import (
 from outboard.v1.tensor_pb2 import Tensor, TensorSpec
 from outboard.v1.verification_pb2 import OutputDifference, Verification, VerifyOptions
 from outboard.wire.tensors import Array
+from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.runtime import quantized_quality
 from outboard_workers.core.runtime.agreement import (
-    TOLERANCE,
     Values,
     class_scores,
     compare,
     compare_outputs,
+    rounding_noise,
 )
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.core.runtime.sample_inputs import candidate_inputs
 from outboard_workers.core.runtime.stacked_samples import calls_in
+from outboard_workers.core.runtime.trials import Run, Traits, Trial, Trials
 
-Run: TypeAlias = Callable[[Values], Values]
 #: For one sample, each layer's name, its value in the source, and its converted value, in order.
 Layers: TypeAlias = Callable[[Values], Iterable[tuple[str, Array, Array]]]
+
+#: A difference up to this many times the source's own rounding noise is put down to that,
+_NOISE_MARGIN = 4
+#: and is accepted by default if it is within this many tolerances.
+_MOST_EXCUSED = 10
+_PLAIN = Traits()
+
+
+@dataclass(frozen=True)
+class _Result:
+    trial: Trial
+    #: The converted model's.
+    outputs: Values
 
 
 class Verifier:
@@ -43,19 +58,18 @@ class Verifier:
         inputs: Sequence[TensorSpec],
         context: Context | None,
         *,
-        tolerance: float = TOLERANCE,
+        tolerance: float = 0,
         bind: Callable[[Sequence[Tensor]], Values] | None = None,
     ) -> None:
         """``bind`` is for inputs that have aliases or defaults.
 
-        ``tolerance`` is the default: see ``agreement.tolerance_for``. For quantization it is
-        infinite, and then only a result that is plainly broken is refused.
+        ``tolerance`` is the least that the conversion itself needs by default. For quantization
+        it is infinite, and then only a result that is plainly broken is refused.
         """
-        self._by_default = not options.HasField("tolerance")
-        self.tolerance = tolerance if self._by_default else options.tolerance
-        if not self.tolerance >= 0:
-            raise InvalidArgumentError(f"the tolerance must be 0 or more, not {self.tolerance}")
-        self._inputs, self._skip = inputs, options.skip
+        self._given = options.tolerance if options.HasField("tolerance") else None
+        if self._given is not None and not self._given >= 0:
+            raise InvalidArgumentError(f"the tolerance must be 0 or more, not {self._given}")
+        self._inputs, self._least_tolerance, self.skip = inputs, tolerance, options.skip
         self._check_cancelled = context.check_cancelled if context else lambda: None
         self._calibrated, self._warnings = 0, list[str]()
         #: The caller's, which ``check`` runs.
@@ -64,6 +78,9 @@ class Verifier:
             assert context, "only a lease's request has samples"
             calls = calls_in(sample, inputs, context)
             self.samples += map(bind or partial(_bind, inputs, context), calls)
+
+    def tolerance(self, traits: Traits = _PLAIN) -> float:
+        return max(self._least_tolerance, traits.tolerance) if self._given is None else self._given
 
     def take_calibration_samples(self) -> list[Values]:
         """Most of the caller's samples. The rest stay in ``samples``, to measure the result on."""
@@ -78,51 +95,101 @@ class Verifier:
         return calibration
 
     def check(
-        self, source: Run, converted: Run, layers: Layers, scores: Collection[str] = ()
+        self,
+        source: Run,
+        converted: Run,
+        layers: Layers,
+        traits: Traits = _PLAIN,
+        inputs: Sequence[TensorSpec] | None = None,
     ) -> Verification:
         """Compares the outputs that ``source`` gives. ``layers`` runs only if they diverge.
 
-        ``scores`` are outputs that range up to 1, and are measured against that.
+        ``inputs`` are the converted model's, where it declares more than the source does.
         """
-        if self._skip:
-            return Verification(not_verified="verification was skipped")
+        if self.skip:
+            return skipped()
+        source = partial(self._run, source, "the source model failed")
+        converted = partial(self._run, converted, "the converted model failed")
+        trials = Trials(inputs or self._inputs, traits, source)
         try:
-            truths = list(self._truths(source))
+            first = [Trial(each, source(each)) for each in self.samples] or [trials.first()]
         except (ExecutionError, UnsupportedError) as error:
             if self.samples:
                 raise
             return unverified(f"on random inputs, {error.message}; give samples")
-        results = []
-        for sample, _ in truths:
-            self._check_cancelled()
-            results.append(_run(converted, sample, "the converted model failed"))
-        outputs = compare_outputs([truth for _, truth in truths], results)
-        for output in outputs:
-            if output.name in scores:
-                output.difference = output.max_absolute
-        worst = max(outputs, key=lambda output: output.difference, default=OutputDifference())
-        if worst.difference > self.tolerance:
-            gaps = [
-                compare("", [truth[worst.name]], [result[worst.name]]).max_absolute
-                for (_, truth), result in zip(truths, results, strict=True)
-            ]
-            raise self._divergence(worst, layers, truths[int(np.argmax(gaps))][0])
-        examples = sum(_examples(truth) for _, truth in truths)
-        return Verification(
-            difference=worst.difference,
-            tolerance=self.tolerance,
-            outputs=outputs,
+        groups = [[_Result(trial, converted(trial.inputs)) for trial in first]]
+        report = Verification(
+            tolerance=self.tolerance(traits),
             samples=len(self.samples),
             calibration_samples=self._calibrated,
-            warnings=[*self._warnings, *self._judge(outputs, examples)],
+            warnings=self._warnings,
         )
+        # Each on its own, so that the large outputs of one hide no error in another.
+        rounding = traits.tolerance if traits.tolerance < math.inf else _PLAIN.tolerance
+        measured = [self._hold(groups[0], report, source, layers, rounding)]
+        for trial in self._more(trials, first):
+            groups.append([_Result(trial, _on_more(converted, trial))])
+            measured.append(self._hold(groups[-1], report, source, layers, rounding))
+        results = groups[0] if self.samples else [*chain(*groups)]
+        if report.tolerance == math.inf:
+            report.outputs.extend(_compared(results))
+            report.warnings.extend(self._judge(report.outputs, results))
+        elif self.samples:
+            report.outputs.extend(measured[0])
+        else:
+            report.outputs.extend(map(_worst, zip(*measured, strict=False)))
+        report.difference = _worst(report.outputs).difference
+        return self._with_gaps(report, results, trials.one_sided())
 
-    def _judge(self, outputs: Sequence[OutputDifference], examples: int) -> Iterator[str]:
+    def _more(self, trials: Trials, first: Sequence[Trial]) -> Iterator[Trial]:
+        """The caller's samples stand for the values that matter, but rarely for all sizes."""
+        if not self.samples:
+            yield from trials.other_values(first[0])
+        for sample in self.samples:
+            trials.note_branches(sample)
+        if self._least_tolerance < math.inf:  # Quantization changes no shapes.
+            yield from trials.other_sizes([trial.inputs for trial in first])
+
+    def _hold(
+        self,
+        results: Sequence[_Result],
+        report: Verification,
+        source: Run,
+        layers: Layers,
+        rounding: float,
+    ) -> list[OutputDifference]:
+        """The differences, if they are within the tolerance or the source's own noise.
+
+        ``rounding`` is the tolerance that the source's types call for.
+        """
+        outputs, tolerance = _compared(results), report.tolerance
+        for output in sorted(outputs, key=lambda each: -each.difference):
+            if output.difference <= tolerance and not output.mismatch:
+                continue
+            name = output.name
+            trial = max(results, key=lambda each: _compared([each], name)[0].max_absolute).trial
+            finite = math.isfinite(output.difference)
+            noise = rounding_noise(source, trial.inputs, name, rounding) if finite else 0
+            is_noise = output.difference <= _NOISE_MARGIN * noise
+            limit = tolerance * (_MOST_EXCUSED if is_noise and self._given is None else 1)
+            if output.mismatch or output.difference > limit:
+                advice = self._advice(output, rounding, noise if is_noise else 0)
+                raise _divergence(output, tolerance, layers, trial.inputs, advice)
+            report.warnings.append(
+                f"output {name!r} differs from the source's by {output.difference:.2g}, but "
+                f"rounding alone moves the source's own by {noise:.2g} on these inputs, so it "
+                "could not be checked more closely"
+            )
+        return outputs
+
+    def _judge(
+        self, outputs: Sequence[OutputDifference], results: Sequence[_Result]
+    ) -> Iterator[str]:
         """With no tolerance to hold it to, a quantized model must still give sensible answers."""
-        if self.tolerance < math.inf:
-            return
+        # On noise a classifier has no clear favourite, so its top class refuses nothing.
+        examples = sum(_examples(each.outputs) for each in results) if self.samples else 0
         for output in outputs:
-            if self._by_default and (fault := quantized_quality.breakage(output, examples)):
+            if self._given is None and (fault := quantized_quality.breakage(output, examples)):
                 raise ConversionDivergedError(
                     f"the quantized model is broken: its output {output.name!r} {fault}. Give "
                     "more real samples, quantize less, or give a tolerance to accept it",
@@ -131,64 +198,101 @@ class Verifier:
             if doubt := quantized_quality.doubt(output):
                 yield f"output {output.name!r} {doubt}, so the model may give wrong answers"
 
-    def _truths(self, source: Run) -> Iterator[tuple[Values, Values]]:
-        for sample in self.samples:
-            self._check_cancelled()
-            yield sample, _run(source, sample, "the source model failed")
-        if not self.samples:
-            yield self._random_truth(source)
+    def _with_gaps(
+        self, report: Verification, results: Sequence[_Result], one_sided: Sequence[str]
+    ) -> Verification:
+        """Says what the inputs left unchecked."""
+        which = "the samples" if self.samples else "random inputs"
+        names = [output.name for output in report.outputs]
+        empty = [name for name in names if not any(r.outputs[name].size for r in results)]
+        if empty == names:
+            return unverified(f"every output is empty on {which}; give samples that fill them")
+        if empty:
+            report.warnings.append(
+                f"output {listing(empty)} is empty on {which}, so its values are not verified"
+            )
+        if one_sided:
+            report.warnings.append(
+                f"{which} took only one branch of {listing(one_sided)}, so the other is not "
+                "verified; give samples that take it"
+            )
+        report.warnings[:] = list(dict.fromkeys(report.warnings))
+        return report
 
-    def _random_truth(self, source: Run) -> tuple[Values, Values]:
-        failure = ExecutionError("none could be made small enough")
-        for sample in candidate_inputs(self._inputs):
-            self._check_cancelled()
-            try:
-                truth = _run(source, sample, "the source model failed")
-            except ExecutionError as error:
-                failure = error
-                continue
-            if not any(map(_has_nan, truth.values())):  # NaNs would agree, whatever made them.
-                return sample, truth
-            failure = ExecutionError("the source model gave NaN")
-        raise failure
+    def _advice(self, output: OutputDifference, rounding: float, noise: float) -> str:
+        """A larger tolerance is no cure for a wrong translation."""
+        accept = "Give real samples, or a larger tolerance to accept it"
+        if noise:
+            return f"Rounding alone moves the source's own output by {noise:.2g} here. {accept}"
+        quantizing = self._least_tolerance == math.inf and not output.mismatch
+        if quantizing or output.difference <= _MOST_EXCUSED * rounding:
+            return accept
+        unsuited = "" if self.samples else "; if random inputs do not suit the model, give samples"
+        return f"That is more than rounding explains{unsuited}"
 
-    def _divergence(
-        self, output: OutputDifference, layers: Layers, sample: Values
-    ) -> ConversionDivergedError:
-        message = (
-            f"the converted model's output {output.name!r} differs from the source's by "
-            f"{output.difference:.3g} of its largest value, past the tolerance {self.tolerance:g}"
-        )
-        metadata = {"output": output.name, "difference": repr(output.difference)}
-        try:
-            with failing_as(ExecutionError, "its layers could not be compared"):
-                gaps = ((n, compare(n, [a], [b]).difference) for n, a, b in layers(sample))
-                first = next((each for each in gaps if each[1] > self.tolerance), None)
-        except (ExecutionError, UnsupportedError) as error:
-            return ConversionDivergedError(f"{message}; {error.message}", metadata)
-        layer, difference = first or (output.name, output.difference)
-        return ConversionDivergedError(
-            f"{message}; the first layer to diverge is {layer!r}, by {difference:.3g}. "
-            "Give real samples, or a larger tolerance to accept it",
-            {**metadata, "layer": layer},
-        )
+    def _run(self, model: Run, what: str, sample: Values) -> Values:
+        self._check_cancelled()
+        with failing_as(ExecutionError, what):  # Copied, as a runtime may reuse its buffers.
+            return {  # A scalar string comes as bytes, whose trailing NULs only an object keeps.
+                name: np.array(value, object if isinstance(value, bytes) else None)
+                for name, value in model(sample).items()
+            }
+
+
+def skipped() -> Verification:
+    return Verification(not_verified="verification was skipped")
 
 
 def unverified(why: str) -> Verification:
     return Verification(not_verified=why, warnings=[f"the conversion is not verified: {why}"])
 
 
+def _divergence(
+    output: OutputDifference, tolerance: float, layers: Layers, sample: Values, advice: str
+) -> ConversionDivergedError:
+    how = output.mismatch or (
+        f"differs from the source's by {output.difference:.3g} of its largest value, past the "
+        f"tolerance {tolerance:g}"
+    )
+    message = f"the converted model's output {output.name!r} {how}, on {_listed(sample)}"
+    metadata = {"output": output.name, "difference": repr(output.difference)}
+    try:
+        with failing_as(ExecutionError, "its layers could not be compared"):
+            gaps = (compare(name, [a], [b]) for name, a, b in layers(sample))
+            first = next((g for g in gaps if g.difference > tolerance or g.mismatch), output)
+    except (ExecutionError, UnsupportedError) as error:
+        return ConversionDivergedError(f"{message}; {error.message}. {advice}", metadata)
+    return ConversionDivergedError(
+        f"{message}; the first layer to diverge is {first.name!r}, by {first.difference:.3g}. "
+        f"{advice}",
+        {**metadata, "layer": first.name},
+    )
+
+
+def _on_more(converted: Run, trial: Trial) -> Values:
+    """It has run on other inputs, so a failure is a difference from the source."""
+    try:
+        return converted(trial.inputs)
+    except ExecutionError as error:
+        raise ConversionDivergedError(
+            f"on {_listed(trial.inputs)}, which the source takes, {error.message}; if the model "
+            "need not take those, fix its input shapes or give samples"
+        ) from None
+
+
+def _compared(results: Sequence[_Result], only: str | None = None) -> list[OutputDifference]:
+    wanted = [each.trial.outputs for each in results]
+    wanted = wanted if only is None else [{only: each[only]} for each in wanted]
+    return compare_outputs(wanted, [each.outputs for each in results])
+
+
+def _worst(outputs: Iterable[OutputDifference]) -> OutputDifference:
+    return max(outputs, key=lambda output: output.difference, default=OutputDifference())
+
+
 def _bind(specs: Sequence[TensorSpec], context: Context, given: Sequence[Tensor]) -> Values:
     arrays = context.bind_inputs(specs, given)
     return {spec.name: array for spec, array in zip(specs, arrays, strict=True)}
-
-
-def _run(model: Run, sample: Values, what: str) -> Values:
-    with failing_as(ExecutionError, what):  # Copied, as a runtime may reuse its buffers.
-        return {  # A scalar string comes as bytes, whose trailing NULs only an object keeps.
-            name: np.array(value, object if isinstance(value, bytes) else None)
-            for name, value in model(sample).items()
-        }
 
 
 def _examples(outputs: Values) -> int:
@@ -197,5 +301,5 @@ def _examples(outputs: Values) -> int:
     return min(map(len, scores), default=1)
 
 
-def _has_nan(array: Array) -> bool:
-    return array.dtype.kind in "fc" and bool(np.isnan(array).any())
+def _listed(inputs: Values) -> str:
+    return f"inputs of {', '.join(str(list(a.shape)) for a in inputs.values()) or 'nothing'}"

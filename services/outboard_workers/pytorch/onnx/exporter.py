@@ -25,11 +25,13 @@ from outboard.v1.verification_pb2 import Verification
 from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.agreement import Values, compare
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.core.runtime.verification import Layers, Run, Verifier
+from outboard_workers.core.runtime.trials import Run
+from outboard_workers.core.runtime.verification import Layers, Verifier, skipped
 from outboard_workers.interchange import reading, trainable
 from outboard_workers.interchange.graph import MAX_FILE_BYTES
 from outboard_workers.interchange.reference import Reference
 from outboard_workers.interchange.session import open_session
+from outboard_workers.interchange.traits import traits_of
 from outboard_workers.pytorch.base import private_api
 from outboard_workers.pytorch.base.arrays import to_numpy, to_torch
 from outboard_workers.pytorch.model.modules import (
@@ -50,6 +52,15 @@ _REFUSAL = "PyTorch cannot export this model to ONNX"
 
 def export(graph: Graph, device: torch.device, verifier: Verifier, path: Path) -> Verification:
     names, layers = write(graph, device, verifier.samples, path)
+    if verifier.skip:
+        return skipped()
+    written = reading.read(path, upgrade=False)
+    # TorchScript declares no shapes, so only the file says which axes are dynamic.
+    traits, inputs = (
+        traits_of(written),
+        None if isinstance(graph, Traceable) else written.input_specs,
+    )
+    del written
     session = cache(lambda: open_session(path.read_bytes()))
 
     def run_file(sample: Values) -> Values:
@@ -58,8 +69,8 @@ def export(graph: Graph, device: torch.device, verifier: Verifier, path: Path) -
 
     run_model: Run = partial(graph.infer, device=device)
     if ModuleState(graph.module, graph.method):
-        run_model = partial(_run_twice, run_model, verifier.tolerance)
-    return verifier.check(run_model, run_file, layers)
+        run_model = partial(_run_twice, run_model, verifier.tolerance(traits))
+    return verifier.check(run_model, run_file, layers, traits, inputs)
 
 
 def _run_twice(model: Run, tolerance: float, sample: Values) -> Values:

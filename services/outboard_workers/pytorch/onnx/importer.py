@@ -23,6 +23,7 @@ from outboard_workers.pytorch.model.modules import Graph
 from outboard_workers.pytorch.onnx import classifier_head, parameters, rewrites
 from outboard_workers.pytorch.onnx.interpreter import Program
 from outboard_workers.pytorch.onnx.ops import OPS
+from outboard_workers.pytorch.onnx.origin import Origin
 
 
 def load(
@@ -31,21 +32,23 @@ def load(
     device: torch.device,
     make_room: Callable[[int], None],
     folder: Path | None,
-) -> tuple["Imported", list[str]]:
-    """A file's graph, changed as the caller asked, and the arrays of its new last layer."""
+) -> tuple["Imported", list[str], Origin]:
+    """A file's graph as the caller asked, the arrays of its new last layer, and what it was."""
     if options.HasField("classes") and not options.classes:
         raise InvalidArgumentError("a last layer needs at least one class")
-    graph, new = reading.read(path, options.outputs, folder=folder), list[str]()
+    given = reading.read(path, options.outputs, folder=folder, upgrade=False)
+    upgraded, new = reading.upgraded(given), list[str]()
     with failing_as(InvalidModelError, "this ONNX model is not valid"):
-        graph = OPS.lowered(rewrites.in_eval_form(graph))
+        graph = OPS.lowered(upgraded := rewrites.in_eval_form(upgraded))
         graph = rewrites.with_stored_shapes(rewrites.untied(graph))
         make_room(sum(array.nbytes for array in graph.arrays.values()))
+        with_old_head = graph if options.logits or options.classes else None
         if options.logits:
             graph = classifier_head.with_logits(graph)
         if options.classes:
             graph, new = classifier_head.with_classes(graph, options.classes, make_room)
         graph = rewrites.with_dynamic_batch(graph)
-    return Imported(graph, device), new
+    return Imported(graph, device), new, Origin(given, upgraded, with_old_head)
 
 
 class Imported(Graph):
@@ -86,20 +89,21 @@ class Imported(Graph):
         trainable.update((name, t.requires_grad) for name, t in self.module.named_parameters())
         return replace(self._graph, arrays={**self._graph.arrays, **weights}, trainable=trainable)
 
-    def verify(self, verifier: Verifier) -> Verification:
+    def verify(self, verifier: Verifier, origin: Origin) -> Verification:
         ours = partial(self.infer, device=self._device)
-        # onnxruntime approximates it, with an error that dwarfs a detector's scores for noise.
-        scores = classifier_head.made_by(self._graph, "Sigmoid")
-        return verifier.check(Reference(self.as_onnx()).run, ours, self.layers, scores)
+        return origin.check(verifier, self.as_onnx(), ours, self.layers)
 
-    def layers(self, sample: Values) -> Iterator[tuple[str, Array, Array]]:
+    def layers(
+        self, sample: Values, source: OnnxGraph | None = None
+    ) -> Iterator[tuple[str, Array, Array]]:
         """Each node's name, its value in onnxruntime, and its value here."""
         inputs = [to_torch(sample[spec.name]).to(self._device) for spec in self.inputs]
         ours: dict[str, torch.Tensor] = {}
         with torch.no_grad():
             self._program.run(inputs, self._weights.tensors(), False, watch=ours.update)
-        for node, theirs in Reference(self.as_onnx()).trace(sample):
-            yield node.name, theirs, to_numpy(ours[node.outputs[0]])
+        for node, theirs in Reference(source or self.as_onnx()).trace(sample):
+            if node.outputs[0] in ours:
+                yield node.name, theirs, to_numpy(ours[node.outputs[0]])
 
 
 class _Weights(torch.nn.Module):

@@ -15,6 +15,7 @@ from outboard.errors import InvalidArgumentError, InvalidModelError
 from outboard.wire.text import TextError, decode_text, peek_text
 from outboard.wire.wrong_files import HEAD_BYTES, refuse_wrong_file
 from outboard_workers.core.common.inputs import listing
+from outboard_workers.core.runtime.trials import Traits
 from outboard_workers.tensorflow.formats import archive, frozen_graph, keras
 
 GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
@@ -43,6 +44,8 @@ class Source:
     folder: Path
     #: For each scope of nodes, the layer that it was made from, where the model knows better names.
     layers: Mapping[str, str] = field(default_factory=dict)
+    #: How to check a conversion, where the file that it was made from tells.
+    traits: Traits | None = None
 
 
 def locate(

@@ -152,6 +152,7 @@ class Model(LeaseObject):
         if source.format != "GraphDef" and (selection.inputs or selection.outputs):
             raise InvalidArgumentError("only a frozen GraphDef takes names of inputs and outputs")
         self.format, self.layers, self._source = source.format, source.layers, source.folder
+        self.traits = source.traits
         self._backup = self._cleanup.enter_context(closing(Backup(source.folder)))
         self._size = loader.size_of(source.folder)
         make_room(self._size)

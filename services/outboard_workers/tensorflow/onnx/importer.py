@@ -17,10 +17,12 @@ from outboard.wire.tensors import Array
 from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.runtime.agreement import Values
 from outboard_workers.core.runtime.context import Context
-from outboard_workers.core.runtime.verification import Verifier
+from outboard_workers.core.runtime.trials import Run
+from outboard_workers.core.runtime.verification import Verifier, skipped
 from outboard_workers.interchange.graph import Graph
-from outboard_workers.interchange.reading import read
-from outboard_workers.interchange.reference import Reference
+from outboard_workers.interchange.reading import read, upgraded
+from outboard_workers.interchange.reference import Reference, as_given
+from outboard_workers.interchange.traits import traits_of
 from outboard_workers.tensorflow.base.arrays import to_numpy, to_tensor, with_shapes
 from outboard_workers.tensorflow.formats.loader import Source
 from outboard_workers.tensorflow.model.model import Model, Options
@@ -49,7 +51,9 @@ class _Importer:
         if request.inputs or request.tags:
             raise InvalidArgumentError("an ONNX graph takes no tags, and no names of inputs")
         self._context, self._channels_last = context, request.channels_last
-        self._graph = TRANSLATIONS.lowered(read(path, request.outputs))
+        self._given = read(path, request.outputs, upgrade=False)
+        self._upgraded = upgraded(self._given)
+        self._graph = TRANSLATIONS.lowered(self._upgraded)
         self._inputs = with_shapes(
             [*map(self._port, self._graph.input_specs)], request.input_shapes
         )
@@ -58,23 +62,38 @@ class _Importer:
         if shapeless := [spec.name for spec in self._inputs if spec.unknown_rank]:
             raise InvalidArgumentError(f"give input_shapes for {listing(shapeless)}")
         self._verifier = Verifier(request.verify, self._inputs, context)
+        self._traits = traits_of(self._upgraded)
 
     def build(self, folder: Path) -> Source:
-        return self._save(fused(self._graph), folder)
+        traits = replace(self._traits, conditions=None)  # Those would keep the graph's weights.
+        return replace(self._save(fused(self._graph), folder), traits=traits)
 
     def verify(self, model: Model) -> Verification:
-        reference = partial(self._reference, Reference(self._graph))
-        return self._verifier.check(reference, partial(_run, model), self._layers)
+        if self._verifier.skip:
+            return skipped()
+        reference, warnings = as_given(self._given, self._upgraded)
+        probe = self._traits.conditions
+        report = self._verifier.check(
+            partial(self._in_our_order, reference.run),
+            partial(_run, model),
+            partial(self._layers, reference.graph),
+            replace(self._traits, conditions=probe and partial(self._in_our_order, probe)),
+        )
+        report.warnings.extend(warnings)
+        return report
 
-    def _layers(self, sample: Values) -> Iterator[tuple[str, Array, Array]]:
+    def _layers(self, source: Graph, sample: Values) -> Iterator[tuple[str, Array, Array]]:
         """From a second model, in which each node's result is an output."""
-        graph = fused(self._graph)
-        layers = {node.outputs[0]: node.name for node in graph.nodes if node.outputs[0]}
+        graph, made = (
+            fused(self._graph),
+            {name for node in source.nodes for name in node.outputs if name},
+        )
+        layers = {node.outputs[0]: node.name for node in graph.nodes if node.outputs[0] in made}
         graph = replace(graph, outputs=[onnx.ValueInfoProto(name=name) for name in layers])
         model = Model(partial(self._save, graph), Options(), self._context.handles.make_room)
         with closing(model):
             got = _run(model, sample)
-        wanted = self._reference(Reference(self._graph.cut(list(layers))), sample)
+        wanted = self._in_our_order(Reference(source.cut(list(layers))).run, sample)
         return ((layer, wanted[name], got[name]) for name, layer in layers.items())
 
     def _save(self, graph: Graph, folder: Path) -> Source:
@@ -89,10 +108,10 @@ class _Importer:
         spec.shape[:] = [spec.shape[axis] for axis in self._order(len(spec.shape))]
         return spec
 
-    def _reference(self, reference: Reference, sample: Values) -> Values:
+    def _in_our_order(self, run: Run, sample: Values) -> Values:
         """onnxruntime, with the model's own order of axes on both sides."""
         inputs = {n: a.transpose([*np.argsort(self._order(a.ndim))]) for n, a in sample.items()}
-        return {n: a.transpose(self._order(a.ndim)) for n, a in reference.run(inputs).items()}
+        return {n: a.transpose(self._order(a.ndim)) for n, a in run(inputs).items()}
 
 
 def _run(model: Model, sample: Values) -> Values:

@@ -13,7 +13,6 @@ from outboard.wire import tensors
 from outboard.wire.onnx_files import holds_onnx
 from outboard.wire.tensors import Array
 from outboard_workers.core.common.inputs import check_shape, choose, match_inputs
-from outboard_workers.core.runtime.agreement import TOLERANCE
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import failing_as, operation
@@ -28,6 +27,7 @@ from outboard_workers.tensorflow.model.model import Model, Options
 from outboard_workers.tensorflow.model.prepared_graph import EntryPoint
 from outboard_workers.tensorflow.streams.submit import Job, check_same_device, dispatch, stream_of
 from outboard_workers.tensorflow.to_tflite import converter
+from outboard_workers.tensorflow.to_tflite.traits import traits_of
 
 
 @operation
@@ -146,14 +146,15 @@ def convert_to_tflite(
         request.verify,
         specs,
         context,
-        tolerance=math.inf if quantization else TOLERANCE,
+        tolerance=math.inf if quantization else 0,
         bind=lambda given: _sample(entry, specs, given, context),
     )
+    traits = model.traits or traits_of(model.nodes_of(entry), specs)
     calibrates = quantization == pb.QUANTIZATION_INT8
     samples = verifier.take_calibration_samples() if calibrates else verifier.samples
     with model.copy(entry, shapes={each.name: each.shape for each in request.input_shapes}) as copy:
         converted = converter.convert(copy, entry, specs, quantization, samples)
-        verification = converter.verify(copy, entry.name, converted, verifier, model.layers)
+        verification = converter.verify(copy, entry.name, converted, verifier, model.layers, traits)
     if (
         verification.not_verified
         and request.verify.HasField("tolerance")

@@ -15,6 +15,7 @@ from outboard.tensorflow.v1 import tensorflow_pb2 as pb
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.v1.verification_pb2 import Verification
 from outboard_workers.core.runtime.agreement import Values
+from outboard_workers.core.runtime.trials import Traits
 from outboard_workers.core.runtime.verification import Verifier
 from outboard_workers.tensorflow.base import private_api
 from outboard_workers.tensorflow.model import signature_export
@@ -49,6 +50,7 @@ def verify(
     converted: bytes,
     verifier: Verifier,
     layers: Mapping[str, str],
+    traits: Traits,
 ) -> Verification:
     """``layers`` has the name to report for the nodes in each scope."""
     with ExitStack() as stack:  # Neither side is opened unless it runs.
@@ -60,6 +62,7 @@ def verify(
             lambda sample: session().run(sample),
             lambda sample: runner()(**flatbuffer.feeds(sample)),
             partial(layer_matching.side_by_side, saved_model, signature, converted, layers),
+            traits,
         )
 
 
