@@ -1,5 +1,7 @@
 """Jobs."""
 
+from contextlib import suppress
+
 import numpy as np
 import psutil
 import pytest
@@ -10,9 +12,10 @@ from torch.nn import functional
 import outboard
 from outboard.pytorch import SGD
 from tests.cuda.conftest import DEVICE, ON_GPU, Asserting, assert_close_weights, mlp, rows
-from tests.jobs.training import when
+from tests.jobs.training import ENDLESS, when
 from tests.pytorch.conftest import exported
 from tests.pytorch.jobs import eager
+from tests.support import eventually
 
 pytestmark = [pytest.mark.large, pytest.mark.filterwarnings("ignore:the job ")]
 ON = str(DEVICE)
@@ -53,21 +56,27 @@ def test_a_leases_model_trains_and_is_served_where_it_was(fragile, submit, tmp_p
 
 def test_the_loss_scale_survives_a_restart(fragile_worker, submit, tmp_path):
     """A scale that began again would leave out more updates, and the weights would differ."""
-    options = {"y": 40 * X[:, :3], "loss": "mse", "autocast": "float16", "epochs": 150, "shards": 2}
-    wanted = weights_of(submit("calm", **options), tmp_path)
-    job = submit("killed", checkpoint_seconds=0.01, **options)
+    options = {"y": 40 * X[:, :3], "loss": "mse", "autocast": "float16", "shards": 2}
+    options |= {"optimizer": SGD(lr=1e-5), "batch_size": len(X)}  # An epoch is then a step.
+    job = submit("killed", epochs=ENDLESS, checkpoint_seconds=0.01, **options)
     when(job, lambda status: status.checkpoint_step > 20)
     pid = fragile_worker.logged(r"the job 'killed' runs in process (\d+)")
     psutil.Process(int(pid)).kill()
+    eventually(lambda: fragile_worker.log.count("the job 'killed' runs in") == 2, 120)
+    resumed = job.status().checkpoint_step
+    when(job, lambda status: status.checkpoint_step > resumed + 20)
+    job.stop()
     got = weights_of(job, tmp_path)
-    assert fragile_worker.log.count("the job 'killed' runs in") == 2
-    torch.testing.assert_close(got, wanted, rtol=0, atol=1e-3 if ON_GPU else 0)
-    assert not np.allclose(got["0.weight"], mlp()[0].weight.detach(), atol=0.1)
+    wanted = weights_of(submit("calm", epochs=job.status().step, **options), tmp_path)
+    torch.testing.assert_close(got, wanted, rtol=0, atol=1e-4 if ON_GPU else 0)
+    assert not np.array_equal(got["0.weight"], mlp()[0].weight.detach())
 
 
 def test_a_device_side_assert_is_a_crash_that_names_its_cause(submit):
     x = torch.cat([X, X - 1000])  # Past the rows that are tried before it is queued.
     options = {"model": exported(Asserting(), X), "device": ON, "shuffle": False}
     job = submit("asserting", x, torch.cat([Y, Y]), **options)
-    assert "device-side assert" in when(job, lambda status: status.crashes).error.message
-    job.cancel()
+    error = eventually(lambda: job.status().error, 120)
+    assert (error.reason, "device-side assert" in error.message) == ("RUNTIME_CRASHED", True)
+    with suppress(outboard.OutboardError):  # It may have failed for good by now.
+        job.cancel()
