@@ -101,7 +101,7 @@ def _why_not_found(labels: Sequence[str], replicas: Sequence[_Replica]) -> Itera
 
 
 def _row(replica: _Replica, lease: LeaseInfo, with_address: bool) -> tuple[str, ...]:
-    running_for = display.duration(lease.call_time.ToTimedelta().total_seconds())
+    running_for = display.duration(lease.call_time.seconds)
     return (
         lease.label,
         f"{replica.worker} at {replica.endpoint.address}" if with_address else replica.worker,
