@@ -1,4 +1,4 @@
-"""One team tries every method and route on another's models, data sets, jobs and regions."""
+"""One team tries every method and route on the names of another's things."""
 
 import json
 import tempfile
@@ -13,7 +13,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from outboard import wire
 from outboard.errors import OutboardError
 from outboard.inference.v1 import inference_pb2 as pb
-from outboard.v1.lease_pb2 import CloseLeaseRequest, OpenLeaseRequest
+from outboard.v1.lease_pb2 import CloseLeaseRequest, ListLeasesRequest, OpenLeaseRequest
 from outboard_workers.serving.http.routes import ROUTES
 from tests.hostile.rpcs.calls import HANG_SECONDS
 from tests.hostile.rpcs.descriptors import methods_of
@@ -24,6 +24,7 @@ from tests.teams import TeamsWorker
 #: Each of the victim's names has this in it, and so must nothing that the other team gets unasked.
 MARK = "vault"
 MODEL, JOB, REGION = f"{MARK}-model", f"{MARK}-job", f"{MARK}-region"
+WITH_NAMES = [f"{each}Service" for each in ("GRPCInference", "Publish", "Job", "DataSet", "Lease")]
 ENTRIES = {
     MARK: {},
     "ads": {},
@@ -86,7 +87,9 @@ def naming(method, name):
 @pytest.mark.parametrize("team", ["ads", "reader"])
 def test_no_method_tells_anothers_name_from_a_free_one(worker, victim, team):
     (data_set,) = (each.id for each in victim.datasets())
-    pairs = [(name, f"{name[:-1]}_") for name in (MODEL, JOB, REGION, data_set)]
+    with worker.raw(MARK) as raw:
+        (label,) = (each.label for each in raw.call(ListLeasesRequest()).leases)
+    pairs = [(name, f"{name[:-1]}_") for name in (MODEL, JOB, REGION, data_set, label)]
     with worker.raw(team) as raw:
         if team == "ads":
             raw.open()
@@ -95,9 +98,7 @@ def test_no_method_tells_anothers_name_from_a_free_one(worker, victim, team):
                 continue
             for request in (method.request(), *naming(method, "ads-absent")):
                 assert MARK not in answer(raw, method, request), method.name
-            if method.service.rpartition(".")[2] not in (
-                *("GRPCInferenceService", "PublishService", "JobService", "DataSetService"),
-            ):
+            if method.service.rpartition(".")[2] not in WITH_NAMES:
                 continue
             for used, free in pairs:
                 for one, other in zip(naming(method, used), naming(method, free), strict=True):
