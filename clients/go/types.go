@@ -23,7 +23,8 @@ type PublishOptions struct {
 	// model 256, or 32 pictures; 1 turns that off. A model whose rows affect each other is served
 	// without batching.
 	MaxBatchSize int `pb:"settings.max_batch_size"`
-	// The longest that a request waits for a batch to fill. Default: 2.
+	// The longest that a request waits for a batch to fill. Default: 2 with max_batch_size, and
+	// otherwise none.
 	MaxWaitMs *float64 `pb:"settings.max_wait_ms"`
 	// Requests that may wait. Zero: 128.
 	MaxQueue int `pb:"settings.max_queue"`
@@ -321,7 +322,8 @@ type ModelSettings struct {
 	// model 256, or 32 pictures; 1 turns that off. A model whose rows affect each other is served
 	// without batching.
 	MaxBatchSize int `pb:"max_batch_size"`
-	// The longest that a request waits for a batch to fill. Default: 2.
+	// The longest that a request waits for a batch to fill. Default: 2 with max_batch_size, and
+	// otherwise none.
 	MaxWaitMs *float64 `pb:"max_wait_ms"`
 	// Requests that may wait. Zero: 128.
 	MaxQueue int `pb:"max_queue"`

@@ -206,7 +206,9 @@ def test_a_failure_is_logged_and_counted_under_its_model(serve, tmp_path):
         (lease,) = ob.tflite.leases()
     with Raw(worker.address, **bearer) as raw:
         path = "/inference.GRPCInferenceService/ModelStreamInfer"
-        request = ModelInferRequest(model_name="chain").SerializeToString()
+        request = ModelInferRequest(
+            model_name="chain", parameters={"timeout": {}}
+        ).SerializeToString()
         assert list(raw.channel.stream_stream(path)(iter([request]), metadata=raw.metadata()))
     url = worker.logged(r'HTTP is at ([^"]+)')
     with pytest.raises(HTTPError) as refusal:
@@ -214,6 +216,7 @@ def test_a_failure_is_logged_and_counted_under_its_model(serve, tmp_path):
     refusal.value.close()
 
     worker.logged("(HTTP/Predict)")
+    assert worker.log.count("parameter 'timeout' means nothing") == 1
     entries = [json.loads(line) for line in worker.log.splitlines() if '"reason"' in line]
     keys = ("model", "version", "lease", "reason")
     assert {each["method"].partition("/")[2]: tuple(map(each.get, keys)) for each in entries} == {

@@ -154,7 +154,8 @@ type ModelSettings struct {
 	// but for a task model 256, or 32 pictures; 1 turns that off.
 	// A model whose rows affect each other is served without batching.
 	MaxBatchSize uint32 `protobuf:"varint,2,opt,name=max_batch_size,json=maxBatchSize,proto3" json:"max_batch_size,omitempty"`
-	// The longest that a request waits for a batch to fill. Absent: 2.
+	// The longest that a request waits for a batch to fill. Absent: 2 with
+	// max_batch_size, and otherwise none.
 	MaxWaitMs *float64 `protobuf:"fixed64,3,opt,name=max_wait_ms,json=maxWaitMs,proto3,oneof" json:"max_wait_ms,omitempty"`
 	// Requests that may wait. Zero: 128.
 	MaxQueue uint32 `protobuf:"varint,4,opt,name=max_queue,json=maxQueue,proto3" json:"max_queue,omitempty"`

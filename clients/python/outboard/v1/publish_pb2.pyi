@@ -133,7 +133,9 @@ class ModelSettings(google.protobuf.message.Message):
     A model whose rows affect each other is served without batching.
     """
     max_wait_ms: builtins.float
-    """The longest that a request waits for a batch to fill. Absent: 2."""
+    """The longest that a request waits for a batch to fill. Absent: 2 with
+    max_batch_size, and otherwise none.
+    """
     max_queue: builtins.int
     """Requests that may wait. Zero: 128."""
     versions: builtins.int

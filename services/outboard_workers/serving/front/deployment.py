@@ -12,7 +12,6 @@ from outboard_workers.core.common.scratch import Backup
 from outboard_workers.core.front.calls import explain
 from outboard_workers.serving.front.instance import Instance, VersionSpec
 from outboard_workers.serving.front.scheduler import RetiredError, Scheduler
-from outboard_workers.serving.front.settings import Config
 from outboard_workers.serving.front.sources import Version
 from outboard_workers.serving.front.statistics import Statistics
 from outboard_workers.serving.front.validation import Signature
@@ -60,8 +59,7 @@ class Deployment:
         if opened.batch_size and not spec.settings.max_batch_size:
             self.scheduler.max_rows = opened.batch_size
             # Requests gather while the instance is busy, so a lone caller need not wait for any.
-            if spec.settings.max_wait_ms != Config().settings.max_wait_ms:
-                self.scheduler.max_wait_ns = int(spec.settings.max_wait_ms * 1e6)
+            self.scheduler.max_wait_ns = int(spec.settings.max_wait_ms * 1e6)
         if opened.why_not_batched:
             self.warnings.append(f"requests are not batched, because {opened.why_not_batched}")
             self.scheduler.max_rows = 0

@@ -1,6 +1,8 @@
 """What the `parameters` of an Open Inference Protocol request mean, over gRPC and HTTP alike."""
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import TypeAlias
 
 from outboard.errors import InvalidArgumentError, UnsupportedError
@@ -8,9 +10,15 @@ from outboard.wire.datatypes import datatype_code
 from outboard_workers.serving.front.messages import Header, Input, Step
 from outboard_workers.serving.shared_memory import Slice
 
+log = logging.getLogger(__name__)
+
 Parameters: TypeAlias = Mapping[str, object]
 
 _MAX_SEQUENCE_ID = 128  # Limit: Characters in a `sequence_id` (INVALID_ARGUMENT)
+_KNOWN = frozenset(
+    {"priority", "sequence_id", "sequence_start", "sequence_end", "binary_data_output"}
+    | {"triton_enable_empty_final_response"}
+)
 
 
 def read_input(name: str, datatype: str, shape: Iterable[int], parameters: Parameters) -> Input:
@@ -40,6 +48,8 @@ def read_header(
 def read_step(parameters: Parameters) -> Step | None:
     if not parameters:
         return None
+    for name in parameters.keys() - _KNOWN:
+        _warn_once(name[:64])
     if parameters.get("priority"):
         raise UnsupportedError("priorities are not offered; requests run in the order they came")
     sequence, start, end = (parameters.get(f"sequence_{each}") for each in ("id", "start", "end"))
@@ -50,6 +60,12 @@ def read_step(parameters: Parameters) -> Step | None:
     if len(str(sequence)) > _MAX_SEQUENCE_ID:
         raise InvalidArgumentError(f"a sequence_id has at most {_MAX_SEQUENCE_ID} characters")
     return Step(repr(sequence), bool(start), bool(end)) if sequence else None
+
+
+@lru_cache(256)
+def _warn_once(name: str) -> None:
+    """The protocol lets clients send any, so a refusal would turn theirs away."""
+    log.warning("the request parameter %r means nothing here, and is ignored", name)
 
 
 def _slice(parameters: Parameters) -> Slice | None:

@@ -33,6 +33,8 @@ _BRIEF_MICROSECONDS, _BRIEF_DEPTH = 250, 16
 # The weight of each run in the moving average of their times.
 _SMOOTHING = 1 / 32
 
+_WAIT_MS = 2
+
 
 class RetiredError(ModelNotReadyError):
     """The version was replaced or unloaded a moment ago. Look the model up again."""
@@ -58,7 +60,8 @@ class Scheduler:
         self._statistics = statistics
         #: Zero if requests are never joined.
         self.max_rows = settings.max_batch_size
-        self.max_wait_ns = int(settings.max_wait_ms * 1e6) if self.max_rows else 0
+        wait_ms = settings.max_wait_ms if settings.HasField("max_wait_ms") else _WAIT_MS
+        self.max_wait_ns = int(wait_ms * 1e6) if self.max_rows else 0
         self._max_queue = settings.max_queue
         self._lock = threading.Lock()
         self._waiting: list[_Ticket] = []

@@ -20,7 +20,6 @@ from outboard_workers.core.common.settings_files import JSON_ERRORS, check_setti
 _MODEL = "model"
 _DEFAULTS = ModelSettings(
     instances=1,
-    max_wait_ms=2,
     max_queue=128,
     versions=2,
     load_timeout_seconds=600,

@@ -342,7 +342,10 @@ public final class JobOptions {
       return this;
     }
 
-    /** The longest that a request waits for a batch to fill. Absent: 2. */
+    /**
+     * The longest that a request waits for a batch to fill. Absent: 2 with max_batch_size, and
+     * otherwise none.
+     */
     public ModelSettings maxWaitMs(double maxWaitMs) {
       message.setMaxWaitMs(maxWaitMs);
       return this;

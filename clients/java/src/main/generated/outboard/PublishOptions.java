@@ -26,7 +26,10 @@ public final class PublishOptions {
     return this;
   }
 
-  /** The longest that a request waits for a batch to fill. Absent: 2. */
+  /**
+   * The longest that a request waits for a batch to fill. Absent: 2 with max_batch_size, and
+   * otherwise none.
+   */
   public PublishOptions maxWaitMs(double maxWaitMs) {
     message.getSettingsBuilder().setMaxWaitMs(maxWaitMs);
     return this;
