@@ -3,7 +3,7 @@ BIN := .venv/bin
 GENERATOR := .tools/generator
 PYTEST := PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.tools/conda/bin" $(BIN)/pytest \
 	--numprocesses 2 --dist loadfile
-RIVALS := $(patsubst %,.tools/rivals/%/.installed,triton kserve mlserver)
+RIVALS := $(patsubst %,.tools/rivals/%/.installed,triton kserve mlserver onnx2tf)
 CONDA_TOOLS := grpcurl=1.9.3 mesa-lavapipe=26.2.3 libvulkan-loader=1.4.357.0 seaweedfs=4.18
 
 # Folders of tests that have a target of their own.
@@ -126,6 +126,12 @@ $(GENERATOR)/.installed: scripts/generator-requirements.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --constraint constraints-inference-clients.txt \
 		--editable . cohere kserve openai psutil 'tritonclient[grpc,http]'
+	@touch $@
+
+# It needs Python 3.12.
+.tools/rivals/onnx2tf/.installed: benchmarks/onnx2tf-requirements.txt
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge python=3.12 pip
+	$(@D)/bin/pip install --quiet --no-deps --requirement $<
 	@touch $@
 
 .tools/rivals/%/.installed: benchmarks/serving/requirements/%.txt

@@ -23,6 +23,7 @@ GROUPS = {
     "partitioning": "tflite",
     "savedmodel": "tensorflow",
     "caffe": "caffe",
+    "conversion": "conversion",
 }
 
 
