@@ -93,7 +93,7 @@ def test_a_source_that_magnifies_rounding_is_allowed_a_little_more():
     def steep(x):
         return np.sin(1e3 * x)
 
-    assert "rounding alone" in check(steep, lambda x: steep(x) + 5e-4).warnings[0]
+    assert check(steep, lambda x: steep(x) + 5e-4).tolerance == pytest.approx(1e-3)
     with fails(DIVERGED, "Rounding alone.*a larger tolerance"):
         check(steep, lambda x: steep(x) + 5e-4, given=1e-4)
     with fails(DIVERGED, "more than rounding explains"):

@@ -206,7 +206,7 @@ def test_what_is_not_a_whole_model_is_named(ob, tf1, tmp_path):
         (b"something else", "not a SavedModel's folder"),
         (tf1.frozen.read_bytes()[:-30], "cut short"),
         (b"node { name: 'x' opp: 'Const' }", "1:18.*opp"),
-        (b"\x89HDF\r\n\x1a\n", "save it as .keras"),
+        (b"\x89HDF\r\n\x1a\n", "HDF5 file is damaged"),
         (tf1.saved / "variables", "no saved_model.pb"),
         (graph, "send its whole folder"),
         (whole[:-30], "damaged"),

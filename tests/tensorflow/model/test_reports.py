@@ -177,5 +177,5 @@ def test_the_commands(convnet, split, tmp_path):
     int8 = ["--quantize", "int8", "--samples", tmp_path / "images.npy", "--tolerance"]
     assert "past the tolerance 1e-06" in cli(*convert, *int8, 1e-6, status=1).stderr
     assert not (tmp_path / "net.tflite").exists()
-    assert "Error on 3 samples" in cli(*convert, *int8, 0.1).stdout
+    assert "Error on 3 held-out samples" in cli(*convert, *int8, 0.1).stdout
     assert (tmp_path / "net.tflite").read_bytes()[4:8] == b"TFL3"

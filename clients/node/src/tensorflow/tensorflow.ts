@@ -46,7 +46,7 @@ export class TensorFlow {
       .devices;
   }
 
-  /** Loads a SavedModel's folder or archive, a frozen GraphDef, a .keras file or ONNX. */
+  /** Loads a SavedModel's folder or archive, a frozen GraphDef, a Keras file or ONNX. */
   async load(
     source: FileSource,
     { inputShapes, ...options }: TensorFlowLoadOptions = {},

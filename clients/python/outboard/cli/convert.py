@@ -76,6 +76,9 @@ def convert(source: Path, target: Path, no_verify: bool, as_json: bool, **given:
     if route.steps:
         columns = ("Step", "Largest difference", "Tolerance", "Checked on")
         display.table(columns, ((step, *_cells(report)) for step, report in route.steps.items()))
+        *_, last = route.steps.values()
+        if job.quantize or last.tolerance == float("inf"):
+            samples.show_answers(last)
     display.say(f"Wrote {' and '.join(map(str, job.written))}.")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import click
 
 from outboard import StackedSamples, Verification
-from outboard.cli import data
+from outboard.cli import data, display
 
 option = click.option(
     "--samples",
@@ -16,8 +16,8 @@ option = click.option(
 tolerance_option = click.option(
     "--tolerance",
     type=click.FloatRange(min=0),
-    help="Write nothing past this share of an output's largest value. The default is 1e-4, and "
-    "none with --quantize.",
+    help="Write nothing past this share of an output's largest value. The default is 1e-4, or 1e-2 "
+    "for a float16 model. With --quantize, it refuses only a result that is plainly broken.",
 )
 
 
@@ -28,4 +28,21 @@ def read(arguments: Sequence[str], channels_first: bool = False) -> list[Stacked
 
 def described(report: Verification) -> str:
     count = report.samples
-    return f"{count} sample{'s' * (count > 1)}" if count else "random inputs"
+    held_out = "held-out " * bool(report.calibration_samples)
+    return f"{count} {held_out}sample{'s' * (count > 1)}" if count else "random inputs"
+
+
+def show_answers(report: Verification) -> None:
+    """What the owner of a quantized model cares about."""
+    rows = [
+        (
+            name,
+            f"{output.cosine:.4f}",
+            f"{output.min_cosine:.4f}",
+            f"{output.top_class:.0%}" if output.HasField("top_class") else "",
+        )
+        for name, output in report.outputs.items()
+        if output.HasField("cosine")
+    ]
+    if rows:
+        display.table(("Output", "Cosine similarity", "Worst sample", "Same top class"), rows)

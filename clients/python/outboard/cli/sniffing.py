@@ -24,7 +24,7 @@ _CAFFE_TEXT = re.compile(r"\b(layers?\"?\s*:?\s*[{<\[]|input(_dim|_shape)?\s*[:{
 # The tags that a serialized NetParameter can start with: name, layers, input and layer.
 _CAFFE_TAGS = (b"\x0a", b"\x12", b"\x1a", b"\xa2\x06")
 _SAVED_MODEL_START = b"\x08\x01\x12"  # Schema version 1, then the first graph.
-_HDF5_START = b"\x89HDF"  # An old Keras file, which the worker refuses with advice.
+_HDF5_START = b"\x89HDF"
 _TEXT_BYTES = 1 << 20
 
 
@@ -75,6 +75,8 @@ def _archive_worker(path: Path) -> str:
         return "tensorflow"
     if names.intersection(CONFIGS):  # A Hugging Face folder.
         return "pytorch"
+    if any(name.endswith((".h5", ".hdf5")) for name in names):
+        return "tensorflow"
     raise _unrecognized(path)
 
 

@@ -29,7 +29,7 @@ _clear_devices_option = click.option(
 
 @click.group()
 def tensorflow() -> None:
-    """Work with SavedModels, frozen graphs, .keras files and ONNX."""
+    """Work with SavedModels, frozen graphs, Keras files and ONNX."""
 
 
 @tensorflow.command()

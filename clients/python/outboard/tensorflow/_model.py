@@ -153,7 +153,8 @@ class Model(Runnable[M]):
 
         Each of the ``samples`` is one call's inputs, as ``run`` takes them. "int8" calibrates on
         them. ``input_shapes`` fixes the dynamic axes of inputs. Past the ``tolerance`` nothing is
-        written. It is 1e-4 by default, and a quantized file has none unless you give one.
+        written. Its default follows the model's types, and for a quantized file refuses only one
+        that is plainly broken.
         """
         check_name(path, "a TFLite model", ".tflite")
         if quantize is not None and quantize not in QUANTIZATIONS:

@@ -67,7 +67,7 @@ class TensorFlow(Worker[M]):
         tolerance: float | None = None,
         verify: bool = True,
     ) -> Steps[Model[M]]:
-        """Load a SavedModel's folder or archive, a frozen GraphDef, a .keras file or ONNX.
+        """Load a SavedModel's folder or archive, a frozen GraphDef, a Keras file or ONNX.
 
         ``tags`` picks one of a SavedModel's graphs. ``inputs`` and ``outputs`` name a GraphDef's
         tensors. ``clear_devices`` ignores the devices that the graph pins its ops to.

@@ -4,7 +4,7 @@ from typing import Final
 
 MODEL_SUFFIXES: Final = {
     "pytorch": (".pt2", ".bundle", ".pt", ".pth", ".onnx"),
-    "tensorflow": (".pb", ".keras", ".zip", ".tar", ".tar.gz", ".tgz"),
+    "tensorflow": (".pb", ".keras", ".h5", ".hdf5", ".zip", ".tar", ".tar.gz", ".tgz"),
     "tflite": (".tflite",),
     "caffe": (".prototxt", ".caffemodel"),
 }

@@ -73,7 +73,8 @@ def is_model(names: Collection[str]) -> bool:
     if has_weights(names) and any(map(_PREPROCESSING.fullmatch, names)):
         return True
     suffixes = tuple(each for worker in MODEL_SUFFIXES.values() for each in worker)
-    return not any(name.lower().endswith(suffixes) for name in names)
+    own = (name for name in names if name != "tf_model.h5")  # The same weights, for TensorFlow.
+    return not any(name.lower().endswith(suffixes) for name in own)
 
 
 def has_weights(names: Collection[str]) -> bool:

@@ -35,10 +35,9 @@ from outboard_workers.core.runtime.trials import Run, Traits, Trial, Trials
 #: For one sample, each layer's name, its value in the source, and its converted value, in order.
 Layers: TypeAlias = Callable[[Values], Iterable[tuple[str, Array, Array]]]
 
-#: A difference up to this many times the source's own rounding noise is put down to that,
-_NOISE_MARGIN = 4
-#: and is accepted by default if it is within this many tolerances.
-_MOST_EXCUSED = 10
+#: A difference up to this many times the source's own rounding noise is put down to that. The
+#: default tolerance grows to allow it, also by up to this many times.
+_NOISE_MARGIN = 10
 _PLAIN = Traits()
 
 
@@ -125,11 +124,10 @@ class Verifier:
             warnings=self._warnings,
         )
         # Each on its own, so that the large outputs of one hide no error in another.
-        rounding = traits.tolerance if traits.tolerance < math.inf else _PLAIN.tolerance
-        measured = [self._hold(groups[0], report, source, layers, rounding)]
+        measured = [self._hold(groups[0], report, source, layers, traits)]
         for trial in self._more(trials, first):
             groups.append([_Result(trial, _on_more(converted, trial))])
-            measured.append(self._hold(groups[-1], report, source, layers, rounding))
+            measured.append(self._hold(groups[-1], report, source, layers, traits))
         results = groups[0] if self.samples else [*chain(*groups)]
         if report.tolerance == math.inf:
             report.outputs.extend(_compared(results))
@@ -156,30 +154,22 @@ class Verifier:
         report: Verification,
         source: Run,
         layers: Layers,
-        rounding: float,
+        traits: Traits,
     ) -> list[OutputDifference]:
-        """The differences, if they are within the tolerance or the source's own noise.
-
-        ``rounding`` is the tolerance that the source's types call for.
-        """
-        outputs, tolerance = _compared(results), report.tolerance
+        """The differences, if they are within the tolerance or the source's own noise."""
+        outputs, tolerance = _compared(results), self.tolerance(traits)
+        rounding = traits.tolerance if traits.tolerance < math.inf else _PLAIN.tolerance
         for output in sorted(outputs, key=lambda each: -each.difference):
             if output.difference <= tolerance and not output.mismatch:
                 continue
-            name = output.name
+            name, finite = output.name, math.isfinite(output.difference)
             trial = max(results, key=lambda each: _compared([each], name)[0].max_absolute).trial
-            finite = math.isfinite(output.difference)
             noise = rounding_noise(source, trial.inputs, name, rounding) if finite else 0
-            is_noise = output.difference <= _NOISE_MARGIN * noise
-            limit = tolerance * (_MOST_EXCUSED if is_noise and self._given is None else 1)
-            if output.mismatch or output.difference > limit:
-                advice = self._advice(output, rounding, noise if is_noise else 0)
+            allowed = _NOISE_MARGIN * min(noise, tolerance) if self._given is None else 0
+            if output.difference > allowed:
+                advice = self._advice(output, rounding, noise)
                 raise _divergence(output, tolerance, layers, trial.inputs, advice)
-            report.warnings.append(
-                f"output {name!r} differs from the source's by {output.difference:.2g}, but "
-                f"rounding alone moves the source's own by {noise:.2g} on these inputs, so it "
-                "could not be checked more closely"
-            )
+            report.tolerance = max(report.tolerance, allowed)
         return outputs
 
     def _judge(
@@ -222,10 +212,10 @@ class Verifier:
     def _advice(self, output: OutputDifference, rounding: float, noise: float) -> str:
         """A larger tolerance is no cure for a wrong translation."""
         accept = "Give real samples, or a larger tolerance to accept it"
-        if noise:
+        if output.difference <= _NOISE_MARGIN * noise:
             return f"Rounding alone moves the source's own output by {noise:.2g} here. {accept}"
         quantizing = self._least_tolerance == math.inf and not output.mismatch
-        if quantizing or output.difference <= _MOST_EXCUSED * rounding:
+        if quantizing or output.difference <= _NOISE_MARGIN * rounding:
             return accept
         unsuited = "" if self.samples else "; if random inputs do not suit the model, give samples"
         return f"That is more than rounding explains{unsuited}"

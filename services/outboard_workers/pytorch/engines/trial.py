@@ -14,7 +14,7 @@ from outboard.errors import ConversionDivergedError, UnsupportedError
 from outboard.v1.publish_pb2 import ModelSettings
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.tensors import Array
-from outboard_workers.core.runtime.agreement import TOLERANCE, compare
+from outboard_workers.core.runtime.agreement import compare, tolerance_for
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.core.runtime.sample_inputs import Shapes, random_inputs
 from outboard_workers.core.runtime.servable import Servable
@@ -53,7 +53,9 @@ def run(eager: Eager, specs: Sequence[TensorSpec], settings: ModelSettings, path
     refuse_negative_indices(path, eager.graph.module)
     session = OnnxSession(path, specs, eager.outputs, eager.device, settings.threads)
 
-    worst = max(_difference(session, names, *each) for each in runs)
+    types = [str(t.dtype).removeprefix("torch.") for t in eager.graph.module.parameters()]
+    tolerance = tolerance_for([*types, *(x.dtype.name for x in usual)])
+    worst = max(_difference(session, names, tolerance, *each) for each in runs)
     checked = f"its outputs are within {worst:.1g} of eager PyTorch's"
     checked += f" at {len(sizes)} input sizes" if sizes[1:] else ""
     timed = [partial(_run, each, usual) for each in (eager, session)]
@@ -107,7 +109,9 @@ def _eager_runs(
     return runs
 
 
-def _difference(session: Servable, names: Sequence[str], inputs: Arrays, wanted: Arrays) -> float:
+def _difference(
+    session: Servable, names: Sequence[str], tolerance: float, inputs: Arrays, wanted: Arrays
+) -> float:
     where = f"on inputs of {_listed(inputs)}"
     with failing_as(ConversionDivergedError, f"{where}, the exported model failed"):
         got = _run(session, inputs)
@@ -116,10 +120,10 @@ def _difference(session: Servable, names: Sequence[str], inputs: Arrays, wanted:
     worst = 0.0
     for name, truth, result in zip(names, wanted, got, strict=True):
         worst = max(worst, compare(name, [truth], [result]).difference)
-        if worst > TOLERANCE:
+        if worst > tolerance:
             raise ConversionDivergedError(
                 f"{where}, the exported model's {name!r} differs from eager PyTorch's by "
-                f"{worst:.3g} of its largest value, past the tolerance {TOLERANCE:g}"
+                f"{worst:.3g} of its largest value, past the tolerance {tolerance:g}"
             )
     return worst
 

@@ -1,4 +1,4 @@
-"""Turns an unpacked .keras file into a SavedModel."""
+"""Turns an unpacked .keras file, or an .h5 file, into a SavedModel."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -11,7 +11,8 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from outboard.errors import InvalidModelError
 from outboard_workers.core.runtime.operations import failing_as
-from outboard_workers.tensorflow.formats import signature_order
+from outboard_workers.tensorflow.formats import hdf5, keras_h5, signature_order
+from outboard_workers.tensorflow.formats.archive import MakeRoom
 
 # Keras's safe mode refuses these too. Looking first gives a message that names the layer.
 _HAZARDS = {
@@ -25,10 +26,9 @@ def is_model(folder: Path) -> bool:
     return (folder / "config.json").is_file() and any(folder.glob("model.weights.*"))
 
 
-def export(folder: Path, destination: Path) -> None:
+def export(path: Path, destination: Path, make_room: MakeRoom) -> None:
     with failing_as(InvalidModelError, "Keras cannot load this model"):
-        _screen(json.loads((folder / "config.json").read_bytes()), "the model")
-        model = keras.saving.load_model(folder, compile=False, safe_mode=True)
+        model = _load(path, make_room) if path.is_dir() else _load_h5(path, make_room)
     sequential = isinstance(model, keras.Sequential)
     with failing_as(InvalidModelError, "the Keras model has no inputs; give it a keras.Input"):
         # A Sequential has no `input` until it is called.
@@ -68,10 +68,24 @@ def export(folder: Path, destination: Path) -> None:
         holder.used = [*function.variables, *tables]
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
         tf.saved_model.save(holder, str(destination), signatures=function, options=options)
-    saved = SavedModel.FromString((path := destination / "saved_model.pb").read_bytes())
+    saved = SavedModel.FromString((graph_file := destination / "saved_model.pb").read_bytes())
     _rename_inputs(saved.meta_graphs[0], dict(zip(arguments, inputs, strict=True)))
     signature_order.record(saved.meta_graphs[0], inputs, output_names)
-    path.write_bytes(saved.SerializeToString())
+    graph_file.write_bytes(saved.SerializeToString())
+
+
+def _load(folder: Path, make_room: MakeRoom) -> Any:
+    _screen(json.loads((folder / "config.json").read_bytes()), "the model")
+    for weights in folder.glob("*.h5"):
+        with hdf5.opened(weights, make_room):
+            pass  # Opening it screens it.
+    return keras.saving.load_model(folder, compile=False, safe_mode=True)
+
+
+def _load_h5(path: Path, make_room: MakeRoom) -> Any:
+    with hdf5.opened(path, make_room) as file:
+        _screen(config := keras_h5.read_config(file), "the model")
+        return keras_h5.build(file, config)
 
 
 def _rename_inputs(meta_graph: Any, names: Mapping[str, str]) -> None:
@@ -100,6 +114,8 @@ def _screen(config: Any, layer: str) -> None:
         hazard = _HAZARDS.get(kind) if isinstance(kind, str) else None
         if kind != "__lambda__" and isinstance(settings, dict) and "name" in settings:
             layer = str(kind)
+            if kind == "Lambda" and not isinstance(settings.get("function"), dict):
+                hazard = _HAZARDS["__lambda__"]  # In an .h5 file, as bytecode or by name.
             if isinstance(settings.get("vocabulary"), str):
                 hazard = "reads a vocabulary file outside the model"
         if hazard:

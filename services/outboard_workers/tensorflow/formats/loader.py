@@ -16,16 +16,23 @@ from outboard.wire.text import TextError, decode_text, peek_text
 from outboard.wire.wrong_files import HEAD_BYTES, refuse_wrong_file
 from outboard_workers.core.common.inputs import listing
 from outboard_workers.core.runtime.trials import Traits
-from outboard_workers.tensorflow.formats import archive, frozen_graph, keras
+from outboard_workers.tensorflow.formats import archive, frozen_graph, hdf5, keras
 
 GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
 
-_MODEL_SUFFIXES = (".keras", ".pb", ".pbtxt", ".graphdef", ".zip", ".tar", ".gz", ".tgz", ".h5")
+_MODEL_SUFFIXES = (
+    ".keras",
+    ".pb",
+    ".pbtxt",
+    ".graphdef",
+    ".zip",
+    ".tar",
+    ".gz",
+    ".tgz",
+    ".h5",
+    ".hdf5",
+)
 _MAX_NESTING = 2  # Limit: Archives inside each other (INVALID_MODEL)
-_OTHER_FORMATS = {
-    (0, b"\x89HDF"): "an HDF5 file; load it in Keras, and save it as .keras",
-    (4, b"TFL3"): "a TFLite model; give it to the tflite worker",
-}
 
 
 @dataclass(frozen=True)
@@ -56,12 +63,15 @@ def locate(
     if path.is_dir():
         path = _model_in(path)
         if path.is_dir() and keras.is_model(path):
-            keras.export(path, made)
+            keras.export(path, made, make_room)
             return Source("Keras", made)
         if path.is_dir():
             return Source("SavedModel", path)
     made.mkdir()
-    if archive.is_archive(_head(path)):
+    if (head := _head(path)).startswith(hdf5.SIGNATURE):
+        keras.export(path, made, make_room)
+        return Source("Keras", made)
+    if archive.is_archive(head):
         if depth >= _MAX_NESTING:
             raise InvalidModelError("the model is nested too deeply in archives")
         used = size_of(scratch)
@@ -75,8 +85,8 @@ def locate(
         (made / GRAPH_FILES[0]).write_bytes(saved.SerializeToString())
         return Source("SavedModel", made)
     raise InvalidModelError(
-        "this is not a SavedModel's folder, a zip or tar archive of one, a .keras file, a "
-        "GraphDef or ONNX; it may be cut short"
+        "this is not a SavedModel's folder, a zip or tar archive of one, a .keras or .h5 "
+        "file, a GraphDef or ONNX; it may be cut short"
     )
 
 
@@ -131,16 +141,15 @@ def _model_in(folder: Path) -> Path:
             for child in sorted(each.iterdir())
             if not child.name.startswith((".", "__MACOSX"))
         ]
-    raise InvalidModelError("there is no saved_model.pb, .keras file or frozen graph here")
+    raise InvalidModelError("there is no saved_model.pb, .keras or .h5 file, or frozen graph here")
 
 
 def _head(path: Path) -> bytes:
     with path.open("rb") as file:
         head = file.read(HEAD_BYTES)
     refuse_wrong_file(head, "the model's file")
-    for (offset, mark), what in _OTHER_FORMATS.items():
-        if head[offset:].startswith(mark):
-            raise InvalidModelError(f"this is {what}")
+    if head[4:8] == b"TFL3":
+        raise InvalidModelError("this is a TFLite model; give it to the tflite worker")
     return head
 
 

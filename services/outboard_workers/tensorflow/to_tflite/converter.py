@@ -21,6 +21,7 @@ from outboard_workers.tensorflow.base import private_api
 from outboard_workers.tensorflow.model import signature_export
 from outboard_workers.tensorflow.model.prepared_graph import EntryPoint
 from outboard_workers.tensorflow.to_tflite import flatbuffer, layer_matching
+from outboard_workers.tensorflow.to_tflite.widening import widened
 
 
 def convert(
@@ -36,7 +37,8 @@ def convert(
     if quantization == pb.QUANTIZATION_INT8 and not samples:
         raise InvalidArgumentError("int8 quantization needs samples to calibrate on")
     try:
-        content = _converted(saved_model, entry.name, quantization, samples)
+        with widened(saved_model) as folder:
+            content = _converted(folder, entry.name, quantization, samples)
     except (MemoryError, OSError):
         raise
     except Exception as error:

@@ -326,7 +326,7 @@ type LoadModelRequest struct {
 	sizeCache     protoimpl.SizeCache
 	unknownFields protoimpl.UnknownFields
 
-	// A .keras file, a frozen GraphDef in binary or text form, or a zip or tar
+	// A .keras or .h5 file, a frozen GraphDef, binary or text, or a zip or tar
 	// archive that holds a SavedModel's folder or one such file. Or an ONNX file,
 	// or a zip archive of one and its external data.
 	File *v1.File `protobuf:"bytes,1,opt,name=file,proto3" json:"file,omitempty"`

@@ -197,7 +197,7 @@ class LoadModelRequest(google.protobuf.message.Message):
     """
     @property
     def file(self) -> outboard.v1.transfer_pb2.File:
-        """A .keras file, a frozen GraphDef in binary or text form, or a zip or tar
+        """A .keras or .h5 file, a frozen GraphDef, binary or text, or a zip or tar
         archive that holds a SavedModel's folder or one such file. Or an ONNX file,
         or a zip archive of one and its external data.
         """

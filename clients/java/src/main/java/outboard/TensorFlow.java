@@ -16,7 +16,7 @@ public final class TensorFlow {
     this.lease = lease;
   }
 
-  /** Loads a SavedModel's folder or archive, a frozen GraphDef, a .keras file or ONNX. */
+  /** Loads a SavedModel's folder or archive, a frozen GraphDef, a Keras file or ONNX. */
   public TensorFlowModel load(Path path) throws IOException {
     return load(path, new TensorFlowLoadOptions());
   }
