@@ -56,7 +56,8 @@ cuda-wheels:
 # The same faults, load and bad input, for much longer. SEED=7 takes another path.
 soak: install
 	OUTBOARD_SOAK=1 OUTBOARD_SEED=$(SEED) $(PYTEST) --numprocesses 0 --capture no --timeout 1800 \
-		tests/faults tests/hostile tests/tensorflow/onnx/test_caffe_nets.py tests/manual/test_guides.py
+		tests/faults tests/hostile tests/tensorflow/onnx/test_caffe_nets.py tests/manual/test_guides.py \
+		tests/interchange/test_conformance.py
 
 # Records what the manual promises at a release, unless a break lacks its upgrade step.
 baseline: install

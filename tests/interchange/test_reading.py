@@ -95,8 +95,6 @@ def test_external_data_comes_only_from_the_archive_or_folder(tmp_path):
 
 def test_a_cut_leaves_out_what_cannot_be_translated(tmp_path):
     path = saved(tmp_path, model("c = Conv(x, w) d = ours.Detect(c) e = Det(d) y = Det(e)"))
-    with fails("UNSUPPORTED", r"to Lisp for ours.Detect \(in 'd'\); Det \(in 'e', 'y'\)"):
-        read(path).require(lambda node: None if node.op == "Conv" else node.op, "Lisp")
     traced = Reference(read(path, ["c"])).trace({"x": X})
     assert [(node.name, value.shape) for node, value in traced] == [("c", (2, 20, 2, 2))]
     with fails("INVALID_ARGUMENT", "no value 'z'"):

@@ -12,14 +12,15 @@ from onnx import TensorProto, helper
 
 from outboard_workers.interchange.graph import Node
 from outboard_workers.interchange.subgraphs import Rewrite, Writer
+from outboard_workers.interchange.translation import Specs
 
 Types: TypeAlias = Mapping[str, onnx.TypeProto]
 
 FLOAT8 = frozenset({"float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"})
 #: Each holds all the values of the narrower one. A uint64 keeps only its bits.
 _WIDER = {
-    **dict.fromkeys(("bfloat16", *FLOAT8), TensorProto.FLOAT),
-    **dict.fromkeys(("int8", "int16", "uint8", "uint16"), TensorProto.INT32),
+    **dict.fromkeys(("bfloat16", "float16", *FLOAT8), TensorProto.FLOAT),
+    **dict.fromkeys(("bool", "int8", "int16", "uint8", "uint16"), TensorProto.INT32),
     **dict.fromkeys(("uint32", "uint64"), TensorProto.INT64),
 }
 _MOVING = frozenset(
@@ -38,11 +39,18 @@ _ORDERING = frozenset(
     | {"ReduceMax", "ReduceMin", "TopK", "Unique"}
 )
 _OTHER_ARITHMETIC = frozenset(
-    {"Abs", "Conv", "ConvTranspose", "Det", "Div", "Erf", "Gemm", "IsInf", "IsNaN", "Mod", "Pow"}
+    {"Abs", "Conv", "ConvTranspose", "Div", "Erf", "Gemm", "IsInf", "IsNaN", "Mod", "Pow"}
     | {"PRelu", "Range", "ReduceL1", "ReduceL2", "ReduceMean", "Relu", "ScatterElements"}
     | {"ScatterND", "Sign", "Softmax", "LogSoftmax", "Tanh"}
 )
 _ARITHMETIC = _WRAPPING | _ORDERING | _OTHER_ARITHMETIC
+#: Their powers, sums or coordinates need more than 16 bits, though their results do not.
+_IN_FLOAT32 = frozenset(
+    {"DeformConv", "Det", "GlobalLpPool", "GridSample", "LpPool", "MeanVarianceNormalization"}
+    | {"RoiAlign"}
+)
+#: Frameworks add or sort to do these, and do neither with truth values.
+_NUMBERS_ONLY = frozenset({"ScatterElements", "ScatterND", "Unique"})
 #: These may read a packed weight, which is widened before it reaches the framework.
 _UNPACKING = ("DequantizeLinear",)
 
@@ -60,8 +68,9 @@ class ElementTypes:
     def obstacles(self, node: Node, types: Types) -> Iterator[str]:
         names = dict.fromkeys(_name(types[each]) for each in (*node.inputs, *node.outputs) if each)
         for name in filter(None, names):
-            is_left_narrow = name in self.moved_wider and node.op in _ARITHMETIC
-            if (name not in self.held and node.op not in _UNPACKING) or is_left_narrow:
+            is_left_narrow = name in {*FLOAT8, "uint64"} and node.op in _ARITHMETIC
+            is_text = name == "string" and node.op in _ARITHMETIC - {"Equal", "Where"}
+            if (name not in self.held and node.op not in _UNPACKING) or is_left_narrow or is_text:
                 yield f"on {name}"
 
     def unfit_port(self, kind: onnx.TypeProto) -> str | None:
@@ -71,17 +80,27 @@ class ElementTypes:
         return f"of type {name}" if (name := _name(kind)) and name not in self.held else None
 
     def widening(self, node: Node, types: Types) -> Rewrite | None:
-        if node.op not in _ARITHMETIC and node.op not in _MOVING:
+        if not (narrow := self._narrow_for(node.op)):
             return None
-        narrow = self.moved_wider if node.op in _MOVING else self.computed_wider
-        if node.op in _OTHER_ARITHMETIC and node.op != "Pow":
-            narrow -= {"uint64"}
         inputs, outputs = (
             [name if each and (name := _name(types[each])) in narrow else "" for each in side]
             for side in (node.inputs, node.outputs)
         )
         is_typed = all(_name(types[each]) for each in (*node.inputs, *node.outputs) if each)
         return partial(_widen, inputs, outputs) if any(inputs) and is_typed else None
+
+    def _narrow_for(self, op: str) -> frozenset[str]:
+        if op in _IN_FLOAT32:
+            return frozenset({"bfloat16", "float16"})
+        if op not in _ARITHMETIC:
+            return self.moved_wider if op in _MOVING else frozenset()
+        narrow = self.computed_wider | ({"bool"} if op in _NUMBERS_ONLY else set())
+        return narrow - {"uint64"} if op in _OTHER_ARITHMETIC - {"Pow"} else narrow
+
+
+def has_one_type(node: Node, specs: Specs) -> str | None:
+    is_mixed = len({specs[name].dtype for name in node.inputs if specs[name].dtype}) > 1
+    return "with inputs of different types" if is_mixed else None
 
 
 def _widen(inputs: Sequence[str], outputs: Sequence[str], write: Writer, node: Node) -> None:

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,6 @@ from outboard.errors import (
     InvalidArgumentError,
     InvalidModelError,
     LimitExceededError,
-    UnsupportedError,
 )
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.tensors import Array
@@ -27,7 +26,6 @@ from outboard_workers.interchange.values import attribute_value, spec_of
 MAX_FILE_BYTES = (2 << 30) - (16 << 20)  # Limit: An ONNX file written (LIMIT_EXCEEDED)
 #: Shape inference reads the values of arrays up to this size: shapes, axes, scales and pads.
 _SMALL_ELEMENTS = 256
-_NODES_TO_NAME = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,19 +125,6 @@ class Graph:
             outputs=[declared.get(name) or onnx.ValueInfoProto(name=name) for name in names],
             arrays={name: array for name, array in self.arrays.items() if name in needed},
         )
-
-    def require(self, obstacle: Callable[[Node], str | None], target: str) -> None:
-        """Refuse all nodes with no translation at once. ``obstacle`` names what one lacks."""
-        found: dict[str, list[Node]] = defaultdict(list)
-        for node in self.nodes:
-            if what := obstacle(node):
-                found[what].append(node)
-        if found:
-            named = "; ".join(f"{what} (in {_some(nodes)})" for what, nodes in found.items())
-            ops = dict.fromkeys(node.op for nodes in found.values() for node in nodes)
-            raise UnsupportedError(
-                f"there is no translation to {target} for {named}", {"ops": ",".join(ops)}
-            )
 
     def model(self) -> onnx.ModelProto:
         """The whole, to write as a file."""
@@ -260,8 +245,3 @@ def _common_type(first: onnx.TypeProto, second: onnx.TypeProto) -> onnx.TypeProt
 def _described(name: str, array: Array) -> onnx.ValueInfoProto:
     kind = helper.np_dtype_to_tensor_dtype(array.dtype)
     return helper.make_tensor_value_info(name, kind, array.shape)
-
-
-def _some(nodes: Sequence[Node]) -> str:
-    more = len(nodes) - _NODES_TO_NAME
-    return listing(n.name for n in nodes[:_NODES_TO_NAME]) + (f" and {more} more" * (more > 0))

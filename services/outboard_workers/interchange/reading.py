@@ -1,5 +1,6 @@
 """Reads an ONNX file into a graph of one recent opset, whatever wrote it."""
 
+import re
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,12 +21,13 @@ from outboard_workers.interchange import quantized, trainable
 from outboard_workers.interchange.batched_scan import as_loops
 from outboard_workers.interchange.branches import with_known_branches
 from outboard_workers.interchange.graph import Graph, Node, captured, in_order, op_name
-from outboard_workers.interchange.subgraphs import hoist_weights
+from outboard_workers.interchange.subgraphs import all_nodes, hoist_weights
 from outboard_workers.interchange.values import ExternalData, array_of, constant_value
 
 #: Older graphs are upgraded to this, so that a translation need not know their ops.
 OLDEST_OPSET = 17
 MAX_NODES = 100_000  # Limit: Nodes in an ONNX graph (LIMIT_EXCEEDED)
+_HIDDEN_DOMAIN = "outboard.unknown"
 _Part = TypeVar("_Part", onnx.NodeProto, onnx.ValueInfoProto)
 
 
@@ -178,13 +180,7 @@ def _check(graph: Graph) -> None:
 
 
 def _upgraded(graph: Graph) -> Graph:
-    def unknown(node: Node) -> str | None:
-        return None if onnx.defs.has(node.op) or node.op in quantized.REWRITES else node.op
-
-    graph.require(unknown, "a recent ONNX opset")
-    skeleton, _ = graph.skeleton()
-    with failing_as(UnsupportedError, f"ONNX cannot upgrade this graph from opset {graph.opset}"):
-        upgraded = _graph(onnx.version_converter.convert_version(skeleton, OLDEST_OPSET), None)
+    upgraded = _graph(_converted(graph.skeleton()[0], graph.opset), None)
     added = upgraded.arrays.keys() - graph.arrays.keys()
     return replace(
         graph,
@@ -193,3 +189,34 @@ def _upgraded(graph: Graph) -> Graph:
         arrays={**graph.arrays, **{name: upgraded.arrays[name] for name in sorted(added)}},
         literals=graph.literals | added,
     ).cut()
+
+
+def _converted(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
+    """ONNX's converter passes over other domains, so ops that it does not know hide in one.
+
+    An importer then names them, together with all else that it lacks.
+    """
+    nodes = list(all_nodes(model.graph.node))
+    unknown = dict.fromkeys(op_name(node) for node in nodes if not onnx.defs.has(op_name(node)))
+    for node in nodes:
+        if not node.domain and node.op_type in unknown:
+            node.domain = _HIDDEN_DOMAIN
+    imported = {each.domain for each in model.opset_import}
+    for domain in sorted({node.domain for node in nodes} - imported):
+        model.opset_import.add(domain=domain, version=1)
+    try:
+        model = onnx.version_converter.convert_version(model, OLDEST_OPSET)
+    except MemoryError:
+        raise
+    except Exception as error:
+        # Its messages start with a place in its source, and a failed condition.
+        reason = re.sub(r"^.*(Assertion `.*?` failed|\[\w+Error\]):? *", "", str(error), flags=re.S)
+        others = f"; it also has ops that ONNX does not define: {', '.join(unknown)}"
+        raise UnsupportedError(
+            f"ONNX cannot upgrade this graph from opset {opset} ({reason.strip()}); export it "
+            f"with opset {OLDEST_OPSET} or later{others if unknown else ''}"
+        ) from None
+    for node in all_nodes(model.graph.node):
+        if node.domain == _HIDDEN_DOMAIN:
+            node.domain = ""
+    return model

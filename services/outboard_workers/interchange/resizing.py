@@ -16,6 +16,8 @@ from outboard_workers.interchange.windows import Size
 
 #: An antialiasing filter that shrinks an axis by more has too many taps to write one by one.
 _MAX_SHRINKING = 1024
+#: A place this near to halfway between two pixels is a tie that rounding has moved.
+_TIE = 1e-6
 
 
 class Sampling(TypedDict, total=False):
@@ -157,11 +159,12 @@ def _coordinates(
     """Where in the input each place of the result lies."""
     if placing in ("align_corners", "tf_crop_and_resize"):
         steps = xp.where(new > 1, new - 1, xp.float32(1))
-        if placing == "align_corners":
-            return at * (old - 1) / steps
         start, end = map(xp.float32, stretch.region)
-        at = xp.where(new > 1, at, at + 0.5)
-        return start * (old - 1) + at * (end - start) * (old - 1) / steps
+        # TFLite's converter would turn a product with a constant 0 into an empty tensor.
+        span = xp.where(new > 0, (end - start) * (old - 1), xp.float32(1))
+        if placing == "align_corners":
+            return at * span / steps
+        return start * (old - 1) + xp.where(new > 1, at, at + 0.5) * span / steps
     # A framework would turn a constant divisor into a factor, whose rounding moves places that tie.
     scale = xp.where(old > 0, scale, xp.float32(1))
     if placing == "asymmetric":
@@ -173,9 +176,10 @@ def _coordinates(
 
 
 def _rounded(at: Any, mode: str, xp: Any) -> Any:
-    if mode.endswith("floor"):
-        return xp.floor(at) if mode == "floor" else -xp.floor(0.5 - at)
-    return -xp.floor(-at) if mode == "ceil" else xp.floor(at + 0.5)
+    if mode in ("floor", "ceil"):
+        return xp.floor(at) if mode == "floor" else -xp.floor(-at)
+    half = 0.5 + _TIE if mode == "round_prefer_floor" else 0.5 - _TIE
+    return xp.floor(at) + xp.float32(at - xp.floor(at) > half)
 
 
 def _squeeze(stretch: Stretch) -> float:

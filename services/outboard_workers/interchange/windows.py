@@ -106,9 +106,9 @@ def transposed(
             if wanted:
                 size: Size = (size_of or shape.__getitem__)(2 + axis)
                 total += size * window.stride - wanted[axis]
-            before, after = halves(total, automatic == "SAME_UPPER")
-            if isinstance(total, int) and total < 0:
-                before, after = 0, total if wanted else 0
+            before, after = halves((total + abs(total)) // 2, automatic == "SAME_UPPER")
+            if wanted:
+                after = total - before
         windows[axis] = replace(window, before=before, after=after - more)
     return windows
 

@@ -20,15 +20,22 @@ def hardmax(x: Symbol, *, axis: int) -> Symbol:
     return marked.cast(x.dtype)
 
 
-@decomposes("OneHot")
+def _has_a_known_axis(node: Node, specs: Specs) -> str | None:
+    is_lost = node.attributes["axis"] >= 0 and specs[node.inputs[0]].unknown_rank
+    return "with an input of unknown rank" if is_lost else None
+
+
+@decomposes("OneHot", ranks=(0, 0, 1), check=_has_a_known_axis)
 def one_hot(indices: Symbol, depth: Symbol, values: Symbol, *, axis: int) -> Symbol:
-    rank, count, places = indices.rank + 1, depth.reshaped().cast(INT64), indices.cast(INT64)
+    count, places = depth.reshaped().cast(INT64), indices.cast(INT64)
     places = (places + count).where(places < 0, places).unsqueezed(axis)
-    marked = places.equals(places.counting(count, axis % rank, rank))
+    marked = places.equals(
+        places.counting(count, 0, -axis if axis < 0 else indices.rank + 1 - axis)
+    )
     return values.pick(1).where(marked, values.pick(0))
 
 
-@decomposes("EyeLike")
+@decomposes("EyeLike", ranks=(2,))
 def eye_like(x: Symbol, *, k: int, dtype: int | None = None) -> Symbol:
     marked = (x.counting(x.size(0), 0, 2) + k).equals(x.counting(x.size(1), 1, 2))
     return marked.cast(helper.tensor_dtype_to_np_dtype(dtype) if dtype else x.dtype)
@@ -90,7 +97,7 @@ def _has_known_axes(node: Node, specs: Specs) -> str | None:
     return None if len(shape) == 1 and shape[0] > 0 else "with an image_shape of unknown length"
 
 
-@decomposes("Col2Im", check=_has_known_axes)
+@decomposes("Col2Im", ranks=(3, 1, 1), check=_has_known_axes)
 def columns_to_image(
     x: Symbol,
     image: Symbol,

@@ -16,7 +16,7 @@ from outboard_workers.interchange.windows import sliding
 _Taps: TypeAlias = list[tuple[Symbol, Symbol]]
 
 
-@decomposes("GridSample")
+@decomposes("GridSample", ranks=(4, 4))
 def grid_sample(
     x: Symbol,
     grid: Symbol,
@@ -25,6 +25,9 @@ def grid_sample(
     mode: Literal["nearest", "linear", "bilinear", "cubic", "bicubic"],
     padding_mode: Literal["zeros", "border", "reflection"],
 ) -> Symbol:
+    if x.rank != grid.rank or x.rank < 3:
+        raise TranslationError(f"its input has rank {x.rank}, and its grid {grid.rank}")
+
     def taps(axis: int) -> _Taps:
         size, unit = x.size(axis).cast(grid.dtype), grid.pick(x.rank - 1 - axis, -1) + 1
         at = unit * (size - 1) * 0.5 if align_corners else (unit * size - 1) * 0.5
@@ -53,7 +56,7 @@ def grid_sample(
     return y.transposed(0, x.rank - 1, *range(1, x.rank - 1))
 
 
-@decomposes("RoiAlign")
+@decomposes("RoiAlign", ranks=(4, 2, 1))
 def roi_align(
     x: Symbol,
     regions: Symbol,
@@ -98,7 +101,7 @@ def _has_known_kernel(node: Node, specs: Specs) -> str | None:
     return None if is_known else "with a kernel of unknown size"
 
 
-@decomposes("DeformConv", check=_has_known_kernel)
+@decomposes("DeformConv", ranks=(4, 4, 4, 1, 4), check=_has_known_kernel)
 def deformable_convolution(
     x: Symbol,
     weights: Symbol,

@@ -8,7 +8,7 @@ from outboard_workers.interchange.decompositions.symbols import INT64, Symbol, d
 _FLOAT = np.dtype(np.float32)
 
 
-@decomposes("MelWeightMatrix")
+@decomposes("MelWeightMatrix", ranks=(0,) * 5)
 def mel_weights(
     bands: Symbol, length: Symbol, rate: Symbol, low: Symbol, high: Symbol, *, output_datatype: int
 ) -> Symbol:

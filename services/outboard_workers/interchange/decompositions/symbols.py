@@ -1,6 +1,6 @@
 """Symbolic tensors, whose operators write ONNX nodes. Sizes are read when the model runs."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -17,14 +17,18 @@ DType: TypeAlias = np.dtype[Any]
 
 INT64, BOOL = np.dtype(np.int64), np.dtype(bool)
 DECOMPOSITIONS: dict[str, Translation] = {}
+#: For some ops, the ranks to take for inputs whose own cannot be inferred.
+USUAL_RANKS: dict[str, Sequence[int]] = {}
 _AXES_ARE_INPUTS = 18
 
 
 def decomposes(
-    op: str, ignores: Collection[str] = (), check: Check | None = None
+    op: str, *, ranks: Sequence[int] = (), check: Check | None = None
 ) -> Callable[[FunctionT], FunctionT]:
     def register(function: FunctionT) -> FunctionT:
-        DECOMPOSITIONS[op] = Translation(function, ignores, check)
+        DECOMPOSITIONS[op] = Translation(function, (), check)
+        if ranks:
+            USUAL_RANKS[op] = ranks
         return function
 
     return register
@@ -55,9 +59,12 @@ class Symbol:
     shape: tuple[int, ...] = ()
 
     @staticmethod
-    def given(scope: Scope, name: str, kind: onnx.TypeProto) -> "Symbol":
+    def given(scope: Scope, name: str, kind: onnx.TypeProto, usual_rank: int) -> "Symbol":
         dtype = helper.tensor_dtype_to_np_dtype(kind.tensor_type.elem_type)
-        return Symbol(scope, name, dtype, tuple(spec_of(onnx.ValueInfoProto(type=kind)).shape))
+        spec = spec_of(onnx.ValueInfoProto(type=kind))
+        return Symbol(
+            scope, name, dtype, (-1,) * usual_rank if spec.unknown_rank else tuple(spec.shape)
+        )
 
     @property
     def rank(self) -> int:

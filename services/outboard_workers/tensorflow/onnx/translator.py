@@ -22,6 +22,7 @@ from outboard_workers.interchange.precision import COMPUTED_IN_FLOAT32
 from outboard_workers.interchange.reading import subgraph
 from outboard_workers.interchange.translation import TranslationError
 from outboard_workers.tensorflow.base import private_api
+from outboard_workers.tensorflow.base.arrays import to_numpy
 from outboard_workers.tensorflow.onnx.ops import TRANSLATIONS
 from outboard_workers.tensorflow.onnx.ops.control import Body, RanksDifferError, branch
 from outboard_workers.tensorflow.onnx.ops.registry import MOVES, combined
@@ -182,7 +183,7 @@ def _folded(node: Node, inputs: Sequence[Value | None]) -> list[Array]:
     """The same translation, run at once."""
     with private_api.eagerly():
         results = _apply(node, inputs)
-        return [v.array if isinstance(v, Constant) else np.asarray(v.plain) for v in results]
+        return [v.array if isinstance(v, Constant) else to_numpy(v.plain) for v in results]
 
 
 def _moved_sizes(node: Node, inputs: Sequence[Value | None]) -> list[Value]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from outboard_workers.interchange.element_types import has_one_type
 from outboard_workers.pytorch.onnx.ops.registry import op
 
 
@@ -77,6 +78,12 @@ def batch_norm(
 ) -> Tensor:
     """ONNX's momentum is what stays of the statistics. At 1, training applies them as they are."""
     learning = training and momentum < 1
+    if not x.dtype == scale.dtype == mean.dtype:  # ONNX lets each have a type of its own.
+        wide, scale, bias = (each.to(mean.dtype) for each in (x, scale, bias))
+        y = functional.batch_norm(
+            wide, mean, variance, scale, bias, learning, 1 - momentum, epsilon
+        )
+        return y.to(x.dtype)
     return functional.batch_norm(x, mean, variance, scale, bias, learning, 1 - momentum, epsilon)
 
 
@@ -100,12 +107,16 @@ def layer_norm(
 ) -> tuple[Tensor, Tensor, Tensor]:
     shape = x.shape[axis:]
     if scale.shape == shape and (bias is None or bias.shape == shape):
-        return torch.native_layer_norm(x, shape, scale, bias, epsilon)
-    y, mean, inverse_deviation = torch.native_layer_norm(x, shape, None, None, epsilon)
-    return y * scale if bias is None else y * scale + bias, mean, inverse_deviation
+        y, mean, inverse_deviation = torch.native_layer_norm(x, shape, scale, bias, epsilon)
+    else:
+        y, mean, inverse_deviation = torch.native_layer_norm(x, shape, None, None, epsilon)
+        y = y * scale if bias is None else y * scale + bias
+    if x.dtype == torch.float64:  # ONNX keeps the statistics in float32.
+        return y, mean.float(), inverse_deviation.float()
+    return y, mean, inverse_deviation
 
 
-@op("RMSNormalization")
+@op("RMSNormalization", check=has_one_type)
 def rms_norm(x: Tensor, scale: Tensor, *, axis: int, epsilon: float) -> Tensor:
     return functional.rms_norm(x, list(x.shape[axis:]), eps=epsilon) * scale
 

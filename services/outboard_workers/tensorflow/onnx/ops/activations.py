@@ -5,7 +5,7 @@ Several are written in the very form that TFLite's converter knows, and turns in
 
 import math
 from collections.abc import Callable
-from functools import wraps
+from functools import reduce, wraps
 from typing import Any, Literal
 
 import tensorflow as tf
@@ -23,6 +23,8 @@ from outboard_workers.tensorflow.onnx.values import Constant, Value
 # Formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7.
 _ERF_RATE = 0.3275911
 _ERF_SERIES = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
+# log(1 + e) is 2 atanh(z), for z = e / (e + 2). This fit in z**2 is within 2e-7 up to e = 1.
+_ATANH_SERIES = (0.342263787, 0.39589407, 0.666760081, 1.99999967)
 
 
 def _erf(x: Tensor) -> Tensor:
@@ -34,8 +36,19 @@ def _erf(x: Tensor) -> Tensor:
 
 
 def _softplus(x: Tensor) -> Tensor:
-    """The converter's own overflows past 88."""
-    return tf.nn.relu(x) + tf.math.log(1 + tf.exp(-tf.abs(x)))
+    """The converter's own overflows past 88, and has no digits left below -16."""
+    if x.dtype == tf.float64:
+        return tf.nn.softplus(x)
+    small = tf.exp(-tf.abs(x))
+    z = small / (small + 2)
+    series = reduce(lambda total, term: total * (z * z) + term, _ATANH_SERIES)
+    return tf.nn.relu(x) + z * series
+
+
+def _mish(x: Tensor) -> Tensor:
+    """The tanh of softplus, which is a ratio of exponentials."""
+    grown = tf.exp(tf.minimum(x, 20))
+    return x * ((product := grown * (grown + 2)) / (product + 2))
 
 
 def _elu(x: Tensor, *, alpha: float) -> Tensor:
@@ -56,7 +69,8 @@ def _leaky_relu(x: Tensor, *, alpha: float) -> Tensor:
 
 
 def _is_infinite(x: Tensor, *, detect_negative: int, detect_positive: int) -> Tensor:
-    return ((x < x.dtype.min) & bool(detect_negative)) | ((x > x.dtype.max) & bool(detect_positive))
+    low = x.dtype.min if detect_negative else -math.inf
+    return (x < low) | (x > (x.dtype.max if detect_positive else math.inf))
 
 
 def _prelu(x: Tensor, slope: Tensor) -> Tensor:
@@ -81,7 +95,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "IsNaN": lambda x: tf.not_equal(x, x),
     "LeakyRelu": _leaky_relu,
     "Log": tf.math.log,
-    "Mish": lambda x: x * tf.tanh(_softplus(x)),
+    "Mish": _mish,
     "Neg": tf.negative,
     "Not": tf.logical_not,
     "Reciprocal": lambda x: 1 / x,

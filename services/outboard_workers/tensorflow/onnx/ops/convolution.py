@@ -14,7 +14,7 @@ from outboard_workers.interchange.windows import (
     sliding,
     transposed,
 )
-from outboard_workers.tensorflow.onnx.ops.registry import padded, translates
+from outboard_workers.tensorflow.onnx.ops.registry import cropped, growth, padded, translates
 from outboard_workers.tensorflow.onnx.ops.windows import image_pads, padding_of
 from outboard_workers.tensorflow.onnx.sizes import Size, Tensor, is_known, reshape, same, vector
 from outboard_workers.tensorflow.onnx.values import Computed, Value, channels_last
@@ -100,8 +100,8 @@ def _backward(x: Value, weights: Value, windows: Sequence[Window], groups: int) 
     # Otherwise it is a convolution, with the kernel turned round, of the input spread by zeros.
     kernel = tf.reverse(weights.held((*spatial, 0, 1)), list(range(len(windows))))
     kernel = tf.concat(tf.split(kernel, groups, -2), -1)
-    pads = [(w.extent - 1 - w.before, w.extent - 1 - w.after) for w in windows]
-    image = padded(_spread(image, strides, first_axis=1), [(0, 0), *pads, (0, 0)])
+    pads = [(0, 0), *((w.extent - 1 - w.before, w.extent - 1 - w.after) for w in windows), (0, 0)]
+    image = cropped(padded(_spread(image, strides, first_axis=1), growth(pads)), pads)
     plain = [Window(None, window.kernel, 1, window.dilation) for window in windows]
     return _slide(image, kernel, plain, groups)
 
@@ -120,7 +120,8 @@ def _transposed_2d(image: Tensor, kernel: Tensor, windows: Sequence[Window]) -> 
         all(map(same, cut, halves(extra, True))) for cut, extra in zip(cuts, extras, strict=True)
     ):
         return result("SAME", [0, 0])
-    return padded(result("VALID", extras), [(0, 0), *((-a, -b) for a, b in cuts), (0, 0)])
+    pads = [(0, 0), *((-before, -after) for before, after in cuts), (0, 0)]
+    return cropped(padded(result("VALID", extras), growth(pads)), pads)
 
 
 def _spread(tensor: Tensor, steps: Sequence[int], first_axis: int) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 import tensorflow as tf
 
+from outboard_workers.interchange.element_types import has_one_type
 from outboard_workers.interchange.graph import Node
 from outboard_workers.tensorflow.onnx.ops.registry import (
     combined,
@@ -61,10 +62,11 @@ def layer_normalization(
 ) -> list[Value]:
     axes = range(x.axis(axis), x.rank)
     y, *statistics = _standardized(x, axes, epsilon)
-    return [_scaled(y, scale, bias), *statistics]
+    stashed = (combined(partial(tf.cast, dtype=tf.float32), each) for each in statistics)
+    return [_scaled(y, scale, bias), *stashed]
 
 
-@translates("RMSNormalization")
+@translates("RMSNormalization", check=has_one_type)
 def rms_normalization(x: Value, scale: Value, *, axis: int, epsilon: float) -> Value:
     axes = range(x.axis(axis), x.rank)
     y = combined(tf.multiply, x, _inverse_deviation(x, axes, epsilon))

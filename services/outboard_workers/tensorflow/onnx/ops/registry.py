@@ -8,14 +8,23 @@ import tensorflow as tf
 
 from outboard_workers.interchange.element_types import FLOAT8, ElementTypes
 from outboard_workers.interchange.registry import Check, FunctionT, Registry
-from outboard_workers.tensorflow.onnx.sizes import Size, Tensor, is_known, reshape, same, vector
+from outboard_workers.tensorflow.onnx.sizes import (
+    Size,
+    Tensor,
+    is_known,
+    larger,
+    reshape,
+    same,
+    smaller,
+    vector,
+)
 from outboard_workers.tensorflow.onnx.values import Computed, Constant, Order, Value, without
 
 _FLOAT8 = FLOAT8 & {"float8_e4m3fn", "float8_e5m2"}
 #: TensorFlow has kernels for these in some ops only, and TFLite in fewer.
 _PATCHY = _FLOAT8 | {"bfloat16", "int8", "int16", "uint8", "uint16", "uint32", "uint64"}
 _COMPLETE = {"bool", "complex64", "complex128", "float16", "float32", "float64", "int32", "int64"}
-_TYPES = ElementTypes(_PATCHY | _COMPLETE | {"string"}, _PATCHY, _FLOAT8)
+_TYPES = ElementTypes(_PATCHY | _COMPLETE | {"string"}, _PATCHY, _FLOAT8 | {"uint16"})
 
 TRANSLATIONS = Registry("TensorFlow", _TYPES, static_settings=True)
 #: For some ops, the inputs whose elements they only move about.
@@ -106,3 +115,19 @@ def padded(
     # One free pad hides every size from TensorFlow, and a reshape shows them again.
     sizes = zip(Computed(tensor).sizes(), pairs, strict=True)
     return reshape(result, [size + sum(pair) for size, pair in sizes])
+
+
+def growth(pads: Sequence[tuple[Size, Size]]) -> list[tuple[Size, Size]]:
+    return [(larger(before, 0), larger(after, 0)) for before, after in pads]
+
+
+def cropped(tensor: Tensor, pads: Sequence[tuple[Size, Size]]) -> Tensor:
+    """By the pads that are negative, which may not be known until the model runs."""
+    crops = [(smaller(before, 0), smaller(after, 0)) for before, after in pads]
+    if all(is_known(*pair) for pair in crops):
+        return padded(tensor, crops)
+    sizes = zip(Computed(tensor).sizes(), crops, strict=True)
+    cuts = (
+        slice(None) if is_known(*c) and not any(c) else slice(-c[0], n + c[1]) for n, c in sizes
+    )
+    return tensor[tuple(cuts)]

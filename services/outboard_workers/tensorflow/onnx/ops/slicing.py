@@ -1,16 +1,20 @@
 """Ops that join, cut or pad tensors. Each leaves the axes in the order that it finds."""
 
-from collections.abc import Sequence
 from typing import Literal
 
 import tensorflow as tf
 
 from outboard_workers.interchange.registry import Ints
-from outboard_workers.tensorflow.onnx.ops.registry import common_order, padded, translates
+from outboard_workers.tensorflow.onnx.ops.registry import (
+    common_order,
+    cropped,
+    growth,
+    padded,
+    translates,
+)
 from outboard_workers.tensorflow.onnx.sizes import (
     LARGEST,
     Size,
-    Tensor,
     divided_up,
     is_known,
     larger,
@@ -59,6 +63,10 @@ def slice_op(
         steps or [1] * len(firsts),
         strict=True,
     ):
+        if step < 0 and not (
+            is_known(start) and start >= -1
+        ):  # ONNX starts at the first, at least.
+            start = larger(start, -x.size(axis))
         cuts[axis] = slice(
             start, None if same(end, LARGEST if step > 0 else -LARGEST) else end, step
         )
@@ -97,9 +105,9 @@ def pad(
             if x.dtype == tf.bool or tf.is_tensor(number)
             else number
         )
-        tensor = _cropped(padded(tensor, _growth(in_order), number), in_order)
+        tensor = cropped(padded(tensor, growth(in_order), number), in_order)
     elif mode == "reflect":
-        tensor = padded(_cropped(tensor, in_order), _growth(in_order), mode="REFLECT")
+        tensor = padded(cropped(tensor, in_order), growth(in_order), mode="REFLECT")
     else:
         for axis, (before, after) in pairs.items():
             size = x.size(axis)
@@ -111,19 +119,3 @@ def pad(
                 places = tf.clip_by_value(places, first, end - 1)
             tensor = tf.gather(tensor, places, axis=x.place(axis))
     return Computed(tensor, x.order, {a: x.measure(a) for a in x.order if a not in pairs})
-
-
-def _growth(pads: Sequence[tuple[Size, Size]]) -> list[tuple[Size, Size]]:
-    return [(larger(before, 0), larger(after, 0)) for before, after in pads]
-
-
-def _cropped(tensor: Tensor, pads: Sequence[tuple[Size, Size]]) -> Tensor:
-    """By the pads that are negative, which may not be known until the model runs."""
-    crops = [(smaller(before, 0), smaller(after, 0)) for before, after in pads]
-    if all(is_known(*pair) for pair in crops):
-        return padded(tensor, crops)
-    sizes = zip(Computed(tensor).sizes(), crops, strict=True)
-    cuts = (
-        slice(None) if is_known(*c) and not any(c) else slice(-c[0], n + c[1]) for n, c in sizes
-    )
-    return tensor[tuple(cuts)]

@@ -17,13 +17,14 @@ from outboard_workers.tensorflow.onnx.values import Value
 _LARGE = 2.0**13
 
 
-def log1p(x: Tensor) -> Tensor:
+def _log1p(x: Tensor) -> Tensor:
     """Near zero, by the series of 2 atanh(x / (2 + x))."""
     z = x / (x + 2)
     series = 2 / 9
     for power in (7, 5, 3, 1):
         series = series * (z * z) + 2 / power
-    return tf.where(tf.abs(x) < 0.25, z * series, tf.math.log(x + 1))
+    far = tf.where(x <= x.dtype.max, tf.math.log(x + 1), x)  # XNNPACK's log of infinity is 88.
+    return tf.where(tf.abs(x) < 0.25, z * series, far)
 
 
 def _cosh(x: Tensor) -> Tensor:
@@ -33,12 +34,12 @@ def _cosh(x: Tensor) -> Tensor:
 
 def _asinh(x: Tensor) -> Tensor:
     size = tf.abs(x)
-    small = log1p(size + x * x / (1 + tf.sqrt(1 + x * x)))
+    small = _log1p(size + x * x / (1 + tf.sqrt(1 + x * x)))
     return tf.sign(x) * tf.where(size < _LARGE, small, tf.math.log(size) + math.log(2))
 
 
 def _acosh(x: Tensor) -> Tensor:
-    small = log1p(tf.sqrt(x - 1) * (tf.sqrt(x - 1) + tf.sqrt(x + 1)))
+    small = _log1p(tf.sqrt(x - 1) * (tf.sqrt(x - 1) + tf.sqrt(x + 1)))
     return tf.where(x < _LARGE, small, tf.math.log(x) + math.log(2))
 
 
@@ -48,10 +49,10 @@ _FORMS: dict[str, Callable[[Tensor], Tensor]] = {
     "Asin": lambda x: tf.atan2(x, tf.sqrt((1 - x) * (1 + x))),
     "Asinh": _asinh,
     "Atan": lambda x: tf.atan2(x, tf.ones_like(x)),
-    "Atanh": lambda x: tf.sign(x) * 0.5 * log1p(2 * tf.abs(x) / (1 - tf.abs(x))),
+    "Atanh": lambda x: tf.sign(x) * 0.5 * _log1p(2 * tf.abs(x) / (1 - tf.abs(x))),
     "Cosh": _cosh,
     "Expm1": lambda x: tf.tanh(x * 0.5) * (tf.exp(x) + 1),
-    "Log1p": log1p,
+    "Log1p": _log1p,
     "Sinh": lambda x: tf.tanh(x) * _cosh(x),
     "Tan": lambda x: tf.sin(x) / tf.cos(x),
 }
