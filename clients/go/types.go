@@ -521,9 +521,12 @@ const (
 	QuantizationFloat16 Quantization = "float16"
 	// Weights are stored as int8, and activations are quantized as the model runs.
 	QuantizationDynamicRange Quantization = "dynamic_range"
-	// Weights and activations are int8, with ranges calibrated on the samples. An op that has no
-	// int8 kernel stays in floating point, as does a final softmax.
+	// Weights and activations are int8, with ranges calibrated on the samples. Inputs, outputs and
+	// sensitive layers stay in floating point.
 	QuantizationInt8 Quantization = "int8"
+	// The same with no floating point at all, as Ethos-U needs. Inputs and outputs are quantized
+	// too, and sensitive layers have int16 activations.
+	QuantizationInteger Quantization = "integer"
 )
 
 // TFLiteConversionOptions says how a model is converted to TFLite.
@@ -532,8 +535,8 @@ type TFLiteConversionOptions struct {
 	Signature string `pb:"signature"`
 	// How to shrink it.
 	Quantization Quantization `pb:"quantization"`
-	// INT8 needs samples, and calibrates on them too. With a quantization the default tolerance is
-	// infinite, so the difference is only reported.
+	// INT8 and INTEGER need samples. With a quantization, samples and the tolerance are used as in
+	// outboard.tflite.v1.QuantizeModelRequest.
 	Verify VerifyOptions `pb:"verify"`
 	// Fixes the dynamic axes of the named inputs. Only `name` and `shape` are read. A recurrent
 	// layer converts only with a fixed batch size.

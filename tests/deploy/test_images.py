@@ -19,7 +19,7 @@ from tests.support import ROOT, eventually
 FRAMEWORKS = {
     "pytorch": {"torch"},
     "tensorflow": {"tensorflow", "tensorflow-cpu", "keras"},
-    "tflite": {"ai-edge-litert"},
+    "tflite": {"ai-edge-litert"},  # The TensorFlow worker quantizes with it too.
     "onnx": {"onnx", "onnxruntime"},  # All that the Caffe worker needs, and two others read it.
 }
 SURVEY = """
@@ -74,7 +74,8 @@ def test_an_image_holds_its_own_framework_pinned_and_no_cuda(images, worker):
     del packages["pip"]  # The base image's.
     assert packages.items() - pins().items() == set()
     held = {name for name, parts in FRAMEWORKS.items() if parts & packages.keys()}
-    assert held == ({worker} if worker == "tflite" else {worker, "onnx"}) - {"caffe"}
+    others = {"tflite": (), "tensorflow": ("onnx", "tflite")}.get(worker, ("onnx",))
+    assert held == {worker, *others} - {"caffe"}
     # nvidia-ml-py is pure Python, and asks the host's driver if there is one.
     assert {n for n in packages if n.startswith(("nvidia", "cuda", "triton"))} <= {"nvidia-ml-py"}
     assert survey["libraries"]

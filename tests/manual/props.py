@@ -76,6 +76,13 @@ def _(ob):
     return {"x": noise(1, 32, 32, 3)}
 
 
+@setting("quantization.md")
+def _(ob):
+    shutil.copy(shared("tflite/models/resnet_cifar_float.tflite"), "model.tflite")
+    np.save("images.npy", images := (noise(10, 32, 32, 3) + 1) * 127)
+    return {"images": images}
+
+
 @setting("python.md")
 def _(ob):
     sine("model.tflite")

@@ -8,7 +8,7 @@ from outboard_workers.core.spec import WorkerSpec
 SPEC = WorkerSpec(
     "tensorflow",
     (tensorflow_pb2.DESCRIPTOR, devices_pb2.DESCRIPTOR, streams_pb2.DESCRIPTOR),
-    requires=("tensorflow", "pynvml", *interchange.REQUIRES),
+    requires=("tensorflow", "ai_edge_litert", "pynvml", *interchange.REQUIRES),
     model_suffixes=MODEL_SUFFIXES["tensorflow"],
     weight_suffixes=WEIGHT_SUFFIXES["tensorflow"],
     environment={

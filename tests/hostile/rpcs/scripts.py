@@ -322,6 +322,7 @@ def _tensorflow(scene, files):
 def _tflite(scene, files):
     first = scene.do("LoadModel", file=files["model.tflite"], options={"threads": 1}).model
     scene.add("RunModel", model=first, inputs=[floats(1, 1)], keep_outputs=True)
+    scene.add("QuantizeModel", model=first, verify={"samples": [{"inputs": [floats(1, 1)]}]})
     for name in sorted(files.keys() - {"model.tflite"}):
         loaded = scene.do("LoadModel", file=files[name], options={"keep_intermediates": True})
         ports = (loaded.signatures or loaded.subgraphs)[0]

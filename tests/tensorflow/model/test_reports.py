@@ -87,10 +87,13 @@ def test_each_quantization_reports_the_error_that_tflite_shows(ob, convnet, tmp_
     model, path, results = ob.tensorflow.load(convnet.saved), tmp_path / "net.tflite", {}
     kinds = {None: "float32", "float16": "float16", "dynamic": "int8", "int8": "int8"}
     for quantize, stored_as in kinds.items():
-        result = model.to_tflite(path, quantize=quantize, samples=np.split(convnet.x, 4))
+        anything = {"tolerance": float("inf")} if quantize else {}  # So no layer stays wide.
+        result = model.to_tflite(
+            path, quantize=quantize, samples=np.split(convnet.x, 4), **anything
+        )
         lite = ob.tflite.load(path)
         difference = np.abs(next(iter(lite.run(convnet.x).values())) - convnet.y)
-        difference = difference[12:] if quantize == "int8" else difference  # Those held out.
+        difference = difference[12:] if stored_as == "int8" else difference  # Those held out.
         error = results[quantize] = result.verification.outputs["output_0"]
         assert result.size == path.stat().st_size
         assert error.max_absolute == pytest.approx(difference.max(), rel=0.5, abs=1e-5)
@@ -141,14 +144,13 @@ def test_what_cannot_be_converted_or_measured_is_said(worker, split, tmp_path):
         model.to_tflite(path, signature="fifth", tolerance=0.1)
 
 
-def test_a_quantized_file_that_is_broken_is_written_only_if_asked(cli_workers, tmp_path):
+def test_a_quantized_file_is_broken_only_if_asked(cli_workers, tmp_path):
     text = """<ir_version: 8, opset_import: ["" : 17]> g (float[1, 2] x) => (float[1, 1] y)
         <float[2, 1] w = {0, 1}> { y = MatMul(x, w) }"""
     onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
     int8 = ("--quantize", "int8", "--samples", "[[1000, 0.1], [-1000, 0.2]]")
     convert = ("convert", tmp_path / "m.onnx", tmp_path / "m.tflite", *int8)
-    assert "is broken: its output 'y' has a cosine" in cli(*convert, status=1).stderr
-    assert not (tmp_path / "m.tflite").exists()
+    assert "Sensitive layer" in cli(*convert).stdout
     assert "warning: output 'y' has a cosine" in cli(*convert, "--tolerance", "inf").stderr
 
 
@@ -175,7 +177,7 @@ def test_the_commands(convnet, split, tmp_path):
     np.save(tmp_path / "images.npy", convnet.x)
     convert = ["tensorflow", "to-tflite", convnet.keras, tmp_path / "net.tflite"]
     int8 = ["--quantize", "int8", "--samples", tmp_path / "images.npy", "--tolerance"]
-    assert "past the tolerance 1e-06" in cli(*convert, *int8, 1e-6, status=1).stderr
+    assert "tolerance 1e-06 cannot be met" in cli(*convert, *int8, 1e-6, status=1).stderr
     assert not (tmp_path / "net.tflite").exists()
     assert "Error on 3 held-out samples" in cli(*convert, *int8, 0.1).stdout
     assert (tmp_path / "net.tflite").read_bytes()[4:8] == b"TFL3"

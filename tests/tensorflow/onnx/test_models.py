@@ -169,7 +169,7 @@ def test_a_tflite_file_that_diverges_names_its_layer_and_is_not_written(ob, tmp_
         for name, weights in {"one": exact, "two": rounded, "three": exact}.items()
     ]
     keras.Sequential([keras.Input((40,)), *dense]).save(tmp_path / "net.keras")
-    for source, layer in ((graph, "'/fc:2'"), (tmp_path / "net.keras", r"'\S*/two\S*/MatMul'")):
+    for source, layer in ((graph, "'/fc:2'"), (tmp_path / "net.keras", r"'\S*/two\S*'")):
         model, path = ob.tensorflow.load(source), tmp_path / f"{source.suffix[1:]}.tflite"
         with fails("CONVERSION_DIVERGED", f"first layer to diverge is {layer}"):
             model.to_tflite(path, quantize="float16", tolerance=1e-5)

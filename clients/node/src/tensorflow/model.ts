@@ -26,7 +26,7 @@ export interface SignatureOptions extends CallOptions {
 export type InputShapes = Readonly<Record<string, readonly number[]>>;
 
 export interface TfLiteConversionOptions extends SignatureOptions, TransferOptions, VerifyOptions {
-  /** "int8" calibrates on the samples. */
+  /** "int8" | "integer" calibrates on the samples. */
   quantize?: "float16" | "dynamic" | "int8";
   inputShapes?: InputShapes;
 }

@@ -11,6 +11,7 @@ from outboard.cli import data, display, samples
 from outboard.cli.connecting import client_for
 from outboard.cli.outputs import check_output
 from outboard.cli.paths import EXISTING_FILE
+from outboard.cli.quantize import MODES_HELP, check_samples, show_layers
 from outboard.cli.routes import CAFFE, ONNX, PYTORCH, TARGETS, TENSORFLOW, TFLITE, Job, Route
 from outboard.cli.sniffing import identify
 from outboard.errors import UnsupportedError
@@ -49,7 +50,7 @@ _BY_SUFFIX = {
 @click.option("--free-size", is_flag=True, help="Keep a Caffe net's height and width dynamic.")
 @click.option("--channels-last", is_flag=True, help="Make OUT take and give images as NHWC.")
 @click.option("--signature", default="", help="The signature of a SavedModel, to convert.")
-@click.option("--quantize", type=click.Choice(list(QUANTIZATIONS)), help="int8 needs --samples.")
+@click.option("--quantize", type=click.Choice(list(QUANTIZATIONS)), help=MODES_HELP)
 @samples.option
 @samples.tolerance_option
 @click.option("--no-verify", is_flag=True, help="Run neither side of a conversion.")
@@ -71,8 +72,16 @@ def convert(source: Path, target: Path, no_verify: bool, as_json: bool, **given:
         route.follow()
     if as_json:
         steps = [{"step": step, **vars(report)} for step, report in route.steps.items()]
-        display.print_json({"written": list(map(str, job.written)), "steps": steps})
+        display.print_json(
+            {
+                "written": list(map(str, job.written)),
+                "steps": steps,
+                "layers": route.quantized.layers if route.quantized else (),
+            }
+        )
         return
+    if route.quantized:
+        show_layers(route.quantized)
     if route.steps:
         columns = ("Step", "Largest difference", "Tolerance", "Checked on")
         display.table(columns, ((step, *_cells(report)) for step, report in route.steps.items()))
@@ -117,8 +126,7 @@ def _check_flags(job: Job) -> None:
     ):
         if given and not fits:
             raise click.UsageError(f"{flag} has no use in this conversion, {source} to {target}")
-    if job.quantize == "int8" and not job.samples:
-        raise click.UsageError("--quantize int8 needs --samples to calibrate on")
+    check_samples(job.quantize, job.samples)
 
 
 def _check_target(job: Job) -> None:

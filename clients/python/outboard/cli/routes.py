@@ -8,6 +8,7 @@ from typing import Any
 from outboard import Client, Verification
 from outboard.cli import display, samples
 from outboard.cli.caffe import warn_of_problems
+from outboard.tflite import Conversion
 
 CAFFE, PYTORCH, ONNX, TENSORFLOW, TFLITE = "Caffe", "PyTorch", "ONNX", "SavedModel", "TFLite"
 #: The formats that each can be turned into.
@@ -66,6 +67,7 @@ class Route:
     scratch: Path
     #: Each conversion, and what verifying it found.
     steps: dict[str, Verification] = field(default_factory=dict)
+    quantized: Conversion | None = None
 
     def follow(self) -> None:
         job, model = self.job, self.job.source
@@ -139,6 +141,7 @@ class Route:
             checks["tolerance"] = job.tolerance
             result = model.to_tflite(job.target, quantize=job.quantize, **options, **checks)
         self.steps[f"SavedModel to {job.quantize or 'float'} TFLite"] = result.verification
+        self.quantized = result if job.quantize else None
 
     def _onnx_options(self) -> dict[str, Any]:
         """The outputs and shapes to take of an ONNX file, unless the Caffe worker has."""

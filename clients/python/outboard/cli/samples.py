@@ -17,7 +17,8 @@ tolerance_option = click.option(
     "--tolerance",
     type=click.FloatRange(min=0),
     help="Write nothing past this share of an output's largest value. The default is 1e-4, or 1e-2 "
-    "for a float16 model. With --quantize, it refuses only a result that is plainly broken.",
+    "for a float16 model. With --quantize, sensitive layers stay wide to meet it, or by default to "
+    "keep the answers.",
 )
 
 
@@ -46,3 +47,14 @@ def show_answers(report: Verification) -> None:
     ]
     if rows:
         display.table(("Output", "Cosine similarity", "Worst sample", "Same top class"), rows)
+
+
+def show_errors(report: Verification) -> None:
+    if report.not_verified:  # A warning has said why.
+        return
+    display.say(f"Error on {described(report)}:")
+    rows = (
+        (name, *(f"{x:.3g}" for x in (e.difference, e.max_absolute, e.mean_absolute, e.relative)))
+        for name, e in report.outputs.items()
+    )
+    display.table(("Output", "Difference", "Largest", "Mean", "Relative"), rows)

@@ -6,7 +6,6 @@ from typing import Any
 
 import click
 
-from outboard import Verification
 from outboard._client.file_names import check_name
 from outboard.cli import data, display
 from outboard.cli import samples as examples
@@ -14,6 +13,7 @@ from outboard.cli.connecting import client_for
 from outboard.cli.model_files import input_names
 from outboard.cli.outputs import check_output
 from outboard.cli.paths import NEW_FILE
+from outboard.cli.quantize import MODES_HELP, show_layers
 from outboard.cli.sniffing import identify
 from outboard.errors import InvalidModelError
 from outboard.tensorflow import QUANTIZATIONS, Placement
@@ -76,7 +76,7 @@ def placement(
 @_model_argument
 @click.argument("output", type=NEW_FILE)
 @_signature_option
-@click.option("--quantize", type=click.Choice(list(QUANTIZATIONS)), help="int8 needs --samples.")
+@click.option("--quantize", type=click.Choice(list(QUANTIZATIONS)), help=MODES_HELP)
 @examples.option
 @click.option(
     "--input-shape",
@@ -115,7 +115,8 @@ def to_tflite(
         display.print_json(result)
     else:
         display.say(f"Wrote {output}, of {format_size(result.size)}.", "bold")
-        _show_errors(result.verification)
+        show_layers(result)
+        examples.show_errors(result.verification)
 
 
 def _loadable(path: Path) -> Path:
@@ -125,17 +126,6 @@ def _loadable(path: Path) -> Path:
     if worker != "tensorflow":
         raise InvalidModelError(f"{path} is for the {worker} worker, not TensorFlow")
     return loadable
-
-
-def _show_errors(report: Verification) -> None:
-    if report.not_verified:  # A warning has said why.
-        return
-    display.say(f"Error on {examples.described(report)}:")
-    rows = (
-        (name, *(f"{x:.3g}" for x in (e.difference, e.max_absolute, e.mean_absolute, e.relative)))
-        for name, e in report.outputs.items()
-    )
-    display.table(("Output", "Difference", "Largest", "Mean", "Relative"), rows)
 
 
 def _show_placement(report: Placement, top: int) -> None:

@@ -13,6 +13,7 @@ from outboard.cli import display
 from outboard.cli.connecting import client_for
 from outboard.cli.outputs import check_output
 from outboard.cli.paths import EXISTING_FILE, NEW_FILE
+from outboard.cli.quantize import quantize
 from outboard.errors import ExecutionError, InvalidArgumentError, UnsupportedError
 from outboard.tflite import MODES, Model, Plan, SubsetType
 from outboard.tflite._plan import is_archive_name
@@ -97,6 +98,9 @@ def _plan(model: Model, question: dict[str, Any]) -> Plan:
 @click.group()
 def tflite() -> None:
     """Work with TFLite models."""
+
+
+tflite.add_command(quantize)
 
 
 @tflite.command()

@@ -1,8 +1,8 @@
 """The client of the TensorFlow worker."""
 
+from outboard._client.quantization import Conversion
 from outboard.tensorflow._model import (
     QUANTIZATIONS,
-    Conversion,
     Model,
     PlacedOp,
     Placement,

@@ -3,16 +3,17 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from outboard._client.arrays import Spec, specs
 from outboard._client.file_names import check_name
 from outboard._client.files import FilePath
 from outboard._client.operands import Operands, fetch_named
 from outboard._client.operation import Driver, M, Steps, operation
+from outboard._client.quantization import Conversion, Mode, conversion
 from outboard._client.tensor import as_dims, as_names, checked_arguments
 from outboard._client.transport import transfer
-from outboard._client.verification import Verification, verification, verify_options
+from outboard._client.verification import verification, verify_options
 from outboard._client.worker import Runnable
 from outboard.errors import InvalidArgumentError
 from outboard.tensorflow._tensors import DeviceTensor
@@ -24,6 +25,7 @@ QUANTIZATIONS = {
     "float16": pb.QUANTIZATION_FLOAT16,
     "dynamic": pb.QUANTIZATION_DYNAMIC_RANGE,
     "int8": pb.QUANTIZATION_INT8,
+    "integer": pb.QUANTIZATION_INTEGER,
 }
 
 
@@ -50,13 +52,6 @@ class Placement:
     ops: tuple[PlacedOp, ...]
     #: Each has its ``tensor``, ``source``, ``destination`` and ``bytes``.
     copies: tuple[pb.DeviceCopy, ...]
-
-
-@dataclass(frozen=True)
-class Conversion:
-    #: The length of the .tflite file.
-    size: int
-    verification: Verification
 
 
 class Model(Runnable[M]):
@@ -142,7 +137,7 @@ class Model(Runnable[M]):
         self,
         path: FilePath,
         *,
-        quantize: Literal["float16", "dynamic", "int8"] | None = None,
+        quantize: Mode | None = None,
         samples: Iterable[Any] = (),
         signature: str = "",
         input_shapes: Mapping[str, Sequence[int]] | None = None,
@@ -151,10 +146,9 @@ class Model(Runnable[M]):
     ) -> Steps[Conversion]:
         """Write a .tflite file, and report how far its outputs are from the model's.
 
-        Each of the ``samples`` is one call's inputs, as ``run`` takes them. "int8" calibrates on
-        them. ``input_shapes`` fixes the dynamic axes of inputs. Past the ``tolerance`` nothing is
-        written. Its default follows the model's types, and for a quantized file refuses only one
-        that is plainly broken.
+        Each of the ``samples`` is one call's inputs, as ``run`` takes them. ``input_shapes`` fixes
+        the dynamic axes of inputs. Past the ``tolerance`` nothing is written; its default follows
+        the model's types. With ``quantize``, both work as in ``outboard.tflite.Model.quantize``.
         """
         check_name(path, "a TFLite model", ".tflite")
         if quantize is not None and quantize not in QUANTIZATIONS:
@@ -170,7 +164,7 @@ class Model(Runnable[M]):
             )
             reply: pb.ConvertToTfLiteResponse = yield request
         transfer.save_file(self._driver.lease, reply.file, path)
-        return Conversion(reply.size, verification(reply.verification))
+        return conversion(reply.size, reply.verification, reply.report)
 
 
 def shape_specs(shapes: Mapping[str, Sequence[int]] | None) -> list[TensorSpec]:

@@ -5,14 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from outboard._client.arrays import Spec, specs
-from outboard._client.files import FileSource, read_bytes
+from outboard._client.file_names import check_name
+from outboard._client.files import FilePath, FileSource, read_bytes
 from outboard._client.operands import Operands, fetch
 from outboard._client.operation import Driver, M, Steps, operation
+from outboard._client.quantization import Conversion, Mode, QuantizedLayer, conversion
 from outboard._client.tensor import as_names, checked_arguments
+from outboard._client.transport import transfer
+from outboard._client.verification import verify_options
 from outboard._client.worker import Worker
 from outboard.errors import InvalidArgumentError
 from outboard.tflite._plan import Interpreted, NodeSubset, Pieces, Plan, SubsetType
-from outboard.tflite.v1 import partition_pb2
+from outboard.tflite.v1 import partition_pb2, quantize_pb2
 from outboard.tflite.v1 import tflite_pb2 as pb
 from outboard.tflite.v1.partition_pb2 import Rule, Rules
 from outboard.tflite.v1.tflite_pb2 import Node
@@ -21,11 +25,14 @@ from outboard.wire.tensors import Array
 
 __all__ = [
     "MODES",
+    "QUANTIZE_MODES",
+    "Conversion",
     "Model",
     "Node",
     "NodeSubset",
     "Pieces",
     "Plan",
+    "QuantizedLayer",
     "Rule",
     "Rules",
     "Signature",
@@ -37,6 +44,11 @@ __all__ = [
 MODES = {
     name.removeprefix("PARTITION_MODE_").lower(): number
     for name, number in partition_pb2.PartitionMode.items()
+    if number
+}
+QUANTIZE_MODES = {
+    name.removeprefix("QUANTIZE_MODE_").lower(): number
+    for name, number in quantize_pb2.QuantizeMode.items()
     if number
 }
 
@@ -129,6 +141,36 @@ class Model(Interpreted[M]):
             request.cuts.tensors.extend(tensors)
         reply: partition_pb2.SplitResponse = yield request
         return Pieces(self._driver, reply.pieces, reply.manifest)
+
+    @operation
+    def quantize(
+        self,
+        path: FilePath,
+        *,
+        mode: Mode = "int8",
+        samples: Iterable[Any] = (),
+        tolerance: float | None = None,
+        signature: str = "",
+        verify: bool = True,
+    ) -> Steps[Conversion]:
+        """Write a quantized copy, in which the sensitive layers stay in 16 bits or float.
+
+        Each of the ``samples`` is one call's inputs. "int8" and "integer" need them. With a
+        ``tolerance``, as few layers stay wide as will meet it; with none, as will keep the answers.
+        """
+        check_name(path, "a TFLite model", ".tflite")
+        if mode not in QUANTIZE_MODES:
+            known = ", ".join(QUANTIZE_MODES)
+            raise InvalidArgumentError(f"there is no quantization {mode!r}; use {known}")
+        with Operands(self._driver) as operands, checked_arguments():
+            reply: quantize_pb2.QuantizeModelResponse = yield quantize_pb2.QuantizeModelRequest(
+                model=self._handle,
+                mode=QUANTIZE_MODES[mode],
+                verify=verify_options(operands, samples, tolerance, verify),
+                signature=signature,
+            )
+        transfer.save_file(self._driver.lease, reply.file, path)
+        return conversion(reply.size, reply.verification, reply.report)
 
     @operation
     def inspect(self, subgraph: int = 0) -> Steps[pb.InspectModelResponse]:

@@ -1,13 +1,12 @@
 """Every use of TensorFlow's private Python interfaces."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
 from tensorflow.lite.python import schema_py_generated
-from tensorflow.lite.python.convert import mlir_quantize
 from tensorflow.lite.python.lite import TFLiteSavedModelConverterV2
 from tensorflow.lite.tools import flatbuffer_utils
 from tensorflow.python.eager import context
@@ -89,16 +88,6 @@ def inline_callable(
 def tflite_converter(saved_model: Path, signature: str) -> Any:
     """``from_saved_model`` would also load the model eagerly, and never free its variables."""
     return TFLiteSavedModelConverterV2(str(saved_model), {tf.saved_model.SERVING}, [signature])
-
-
-def calibrate_only(converter: Any) -> None:
-    """Makes it return a float model with each tensor's range, for ``quantized``."""
-    converter._experimental_calibrate_only = True
-
-
-def quantized(calibrated: bytes, float_tensors: Collection[str]) -> bytes:
-    """In int8, but for the ops that make these tensors."""
-    return bytes(mlir_quantize(calibrated, denylisted_nodes=list(float_tensors)))
 
 
 def unpack_tflite(content: bytes) -> Any:

@@ -4,10 +4,12 @@ import math
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from outboard.errors import ExecutionError, InvalidArgumentError, OutboardError
 from outboard.tensorflow.v1 import tensorflow_pb2 as pb
+from outboard.tflite.v1 import quantize_pb2
 from outboard.v1.tensor_pb2 import Tensor, TensorSpec
 from outboard.wire import tensors
 from outboard.wire.onnx_files import holds_onnx
@@ -17,7 +19,8 @@ from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import failing_as, operation
 from outboard_workers.core.runtime.sample_inputs import concrete_shape, random_inputs
-from outboard_workers.core.runtime.verification import Verifier
+from outboard_workers.core.runtime.verification import Layers, Verifier
+from outboard_workers.litert.quantization.quantizer import Quantizer, Samples
 from outboard_workers.tensorflow.base.arrays import EagerTensor, to_numpy, to_shape, with_shapes
 from outboard_workers.tensorflow.base.tensors import operand
 from outboard_workers.tensorflow.formats import archive
@@ -27,7 +30,15 @@ from outboard_workers.tensorflow.model.model import Model, Options
 from outboard_workers.tensorflow.model.prepared_graph import EntryPoint
 from outboard_workers.tensorflow.streams.submit import Job, check_same_device, dispatch, stream_of
 from outboard_workers.tensorflow.to_tflite import converter
+from outboard_workers.tensorflow.to_tflite.layer_matching import side_by_side
 from outboard_workers.tensorflow.to_tflite.traits import traits_of
+
+_QUANTIZE_MODES = {
+    pb.QUANTIZATION_FLOAT16: quantize_pb2.QUANTIZE_MODE_FLOAT16,
+    pb.QUANTIZATION_DYNAMIC_RANGE: quantize_pb2.QUANTIZE_MODE_DYNAMIC,
+    pb.QUANTIZATION_INT8: quantize_pb2.QUANTIZE_MODE_INT8,
+    pb.QUANTIZATION_INTEGER: quantize_pb2.QUANTIZE_MODE_INTEGER,
+}
 
 
 @operation
@@ -150,11 +161,22 @@ def convert_to_tflite(
         bind=lambda given: _sample(entry, specs, given, context),
     )
     traits = model.traits or traits_of(model.nodes_of(entry), specs)
-    calibrates = quantization == pb.QUANTIZATION_INT8
-    samples = verifier.take_calibration_samples() if calibrates else verifier.samples
+    mode = _QUANTIZE_MODES.get(quantization, -1)
+    samples = Samples.take(verifier, request.verify, mode) if quantization else None
+    report, warnings = None, list[str]()
     with model.copy(entry, shapes={each.name: each.shape for each in request.input_shapes}) as copy:
-        converted = converter.convert(copy, entry, specs, quantization, samples)
-        verification = converter.verify(copy, entry.name, converted, verifier, model.layers, traits)
+        converted = converter.convert(copy, entry, specs, verifier.samples)
+        layers: Layers = partial(side_by_side, copy, entry.name, converted, model.layers)
+        if samples:
+            quantizer = Quantizer(
+                converted, entry.name, mode, samples, context.check_cancelled, model.layers
+            )
+            (converted, report, warnings), layers = quantizer.quantize(), quantizer.worst_layer
+        is_integer = quantization == pb.QUANTIZATION_INTEGER
+        verification = converter.verify(
+            copy, entry.name, converted, verifier, layers, traits, is_integer
+        )
+    verification.warnings.extend(warnings)
     if (
         verification.not_verified
         and request.verify.HasField("tolerance")
@@ -162,7 +184,9 @@ def convert_to_tflite(
     ):
         raise ExecutionError(f"the tolerance cannot be checked: {verification.not_verified}")
     file = context.file_result(StoredFile([converted]))
-    return pb.ConvertToTfLiteResponse(file=file, size=len(converted), verification=verification)
+    return pb.ConvertToTfLiteResponse(
+        file=file, size=len(converted), verification=verification, report=report
+    )
 
 
 def _match(entry: EntryPoint, given: Sequence[Tensor]) -> list[Tensor]:

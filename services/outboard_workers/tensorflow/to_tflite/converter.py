@@ -3,42 +3,34 @@
 These take a SavedModel that is trusted, because TensorFlow's converter runs its initializers.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
-import tensorflow as tf
-
-from outboard.errors import InvalidArgumentError, UnsupportedError
-from outboard.tensorflow.v1 import tensorflow_pb2 as pb
+from outboard.errors import UnsupportedError
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.v1.verification_pb2 import Verification
 from outboard_workers.core.runtime.agreement import Values
 from outboard_workers.core.runtime.trials import Traits
-from outboard_workers.core.runtime.verification import Verifier
+from outboard_workers.core.runtime.verification import Layers, Verifier
+from outboard_workers.litert.runner import Runner
 from outboard_workers.tensorflow.base import private_api
 from outboard_workers.tensorflow.model import signature_export
 from outboard_workers.tensorflow.model.prepared_graph import EntryPoint
-from outboard_workers.tensorflow.to_tflite import flatbuffer, layer_matching
+from outboard_workers.tensorflow.to_tflite import flatbuffer
 from outboard_workers.tensorflow.to_tflite.widening import widened
 
 
 def convert(
-    saved_model: Path,
-    entry: EntryPoint,
-    inputs: Sequence[TensorSpec],
-    quantization: pb.Quantization.ValueType,
-    samples: Sequence[Values],
+    saved_model: Path, entry: EntryPoint, inputs: Sequence[TensorSpec], samples: Sequence[Values]
 ) -> bytes:
-    """The .tflite file. int8 calibrates on the samples."""
-    if quantization not in pb.Quantization.values():
-        raise InvalidArgumentError(f"this release knows no quantization {quantization}")
-    if quantization == pb.QUANTIZATION_INT8 and not samples:
-        raise InvalidArgumentError("int8 quantization needs samples to calibrate on")
+    """The .tflite file, in the model's own types. Its dynamic axes start at the samples' sizes."""
     try:
         with widened(saved_model) as folder:
-            content = _converted(folder, entry.name, quantization, samples)
+            converter = private_api.tflite_converter(folder, entry.name)
+            converter.exclude_conversion_metadata = True  # To add it, it would rewrite the file.
+            content = bytes(converter.convert())
     except (MemoryError, OSError):
         raise
     except Exception as error:
@@ -51,44 +43,23 @@ def verify(
     signature: str,
     converted: bytes,
     verifier: Verifier,
-    layers: Mapping[str, str],
+    layers: Layers,
     traits: Traits,
+    integer_ports: bool,
 ) -> Verification:
-    """``layers`` has the name to report for the nodes in each scope."""
+    """With ``integer_ports``, quantized inputs and outputs stand for the source's floats."""
+    run = Runner.run_real if integer_ports else Runner.run
     with ExitStack() as stack:  # Neither side is opened unless it runs.
         session = cache(
             lambda: stack.enter_context(signature_export.opened(saved_model, signature))
         )
-        runner = cache(lambda: flatbuffer.interpreter(converted).get_signature_runner(signature))
+        runner = cache(lambda: Runner(converted, signature))
         return verifier.check(
             lambda sample: session().run(sample),
-            lambda sample: runner()(**flatbuffer.feeds(sample)),
-            partial(layer_matching.side_by_side, saved_model, signature, converted, layers),
+            lambda sample: run(runner(), sample),
+            layers,
             traits,
         )
-
-
-def _converted(
-    saved_model: Path,
-    signature: str,
-    quantization: pb.Quantization.ValueType,
-    samples: Sequence[Values],
-) -> bytes:
-    converter = private_api.tflite_converter(saved_model, signature)
-    converter.exclude_conversion_metadata = True  # To add it, it would rewrite the whole file.
-    if quantization:
-        converter.optimizations = [tf.lite.Optimize.DEFAULT]
-    if quantization == pb.QUANTIZATION_FLOAT16:
-        converter.target_spec.supported_types = [tf.float16]
-    if quantization != pb.QUANTIZATION_INT8:
-        return bytes(converter.convert())
-    converter.representative_dataset = lambda: (
-        (signature, flatbuffer.feeds(each)) for each in samples
-    )
-    private_api.calibrate_only(converter)
-    calibrated = bytes(converter.convert())
-    # In int8, a probability is rounded to 1/256, and XNNPACK leaves the op to the CPU.
-    return private_api.quantized(calibrated, flatbuffer.final_softmaxes(calibrated))
 
 
 def _unconvertible(error: Exception) -> UnsupportedError:

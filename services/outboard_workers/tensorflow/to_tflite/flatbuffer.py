@@ -2,10 +2,8 @@
 
 import copy
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -62,31 +60,6 @@ def finished(
     graph.inputs = [port.tensorIndex for port in signature.inputs]
     graph.outputs = [port.tensorIndex for port in signature.outputs]
     return private_api.pack_tflite(model)
-
-
-def final_softmaxes(content: bytes) -> list[str]:
-    """The results of each softmax that is only rearranged on its way out, and of those steps."""
-    model = private_api.unpack_tflite(content)
-    graph, readers = model.subgraphs[0], defaultdict(list)
-    for operator in graph.operators:
-        for number in operator.inputs:
-            readers[number].append(operator)
-    names = []
-    for operator in graph.operators:
-        if _code(model, operator) == _OPS.SOFTMAX:
-            steps = [operator]
-            for step in steps:  # The list grows as it is walked.
-                steps += chain.from_iterable(readers[number] for number in step.outputs)
-                if _code(model, step) not in (_OPS.SOFTMAX, _OPS.RESHAPE, _OPS.TRANSPOSE):
-                    break
-            else:
-                names += [graph.tensors[step.outputs[0]].name.decode() for step in steps]
-    return names
-
-
-def _code(model: Any, operator: Any) -> int:
-    code = model.operatorCodes[operator.opcodeIndex]
-    return int(max(code.builtinCode, code.deprecatedBuiltinCode))
 
 
 def _likely_shapes(

@@ -37,7 +37,8 @@ def side_by_side(
     made = [details[each.outputs[0]] for each in operators if len(each.outputs) == 1]
     with tempfile.TemporaryDirectory(prefix="inlined-") as folder:
         _write_inlined(saved_model, signature, Path(folder))
-        with signature_export.opened(Path(folder), signature) as session:
+        # Optimized, a graph fuses a convolution with its SiLU, and loses the tensors between them.
+        with signature_export.opened(Path(folder), signature, optimize=False) as session:
             nodes = _computed(session)
             fused = {
                 each["index"]: [_maker(session, outputs[each["index"]])]
@@ -50,7 +51,7 @@ def side_by_side(
             )
     layers: dict[str, tuple[str, Array]] = {}
     for each in made:
-        got, parts = _real(lite.get_tensor(each["index"]), each), fused[each["index"]]
+        got, parts = np.asarray(lite.get_tensor(each["index"])), fused[each["index"]]
         if alike := [node for node in parts if np.shape(values[node.name]) == got.shape]:
             # Of the tensors that one node was split into, the last has its value.
             layers.pop(alike[-1].name, None)
@@ -64,7 +65,8 @@ def _write_inlined(saved_model: Path, signature: str, folder: Path) -> None:
     ports, saver = meta_graph.signature_def[signature], meta_graph.saver_def
     kept = [info.name for info in (*ports.inputs.values(), *ports.outputs.values())]
     kept += [saver.filename_tensor_name, saver.save_tensor_name, saver.restore_op_name]
-    kept += meta_graph.collection_def["saved_model_main_op"].node_list.value
+    if initializers := meta_graph.collection_def.get("saved_model_main_op"):
+        kept += initializers.node_list.value
     inlined = private_api.inlined(meta_graph, [rewrites.node_of(name) for name in kept if name])
     meta_graph.graph_def.CopyFrom(inlined)
     loader.write_graph(folder, meta_graph)
@@ -100,8 +102,3 @@ def _maker(session: signature_export.Session, output: str) -> Any:
     while node.type == "Identity" and len(node.inputs[0].op.outputs) == 1:
         node = node.inputs[0].op
     return node
-
-
-def _real(stored: Array, details: Mapping[str, Any]) -> Array:
-    scale, zero = details["quantization"]
-    return (stored.astype(np.float32) - zero) * scale if scale else np.asarray(stored)

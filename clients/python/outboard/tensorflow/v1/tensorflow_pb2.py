@@ -25,12 +25,13 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from outboard.v1 import handle_pb2 as outboard_dot_v1_dot_handle__pb2
 from outboard.v1 import options_pb2 as outboard_dot_v1_dot_options__pb2
+from outboard.v1 import quantization_pb2 as outboard_dot_v1_dot_quantization__pb2
 from outboard.v1 import tensor_pb2 as outboard_dot_v1_dot_tensor__pb2
 from outboard.v1 import transfer_pb2 as outboard_dot_v1_dot_transfer__pb2
 from outboard.v1 import verification_pb2 as outboard_dot_v1_dot_verification__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'outboard/tensorflow/v1/tensorflow.proto\x12\x16outboard.tensorflow.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18outboard/v1/handle.proto\x1a\x19outboard/v1/options.proto\x1a\x18outboard/v1/tensor.proto\x1a\x1aoutboard/v1/transfer.proto\x1a\x1eoutboard/v1/verification.proto\"\x85\x01\n\tSignature\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\'\n\x06inputs\x18\x02 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12(\n\x07outputs\x18\x03 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x17\n\x0foptional_inputs\x18\x04 \x03(\t\"n\n\x0bOpPlacement\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02op\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\'\n\x04time\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0c\n\x04runs\x18\x05 \x01(\r\"P\n\nDeviceCopy\x12\x0e\n\x06tensor\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65stination\x18\x03 \x01(\t\x12\r\n\x05\x62ytes\x18\x04 \x01(\x04\"\x88\x02\n\x10LoadModelRequest\x12\x1f\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x11.outboard.v1.File\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x0b\n\x03xla\x18\x03 \x01(\x08\x12\x0c\n\x04tags\x18\x04 \x03(\t\x12\x0e\n\x06inputs\x18\x05 \x03(\t\x12\x0f\n\x07outputs\x18\x06 \x03(\t\x12\x15\n\rclear_devices\x18\x07 \x01(\x08\x12-\n\x0cinput_shapes\x18\x08 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x15\n\rchannels_last\x18\t \x01(\x08\x12*\n\x06verify\x18\n \x01(\x0b\x32\x1a.outboard.v1.VerifyOptions\"\x86\x02\n\x11LoadModelResponse\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\x35\n\nsignatures\x18\x02 \x03(\x0b\x32!.outboard.tensorflow.v1.Signature\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x19\n\x11\x64\x65\x66\x61ult_signature\x18\x04 \x01(\t\x12*\n\tvariables\x18\x05 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x0e\n\x06\x66ormat\x18\x06 \x01(\t\x12/\n\x0cverification\x18\x07 \x01(\x0b\x32\x19.outboard.v1.Verification\"\xa8\x01\n\x0fRunModelRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12#\n\x06inputs\x18\x02 \x03(\x0b\x32\x13.outboard.v1.Tensor\x12\x14\n\x0ckeep_outputs\x18\x03 \x01(\x08\x12\x11\n\tsignature\x18\x04 \x01(\t\x12#\n\x06stream\x18\x05 \x01(\x0b\x32\x13.outboard.v1.Handle\"8\n\x10RunModelResponse\x12$\n\x07outputs\x18\x01 \x03(\x0b\x32\x13.outboard.v1.Tensor\"I\n\x14ReadVariablesRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\r\n\x05names\x18\x02 \x03(\t\"<\n\x15ReadVariablesResponse\x12#\n\x06values\x18\x01 \x03(\x0b\x32\x13.outboard.v1.Tensor\"a\n\x16\x41ssignVariablesRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12#\n\x06values\x18\x02 \x03(\x0b\x32\x13.outboard.v1.Tensor\"\x19\n\x17\x41ssignVariablesResponse\"6\n\x10SaveModelRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\"7\n\x11SaveModelResponse\x12\"\n\x07\x61rchive\x18\x01 \x01(\x0b\x32\x11.outboard.v1.File\"t\n\x16ReportPlacementRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12#\n\x06inputs\x18\x02 \x03(\x0b\x32\x13.outboard.v1.Tensor\x12\x11\n\tsignature\x18\x03 \x01(\t\"\x7f\n\x17ReportPlacementResponse\x12\x30\n\x03ops\x18\x01 \x03(\x0b\x32#.outboard.tensorflow.v1.OpPlacement\x12\x32\n\x06\x63opies\x18\x02 \x03(\x0b\x32\".outboard.tensorflow.v1.DeviceCopy\"\xe6\x01\n\x16\x43onvertToTfLiteRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\x11\n\tsignature\x18\x02 \x01(\t\x12:\n\x0cquantization\x18\x03 \x01(\x0e\x32$.outboard.tensorflow.v1.Quantization\x12*\n\x06verify\x18\x04 \x01(\x0b\x32\x1a.outboard.v1.VerifyOptions\x12-\n\x0cinput_shapes\x18\x05 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\"y\n\x17\x43onvertToTfLiteResponse\x12\x1f\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x11.outboard.v1.File\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12/\n\x0cverification\x18\x03 \x01(\x0b\x32\x19.outboard.v1.Verification*}\n\x0cQuantization\x12\x1c\n\x18QUANTIZATION_UNSPECIFIED\x10\x00\x12\x18\n\x14QUANTIZATION_FLOAT16\x10\x01\x12\x1e\n\x1aQUANTIZATION_DYNAMIC_RANGE\x10\x02\x12\x15\n\x11QUANTIZATION_INT8\x10\x03\x32\xaa\x06\n\x11TensorFlowService\x12\x66\n\tLoadModel\x12(.outboard.tensorflow.v1.LoadModelRequest\x1a).outboard.tensorflow.v1.LoadModelResponse\"\x04\xb8\x96\x1c\x02\x12\x63\n\x08RunModel\x12\'.outboard.tensorflow.v1.RunModelRequest\x1a(.outboard.tensorflow.v1.RunModelResponse\"\x04\xb8\x96\x1c\x02\x12r\n\rReadVariables\x12,.outboard.tensorflow.v1.ReadVariablesRequest\x1a-.outboard.tensorflow.v1.ReadVariablesResponse\"\x04\xb8\x96\x1c\x02\x12x\n\x0f\x41ssignVariables\x12..outboard.tensorflow.v1.AssignVariablesRequest\x1a/.outboard.tensorflow.v1.AssignVariablesResponse\"\x04\xb8\x96\x1c\x02\x12\x66\n\tSaveModel\x12(.outboard.tensorflow.v1.SaveModelRequest\x1a).outboard.tensorflow.v1.SaveModelResponse\"\x04\xb8\x96\x1c\x02\x12x\n\x0fReportPlacement\x12..outboard.tensorflow.v1.ReportPlacementRequest\x1a/.outboard.tensorflow.v1.ReportPlacementResponse\"\x04\xb8\x96\x1c\x02\x12x\n\x0f\x43onvertToTfLite\x12..outboard.tensorflow.v1.ConvertToTfLiteRequest\x1a/.outboard.tensorflow.v1.ConvertToTfLiteResponse\"\x04\xb8\x96\x1c\x02\x42\x13\x42\x0fTensorflowProtoP\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'outboard/tensorflow/v1/tensorflow.proto\x12\x16outboard.tensorflow.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18outboard/v1/handle.proto\x1a\x19outboard/v1/options.proto\x1a\x1eoutboard/v1/quantization.proto\x1a\x18outboard/v1/tensor.proto\x1a\x1aoutboard/v1/transfer.proto\x1a\x1eoutboard/v1/verification.proto\"\x85\x01\n\tSignature\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\'\n\x06inputs\x18\x02 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12(\n\x07outputs\x18\x03 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x17\n\x0foptional_inputs\x18\x04 \x03(\t\"n\n\x0bOpPlacement\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02op\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\'\n\x04time\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0c\n\x04runs\x18\x05 \x01(\r\"P\n\nDeviceCopy\x12\x0e\n\x06tensor\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65stination\x18\x03 \x01(\t\x12\r\n\x05\x62ytes\x18\x04 \x01(\x04\"\x88\x02\n\x10LoadModelRequest\x12\x1f\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x11.outboard.v1.File\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x0b\n\x03xla\x18\x03 \x01(\x08\x12\x0c\n\x04tags\x18\x04 \x03(\t\x12\x0e\n\x06inputs\x18\x05 \x03(\t\x12\x0f\n\x07outputs\x18\x06 \x03(\t\x12\x15\n\rclear_devices\x18\x07 \x01(\x08\x12-\n\x0cinput_shapes\x18\x08 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x15\n\rchannels_last\x18\t \x01(\x08\x12*\n\x06verify\x18\n \x01(\x0b\x32\x1a.outboard.v1.VerifyOptions\"\x86\x02\n\x11LoadModelResponse\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\x35\n\nsignatures\x18\x02 \x03(\x0b\x32!.outboard.tensorflow.v1.Signature\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x19\n\x11\x64\x65\x66\x61ult_signature\x18\x04 \x01(\t\x12*\n\tvariables\x18\x05 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\x12\x0e\n\x06\x66ormat\x18\x06 \x01(\t\x12/\n\x0cverification\x18\x07 \x01(\x0b\x32\x19.outboard.v1.Verification\"\xa8\x01\n\x0fRunModelRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12#\n\x06inputs\x18\x02 \x03(\x0b\x32\x13.outboard.v1.Tensor\x12\x14\n\x0ckeep_outputs\x18\x03 \x01(\x08\x12\x11\n\tsignature\x18\x04 \x01(\t\x12#\n\x06stream\x18\x05 \x01(\x0b\x32\x13.outboard.v1.Handle\"8\n\x10RunModelResponse\x12$\n\x07outputs\x18\x01 \x03(\x0b\x32\x13.outboard.v1.Tensor\"I\n\x14ReadVariablesRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\r\n\x05names\x18\x02 \x03(\t\"<\n\x15ReadVariablesResponse\x12#\n\x06values\x18\x01 \x03(\x0b\x32\x13.outboard.v1.Tensor\"a\n\x16\x41ssignVariablesRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12#\n\x06values\x18\x02 \x03(\x0b\x32\x13.outboard.v1.Tensor\"\x19\n\x17\x41ssignVariablesResponse\"6\n\x10SaveModelRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\"7\n\x11SaveModelResponse\x12\"\n\x07\x61rchive\x18\x01 \x01(\x0b\x32\x11.outboard.v1.File\"t\n\x16ReportPlacementRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12#\n\x06inputs\x18\x02 \x03(\x0b\x32\x13.outboard.v1.Tensor\x12\x11\n\tsignature\x18\x03 \x01(\t\"\x7f\n\x17ReportPlacementResponse\x12\x30\n\x03ops\x18\x01 \x03(\x0b\x32#.outboard.tensorflow.v1.OpPlacement\x12\x32\n\x06\x63opies\x18\x02 \x03(\x0b\x32\".outboard.tensorflow.v1.DeviceCopy\"\xe6\x01\n\x16\x43onvertToTfLiteRequest\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.outboard.v1.Handle\x12\x11\n\tsignature\x18\x02 \x01(\t\x12:\n\x0cquantization\x18\x03 \x01(\x0e\x32$.outboard.tensorflow.v1.Quantization\x12*\n\x06verify\x18\x04 \x01(\x0b\x32\x1a.outboard.v1.VerifyOptions\x12-\n\x0cinput_shapes\x18\x05 \x03(\x0b\x32\x17.outboard.v1.TensorSpec\"\xaa\x01\n\x17\x43onvertToTfLiteResponse\x12\x1f\n\x04\x66ile\x18\x01 \x01(\x0b\x32\x11.outboard.v1.File\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12/\n\x0cverification\x18\x03 \x01(\x0b\x32\x19.outboard.v1.Verification\x12/\n\x06report\x18\x04 \x01(\x0b\x32\x1f.outboard.v1.QuantizationReport*\x97\x01\n\x0cQuantization\x12\x1c\n\x18QUANTIZATION_UNSPECIFIED\x10\x00\x12\x18\n\x14QUANTIZATION_FLOAT16\x10\x01\x12\x1e\n\x1aQUANTIZATION_DYNAMIC_RANGE\x10\x02\x12\x15\n\x11QUANTIZATION_INT8\x10\x03\x12\x18\n\x14QUANTIZATION_INTEGER\x10\x04\x32\xaa\x06\n\x11TensorFlowService\x12\x66\n\tLoadModel\x12(.outboard.tensorflow.v1.LoadModelRequest\x1a).outboard.tensorflow.v1.LoadModelResponse\"\x04\xb8\x96\x1c\x02\x12\x63\n\x08RunModel\x12\'.outboard.tensorflow.v1.RunModelRequest\x1a(.outboard.tensorflow.v1.RunModelResponse\"\x04\xb8\x96\x1c\x02\x12r\n\rReadVariables\x12,.outboard.tensorflow.v1.ReadVariablesRequest\x1a-.outboard.tensorflow.v1.ReadVariablesResponse\"\x04\xb8\x96\x1c\x02\x12x\n\x0f\x41ssignVariables\x12..outboard.tensorflow.v1.AssignVariablesRequest\x1a/.outboard.tensorflow.v1.AssignVariablesResponse\"\x04\xb8\x96\x1c\x02\x12\x66\n\tSaveModel\x12(.outboard.tensorflow.v1.SaveModelRequest\x1a).outboard.tensorflow.v1.SaveModelResponse\"\x04\xb8\x96\x1c\x02\x12x\n\x0fReportPlacement\x12..outboard.tensorflow.v1.ReportPlacementRequest\x1a/.outboard.tensorflow.v1.ReportPlacementResponse\"\x04\xb8\x96\x1c\x02\x12x\n\x0f\x43onvertToTfLite\x12..outboard.tensorflow.v1.ConvertToTfLiteRequest\x1a/.outboard.tensorflow.v1.ConvertToTfLiteResponse\"\x04\xb8\x96\x1c\x02\x42\x13\x42\x0fTensorflowProtoP\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -52,42 +53,42 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TENSORFLOWSERVICE'].methods_by_name['ReportPlacement']._serialized_options = b'\270\226\034\002'
   _globals['_TENSORFLOWSERVICE'].methods_by_name['ConvertToTfLite']._loaded_options = None
   _globals['_TENSORFLOWSERVICE'].methods_by_name['ConvertToTfLite']._serialized_options = b'\270\226\034\002'
-  _globals['_QUANTIZATION']._serialized_start=2308
-  _globals['_QUANTIZATION']._serialized_end=2433
-  _globals['_SIGNATURE']._serialized_start=239
-  _globals['_SIGNATURE']._serialized_end=372
-  _globals['_OPPLACEMENT']._serialized_start=374
-  _globals['_OPPLACEMENT']._serialized_end=484
-  _globals['_DEVICECOPY']._serialized_start=486
-  _globals['_DEVICECOPY']._serialized_end=566
-  _globals['_LOADMODELREQUEST']._serialized_start=569
-  _globals['_LOADMODELREQUEST']._serialized_end=833
-  _globals['_LOADMODELRESPONSE']._serialized_start=836
-  _globals['_LOADMODELRESPONSE']._serialized_end=1098
-  _globals['_RUNMODELREQUEST']._serialized_start=1101
-  _globals['_RUNMODELREQUEST']._serialized_end=1269
-  _globals['_RUNMODELRESPONSE']._serialized_start=1271
-  _globals['_RUNMODELRESPONSE']._serialized_end=1327
-  _globals['_READVARIABLESREQUEST']._serialized_start=1329
-  _globals['_READVARIABLESREQUEST']._serialized_end=1402
-  _globals['_READVARIABLESRESPONSE']._serialized_start=1404
-  _globals['_READVARIABLESRESPONSE']._serialized_end=1464
-  _globals['_ASSIGNVARIABLESREQUEST']._serialized_start=1466
-  _globals['_ASSIGNVARIABLESREQUEST']._serialized_end=1563
-  _globals['_ASSIGNVARIABLESRESPONSE']._serialized_start=1565
-  _globals['_ASSIGNVARIABLESRESPONSE']._serialized_end=1590
-  _globals['_SAVEMODELREQUEST']._serialized_start=1592
-  _globals['_SAVEMODELREQUEST']._serialized_end=1646
-  _globals['_SAVEMODELRESPONSE']._serialized_start=1648
-  _globals['_SAVEMODELRESPONSE']._serialized_end=1703
-  _globals['_REPORTPLACEMENTREQUEST']._serialized_start=1705
-  _globals['_REPORTPLACEMENTREQUEST']._serialized_end=1821
-  _globals['_REPORTPLACEMENTRESPONSE']._serialized_start=1823
-  _globals['_REPORTPLACEMENTRESPONSE']._serialized_end=1950
-  _globals['_CONVERTTOTFLITEREQUEST']._serialized_start=1953
-  _globals['_CONVERTTOTFLITEREQUEST']._serialized_end=2183
-  _globals['_CONVERTTOTFLITERESPONSE']._serialized_start=2185
-  _globals['_CONVERTTOTFLITERESPONSE']._serialized_end=2306
-  _globals['_TENSORFLOWSERVICE']._serialized_start=2436
-  _globals['_TENSORFLOWSERVICE']._serialized_end=3246
+  _globals['_QUANTIZATION']._serialized_start=2391
+  _globals['_QUANTIZATION']._serialized_end=2542
+  _globals['_SIGNATURE']._serialized_start=271
+  _globals['_SIGNATURE']._serialized_end=404
+  _globals['_OPPLACEMENT']._serialized_start=406
+  _globals['_OPPLACEMENT']._serialized_end=516
+  _globals['_DEVICECOPY']._serialized_start=518
+  _globals['_DEVICECOPY']._serialized_end=598
+  _globals['_LOADMODELREQUEST']._serialized_start=601
+  _globals['_LOADMODELREQUEST']._serialized_end=865
+  _globals['_LOADMODELRESPONSE']._serialized_start=868
+  _globals['_LOADMODELRESPONSE']._serialized_end=1130
+  _globals['_RUNMODELREQUEST']._serialized_start=1133
+  _globals['_RUNMODELREQUEST']._serialized_end=1301
+  _globals['_RUNMODELRESPONSE']._serialized_start=1303
+  _globals['_RUNMODELRESPONSE']._serialized_end=1359
+  _globals['_READVARIABLESREQUEST']._serialized_start=1361
+  _globals['_READVARIABLESREQUEST']._serialized_end=1434
+  _globals['_READVARIABLESRESPONSE']._serialized_start=1436
+  _globals['_READVARIABLESRESPONSE']._serialized_end=1496
+  _globals['_ASSIGNVARIABLESREQUEST']._serialized_start=1498
+  _globals['_ASSIGNVARIABLESREQUEST']._serialized_end=1595
+  _globals['_ASSIGNVARIABLESRESPONSE']._serialized_start=1597
+  _globals['_ASSIGNVARIABLESRESPONSE']._serialized_end=1622
+  _globals['_SAVEMODELREQUEST']._serialized_start=1624
+  _globals['_SAVEMODELREQUEST']._serialized_end=1678
+  _globals['_SAVEMODELRESPONSE']._serialized_start=1680
+  _globals['_SAVEMODELRESPONSE']._serialized_end=1735
+  _globals['_REPORTPLACEMENTREQUEST']._serialized_start=1737
+  _globals['_REPORTPLACEMENTREQUEST']._serialized_end=1853
+  _globals['_REPORTPLACEMENTRESPONSE']._serialized_start=1855
+  _globals['_REPORTPLACEMENTRESPONSE']._serialized_end=1982
+  _globals['_CONVERTTOTFLITEREQUEST']._serialized_start=1985
+  _globals['_CONVERTTOTFLITEREQUEST']._serialized_end=2215
+  _globals['_CONVERTTOTFLITERESPONSE']._serialized_start=2218
+  _globals['_CONVERTTOTFLITERESPONSE']._serialized_end=2388
+  _globals['_TENSORFLOWSERVICE']._serialized_start=2545
+  _globals['_TENSORFLOWSERVICE']._serialized_end=3355
 # @@protoc_insertion_point(module_scope)

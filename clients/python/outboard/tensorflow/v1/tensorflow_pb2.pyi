@@ -11,6 +11,7 @@ import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import outboard.v1.handle_pb2
+import outboard.v1.quantization_pb2
 import outboard.v1.tensor_pb2
 import outboard.v1.transfer_pb2
 import outboard.v1.verification_pb2
@@ -37,8 +38,12 @@ class _QuantizationEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._E
     QUANTIZATION_DYNAMIC_RANGE: _Quantization.ValueType  # 2
     """Weights are stored as int8, and activations are quantized as the model runs."""
     QUANTIZATION_INT8: _Quantization.ValueType  # 3
-    """Weights and activations are int8, with ranges calibrated on the samples. An
-    op that has no int8 kernel stays in floating point, as does a final softmax.
+    """Weights and activations are int8, with ranges calibrated on the samples.
+    Inputs, outputs and sensitive layers stay in floating point.
+    """
+    QUANTIZATION_INTEGER: _Quantization.ValueType  # 4
+    """The same with no floating point at all, as Ethos-U needs. Inputs and
+    outputs are quantized too, and sensitive layers have int16 activations.
     """
 
 class Quantization(_Quantization, metaclass=_QuantizationEnumTypeWrapper):
@@ -53,8 +58,12 @@ QUANTIZATION_FLOAT16: Quantization.ValueType  # 1
 QUANTIZATION_DYNAMIC_RANGE: Quantization.ValueType  # 2
 """Weights are stored as int8, and activations are quantized as the model runs."""
 QUANTIZATION_INT8: Quantization.ValueType  # 3
-"""Weights and activations are int8, with ranges calibrated on the samples. An
-op that has no int8 kernel stays in floating point, as does a final softmax.
+"""Weights and activations are int8, with ranges calibrated on the samples.
+Inputs, outputs and sensitive layers stay in floating point.
+"""
+QUANTIZATION_INTEGER: Quantization.ValueType  # 4
+"""The same with no floating point at all, as Ethos-U needs. Inputs and
+outputs are quantized too, and sensitive layers have int16 activations.
 """
 global___Quantization = Quantization
 
@@ -541,8 +550,8 @@ class ConvertToTfLiteRequest(google.protobuf.message.Message):
 
     @property
     def verify(self) -> outboard.v1.verification_pb2.VerifyOptions:
-        """INT8 needs samples, and calibrates on them too. With a quantization the
-        default tolerance is infinite, so the difference is only reported.
+        """INT8 and INTEGER need samples. With a quantization, samples and the
+        tolerance are used as in outboard.tflite.v1.QuantizeModelRequest.
         """
 
     @property
@@ -572,6 +581,7 @@ class ConvertToTfLiteResponse(google.protobuf.message.Message):
     FILE_FIELD_NUMBER: builtins.int
     SIZE_FIELD_NUMBER: builtins.int
     VERIFICATION_FIELD_NUMBER: builtins.int
+    REPORT_FIELD_NUMBER: builtins.int
     size: builtins.int
     """Its length in bytes."""
     @property
@@ -584,14 +594,19 @@ class ConvertToTfLiteResponse(google.protobuf.message.Message):
     def verification(self) -> outboard.v1.verification_pb2.Verification:
         """How far its outputs are from the model's."""
 
+    @property
+    def report(self) -> outboard.v1.quantization_pb2.QuantizationReport:
+        """With a quantization, what became of each layer."""
+
     def __init__(
         self,
         *,
         file: outboard.v1.transfer_pb2.File | None = ...,
         size: builtins.int = ...,
         verification: outboard.v1.verification_pb2.Verification | None = ...,
+        report: outboard.v1.quantization_pb2.QuantizationReport | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["file", b"file", "verification", b"verification"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["file", b"file", "size", b"size", "verification", b"verification"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["file", b"file", "report", b"report", "verification", b"verification"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["file", b"file", "report", b"report", "size", b"size", "verification", b"verification"]) -> None: ...
 
 global___ConvertToTfLiteResponse = ConvertToTfLiteResponse

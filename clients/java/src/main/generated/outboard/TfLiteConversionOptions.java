@@ -68,10 +68,15 @@ public final class TfLiteConversionOptions {
     /** Weights are stored as int8, and activations are quantized as the model runs. */
     DYNAMIC_RANGE(2),
     /**
-     * Weights and activations are int8, with ranges calibrated on the samples. An op that has no
-     * int8 kernel stays in floating point, as does a final softmax.
+     * Weights and activations are int8, with ranges calibrated on the samples. Inputs, outputs
+     * and sensitive layers stay in floating point.
      */
-    INT8(3);
+    INT8(3),
+    /**
+     * The same with no floating point at all, as Ethos-U needs. Inputs and outputs are quantized
+     * too, and sensitive layers have int16 activations.
+     */
+    INTEGER(4);
 
     final int number;
 
