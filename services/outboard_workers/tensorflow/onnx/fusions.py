@@ -9,6 +9,7 @@ import numpy as np
 
 from outboard.wire.tensors import Array
 from outboard_workers.interchange.graph import Graph, Node, reads
+from outboard_workers.tensorflow.onnx.shuffles import without_channel_shuffles
 
 #: GELU as PyTorch writes it before opset 20: each op, and its other operand. None is the input.
 _GELU: Sequence[tuple[str, Sequence[float | None]]] = (
@@ -22,7 +23,7 @@ _GELU: Sequence[tuple[str, Sequence[float | None]]] = (
 
 def fused(graph: Graph) -> Graph:
     """A joined node has the name of its first part, and that part's proto."""
-    runs = _Runs(graph)
+    runs = _Runs(graph := without_channel_shuffles(graph))
     nodes, gone = [], set()
     for node in graph.nodes:
         if node not in gone:

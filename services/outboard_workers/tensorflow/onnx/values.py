@@ -5,6 +5,7 @@ it needs, or takes the one that it finds. So a Transpose costs nothing, and an i
 convolution leaves channels-last reaches the next as it is.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -153,7 +154,7 @@ class Computed(Value):
                 if self.lies_as(order) and self.shape.count(None) <= 1:
                     tensor = reshape(self.tensor, [*map(self.size, order)])
                 else:
-                    tensor = tf.transpose(self.tensor, [*map(self.order.index, order)])
+                    tensor = _transposed(self.tensor, [*map(self.order.index, order)])
             self._tensors[order] = tensor
         return self._tensors[order]
 
@@ -237,6 +238,24 @@ def with_units(order: Sequence[int], axes: Iterable[int]) -> Order:
     for axis in sorted(axes, reverse=True):
         places.insert(places.index(axis + 1) if axis + 1 in places else len(places), axis)
     return tuple(places)
+
+
+def _transposed(tensor: Tensor, axes: Sequence[int]) -> Tensor:
+    """The GPU delegate takes four axes at most, so neighbours that stay together are merged."""
+    if len(axes) <= 4 or not tensor.shape[1:].is_fully_defined() or axes[0]:
+        return tf.transpose(tensor, axes)
+    sizes = Computed(tensor).sizes()
+    runs = [[0]]
+    for axis in (each for each in axes[1:] if sizes[each] != 1):
+        if runs[1:] and axis > runs[-1][-1] and math.prod(sizes[runs[-1][-1] + 1 : axis]) == 1:
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    merged = reshape(
+        tensor, [sizes[0], *(math.prod(sizes[a] for a in r) for r in sorted(runs)[1:])]
+    )
+    moved = tf.transpose(merged, [*map(sorted(runs).index, runs)])
+    return reshape(moved, [sizes[axis] for axis in axes])
 
 
 def _measure(tensor: Tensor, place: int) -> Size:

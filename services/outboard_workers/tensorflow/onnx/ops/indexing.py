@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 
 import tensorflow as tf
 
+from outboard_workers.tensorflow.onnx.ops.picking import picked
 from outboard_workers.tensorflow.onnx.ops.registry import translates
 from outboard_workers.tensorflow.onnx.sizes import Size, Tensor, counting, reshape
 from outboard_workers.tensorflow.onnx.values import Computed, Constant, Value
@@ -24,13 +25,16 @@ _REDUCTIONS = {
 @translates("Gather", moves=slice(1))
 def gather(x: Value, indices: Value, *, axis: int) -> Value:
     axis = x.axis(axis)
+    shared = {each: x.measure(each) for each in x.order if each != axis}
+    if run := _run_of(indices, x.shape[axis]):
+        y = Computed(picked(x.tensor, x.place(axis), run), x.order, shared)
+        return y if indices.rank else y.squeezed([axis])
     if isinstance(indices, Constant) and (indices.array >= 0).all():
         places = tf.cast(indices.plain, tf.int32)
     else:
         places = _from_the_start(indices.plain, x.size(axis))
     if indices.rank > 1:
         return Computed(tf.gather(x.plain, places, axis=axis))
-    shared = {each: x.measure(each) for each in x.order if each != axis}
     y = Computed(tf.gather(x.tensor, tf.reshape(places, [-1]), axis=x.place(axis)), x.order, shared)
     return y if indices.rank else y.squeezed([axis])
 
@@ -107,6 +111,16 @@ def unique(x: Value, *, sorted: int, axis: int | None = None) -> list[Value]:
         inverse = tf.gather(tf.math.invert_permutation(order), inverse)
     numbers = [tf.cast(tf.reshape(each, [-1]), tf.int64) for each in (firsts, inverse, counts)]
     return [*map(Computed, (tf.gather(x.plain, numbers[0], axis=axis), *numbers))]
+
+
+def _run_of(indices: Value, size: int | None) -> range | None:
+    """The indices as a range, if they are one."""
+    if not (isinstance(indices, Constant) and indices.rank < 2 and indices.array.size and size):
+        return None
+    places = [place + size * (place < 0) for place in indices.array.ravel().tolist()]
+    step = max(places[1] - places[0], 1) if places[1:] else 1
+    run = range(size)[places[0] : places[-1] + 1 : step]
+    return run if list(run) == places else None
 
 
 def _from_the_start(indices: Tensor, size: Size) -> Tensor:

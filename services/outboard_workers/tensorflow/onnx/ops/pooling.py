@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from outboard_workers.interchange.graph import Node
 from outboard_workers.interchange.windows import PoolGeometry, Window, has_one_divisor, sliding
+from outboard_workers.tensorflow.onnx.ops.picking import bordered
 from outboard_workers.tensorflow.onnx.ops.registry import padded, reduced, translates
 from outboard_workers.tensorflow.onnx.ops.windows import image_pads, padding_of
 from outboard_workers.tensorflow.onnx.sizes import Tensor, along, is_known, same, vector
@@ -89,12 +90,14 @@ def _padded_for_max(image: Tensor, windows: Sequence[Window], never_negative: bo
     pads = image_pads(windows)
     if never_negative:
         return padded(image, pads)
-    # A window that reaches one place past the edge also holds the edge, which can be repeated.
+    # A window that reaches past the edge also holds the edge, which can be repeated.
     if all(
-        w.dilation == 1 and is_known(*w.pads) and max(w.pads) <= min(1, w.kernel - 1)
+        w.dilation == 1 and is_known(*w.pads) and 0 <= min(w.pads) <= max(w.pads) < w.kernel
         for w in windows
     ):
-        return padded(image, pads, mode="SYMMETRIC")
+        for axis, window in enumerate(windows, 1):
+            image = bordered(image, axis, [0] * window.pads[0], [-1] * window.pads[1])
+        return image
     return padded(image, pads, image.dtype.min)
 
 

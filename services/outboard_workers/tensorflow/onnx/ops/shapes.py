@@ -11,6 +11,7 @@ import tensorflow as tf
 from outboard.wire.tensors import Array
 from outboard_workers.interchange.registry import Ints
 from outboard_workers.interchange.translation import TranslationError
+from outboard_workers.tensorflow.onnx.ops.picking import regrouped
 from outboard_workers.tensorflow.onnx.ops.registry import translates
 from outboard_workers.tensorflow.onnx.sizes import Size, is_known, reshape, same, vector
 from outboard_workers.tensorflow.onnx.values import (
@@ -113,8 +114,7 @@ def space_to_depth(x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "D
     order, block = channels_last(x.rank), blocksize
     image = tf.nn.space_to_depth(x.held(order), block)
     if mode == "CRD":
-        channels = tf.reshape(tf.range(x.size(1) * block * block), [block * block, -1])
-        image = tf.gather(image, tf.reshape(tf.transpose(channels), [-1]), axis=3)
+        image = regrouped(image, block * block)
     return x.like(image, order)
 
 
@@ -123,8 +123,7 @@ def depth_to_space(x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"]) -> 
     order, block = channels_last(x.rank), blocksize
     image = x.held(order)
     if mode == "CRD":
-        channels = tf.transpose(tf.reshape(tf.range(x.size(1)), [-1, block * block]))
-        image = tf.gather(image, tf.reshape(channels, [-1]), axis=3)
+        image = regrouped(image, x.size(1) // (block * block))
     return x.like(tf.nn.depth_to_space(image, block), order)
 
 
@@ -133,7 +132,7 @@ def reshaped(x: Value, sizes: Sequence[Size]) -> Value:
     if isinstance(x, Constant) and is_known(*sizes):
         return Constant(x.array.reshape(sizes), x.store)
     sizes = _resolved(x.sizes(), sizes)
-    runs = sorted(_runs(x.sizes(), sizes), key=lambda run: min(map(x.place, run[0]), default=0))
+    runs = sorted(_runs(x.sizes(), sizes), key=lambda run: max(map(x.place, run[0]), default=0))
     old, new = ([axis for run in runs for axis in run[side]] for side in (0, 1))
     old_order = with_units(old, set(range(x.rank)) - set(old))
     order = with_units(new, set(range(len(sizes))) - set(new))
