@@ -207,7 +207,7 @@ def test_a_failure_is_logged_and_counted_under_its_model(serve, tmp_path):
     with Raw(worker.address, **bearer) as raw:
         path = "/inference.GRPCInferenceService/ModelStreamInfer"
         request = ModelInferRequest(
-            model_name="chain", parameters={"timeout": {}}
+            model_name="chain", parameters={"timeout": {"int64_param": 5}}
         ).SerializeToString()
         assert list(raw.channel.stream_stream(path)(iter([request]), metadata=raw.metadata()))
     url = worker.logged(r'HTTP is at ([^"]+)')
