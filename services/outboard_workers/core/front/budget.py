@@ -71,6 +71,8 @@ class MemoryBudget:
         self._inherited = 0
         self._oom_kills_explained = 0
         self._full = False
+        #: What was spare, if the budget has been passed and no process had to end.
+        self._tolerated: int | None = None
         self._closed = threading.Event()
         #: Of the limit with the least to spare, as last read.
         self.usage = self._read()
@@ -134,60 +136,69 @@ class MemoryBudget:
     def _watch(self) -> None:
         reread_at = pause = 0.0
         while not self._closed.wait(pause):
-            started = time.thread_time()
             try:
                 if time.monotonic() > reread_at:
                     self._limits, reread_at = Limits(), time.monotonic() + _REREAD_SECONDS
-                self._enforce()
+                pause = self._check()
             except Exception:  # If this thread ended, nothing would keep the budget again.
                 log.exception("the memory budget was not checked")
-                self._closed.wait(_REREAD_SECONDS)
-            # With many processes to measure, checking keeps to a fifth of a core.
-            least = max(_SHORTEST_POLL_SECONDS, 4 * (time.thread_time() - started))
-            pause = min(max(self.usage.spare / _BYTES_PER_SECOND, least), _LONGEST_POLL_SECONDS)
+                pause = _REREAD_SECONDS
 
-    def _enforce(self) -> None:
-        if not self._offender():
-            return
-        with self._paused():
-            deadline = time.monotonic() + _LONGEST_PAUSE_SECONDS
-            # Whatever is ending has yet to give its memory back.
-            ending = [each for each in list(self._accounts) if each.failure]
-            reclaiming = threading.Thread(target=self._reclaim, name="reclaim", daemon=True)
-            reclaiming.start()
-            self._await_room(ending, deadline, reclaiming)
-            if offender := self._offender():
-                process, size = offender
-                self.kills[process.kind] += 1
-                process.end_for_memory(
-                    f"the worker passed its memory budget, {_describe(self.usage)}, and killed its "
-                    f"largest process, this one, which held {format_size(size)}"
-                )
-                self._await_room([process], deadline)
-
-    def _offender(self) -> tuple[Process, int] | None:
-        """The process that has to end now, and its size."""
+    def _check(self) -> float:
+        """Returns the seconds until the next check."""
+        started = time.thread_time()
         self.usage = usage = self._read()
+        is_steady = self._tolerated and usage.spare > self._tolerated - usage.reserve // 8
         if usage.spare >= 0:
-            self._full = False
-            return None
-        sizes = self._sizes()
+            self._full, self._tolerated = False, None
+        elif not is_steady or self._offenders():
+            with self._paused():  # Before they are measured, which takes time.
+                self._relieve()
+            return _SHORTEST_POLL_SECONDS
+        # With many processes to measure, checking keeps to a fifth of a core.
+        least = max(_SHORTEST_POLL_SECONDS, 4 * (time.thread_time() - started))
+        return min(max(usage.spare / _BYTES_PER_SECOND, least), _LONGEST_POLL_SECONDS)
+
+    def _relieve(self) -> None:
+        if not self._offenders():
+            self._tolerated = min(self.usage.spare, 0)
+            return
+        self._tolerated = None
+        deadline = time.monotonic() + _LONGEST_PAUSE_SECONDS
+        # Whatever is ending has yet to give its memory back.
+        ending = [each for each in list(self._accounts) if each.failure]
+        reclaiming = threading.Thread(target=self._reclaim, name="reclaim", daemon=True)
+        reclaiming.start()
+        self._await_room(ending, deadline - _LONGEST_PAUSE_SECONDS / 2, reclaiming)
+        for process, size in (offenders := self._offenders()).items():
+            self.kills[process.kind] += 1
+            process.end_for_memory(
+                f"the worker passed its memory budget, {_describe(self.usage)}, and killed its "
+                f"largest process, this one, which held {format_size(size)}"
+            )
+        self._await_room(list(offenders), deadline)
+
+    def _offenders(self) -> dict[Process, int]:
+        """The largest processes, as many as have to end now, with their sizes."""
+        self.usage = usage = self._read()
+        sizes = self._sizes() if usage.spare < 0 else {}
         # Others may share the limit, as four workers do a machine. The less of it that this one
         # holds, the later it acts, so the one that is to blame goes first.
         share = self._own_bytes(sizes) / max(usage.anonymous, 1)
-        leeway = usage.reserve * max(1 - 2 * share, 0)
-        size = max(sizes.values(), default=0)
-        # A small process is not the cause, and ending it gains little. Starting none may do.
-        is_small = size < usage.reserve / 8
-        is_over = -usage.spare > leeway
-        was_full, self._full = self._full, is_over and is_small
-        if self._full and not was_full:
-            log.warning(
-                "no process starts while the memory budget, %s, is used up", _describe(usage)
-            )
-        if not (sizes and is_over) or (is_small and -usage.spare < usage.reserve / 2):
-            return None
-        return max(sizes.items(), key=lambda each: each[1])
+        excess = -usage.spare - usage.reserve * max(1 - 2 * share, 0)
+        # If they hold little between them, ending them gains little. Starting no more may do.
+        is_full = excess > 0 and sum(sizes.values()) < usage.reserve / 4
+        was_full, self._full = self._full, is_full
+        if is_full:
+            excess = min(excess, -usage.spare - usage.reserve / 2)
+            if not was_full:
+                log.warning("no process starts, as the memory budget is used: %s", _describe(usage))
+        offenders = {}
+        for process, size in sorted(sizes.items(), key=lambda each: -each[1]):
+            if excess > 0:
+                offenders[process] = size
+                excess -= size
+        return offenders
 
     def _read(self) -> Usage:
         usages = self._limits.read()

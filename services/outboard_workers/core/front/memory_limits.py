@@ -4,6 +4,7 @@ Page cache is not use, since the kernel drops it before it kills. Files in tmpfs
 are, as nothing can drop them.
 """
 
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -97,5 +98,11 @@ def _machine_usage() -> Usage:
 
 def _table(path: Path) -> dict[str, int]:
     with suppress(OSError, ValueError):
-        return {name: int(number) for name, number in map(str.split, path.read_text().splitlines())}
+        # In few system calls, after each of which a busy front may be slow to give the GIL back.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            lines = os.read(descriptor, 1 << 16).decode().splitlines()
+        finally:
+            os.close(descriptor)
+        return {name: int(number) for name, number in map(str.split, lines)}
     return {}
