@@ -130,6 +130,10 @@ func (c *connection) Invoke(
 		var trailers metadata.MD
 		all := append([]grpc.CallOption{grpc.Trailer(&trailers)}, options...)
 		err := c.channel.Invoke(c.authorized(ctx), method, request, reply, all...)
+		// A worker that is stopping cancels the calls that reach it, which another may answer.
+		if failure := status.Convert(err); failure.Code() == codes.Canceled && ctx.Err() == nil {
+			err = status.Error(codes.Unavailable, failure.Message())
+		}
 		return c.translate(ctx, err, trailers)
 	})
 }

@@ -1,10 +1,12 @@
 """A retry repeats neither a change to the store nor a step of a model with state."""
 
+import itertools
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
+import grpc
 import numpy as np
 import pytest
 
@@ -12,6 +14,8 @@ import outboard
 from outboard.errors import WorkerUnavailableError
 from outboard.inference.v1.inference_pb2 import ModelInferRequest
 from outboard.v1.publish_pb2 import RemoveModelRequest, RollBackModelRequest
+from outboard.v1.worker_pb2 import GetStatusRequest, GetStatusResponse
+from outboard.wire.methods import method_for
 from tests.faults.relay import Relay
 from tests.languages.conftest import TOKEN
 from tests.languages.puppet import Failure
@@ -83,6 +87,37 @@ def test_a_step_whose_reply_is_lost_is_not_sent_again(puppet, relay_to, served, 
     relay = relay_to(served["pytorch"])
     check_sequence(partial(puppet.open(relay.address).call, command=command), relay, total)
     puppet.disconnect()
+
+
+@pytest.fixture
+def stopping():
+    """The address of a server that cancels its first call, as gRPC does while a worker stops."""
+    calls = itertools.count()
+
+    def get_status(_, context):
+        if not next(calls):
+            context.abort(grpc.StatusCode.CANCELLED, "CANCELLED")
+        return GetStatusResponse(instance="another").SerializeToString()
+
+    method = method_for(GetStatusRequest)
+    handlers = {method.name: grpc.unary_unary_rpc_method_handler(get_status)}
+    with ThreadPoolExecutor(1) as threads:
+        server = grpc.server(
+            threads, [grpc.method_handlers_generic_handler(method.service, handlers)]
+        )
+        port = server.add_insecure_port("127.0.0.1:0")
+        server.start()
+        yield f"127.0.0.1:{port}"
+        server.stop(0).wait()
+
+
+def test_a_call_that_a_stopping_worker_cancels_is_sent_again(puppet, stopping):
+    assert puppet.connect(stopping).call(GetStatusRequest(), "unleased").instance == "another"
+
+
+def test_python_sends_such_a_call_again_too(stopping):
+    with outboard.connect(tflite=stopping) as ob:
+        assert ob.tflite.status().instance == "another"
 
 
 def test_a_sequence_keeps_to_one_replica(puppet, served, total):

@@ -131,6 +131,9 @@ export class Connection {
         yield fromBinary(method.output, bytes) as Response<M>;
       }
       const outcome = exchange.outcome();
+      // A worker that is stopping cancels the calls that reach it, which another may answer.
+      const mayRetry = method.methodKind === "unary" && !call.signal?.aborted;
+      if (outcome.code === status.CANCELLED && mayRetry) outcome.code = status.UNAVAILABLE;
       if (outcome.code !== status.OK) {
         throw this.#closed ? closed() : fromStatus(outcome, this.#address);
       }

@@ -149,7 +149,7 @@ class Connection:
         payload = _with_request_id(request).SerializeToString()
         if len(payload) > wire.MAX_MESSAGE_BYTES:
             raise errors.LimitExceededError(f"the {method.name} request is too large; split it")
-        return self._retrying(lambda: self._await_reply(method, payload, headers), retry)
+        return self._retrying(lambda: self._await_reply(method, payload, headers), retry, True)
 
     def send_stream(
         self, method: Method, messages: Callable[[], Iterator[bytes]], headers: Headers
@@ -293,7 +293,7 @@ class Connection:
             return method.response.FromString(future.result())
         return method.response.FromString(invoke(payload, timeout=time_left(), metadata=metadata))
 
-    def _retrying(self, attempt: Callable[[], T], retry: bool = True) -> T:
+    def _retrying(self, attempt: Callable[[], T], retry: bool = True, unary: bool = False) -> T:
         """With ``retry``, the call must be repeatable, or carry a sequence number."""
         give_up_at = None
         pause = POLICY.min_retry_pause_ms / 1000
@@ -304,7 +304,7 @@ class Connection:
             except grpc.FutureCancelledError:
                 raise errors.CancelledError("the call was cancelled") from None
             except grpc.RpcError as failure:
-                error = self._translate(failure)
+                error = self._translate(failure, unary)
             except ValueError:
                 if not self._closed:
                     raise
@@ -323,7 +323,7 @@ class Connection:
             (cancellation.get() or Cancellation()).sleep(wait)
             pause = min(pause * 2, POLICY.max_retry_pause_ms / 1000)
 
-    def _translate(self, failure: Any) -> errors.OutboardError:
+    def _translate(self, failure: Any, unary: bool) -> errors.OutboardError:
         trailers = dict(failure.trailing_metadata() or ())
         if reason := trailers.get(wire.REASON_TRAILER):
             metadata = {
@@ -333,6 +333,10 @@ class Connection:
             }
             return errors.OutboardError.from_reason(reason, failure.details(), metadata)
         kind = errors.TRANSPORT_ERRORS.get(failure.code(), errors.OutboardError)
+        # A worker that is stopping cancels the calls that reach it, which another may answer.
+        # A caller's own cancellation of a unary call is a FutureCancelledError.
+        if kind is errors.CancelledError and unary:
+            kind = errors.WorkerUnavailableError
         if kind is errors.DeadlineExceededError:
             return kind(f"{self._description} did not answer before the deadline")
         if kind is errors.WorkerUnavailableError:

@@ -111,7 +111,24 @@ final class Connection {
     return retrying(
         deadline,
         !Inference.hasSequenceId(request),
-        () -> ClientCalls.blockingUnaryCall(start(method, headers, deadline), sent));
+        () -> {
+          try {
+            return ClientCalls.blockingUnaryCall(start(method, headers, deadline), sent);
+          } catch (StatusRuntimeException e) {
+            throw translated(asOutage(e, Context.current()));
+          }
+        });
+  }
+
+  /** A worker that is stopping cancels the calls that reach it, which another may answer. */
+  private static Throwable asOutage(Throwable failure, Context context) {
+    Status status = Status.fromThrowable(failure);
+    boolean byCaller = context.isCancelled() || status.getCause() instanceof InterruptedException;
+    return status.getCode() != Status.Code.CANCELLED || byCaller
+        ? failure
+        : Status.UNAVAILABLE
+            .withDescription(status.getDescription())
+            .asRuntimeException(Status.trailersFromThrowable(failure));
   }
 
   /** Like {@link #call}, but no thread waits. Cancelling the future cancels the call. */
@@ -143,7 +160,7 @@ final class Connection {
       @Override
       public void onError(Throwable failure) {
         try {
-          long pause = backoff.after(translated(failure));
+          long pause = backoff.after(translated(asOutage(failure, context)));
           CompletableFuture.delayedExecutor(pause, TimeUnit.MILLISECONDS, Background.THREADS)
               .execute(this);
         } catch (OutboardException e) {
