@@ -17,7 +17,6 @@ x-confined: &confined
 
 x-worker: &worker
   <<: *confined
-  init: true
   restart: unless-stopped
   depends_on:
     token: {condition: service_completed_successfully, restart: true}
@@ -28,7 +27,7 @@ x-worker: &worker
   # For a bucket. A model is code, so the credentials in your shell are not passed on.
   env_file: [{path: store-credentials.env, required: false}]
   volumes: ["token:/run/outboard:ro", "${OUTBOARD_STORE_FOLDER:-store}:/var/lib/outboard"]
-  # At the limit the kernel kills a lease's process, and the worker lives.
+  # The worker reads this limit, and ends its largest process before the kernel would.
   mem_limit: ${OUTBOARD_MEMORY:-8g}
   memswap_limit: ${OUTBOARD_MEMORY:-8g}
   shm_size: ${OUTBOARD_SHM_SIZE:-256m}

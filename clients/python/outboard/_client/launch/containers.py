@@ -32,7 +32,6 @@ _CUDA_WORKERS = ("pytorch", "tensorflow")
 _THIS_MACHINE = ("localhost", "localnpipe", "127.0.0.1", "::1")
 _CONFINED: dict[str, Any] = {
     "cap_drop": ["ALL"],
-    "init": True,
     "read_only": True,
     "security_opt": ["no-new-privileges:true"],
     "shm_size": "256m",
