@@ -407,9 +407,8 @@ spec:
             - --metrics-listen=0.0.0.0:7720
             - --advertise=$(POD_NAME).outboard-caffe-pods.$(POD_NAMESPACE).svc.cluster.local:7704
             - --token-file=/etc/outboard/token/token
-            - --max-physical-bytes=6442450944
-            - --max-bytes=6442450944
             - --drain-seconds=60
+            - --connection-age=20
             - --log-format=json
           env:
             - name: POD_NAME
@@ -426,6 +425,7 @@ spec:
               memory: 8Gi
             requests:
               cpu: 500m
+              ephemeral-storage: 20Gi
               memory: 2Gi
           securityContext:
             allowPrivilegeEscalation: false
@@ -527,8 +527,8 @@ spec:
             - --job-slots=2
             - --job-timeout=4
             - --job-host=$(POD_NAME).outboard-pytorch-pods.$(POD_NAMESPACE).svc.cluster.local
-            - --max-physical-bytes=6442450944
             - --drain-seconds=60
+            - --connection-age=20
             - --log-format=json
           env:
             - name: POD_NAME
@@ -546,6 +546,7 @@ spec:
               nvidia.com/gpu: 1
             requests:
               cpu: 500m
+              ephemeral-storage: 20Gi
               memory: 2Gi
           securityContext:
             allowPrivilegeEscalation: false
@@ -644,8 +645,8 @@ spec:
             - --metrics-listen=0.0.0.0:7720
             - --advertise=$(POD_NAME).outboard-tensorflow-pods.$(POD_NAMESPACE).svc.cluster.local:7702
             - --token-file=/etc/outboard/token/token
-            - --max-physical-bytes=6442450944
             - --drain-seconds=60
+            - --connection-age=20
             - --log-format=json
           env:
             - name: POD_NAME
@@ -663,6 +664,7 @@ spec:
               nvidia.com/gpu: 1
             requests:
               cpu: 500m
+              ephemeral-storage: 20Gi
               memory: 2Gi
           securityContext:
             allowPrivilegeEscalation: false
@@ -774,9 +776,8 @@ spec:
             - --metrics-listen=0.0.0.0:7720
             - --advertise=$(POD_NAME).outboard-tflite-pods.$(POD_NAMESPACE).svc.cluster.local:7703
             - --token-file=/etc/outboard/token/token
-            - --max-physical-bytes=6442450944
-            - --max-bytes=6442450944
             - --drain-seconds=60
+            - --connection-age=20
             - --log-format=json
           env:
             - name: POD_NAME
@@ -793,6 +794,7 @@ spec:
               memory: 8Gi
             requests:
               cpu: 500m
+              ephemeral-storage: 20Gi
               memory: 2Gi
           securityContext:
             allowPrivilegeEscalation: false

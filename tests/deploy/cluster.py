@@ -46,13 +46,16 @@ class Cluster:
     def add_node(self, role, labels=None, taints=(), resources=None):
         # A name is never used twice, so no pod of an earlier test can count against the node.
         name = f"{role}.{self.namespace}"
-        room = {"cpu": "64", "memory": "256Gi", "pods": "110", **(resources or {})}
+        room = {"cpu": "64", "memory": "256Gi", "ephemeral-storage": "500Gi", "pods": "110"}
         self.create(
             "Node",
             name,
             labels={"kubernetes.io/hostname": name, **(labels or {})},
             spec={"taints": list(taints)},
-            status={"capacity": room, "conditions": [{"type": "Ready", "status": "True"}]},
+            status={
+                "capacity": room | (resources or {}),
+                "conditions": [{"type": "Ready", "status": "True"}],
+            },
         )
         self.kubectl("taint", "node", name, "node.kubernetes.io/not-ready:NoSchedule-")
 

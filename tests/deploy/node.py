@@ -7,6 +7,7 @@ balancers and DNS, going by the Services and EndpointSlices of the real control 
 import itertools
 import os
 import re
+import secrets
 import socket
 import threading
 import time
@@ -48,13 +49,22 @@ class Node(ExitStack):
         assert set(self.cluster.placement(count).values()) == {"node"}
         for name, pod in self.cluster.list("pods").items():
             self.pods[name] = Pod(pod, self._start(pod))
-        for name, pod in self.pods.items():
-            for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
-                eventually(lambda pod=pod, probe=probe: pod.passes(probe), 120)
-            self.cluster.report(name, ready=True, address=pod.address)
+        for name in self.pods:
+            self._report_when_ready(name)
         for name, service in self.cluster.list("services").items():
             alone = "statefulset.kubernetes.io/pod-name" in service["spec"]["selector"]
             eventually(lambda n=name, c=1 if alone else count: len(self.endpoints(n)) == c, 60)
+
+    def roll(self):
+        """Replace each pod as the controller asks. Returns the old ones, which have exited."""
+        return [self._replace_next() for _ in list(self.pods)]
+
+    def sync_secrets(self):
+        """Bring the pods' mounted Secrets up to date."""
+        for pod in self.cluster.list("pods").values():
+            for mount in pod["spec"]["containers"][0]["volumeMounts"]:
+                if "subPath" not in mount and "secret" in _volume_of(pod, mount):
+                    self._bind(pod, mount)
 
     def endpoints(self, service):
         """The ready ones."""
@@ -68,11 +78,17 @@ class Node(ExitStack):
 
     def connect_network(self, outside):
         """Give this process the names and routes of a client inside the cluster, or outside it."""
+        for name, service in self.cluster.list("services").items():
+            spec = service["spec"]
+            if spec["type"] == "LoadBalancer" if outside else spec["clusterIP"] != "None":
+                self._proxy(name, spec)
+        self._update_names(outside)
+
+    def _update_names(self, outside=False):
         hosts = []
         for name, service in self.cluster.list("services").items():
             spec, domain = service["spec"], f"{name}.{self.cluster.namespace}.svc"
             if outside and spec["type"] == "LoadBalancer":
-                self._proxy(name, spec)
                 if public := service["metadata"].get("annotations", {}).get(_EXTERNAL_NAME):
                     hosts.append((spec["clusterIP"], public))
             elif not outside and spec["clusterIP"] == "None":
@@ -81,7 +97,6 @@ class Node(ExitStack):
                     if own := each.get("hostname"):
                         hosts.append((each["addresses"][0], f"{own}.{domain}.cluster.local"))
             elif not outside:
-                self._proxy(name, spec)
                 hosts.append((spec["clusterIP"], domain))
         self.name_hosts(hosts)
 
@@ -89,11 +104,50 @@ class Node(ExitStack):
     def name_hosts(hosts):
         path = Path(os.environ["DEPLOY_SANDBOX"], "hosts")  # The sandbox's /etc/hosts.
         lines = (f"{address} {name}\n" for address, name in [("127.0.0.1", "localhost"), *hosts])
-        path.write_text("".join(lines))
+        with path.open("r+") as file:  # It is never empty, as a client may be reading it.
+            file.write("".join(lines).ljust(path.stat().st_size, "\n"))
 
     def break_connections(self):
         for proxy in self._proxies:
             proxy.break_connections()
+
+    def _replace_next(self):
+        name = self._await_pod(lambda _, metadata: "deletionTimestamp" in metadata)
+        leaving = self.pods[name]
+        eventually(lambda: leaving.address not in self._ready_addresses(), 60)
+        self._update_names()
+        leaving.terminate()
+        leaving.container.wait(timeout=leaving.grace_seconds)
+        # Docker would give its address to the next pod, which a cluster seldom does.
+        self._run(os.environ["BASE_IMAGE"], ["sleep", "infinity"])
+        self.cluster.kubectl("delete", "pod", name, "--force", "--wait=false")
+        self._await_pod(lambda each, metadata: each == name and metadata["uid"] != leaving.uid)
+        pod = self.cluster.get("pod", name)
+        self.pods[name] = Pod(pod, self._start(pod))
+        self._report_when_ready(name)
+        eventually(lambda: self.pods[name].address in self._ready_addresses(), 60)
+        self._update_names()
+        return leaving
+
+    def _await_pod(self, condition):
+        """The name of a scheduled pod that meets it."""
+
+        def found():
+            pods = self.cluster.list("pods").items()
+            met = (n for n, p in pods if "nodeName" in p["spec"] and condition(n, p["metadata"]))
+            return next(met, None)
+
+        return eventually(found, 90)
+
+    def _ready_addresses(self):
+        (name, *_) = sorted(self.cluster.list("services"))  # The one where clients open leases.
+        return {each["addresses"][0] for each in self.endpoints(name)}
+
+    def _report_when_ready(self, name):
+        pod = self.pods[name]
+        for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+            eventually(partial(pod.passes, probe), 240)
+        self.cluster.report(name, ready=True, address=pod.address)
 
     def _proxy(self, name, spec):
         def backends(port):
@@ -116,43 +170,70 @@ class Node(ExitStack):
             variables = self.cluster.secret(source["secretRef"]["name"]) | variables
         user, confinement = spec["securityContext"], container["securityContext"]
         memory = container["resources"]["limits"]["memory"]
-        started = self._engine.containers.run(
+        return self._run(
             container["image"],
             [re.sub(r"\$\((\w+)\)", lambda m: variables[m[1]], a) for a in container["args"]],
             environment=variables,
+            hostname=spec["hostname"],
+            domainname=f"{spec['subdomain']}.{self.cluster.namespace}.svc.cluster.local",
             user=f"{user['runAsUser']}:{user['runAsGroup']}",
             read_only=confinement["readOnlyRootFilesystem"],
             cap_drop=confinement["capabilities"]["drop"],
             security_opt=[] if confinement["allowPrivilegeEscalation"] else ["no-new-privileges"],
             mem_limit=memory[:-2] + _SUFFIXES[memory[-2:]],
             volumes=[self._bind(pod, mount) for mount in container["volumeMounts"]],
-            detach=True,
         )
+
+    def _run(self, image, command, **options):
+        started = self._engine.containers.run(image, command, detach=True, **options)
         self.callback(started.remove, force=True, v=True)
         started.reload()
         return started
 
     def _bind(self, pod, mount):
-        (volume,) = (each for each in pod["spec"]["volumes"] if each["name"] == mount["name"])
+        volume = _volume_of(pod, mount)
         if claim := volume.get("persistentVolumeClaim"):
-            folder = self._claims[claim["claimName"]] / mount.get("subPath", "")
-            if group := pod["spec"]["securityContext"].get("fsGroup"):
-                os.chown(folder, -1, group)
-                folder.chmod(0o2770)
+            root = self._claims[claim["claimName"]]
+            _give_to_group(root, pod["spec"]["securityContext"])
+            folder = root / mount.get("subPath", "")
         else:
-            folder = self._folder / pod["metadata"]["name"] / mount["name"]
-            folder.mkdir(parents=True)
+            folder = self._folder / pod["metadata"]["uid"] / mount["name"]
+            folder.mkdir(parents=True, exist_ok=True)
             folder.chmod(0o777)
         if secret := volume.get("secret"):
-            for key, value in self.cluster.secret(secret["secretName"]).items():
-                (folder / key).write_text(value)
-                (folder / key).chmod(secret["defaultMode"])
+            _project(self.cluster.secret(secret["secretName"]), folder, secret["defaultMode"])
         return f"{folder}:{mount['mountPath']}:{'ro' if mount.get('readOnly') else 'rw'}"
+
+
+def _volume_of(pod, mount):
+    return next(each for each in pod["spec"]["volumes"] if each["name"] == mount["name"])
+
+
+def _give_to_group(root, context):
+    group, always = context.get("fsGroup"), context.get("fsGroupChangePolicy") != "OnRootMismatch"
+    if group and (always or root.stat().st_gid != group):
+        for path in (root, *root.rglob("*")):
+            os.chown(path, -1, group)
+            path.chmod(path.stat().st_mode | (0o2770 if path.is_dir() else 0o660))
+
+
+def _project(files, folder, mode):
+    """As a kubelet does: each name leads through one link, which is swapped for a new version."""
+    (version := folder / f"..{secrets.token_hex(4)}").mkdir()
+    for name, text in files.items():
+        (version / name).write_text(text)
+        (version / name).chmod(mode)
+        with suppress(FileExistsError):
+            (folder / name).symlink_to(f"..data/{name}")
+    (folder / "..next").symlink_to(version.name)
+    (folder / "..next").replace(folder / "..data")
 
 
 class Pod:
     def __init__(self, pod, container):
         (self.spec,) = pod["spec"]["containers"]
+        self.uid = pod["metadata"]["uid"]
+        self.grace_seconds = pod["spec"]["terminationGracePeriodSeconds"]
         self.container = container
         self.address = container.attrs["NetworkSettings"]["IPAddress"]
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 
 import yaml
@@ -24,6 +25,12 @@ def run(program, *arguments, stdin="", env=None, fails=False):
     )
     assert bool(done.returncode) == fails, done.stdout[-4000:] + done.stderr[-4000:]
     return done.stderr if fails else done.stdout
+
+
+def kernel_kills(container):
+    """How many of its processes the OOM killer has ended."""
+    files = "/sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_control"
+    return int(re.search(rb"oom_kill (\d+)", container.exec_run(f"cat {files}").output)[1])
 
 
 def template(values, *flags, release="outboard", **options):

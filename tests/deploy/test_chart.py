@@ -1,6 +1,7 @@
 """What the chart renders. These need only helm."""
 
 import json
+import re
 
 import pytest
 import yaml
@@ -133,9 +134,32 @@ def test_a_mistake_in_the_values_is_named(values, complaint):
     ("limit", "share"),
     [("8Gi", 6 << 30), ("1.5Gi", 9 << 27), ("2G", 1_500_000_000), (1 << 32, 3 << 30)],
 )
-def test_a_lease_may_take_only_part_of_the_memory_limit(limit, share):
-    objects = render(only("caffe", resources={"limits": {"memory": limit}}))
+def test_each_process_can_be_capped_at_part_of_the_memory_limit(limit, share):
+    objects = render(only("caffe", leaseMemoryPercent=75, resources={"limits": {"memory": limit}}))
     assert f"--max-physical-bytes={share}" in container_of(objects, "caffe")["args"]
+
+
+def test_the_scratch_volume_is_requested_unless_the_user_has_named_its_resource():
+    disk = "ephemeral-storage"
+    workers = {
+        "tensorflow": {"scratchSize": "3Gi"},
+        "tflite": {"resources": {"requests": {disk: "1Gi"}}},
+        "caffe": {"resources": {"limits": {disk: "2Gi"}}},
+    }
+    objects = render({"workers": workers})
+    requests = [container_of(objects, each)["resources"]["requests"].get(disk) for each in WORKERS]
+    assert requests == ["20Gi", "3Gi", "1Gi", None]
+
+
+def test_the_values_for_gke_keep_to_what_autopilot_admits():
+    objects = render({}, "--values", CHART / "values-gke.yaml")
+    keys = set()
+    for worker in WORKERS:
+        pod = pod_of(objects, worker)
+        keys |= {*pod.get("nodeSelector", ())}
+        keys |= {*re.findall(r'"key": "(.+?)"', json.dumps(pod.get("affinity")))}
+        assert container_of(objects, worker)["resources"]["requests"]["ephemeral-storage"] == "10Gi"
+    assert keys == {"cloud.google.com/gke-accelerator"}
 
 
 def test_a_cpu_limit_sets_the_threads_unless_the_user_has():

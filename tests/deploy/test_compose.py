@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 from urllib.request import urlopen
 
@@ -10,7 +11,9 @@ import pytest
 
 import outboard
 from outboard import wire
-from tests.deploy.programs import WORKERS, run
+from tests.core.front.test_budget import hold, is_whole
+from tests.deploy.programs import WORKERS, kernel_kills, run
+from tests.jobs.training import when
 from tests.store.conftest import answer, times
 from tests.support import ROOT, cli, fails
 
@@ -65,20 +68,45 @@ def test_the_demo_passes_against_them(variables, containers):
     assert "All four workers did their jobs" in cli("demo").stdout
 
 
-def test_a_greedy_lease_dies_and_the_container_lives(variables, containers):
+def test_a_greedy_lease_model_and_job_each_end_alone_before_the_kernel_acts(
+    variables, containers, tmp_path
+):
+    with outboard.connect() as ob, outboard.connect() as greedy:
+        worker, kept = ob.pytorch, hold(ob.pytorch, 100)
+        with fails("MEMORY_LIMIT_EXCEEDED", "budget, 1.2 GiB .the container's limit is 1.5 GiB"):
+            greedy.pytorch.op("ones", [1 << 30])
+
+        with worker.load(write_greedy_model(path := tmp_path / "greedy.pt")) as loaded:
+            model = loaded.publish("greedy")
+        with fails("MEMORY_LIMIT_EXCEEDED", "largest process"):
+            model.run(np.float32([[4096]]))
+        assert model.run(np.float32([[1]]))  # From the instance that took its place.
+
+        rows = np.float32([[1]] * 50 + [[4096]])  # A submission tries the first ones.
+        np.savez(data := tmp_path / "data.npz", x=rows, y=rows)
+        settings = {"loss": "mse", "batch_size": 2, "shuffle": False, "validation": 0}
+        job = worker.submit("greedy", model=path, data=worker.dataset(data), **settings)
+        status = when(job, lambda status: status.crashes > 1)
+        assert status.error.reason == "MEMORY_LIMIT_EXCEEDED"
+        job.cancel()
+        assert is_whole(kept)
     container = containers["pytorch"]
-    with outboard.connect() as modest, outboard.connect() as greedy:
-        kept = modest.pytorch.tensor(np.arange(4))
-        hoard = []
-        with fails("RUNTIME_CRASHED", "out of memory"):
-            for _ in range(12):
-                hoard.append(greedy.pytorch.zeros((256 << 20,), "uint8"))
-                hoard[-1].fill(1)
-        assert kept.numpy().tolist() == [0, 1, 2, 3]
-        with modest.new_client() as later:
-            assert later.pytorch.info().lease_pid
     container.reload()
-    assert (container.status, container.attrs["RestartCount"]) == ("running", 0)
+    assert (container.attrs["RestartCount"], kernel_kills(container)) == (0, 0)
+    kinds = re.findall(rb"\((\w+) .*\): MEMORY_LIMIT_EXCEEDED", container.logs())
+    assert set(kinds) == {b"lease", b"model", b"job"}
+
+
+def write_greedy_model(path):
+    """It allocates as many mebibytes as its input says."""
+    import torch
+
+    class Greedy(torch.nn.Linear):
+        def forward(self, x):
+            return x @ self.weight + torch.ones(int(x.abs().max()) << 18).sum()
+
+    torch.jit.script(Greedy(1, 1, bias=False)).save(path)
+    return path
 
 
 def test_each_installation_makes_a_token_and_keeps_it_until_given_one(containers):

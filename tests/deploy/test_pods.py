@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import outboard
+from tests.core.front.test_budget import hold, is_whole
 from tests.deploy.node import Proxy
-from tests.deploy.programs import only
+from tests.deploy.programs import kernel_kills, only
 from tests.network import issue_certificate
 from tests.store.conftest import answer, times
 from tests.support import eventually, fails
@@ -106,6 +107,8 @@ def test_a_forwarded_port_is_enough_for_one_replica(node, deploy):
 def test_calls_to_a_published_model_reach_every_replica(cluster, node, deploy, tmp_path):
     (folder := tmp_path / "claim/lite").mkdir(parents=True)
     shutil.copyfile(model_path("hello_world_float"), folder / "sine.tflite")
+    for path in (folder.parent, folder, folder / "sine.tflite"):
+        path.chmod(0o700)  # Root's alone, as a pod that fills a new volume may leave it.
     node.add_claim("models", folder.parent)
     cluster.create("Secret", "inference", stringData={"token": "only-inference"})
     connect = deploy(
@@ -147,13 +150,38 @@ def test_what_one_replica_publishes_all_serve(cluster, node, deploy, tmp_path, r
     eventually(every_replica_has_answered, 60)
 
 
-def test_the_pod_ends_a_greedy_lease_before_the_kernel_has_to(cluster, node, deploy):
-    """Where the kernel does it, Kubernetes has it kill every process of the container."""
+def test_a_change_to_the_tokens_secret_reaches_a_running_pod(cluster, node, deploy):
+    def tokens(*names):
+        entry = '[[tokens]]\nname = "{0}"\ntoken = "{0}-{1}"\nrole = "user"\nprefix = "{0}-"\n'
+        return {"tokens.toml": "".join(entry.format(name, "x" * 32) for name in names)}
+
+    cluster.create("Secret", "teams", stringData=tokens("search"))
+    connect = deploy(
+        f"{SERVICE}.{cluster.namespace}.svc", replicas=1, auth={"tokensSecretName": "teams"}
+    )
+    search, ads = (connect(token=f"{name}-{'x' * 32}") for name in ("search", "ads"))
+    assert search.info().lease_pid
+    with fails("UNAUTHENTICATED"):
+        ads.info()
+
+    patch = json.dumps({"stringData": tokens("ads")})
+    cluster.kubectl("patch", "secret", "teams", "--patch", patch)
+    node.sync_secrets()
+    eventually(lambda: not node.pods[f"{SERVICE}-0"].count("outboard_leases"))
+    with fails("UNAUTHENTICATED"):
+        connect(token=f"search-{'x' * 32}").info()
+    assert ads.info().lease_pid
+    assert connect().info().lease_pid
+
+
+def test_two_leases_cannot_take_a_pod_to_its_memory_limit(cluster, node, deploy):
+    """There, Kubernetes would have the kernel kill every process of the container."""
     resources = {"requests": {"memory": "1Gi"}, "limits": {"memory": "1Gi"}}
     connect = deploy(f"{SERVICE}.{cluster.namespace}.svc", replicas=1, resources=resources)
-    with fails("QUOTA_EXCEEDED"):
+    with fails("QUOTA_EXCEEDED", "768.0 MiB"):
         connect().zeros((1 << 30,), "uint8")
-    with fails("MEMORY_LIMIT_EXCEEDED"):
-        worker = connect()
-        (hoard := worker.zeros((760 << 20,), "uint8")).fill(1)
-        eventually(lambda: not hoard.view(0, 1).numpy())
+    first = hold(connect(), 550)
+    assert is_whole(hold(connect(), 500))
+    with fails("MEMORY_LIMIT_EXCEEDED", "the container's limit is 1.0 GiB"):
+        is_whole(first)
+    assert kernel_kills(node.pods[f"{SERVICE}-0"].container) == 0

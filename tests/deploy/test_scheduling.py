@@ -26,7 +26,7 @@ EVERYTHING = {
         "priorityClassName": "high",
         "serviceAccountName": "worker",
     },
-    "auth": {"inferenceSecretName": "inference"},
+    "auth": {"inferenceSecretName": "inference", "tokensSecretName": "teams"},
     "tls": {"secretName": "tls", "requireClientCertificate": True},
     "tracing": {"endpoint": "http://collector:4317"},
     "dashboard": {"enabled": True},
@@ -54,6 +54,14 @@ def test_a_gpu_worker_waits_until_a_gpu_is_free(cluster):
     assert "Insufficient nvidia.com/gpu" in waiting
     cluster.add_gpu_node("second")
     assert set(cluster.placement(2).values()) == {"first", "second"}
+
+
+def test_a_pod_waits_for_a_node_with_room_for_its_scratch_volume(cluster):
+    cluster.add_node("small", resources={"ephemeral-storage": "30Gi"})
+    cluster.install(only("caffe", replicas=2))
+    waiting, bound = sorted(cluster.placement(1, waiting=1).values())
+    assert bound == "small"
+    assert "Insufficient ephemeral-storage" in waiting
 
 
 def test_a_mig_slice_a_node_selector_and_a_runtime_class(cluster):

@@ -33,9 +33,11 @@ defaults:
   resources:
     requests: {cpu: 500m, memory: 2Gi}
     limits: {memory: 8Gi}
-  # The part of the memory limit at which the worker ends a lease, before the kernel ends the pod.
-  leaseMemoryPercent: 75
-  # The disk space for uploads, in /tmp.
+  # A worker keeps all its processes within the memory limit by itself. This also caps each one
+  # at a part of it. 0: no cap.
+  leaseMemoryPercent: 0
+  # The disk space for uploads, in /tmp. The pod requests as much ephemeral-storage, unless
+  # `resources` names that.
   scratchSize: 20Gi
   sharedMemorySize: 256Mi
 
@@ -151,6 +153,8 @@ auth:
   secretName: ""
   # A Secret whose key "token" admits a client to published models and nothing else.
   inferenceSecretName: ""
+  # A Secret whose key "tokens.toml" holds named tokens. Running workers follow its changes.
+  tokensSecretName: ""
 
 tls:
   # A Secret with tls.crt and tls.key, for the names that clients dial.

@@ -49,15 +49,16 @@
 {{- if $values.auth.inferenceSecretName }}
 - --inference-token-file=/etc/outboard/inference-token/token
 {{- end }}
-{{- with dig "limits" "memory" "" $worker.resources }}
-{{- $share := div (mul (include "outboard.bytes" .) $worker.leaseMemoryPercent) 100 }}
-- --max-physical-bytes={{ $share }}
-{{- /* This quota counts what is on a GPU too, which the pod's limit does not. */}}
-{{- if not $worker.gpu.enabled }}
-- --max-bytes={{ $share }}
+{{- if $values.auth.tokensSecretName }}
+- --tokens=/etc/outboard/tokens/tokens.toml
 {{- end }}
+{{- if $worker.leaseMemoryPercent }}
+{{- $limit := dig "limits" "memory" "" $worker.resources | required "leaseMemoryPercent needs resources.limits.memory" }}
+- --max-physical-bytes={{ div (mul (include "outboard.bytes" $limit) $worker.leaseMemoryPercent) 100 }}
 {{- end }}
 - --drain-seconds={{ int $worker.drainSeconds }}
+{{- /* Every client then dials again, and so leaves, while a draining pod can still answer it. */}}
+- --connection-age={{ div $worker.drainSeconds 3 | max 5 | min 60 }}
 - --log-format={{ $values.logFormat }}
 {{- with $worker.flags }}
 {{ toYaml . }}
@@ -107,24 +108,34 @@
 {{- define "outboard.resources" -}}
 {{- $worker := last . -}}
 {{- $gpu := ternary (dict "limits" (dict $worker.gpu.resource $worker.gpu.count)) dict $worker.gpu.enabled -}}
-{{- mergeOverwrite (deepCopy $worker.resources) $gpu | toYaml -}}
+{{- $resources := mergeOverwrite (deepCopy $worker.resources) $gpu -}}
+{{- /* A limit alone stands for the request too. */ -}}
+{{- if not (or (dig "requests" "ephemeral-storage" "" $resources) (dig "limits" "ephemeral-storage" "" $resources)) -}}
+  {{- $_ := mergeOverwrite $resources (dict "requests" (dict "ephemeral-storage" $worker.scratchSize)) -}}
+{{- end -}}
+{{- toYaml $resources -}}
 {{- end -}}
 
-{{/* A new volume belongs to root, so the store's or the cache's is given to the pod's group. */}}
+{{/* A new volume belongs to root, so it is given to the pod's group. */}}
 {{- define "outboard.podSecurityContext" -}}
 {{- $context := deepCopy (last .).podSecurityContext -}}
-{{- if and (or (first .).Values.store.volume (last .).hub.cacheVolume) $context.runAsGroup (not (hasKey $context "fsGroup")) -}}
-  {{- $_ := merge $context (dict "fsGroup" $context.runAsGroup "fsGroupChangePolicy" "OnRootMismatch") -}}
+{{- $written := or (first .).Values.store.volume (last .).hub.cacheVolume -}}
+{{- if and (or $written (last .).models.volume) $context.runAsGroup (not (hasKey $context "fsGroup")) -}}
+  {{- /* Others add files to a models volume. A store has too many to visit at each start. */ -}}
+  {{- $_ := merge $context (dict "fsGroup" $context.runAsGroup "fsGroupChangePolicy" (ternary "Always" "OnRootMismatch" (empty $written))) -}}
 {{- end -}}
 {{- toYaml $context -}}
 {{- end -}}
 
-{{/* The Secrets to mount, by the name of their folder in /etc/outboard. */}}
+{{/* The Secrets to mount, by their folder in /etc/outboard. With a subPath, no change would arrive. */}}
 {{- define "outboard.secrets" -}}
 {{- $root := first . -}}
 token: {{ include "outboard.tokenSecret" $root | quote }}
 {{- with $root.Values.auth.inferenceSecretName }}
 inference-token: {{ quote . }}
+{{- end }}
+{{- with $root.Values.auth.tokensSecretName }}
+tokens: {{ quote . }}
 {{- end }}
 {{- with $root.Values.tls.secretName }}
 tls: {{ quote . }}
