@@ -55,6 +55,7 @@ UNTRIED = {
     "An ONNX file written",
     "Weights in a new file",
     "Seconds for the GPU accelerator to compile",
+    "Seconds for vela to compile",
     "Published models",
 }
 X = inputs(x=(1, 1, 1, 1))

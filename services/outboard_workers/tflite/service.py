@@ -2,6 +2,6 @@
 
 from outboard_workers.core.runtime.context import Runtime
 from outboard_workers.litert.base import interpreter
-from outboard_workers.tflite.rpc import models, partitions, quantize  # noqa: F401
+from outboard_workers.tflite.rpc import models, optimize, partitions, quantize  # noqa: F401
 
 RUNTIME = Runtime(interpreter.NAME, interpreter.VERSION)

@@ -351,6 +351,11 @@ def _tflite(scene, files):
     ):
         scene.add("Partition", question=question)
         scene.add("Explain", question=question, html=True, seconds={0: 0.5})
+    scene.add(
+        "Optimize", file=files["model.tflite"], verify={"samples": [{"inputs": [floats(1, 1)]}]}
+    )
+    for name in sorted(files.keys() - {"model.tflite"}):
+        scene.add("Optimize", file=files[name], rules=rules)
     split = scene.do("Split", model=first, plan={"support": {"nodes": [1]}})
     cut = str(split.manifest.pieces[0].outputs[0])
     scene.add("Split", model=first, cuts={"tensors": [cut]})

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +27,12 @@ def checked_arguments() -> Iterator[None]:
         yield
     except (TypeError, ValueError) as error:
         raise InvalidArgumentError(f"an argument has the wrong type or range: {error}") from None
+
+
+def shape_specs(shapes: Mapping[str, Sequence[int]] | None) -> list[pb.TensorSpec]:
+    return [
+        pb.TensorSpec(name=name, shape=as_dims(shape)) for name, shape in (shapes or {}).items()
+    ]
 
 
 def as_names(given: str | Iterable[str]) -> list[str]:

@@ -9,6 +9,7 @@ import click
 from outboard import Verification
 from outboard.cli import data, display, samples
 from outboard.cli.connecting import client_for
+from outboard.cli.optimize import TARGETS_HELP, show_optimization, target_arguments
 from outboard.cli.outputs import check_output
 from outboard.cli.paths import EXISTING_FILE
 from outboard.cli.quantize import MODES_HELP, check_samples, show_layers
@@ -51,6 +52,7 @@ _BY_SUFFIX = {
 @click.option("--channels-last", is_flag=True, help="Make OUT take and give images as NHWC.")
 @click.option("--signature", default="", help="The signature of a SavedModel, to convert.")
 @click.option("--quantize", type=click.Choice(list(QUANTIZATIONS)), help=MODES_HELP)
+@click.option("--target", "delegate", metavar="TARGET", help=f"Optimize for {TARGETS_HELP}")
 @samples.option
 @samples.tolerance_option
 @click.option("--no-verify", is_flag=True, help="Run neither side of a conversion.")
@@ -63,6 +65,7 @@ def convert(source: Path, target: Path, no_verify: bool, as_json: bool, **given:
     worker, source = identify(source)
     source_format = ONNX if holds_onnx(source) else _BY_WORKER[worker]
     given["input_shapes"] = dict(given["input_shapes"])
+    given["delegate"] = target_arguments(given["delegate"]) if given["delegate"] else {}
     job = Job(source, source_format, target, _format_of(target), verify=not no_verify, **given)
     _check_route(job)
     _check_flags(job)
@@ -77,11 +80,14 @@ def convert(source: Path, target: Path, no_verify: bool, as_json: bool, **given:
                 "written": list(map(str, job.written)),
                 "steps": steps,
                 "layers": route.quantized.layers if route.quantized else (),
+                "optimization": route.optimized,
             }
         )
         return
     if route.quantized:
         show_layers(route.quantized)
+    if route.optimized:
+        show_optimization(route.optimized)
     if route.steps:
         columns = ("Step", "Largest difference", "Tolerance", "Checked on")
         display.table(columns, ((step, *_cells(report)) for step, report in route.steps.items()))
@@ -105,6 +111,7 @@ def _check_route(job: Job) -> None:
         raise UnsupportedError(
             f"there is no route from {job.source_format} to {job.target_format}; "
             f"{job.source_format} converts to {', '.join(targets) or 'nothing'}"
+            + ("; see 'outboard tflite optimize'" if job.source_format == TFLITE else "")
         )
 
 
@@ -123,6 +130,7 @@ def _check_flags(job: Job) -> None:
         ("--channels-last", job.channels_last, builds),
         ("--signature", job.signature, source == TENSORFLOW and target == TFLITE),
         ("--quantize", job.quantize, target == TFLITE),
+        ("--target", job.delegate, target == TFLITE),
     ):
         if given and not fits:
             raise click.UsageError(f"{flag} has no use in this conversion, {source} to {target}")

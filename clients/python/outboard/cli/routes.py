@@ -1,6 +1,7 @@
 """Carries a model from worker to worker, as standard files, until it is in the wanted format."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,8 @@ from typing import Any
 from outboard import Client, Verification
 from outboard.cli import display, samples
 from outboard.cli.caffe import warn_of_problems
-from outboard.tflite import Conversion
+from outboard.errors import InvalidModelError
+from outboard.tflite import Conversion, Optimization
 
 CAFFE, PYTORCH, ONNX, TENSORFLOW, TFLITE = "Caffe", "PyTorch", "ONNX", "SavedModel", "TFLite"
 #: The formats that each can be turned into.
@@ -40,6 +42,8 @@ class Job:
     samples: Sequence[str]
     tolerance: float | None
     verify: bool
+    #: What to optimize a TFLite file for, as arguments of ``optimize``.
+    delegate: Mapping[str, Any]
 
     @property
     def workers(self) -> list[str]:
@@ -48,6 +52,7 @@ class Job:
             "pytorch": self.source_format == PYTORCH
             or (self.source_format == ONNX and bool(self.trained or self.target_format == ONNX)),
             "tensorflow": self.target_format in (TENSORFLOW, TFLITE),
+            "tflite": bool(self.delegate),
         }
         return [worker for worker, needed in needs.items() if needed]
 
@@ -68,16 +73,23 @@ class Route:
     #: Each conversion, and what verifying it found.
     steps: dict[str, Verification] = field(default_factory=dict)
     quantized: Conversion | None = None
+    optimized: Optimization | None = None
 
     def follow(self) -> None:
         job, model = self.job, self.job.source
         onnx = job.target if job.target_format == ONNX else self.scratch / "model.onnx"
+        tflite = self.scratch / "model.tflite" if job.delegate else job.target
+        if job.delegate:  # The worker checks its target first, so a wrong one costs no conversion.
+            with suppress(InvalidModelError):
+                self.client.tflite.optimize(b"none", tflite, **job.delegate)
         if "caffe" in job.workers:
             self._from_caffe(model := onnx)
         if "pytorch" in job.workers:
             self._from_pytorch(model := onnx)
         if "tensorflow" in job.workers:
-            self._through_tensorflow(model)
+            self._through_tensorflow(model, tflite)
+        if job.delegate:
+            self._optimize(tflite)
 
     def _from_caffe(self, onnx: Path) -> None:
         job = self.job
@@ -120,7 +132,7 @@ class Route:
         with display.working("Converting to ONNX"):
             self.steps["PyTorch to ONNX"] = model.to_onnx(onnx, **self._checks())
 
-    def _through_tensorflow(self, path: Path) -> None:
+    def _through_tensorflow(self, path: Path, tflite: Path) -> None:
         job, load = self.job, self.client.tensorflow.load
         checks = self._checks(channels_first=job.channels_last)
         if job.source_format == TENSORFLOW:
@@ -139,9 +151,18 @@ class Route:
             return
         with display.working("Converting to TFLite"):
             checks["tolerance"] = job.tolerance
-            result = model.to_tflite(job.target, quantize=job.quantize, **options, **checks)
+            result = model.to_tflite(tflite, quantize=job.quantize, **options, **checks)
         self.steps[f"SavedModel to {job.quantize or 'float'} TFLite"] = result.verification
         self.quantized = result if job.quantize else None
+
+    def _optimize(self, tflite: Path) -> None:
+        job = self.job
+        checks = self._checks(channels_first=job.channels_last)
+        with display.working("Optimizing"):
+            done = self.client.tflite.optimize(tflite, job.target, **job.delegate, **checks)
+        self.optimized = done
+        if done.changed:
+            self.steps[f"Optimizing for {done.target}"] = done.verification
 
     def _onnx_options(self) -> dict[str, Any]:
         """The outputs and shapes to take of an ONNX file, unless the Caffe worker has."""

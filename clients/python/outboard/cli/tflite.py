@@ -11,6 +11,7 @@ import click
 from outboard._client.file_names import check_name
 from outboard.cli import display
 from outboard.cli.connecting import client_for
+from outboard.cli.optimize import optimize
 from outboard.cli.outputs import check_output
 from outboard.cli.paths import EXISTING_FILE, NEW_FILE
 from outboard.cli.quantize import quantize
@@ -101,6 +102,7 @@ def tflite() -> None:
 
 
 tflite.add_command(quantize)
+tflite.add_command(optimize)
 
 
 @tflite.command()

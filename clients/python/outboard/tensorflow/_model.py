@@ -11,14 +11,13 @@ from outboard._client.files import FilePath
 from outboard._client.operands import Operands, fetch_named
 from outboard._client.operation import Driver, M, Steps, operation
 from outboard._client.quantization import Conversion, Mode, conversion
-from outboard._client.tensor import as_dims, as_names, checked_arguments
+from outboard._client.tensor import as_names, checked_arguments, shape_specs
 from outboard._client.transport import transfer
 from outboard._client.verification import verification, verify_options
 from outboard._client.worker import Runnable
 from outboard.errors import InvalidArgumentError
 from outboard.tensorflow._tensors import DeviceTensor
 from outboard.tensorflow.v1 import tensorflow_pb2 as pb
-from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.tensors import Array
 
 QUANTIZATIONS = {
@@ -165,10 +164,6 @@ class Model(Runnable[M]):
             reply: pb.ConvertToTfLiteResponse = yield request
         transfer.save_file(self._driver.lease, reply.file, path)
         return conversion(reply.size, reply.verification, reply.report)
-
-
-def shape_specs(shapes: Mapping[str, Sequence[int]] | None) -> list[TensorSpec]:
-    return [TensorSpec(name=name, shape=as_dims(shape)) for name, shape in (shapes or {}).items()]
 
 
 def is_archive_name(path: Path) -> bool:

@@ -7,10 +7,10 @@ from outboard._client.external_data import with_external_data
 from outboard._client.files import FileSource
 from outboard._client.operands import Operands
 from outboard._client.operation import M, Steps, operation
-from outboard._client.tensor import as_names, checked_arguments
+from outboard._client.tensor import as_names, checked_arguments, shape_specs
 from outboard._client.verification import verify_options
 from outboard._client.worker import Worker
-from outboard.tensorflow._model import Model, shape_specs
+from outboard.tensorflow._model import Model
 from outboard.tensorflow._streams import DeviceContext, Stream, Watch
 from outboard.tensorflow._tensors import DeviceTensor, call_op, device_name
 from outboard.tensorflow.v1 import devices_pb2, streams_pb2, tensorflow_pb2

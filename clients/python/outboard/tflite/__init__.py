@@ -1,6 +1,6 @@
 """The client of the TFLite worker."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +10,14 @@ from outboard._client.files import FilePath, FileSource, read_bytes
 from outboard._client.operands import Operands, fetch
 from outboard._client.operation import Driver, M, Steps, operation
 from outboard._client.quantization import Conversion, Mode, QuantizedLayer, conversion
-from outboard._client.tensor import as_names, checked_arguments
+from outboard._client.tensor import as_names, checked_arguments, shape_specs
 from outboard._client.transport import transfer
 from outboard._client.verification import verify_options
 from outboard._client.worker import Worker
 from outboard.errors import InvalidArgumentError
+from outboard.tflite._optimization import Figures, Optimization, optimization
 from outboard.tflite._plan import Interpreted, NodeSubset, Pieces, Plan, SubsetType
-from outboard.tflite.v1 import partition_pb2, quantize_pb2
+from outboard.tflite.v1 import optimize_pb2, partition_pb2, quantize_pb2
 from outboard.tflite.v1 import tflite_pb2 as pb
 from outboard.tflite.v1.partition_pb2 import Rule, Rules
 from outboard.tflite.v1.tflite_pb2 import Node
@@ -27,9 +28,11 @@ __all__ = [
     "MODES",
     "QUANTIZE_MODES",
     "Conversion",
+    "Figures",
     "Model",
     "Node",
     "NodeSubset",
+    "Optimization",
     "Pieces",
     "Plan",
     "QuantizedLayer",
@@ -104,14 +107,12 @@ class Model(Interpreted[M]):
         """
         with checked_arguments():
             support = partition_pb2.Support(
-                nodes=nodes, ops=as_names(ops), exclude_ops=as_names(exclude_ops), delegate=delegate
+                nodes=nodes,
+                ops=as_names(ops),
+                exclude_ops=as_names(exclude_ops),
+                delegate=delegate,
+                **_rules_fields(rules),
             )
-            if isinstance(rules, Rules):
-                support.rules.CopyFrom(rules)
-            elif rules is not None:
-                support.rules_file.CopyFrom(
-                    File(content=rules if isinstance(rules, bytes) else read_bytes(rules))
-                )
         return (
             yield from _ask(
                 self._driver,
@@ -226,6 +227,37 @@ class TfLite(Worker[M]):
         return Pieces(self._driver, reply.pieces, reply.manifest)
 
     @operation
+    def optimize(
+        self,
+        file: FileSource,
+        path: FilePath,
+        *,
+        target: str = "",
+        rules: Rules | FileSource | None = None,
+        input_shapes: Mapping[str, Sequence[int]] | None = None,
+        samples: Iterable[Any] = (),
+        tolerance: float | None = None,
+        verify: bool = True,
+    ) -> Steps[Optimization]:
+        """Write a .tflite file in which the nodes that a target refuses are ones that it takes.
+
+        The ``target`` is "xnnpack" by default, or "gpu", "ethos-u", or a library that the worker
+        has. ``rules`` describe any other. ``input_shapes`` fixes the dynamic axes of inputs. A
+        rewrite that passes the ``tolerance``, or slows the model, is left out.
+        """
+        check_name(path, "a TFLite model", ".tflite")
+        with Operands(self._driver) as operands, checked_arguments():
+            reply: optimize_pb2.OptimizeResponse = yield optimize_pb2.OptimizeRequest(
+                file=operands.file(file),
+                target=target,
+                input_shapes=shape_specs(input_shapes),
+                verify=verify_options(operands, samples, tolerance, verify),
+                **_rules_fields(rules),
+            )
+        transfer.save_file(self._driver.lease, reply.file, path)
+        return optimization(reply.optimization)
+
+    @operation
     def partition_graph(
         self,
         graph: Iterable[Node | tuple[Sequence[int], Sequence[int]]],
@@ -257,6 +289,12 @@ class TfLite(Worker[M]):
                 min_nodes=min_nodes,
             )
         )
+
+
+def _rules_fields(rules: Rules | FileSource | None) -> dict[str, Any]:
+    if rules is None or isinstance(rules, Rules):
+        return {"rules": rules}
+    return {"rules_file": File(content=rules if isinstance(rules, bytes) else read_bytes(rules))}
 
 
 def _ask(driver: Driver, loaded: Model[Any] | None, mode: str, **fields: Any) -> Steps[Plan[Any]]:

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
-from outboard.errors import InvalidArgumentError, UnsupportedError
+from outboard.errors import InvalidArgumentError, InvalidModelError, UnsupportedError
 from outboard.tflite.v1 import tflite_pb2 as pb
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.tensors import MAX_RANK, dtype_named, numpy_dtype
@@ -22,8 +22,15 @@ _OPS_THAT_UNPACK = ("DEQUANTIZE", "DENSIFY")
 T = TypeVar("T")
 
 
+def require_tflite(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(8)[4:] != b"TFL3":
+            raise InvalidModelError("this is not a TFLite model: it lacks the TFL3 identifier")
+
+
 class Flatbuffer:
     def __init__(self, source: Path | bytes) -> None:
+        self.source = source
         self.content = source if isinstance(source, bytes) else _mapped(source)
         self._reader = Reader(self.content)
         root = self._reader.root()
@@ -42,6 +49,17 @@ class Flatbuffer:
         if not 0 <= index < len(self.subgraphs):
             raise InvalidArgumentError(f"there is no subgraph {index} among {len(self.subgraphs)}")
         return self.subgraphs[index]
+
+    def aliases(self, subgraph: int) -> dict[str, int]:
+        """The position among a subgraph's inputs of each name that a signature gives them."""
+        inputs = self.subgraphs[subgraph].inputs
+        return {
+            name: inputs.index(number)
+            for signature in self.signatures
+            if signature.subgraph.index == subgraph
+            for name, number in signature.inputs.items()
+            if number in inputs
+        }
 
     def buffer(self, index: int) -> bytes:
         start, length = self.buffers[index]

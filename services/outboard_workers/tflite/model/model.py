@@ -19,9 +19,8 @@ from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.interchange.tflite import for_interpreter, from_interpreter
 from outboard_workers.litert.base import interpreter
-from outboard_workers.litert.formats.model_file import Flatbuffer, Signature
+from outboard_workers.litert.formats.model_file import Flatbuffer, Signature, require_tflite
 
-_IDENTIFIER = b"TFL3"
 #: What the interpreter says of an output with no elements, if it had some in an earlier run.
 _EMPTIED = "Invalid tensor size"
 
@@ -49,9 +48,7 @@ class Runnable(LeaseObject, ABC):
 
 class Model(Runnable):
     def __init__(self, path: Path, options: InterpreterOptions) -> None:
-        with path.open("rb") as file:
-            if file.read(8)[4:] != _IDENTIFIER:
-                raise InvalidModelError("this is not a TFLite model: it lacks the TFL3 identifier")
+        require_tflite(path)
         # A name of its own for the file, which outlasts the upload.
         self._stored = StoredFile()
         self._stored.path.unlink()
@@ -86,17 +83,6 @@ class Model(Runnable):
         #: The input shapes that the main subgraph is allocated for.
         self._allocated_for: list[tuple[int, ...]] | None = None
         self._has_run = False
-
-    def aliases(self, subgraph: int) -> dict[str, int]:
-        """The position among a subgraph's inputs of each name that a signature gives them."""
-        inputs = self.file.subgraphs[subgraph].inputs
-        return {
-            name: inputs.index(number)
-            for signature in self.file.signatures
-            if signature.subgraph.index == subgraph
-            for name, number in signature.inputs.items()
-            if number in inputs
-        }
 
     def interface(self, signature: str) -> Interface:
         return choose(self._interfaces, signature, "signature") if signature else self._main
@@ -133,7 +119,7 @@ class Model(Runnable):
 
     def _find_interfaces(self) -> dict[str, Interface]:
         main = self.file.subgraphs[0]
-        self._main = Interface(main.input_ports, main.output_ports, self.aliases(0))
+        self._main = Interface(main.input_ports, main.output_ports, self.file.aliases(0))
         return {
             each.name: Interface(each.ports(each.inputs), each.ports(each.outputs))
             for each in self.file.signatures

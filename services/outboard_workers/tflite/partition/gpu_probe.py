@@ -1,16 +1,21 @@
 """Asks the runtime's GPU accelerator, which answers only in its log.
 
-Run as a module, this compiles a model. That happens in a process of its own, so that its log can be
-read and a graphics driver's crash costs nothing.
+Run as a module, this compiles a model, and can time it. That happens in a process of its own, so
+that its log can be read and a graphics driver's crash costs nothing.
 """
 
 import re
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from outboard.errors import DeviceNotFoundError, ExecutionError
+from outboard.v1.tensor_pb2 import TensorSpec
+from outboard_workers.core.runtime.objects import StoredFile
+from outboard_workers.litert.formats.model_file import Subgraph
 
 _COMPILE_SECONDS = 300  # Limit: Seconds for the GPU accelerator to compile (EXECUTION_FAILED)
 _REPORT = re.compile(
@@ -20,6 +25,10 @@ _REPORT = re.compile(
     re.S,
 )
 _ADAPTER = re.compile(r"Selected adapter: (.*?), arch=")
+_SOFTWARE = re.compile("llvmpipe|lavapipe|swiftshader", re.I)
+_SECONDS = re.compile(r"^seconds (\S+)$", re.M)
+_TIMED_RUNS = 20
+_MAX_RANK = 4
 
 
 @dataclass(frozen=True)
@@ -37,10 +46,20 @@ class Compilation:
     adapter: str
     fully_accelerated: bool
     reports: list[Report]
+    #: The best time of one run, if it was timed.
+    seconds: float = 0
 
 
-def compile_model(path: Path) -> Compilation:
-    command = [sys.executable, "-P", "-m", __name__, str(path)]
+def is_software(adapter: str) -> bool:
+    """Such a driver answers as a GPU would, but its speed says nothing of one."""
+    return bool(_SOFTWARE.search(adapter))
+
+
+def compile_model(model: Path | bytes, timed: bool = False) -> Compilation:
+    if isinstance(model, bytes):
+        stored = StoredFile([model])
+        return compile_model(stored.path, timed)
+    command = [sys.executable, "-P", "-m", __name__, str(model), str(_TIMED_RUNS * timed)]
     try:
         done = subprocess.run(
             command, capture_output=True, text=True, errors="replace", timeout=_COMPILE_SECONDS
@@ -63,7 +82,26 @@ def compile_model(path: Path) -> Compilation:
         raise ExecutionError(
             f"the GPU accelerator cannot compile this model: {' '.join(causes[-4:])}"
         )
-    return Compilation(adapter[1], outcome == "True", list(map(_report, _REPORT.finditer(log))))
+    reports, seconds = list(map(_report, _REPORT.finditer(log))), _SECONDS.search(done.stdout)
+    return Compilation(adapter[1], outcome == "True", reports, float(seconds[1]) if seconds else 0)
+
+
+def blame(report: Report, subgraph: Subgraph) -> dict[int, str]:
+    """A refusal that ends with a tensor's name blames its nodes. Any other blames its op's nodes
+    of too high a rank, or if there are none, all of them."""
+    reasons: dict[int, str] = {}
+    for op, reason in report.refusals:
+        nodes = {n: _tensors(subgraph, n) for n, each in enumerate(subgraph.ops) if each == op}
+        named = [n for n in nodes if any(reason.endswith(f" {t.name}") for t in nodes[n] if t.name)]
+        deep = [n for n in nodes if any(len(t.shape) > _MAX_RANK for t in nodes[n])]
+        for index in named or deep or nodes:
+            reasons[index] = reasons.get(index) or reason
+    return reasons
+
+
+def _tensors(subgraph: Subgraph, index: int) -> list[TensorSpec]:
+    node = subgraph.graph.nodes[index]
+    return [subgraph.tensors[n].spec for n in (*node.inputs, *node.outputs) if n >= 0]
 
 
 def _report(match: re.Match[str]) -> Report:
@@ -75,7 +113,7 @@ def _report(match: re.Match[str]) -> Report:
     return Report(refusals, int(match["gpu"].replace("No", "0")), int(match["cpu"]))
 
 
-def _main(path: str) -> None:
+def _main(path: str, runs: int) -> None:
     from ai_edge_litert.compiled_model import CompiledModel
     from ai_edge_litert.hardware_accelerator import HardwareAccelerator
 
@@ -85,8 +123,20 @@ def _main(path: str) -> None:
         # A model that it cannot even read fails before any driver is looked for.
         print("failed" if "compiled_model" in str(error) else "unloadable")
         raise
+    if runs:
+        print("seconds", _best_time(model, runs))
     print(model.is_fully_accelerated(), flush=True)
 
 
+def _best_time(model: Any, runs: int) -> float:
+    inputs, outputs, times = model.create_input_buffers(0), model.create_output_buffers(0), []
+    for _ in range(runs):
+        start = time.perf_counter()
+        model.run_by_index(0, inputs, outputs)
+        outputs[0].read(1, outputs[0].get_tensor_details()["dtype"])  # Waits for the GPU.
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
 if __name__ == "__main__":
-    _main(sys.argv[1])
+    _main(sys.argv[1], int(sys.argv[2]))

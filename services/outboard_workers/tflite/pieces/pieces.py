@@ -105,7 +105,7 @@ class Pieces(Runnable):
 def assemble(
     model: Model, index: int, cuts: Sequence[Cut], files: Iterable[bytes], from_plan: bool
 ) -> Pieces:
-    subgraph, aliases = model.file.subgraphs[index], model.aliases(index)
+    subgraph, aliases = model.file.subgraphs[index], model.file.aliases(index)
     manifest, models = Manifest(format=FORMAT, version=VERSION), []
     for place, info in enumerate(subgraph.input_ports):
         others = [name for name, position in aliases.items() if position == place]

@@ -1,0 +1,1 @@
+"""Rewrites a model until its target takes all that it can."""

@@ -1,0 +1,1 @@
+"""Equivalent forms of nodes. A rewrite knows no target, and each stands alone."""

@@ -1,0 +1,37 @@
+"""OptimizeService."""
+
+from outboard.errors import InvalidArgumentError
+from outboard.tflite.v1 import optimize_pb2 as pb
+from outboard_workers.core.runtime.context import Context
+from outboard_workers.core.runtime.objects import StoredFile
+from outboard_workers.core.runtime.operations import operation
+from outboard_workers.litert.base import interpreter
+from outboard_workers.litert.formats.model_file import require_tflite
+from outboard_workers.tflite.partition import rules, targets
+
+if not interpreter.IS_LEGACY:
+    from outboard_workers.tflite.optimize.optimizer import Optimizer
+
+#: The source, its weights as objects, and two forms of the result, each with an interpreter.
+_COPIES = 6
+
+
+@operation
+def optimize(request: pb.OptimizeRequest, context: Context) -> pb.OptimizeResponse:
+    interpreter.require_current("rewrite a model")
+    target, path = _target(request, context), context.file(request.file, "the model")
+    require_tflite(path)
+    context.handles.make_room(_COPIES * path.stat().st_size)
+    optimizer = Optimizer(path.read_bytes(), target, request.input_shapes, request.verify, context)
+    content, report = optimizer.run()
+    return pb.OptimizeResponse(file=context.file_result(StoredFile([content])), optimization=report)
+
+
+def _target(request: pb.OptimizeRequest, context: Context) -> targets.Target:
+    if bool(request.target) + request.HasField("rules") + request.HasField("rules_file") > 1:
+        raise InvalidArgumentError("give only one of: a target, rules, or a rules file")
+    if request.HasField("rules_file"):
+        return targets.Described(rules.read(context.file(request.rules_file, "the rules file")))
+    if request.HasField("rules"):
+        return targets.Described(request.rules)
+    return targets.named(request.target or "xnnpack")
