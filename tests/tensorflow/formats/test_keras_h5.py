@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+import outboard
 from outboard.cli.sniffing import identify
-from tests.support import fails
+from tests.support import cli, fails
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(2, 3)).astype(np.float32)
@@ -92,6 +93,25 @@ def test_a_partly_frozen_model_inside_another_with_operators(ob, tmp_path):
     path = keras_2_file(tmp_path / "nested.h5", config, "2.13.1", base=weights)
     wanted = 1 - X / 2 @ KERNEL @ KERNEL.T
     assert_allclose(ob.tensorflow.load(path).run({"x": X})["y"], wanted[:, 1:], atol=1e-5)
+
+
+def test_a_mask_reaches_a_second_recurrent_layer(ob, tmp_path):
+    config = sequential(
+        layer("Masking", "m", batch_input_shape=[None, None, 3]),
+        layer("SimpleRNN", "a", units=3, return_sequences=True, time_major=False),
+        layer("SimpleRNN", "b", units=3),
+    )
+    weights = {"kernel:0": KERNEL / 4, "recurrent_kernel:0": KERNEL.T / 4, "bias:0": BIAS}
+    model = ob.tensorflow.load(keras_2_file(tmp_path / "rnn.h5", config, a=weights, b=weights))
+    padded = np.concatenate([X, 0 * X])
+    assert_allclose(only(model.run(padded[None])), only(model.run(X[None])), atol=1e-6)
+
+
+@pytest.mark.large
+def test_a_models_folder_serves_one_and_inspect_reads_it(cli_workers, dense):
+    with outboard.local("tensorflow", flags=["--models", str(dense.parent)]) as ob:
+        assert only(ob.tensorflow.published("dense").run(X)).shape == (2, 3)
+    assert "d_input" in cli("inspect", dense).stdout
 
 
 @pytest.mark.parametrize("policy", ["float32", "float16", "mixed_float16"])

@@ -15,6 +15,8 @@ from outboard.errors import InvalidModelError, UnsupportedError
 from outboard_workers.tensorflow.formats import keras_configs, keras_two
 
 _NORMALIZING = ("gamma", "beta", "moving_mean", "moving_variance")
+#: In Keras 2. Keras 3's drop the mask, so the layers after them would read the padding.
+_PASSED_MASKS_ON = (keras.layers.RNN, keras.layers.Bidirectional, keras.layers.TimeDistributed)
 
 
 def read_config(file: Any) -> Any:
@@ -36,7 +38,8 @@ def build(file: Any, config: Any) -> Any:
             f"the model is from Keras {version} on {backend or 'Theano or TensorFlow'}; load it "
             "in Keras 2 on TensorFlow, and save it again"
         )
-    upgraded = keras_configs.upgraded(config, from_keras_2=version < "3")
+    from_keras_2 = version < "3"
+    upgraded = keras_configs.upgraded(config, from_keras_2)
     try:
         with keras.saving.custom_object_scope(keras_two.OBJECTS):
             model = keras.saving.deserialize_keras_object(upgraded, safe_mode=True)
@@ -51,6 +54,8 @@ def build(file: Any, config: Any) -> Any:
     for layer in _all_layers(model, config):
         if isinstance(layer, keras.layers.Normalization):
             layer.finalize_state()
+        elif from_keras_2 and isinstance(layer, _PASSED_MASKS_ON):
+            layer.supports_masking = True
     return model
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from outboard.errors import UnsupportedError
 from outboard_workers.tensorflow.formats import loader
 from outboard_workers.tensorflow.graphdef import rewrites
 from outboard_workers.tensorflow.model.prepared_graph import CHECKPOINT
@@ -24,7 +25,10 @@ def widened(saved_model: Path) -> Iterator[Path]:
     graph = meta_graph.graph_def
     nodes = list(rewrites.every_node(graph))
     values = [value for node in nodes for value in node.attr.values()]
-    if not any(each in _NARROW for value in values for each in (value.type, *value.list.type)):
+    types = {each for value in values for each in (value.type, *value.list.type) if each}
+    if float8 := sorted(n for n in (tf.as_dtype(each).name for each in types) if "float8" in n):
+        raise UnsupportedError(f"it has no kernels for {', '.join(float8)}")
+    if types.isdisjoint(_NARROW):
         yield saved_model
         return
     for value in values:
