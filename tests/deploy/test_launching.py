@@ -120,15 +120,21 @@ def test_up_is_found_by_the_same_user_and_leaves_nothing(launched, blow):
     assert up.returncode == (0 if blow == signal.SIGINT else -blow)
 
 
-def test_up_ends_when_a_container_does(launched, engine):
-    command = [*COMMAND, "up", "--docker", "caffe", "tflite", "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as up:
+def test_up_replaces_a_container_that_dies(launched, engine, tmp_path):
+    command = [*COMMAND, "up", "--docker", "tflite", "--port", "0"]
+    with (
+        (log := tmp_path / "log").open("w") as output,
+        subprocess.Popen(command, stdout=output, stderr=output) as up,
+    ):
         try:
-            eventually(lambda: locate("tflite"), 120)
+            before = eventually(lambda: locate("tflite"), 120)
             engine.api.kill(launched()[0])
-            assert b"worker has stopped" in up.communicate(timeout=120)[1]
+            eventually(lambda: "is back" in log.read_text(), 120)
+            assert locate("tflite") == before
+            with outboard.connect() as ob:
+                assert ob.tflite.tensor([1]).numpy() == [1]
         finally:
-            up.kill()
+            up.terminate()
 
 
 @pytest.mark.parametrize(
