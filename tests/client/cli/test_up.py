@@ -7,11 +7,13 @@ import subprocess
 from contextlib import contextmanager, suppress
 from urllib.request import urlopen
 
+import psutil
 import pytest
 
 import outboard
 from outboard._client.launch.discovery import locate, state_folder
 from tests.support import COMMAND, cli, eventually, fails, is_gone
+from tests.teams import write_tokens
 
 
 @pytest.fixture(autouse=True)
@@ -24,11 +26,11 @@ def as_json(*arguments):
 
 
 @contextmanager
-def running_up(log):
+def running_up(log, *flags):
     with (
         log.open("w") as output,
         subprocess.Popen(
-            [*COMMAND, "up", "tflite", "--port=0"], stdout=output, stderr=output
+            [*COMMAND, "up", "tflite", "--port=0", *flags], stdout=output, stderr=output
         ) as up,
     ):
         try:
@@ -39,17 +41,26 @@ def running_up(log):
 
 
 @pytest.mark.large
-def test_a_dead_worker_comes_back_where_it_was_and_the_token_outlasts_up(tmp_path):
-    def kill_front():
-        os.kill(pid := as_json("status")["workers"]["tflite"]["front_pid"], signal.SIGKILL)
-        eventually(lambda: is_gone(pid))
+def test_a_dead_worker_comes_back_where_it_was_and_the_token_outlasts_up(tmp_path, monkeypatch):
+    @contextmanager
+    def front_killed():
+        """It is not restarted until the block ends."""
+        front = psutil.Process(as_json("status")["workers"]["tflite"]["front_pid"])
+        (up := front.parent()).suspend()
+        try:
+            front.kill()
+            eventually(lambda: is_gone(front.pid))
+            yield
+        finally:
+            up.resume()
 
     def take_port():
         with suppress(OSError):
             return socket.create_server(("127.0.0.1", int(first.address.rpartition(":")[2])))
 
     with running_up(log := tmp_path / "log") as first:
-        kill_front()
+        with front_killed():
+            assert "not answering" in cli("status", status=1).stdout
         eventually(lambda: "is back" in log.read_text(), 120)
         assert locate("tflite") == first
         with outboard.connect(tflite=first.address, token=first.token) as ob:
@@ -58,14 +69,18 @@ def test_a_dead_worker_comes_back_where_it_was_and_the_token_outlasts_up(tmp_pat
         with urlopen(f"{url}/v2/health/ready") as reply:
             assert reply.status == 200
 
-        kill_front()
-        with eventually(take_port):  # Whoever has the port now must not be sent the token.
+        with front_killed():
+            squatter = eventually(take_port)
+        with squatter:  # Whoever has the port now must not be sent the token.
             eventually(lambda: "is tried again" in log.read_text(), 120)
             assert locate("tflite") is None
             assert "crashed" in cli("status", status=1).stdout
         assert eventually(lambda: locate("tflite"), 120) == first
-    with running_up(log) as second:
+    with running_up(log, "--tokens", write_tokens(tmp_path / "tokens", ads={})) as second:
         assert second.token == first.token
+        monkeypatch.setenv("OUTBOARD_TOKEN", "key-of-ads")
+        with outboard.connect() as ob, fails("PERMISSION_DENIED", "'ads-'"):
+            ob.tflite.published("search-router").run([1])
 
 
 @pytest.mark.large

@@ -79,7 +79,8 @@ def up(
     """
     named = list(takewhile(lambda argument: not argument.startswith("-"), arguments))
     flags = arguments[len(named) :]
-    if any(flag.partition("=")[0] in ("--listen", "--token-file") for flag in flags):
+    given = {flag.partition("=")[0] for flag in flags}
+    if given & {"--listen", "--token-file"}:
         raise click.UsageError("'up' picks its addresses and token; use 'outboard serve' for these")
     if any(container.values()) and not docker:
         raise click.UsageError("--image, --memory and --gpus need --docker")
@@ -112,7 +113,9 @@ def up(
         signal.signal(request, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # Closing the terminal is no crash.
         signal.signal(signal.SIGHUP, signal.default_int_handler)
-    with suppress(KeyboardInterrupt), closing(Supervisor(start, token, display.warn)) as supervisor:
+    has_teams = "--tokens" in given or bool(environment.get("OUTBOARD_TOKENS"))
+    supervisor = Supervisor(start, token, has_teams, display.warn)
+    with suppress(KeyboardInterrupt), closing(supervisor):
         running = supervisor.start(names, optional=not named)
         rows = ((each.worker, address, each.url) for each, address in running.items())
         display.table(("Worker", "Address", "HTTP"), rows)

@@ -44,8 +44,9 @@ class Announcement:
     sent to whatever listens on that port next.
     """
 
-    def __init__(self, worker: str, endpoint: Endpoint) -> None:
-        self._endpoint = endpoint
+    def __init__(self, worker: str, endpoint: Endpoint, has_teams: bool = False) -> None:
+        """``has_teams``: the worker has a tokens file, so a client may have a token of its own."""
+        self._fields = {"address": endpoint.address, "token": endpoint.token, "teams": has_teams}
         self._path = state_folder() / f"{worker}-{endpoint.address.rpartition(':')[2]}.json"
         self._held = ExitStack()
 
@@ -55,7 +56,7 @@ class Announcement:
         with self._held.pop_all():  # An earlier record stays locked until this one replaces it.
             record = self._held.enter_context(_new_file(delete=False))
             fcntl.flock(record, fcntl.LOCK_EX)
-            json.dump({"address": self._endpoint.address, "token": self._endpoint.token}, record)
+            json.dump(self._fields, record)
             record.flush()
             Path(record.name).replace(self._path)
 
@@ -84,8 +85,11 @@ def locate(
     """Fill in what the caller left out. None if no worker of this name is known."""
     address = address or os.getenv(f"OUTBOARD_{worker.upper()}")
     tls = tls or Tls.from_environment()
-    for running in (each.endpoint for each in _records(worker) if each.locked):
+    for record in (each for each in _records(worker) if each.locked):
+        running = record.endpoint
         if not address or address.replace("localhost:", "127.0.0.1:") == running.address:
+            if record.has_teams:  # Or a team's variable would be passed over for an admin's token.
+                token = token or configured_token()
             return Endpoint(address or running.address, token or running.token, tls)
     return Endpoint(address, token or configured_token(), tls) if address else None
 
@@ -100,6 +104,7 @@ class _Record(NamedTuple):
     path: Path
     endpoint: Endpoint
     locked: bool
+    has_teams: bool
 
 
 def _records(worker: str) -> Iterator[_Record]:
@@ -116,7 +121,8 @@ def _records(worker: str) -> Iterator[_Record]:
                 locked = True
             with suppress(ValueError):  # A power cut may have left it empty.
                 fields = json.load(record)
-                yield _Record(path, Endpoint(fields["address"], fields["token"]), locked)
+                endpoint = Endpoint(fields["address"], fields["token"])
+                yield _Record(path, endpoint, locked, fields.get("teams", False))
 
 
 def _new_file(delete: bool = True) -> IO[str]:

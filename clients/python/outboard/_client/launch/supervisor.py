@@ -45,11 +45,13 @@ class Supervisor:
         self,
         launch: Callable[[str, Ports | None], Supervised],
         token: str | None,
+        has_teams: bool,
         warn: Callable[[str], None],
     ) -> None:
         """``launch`` starts a worker: for the first time, or again on the ports that it had."""
         self._launch = launch
         self._token = token
+        self._has_teams = has_teams
         self._warn = warn
         self._workers: dict[str, Supervised] = {}
         self._restarts: dict[str, _Restarts] = {}
@@ -78,7 +80,8 @@ class Supervisor:
         discovery.forget_crashes()
         for each, address in running.items():
             ports = Ports(int(address.rpartition(":")[2]), urlsplit(each.url).port or 0)
-            announcement = discovery.Announcement(each.worker, Endpoint(address, self._token))
+            endpoint = Endpoint(address, self._token)
+            announcement = discovery.Announcement(each.worker, endpoint, self._has_teams)
             self._restarts[each.worker] = _Restarts(ports, announcement, time.monotonic())
             announcement.publish()
         return running
