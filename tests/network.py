@@ -9,9 +9,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 
-def issue_certificate(folder, name, host=None):
+def issue_certificate(folder, name, host=None, key=None):
     """A self-signed certificate for loopback or a host, which is also its own CA."""
-    key = ec.generate_private_key(ec.SECP256R1())
+    key = key or ec.generate_private_key(ec.SECP256R1())
     subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
     now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
     valid_for = x509.DNSName(host) if host else x509.IPAddress(ipaddress.ip_address("127.0.0.1"))

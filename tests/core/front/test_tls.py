@@ -4,7 +4,11 @@ import http.client
 import ssl
 from contextlib import closing
 
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
+
 import outboard
+from outboard_workers.core.front.tls import Tls
+from outboard_workers.core.settings import Settings
 from tests.network import issue_certificate
 from tests.serving.http.client import HttpWorker
 from tests.support import eventually
@@ -53,3 +57,15 @@ def test_a_new_certificate_and_ca_apply_and_a_broken_pair_does_not(tmp_path, req
     assert reachable(worker, new[0], second) == [True, True]
     assert reachable(worker, new[0], first) == [False, False]
     assert reachable(worker, old[0], second) == [False, False]
+
+
+def test_a_key_that_grpc_would_fail_every_handshake_with_does_not_apply(tmp_path):
+    cert, key = issue_certificate(tmp_path, "a", key=rsa.generate_private_key(65537, 2048))
+    tls = Tls(Settings(tls_cert=cert, tls_key=key))
+    for curve, usable in ((ec.SECP521R1(), False), (ec.SECP384R1(), True)):
+        before = tls.http_context.latest
+        issue_certificate(tmp_path, "a", key=ec.generate_private_key(curve))
+        for _ in range(2):
+            tls.files.poll()
+        assert (tls.http_context.latest is not before) == usable
+        assert ("make an RSA" in tls.files.problem) != usable

@@ -1,5 +1,7 @@
 """The worker's certificate, for gRPC and HTTP. Each new connection gets the latest good one."""
 
+import base64
+import re
 import ssl
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +11,12 @@ import grpc
 from outboard.errors import InvalidArgumentError
 from outboard_workers.core.front.reloading import WatchedFiles
 from outboard_workers.core.settings import Settings
+
+_CERTIFICATE = re.compile(rb"-----BEGIN (?:\w+ )?CERTIFICATE-----([^-]*)")
+#: How a certificate names an RSA, a P-256 and a P-384 key. Python's gRPC client takes no other.
+_KEY_TYPES = tuple(
+    map(bytes.fromhex, ("06092a864886f70d010101", "06082a8648ce3d030107", "06052b81040022"))
+)
 
 
 class _ForwardingContext(ssl.SSLContext):
@@ -62,6 +70,11 @@ class Tls:
                 "check that each is whole, and that the TLS key is the certificate's and has no "
                 f"password ({error.reason or 'not readable as PEM'})"
             ) from None
+        if [path.read_bytes() for path in self._paths] != list(contents):
+            raise ValueError("they changed as they were checked")  # The context took their paths.
         cert, key, *client_ca = contents
+        own = base64.b64decode(_CERTIFICATE.findall(cert)[0])
+        if not any(each in own for each in _KEY_TYPES):
+            raise ValueError("gRPC's clients cannot use this key; make an RSA, P-256 or P-384 one")
         self._for_grpc = grpc.ssl_server_certificate_configuration([(key, cert)], *client_ca)
         self.http_context.latest = context
