@@ -118,6 +118,14 @@ def test_tensors_are_copied_together():
     assert [(t.dtype, t.stride()) for t in elsewhere] == [(t.dtype, t.stride()) for t in sources]
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_factor_is_not_rounded_to_the_gradients_type(dtype):
+    gradient = torch.arange(100, dtype=dtype)
+    wanted = (gradient.float() * (1 / 3)).to(dtype)
+    private_api.multiply_all([gradient], 1 / 3)
+    assert torch.equal(gradient, wanted)
+
+
 def test_the_loss_scale_doubles_after_2000_updates():
     scale = LossScale().after_overflow()
     for _ in range(1999):

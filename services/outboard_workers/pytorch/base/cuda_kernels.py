@@ -57,6 +57,8 @@ def without_range_checks() -> Iterator[None]:
 
 
 def check_labels(labels: Tensor, classes: int, ignored: int | None) -> None:
+    if _outside(labels, 0, classes - 1) is None:  # As in most steps, which this spares a copy.
+        return
     if ignored is not None:
         labels = labels.masked_fill(labels == ignored, 0)
     if (bad := _outside(labels, 0, classes - 1)) is not None:
@@ -88,7 +90,7 @@ def _checked(check: Callable[..., None], run: Callable[..., Any], *args: Any) ->
 
 def _outside(values: Tensor, low: int, high: int) -> float | None:
     """A value that is not between the two, if there is one."""
-    extremes = torch.stack(values.aminmax()).tolist() if values.numel() else ()
+    extremes = [each.item() for each in values.aminmax()] if values.numel() else ()
     return next((each for each in extremes if not low <= each <= high), None)
 
 

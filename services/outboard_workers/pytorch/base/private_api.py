@@ -152,8 +152,11 @@ def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -
 
 def multiply_all(tensors: list[torch.Tensor], factor: float) -> None:
     """In place, and on a GPU with one kernel."""
-    if tensors:
+    if tensors and not tensors[0].is_cpu:
         torch._foreach_mul_(tensors, factor)
+        return
+    for each in tensors:  # The CPU's would first round the factor to a 16-bit tensor's type.
+        each.mul_(factor)
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -106,9 +106,9 @@ def keep_outputs(outputs: Mapping[str, torch.Tensor | Array], context: Context) 
 
 
 def copies_of(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Of tensors on one device, with no history. A ResNet-50 has 159 buffers to copy each step."""
+    """Of buffers on one device. A ResNet-50 has 159 buffers to copy each step."""
     if not tensors or tensors[0].is_cpu:
-        return [each.detach().clone() for each in tensors]
+        return [each.clone() for each in tensors]
     copies = [torch.empty_like(each) for each in tensors]
     with torch.no_grad():
         private_api.copy_all(copies, tensors)
