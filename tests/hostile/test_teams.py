@@ -13,12 +13,13 @@ from google.protobuf.descriptor import FieldDescriptor
 from outboard import wire
 from outboard.errors import OutboardError
 from outboard.inference.v1 import inference_pb2 as pb
+from outboard.v1.data_set_pb2 import GetDataSetRequest
 from outboard.v1.lease_pb2 import CloseLeaseRequest, ListLeasesRequest, OpenLeaseRequest
 from outboard_workers.serving.http.routes import ROUTES
 from tests.hostile.rpcs.calls import HANG_SECONDS
 from tests.hostile.rpcs.descriptors import methods_of
 from tests.jobs.training import ENDLESS, Training
-from tests.support import fails, refused
+from tests.support import eventually, fails, refused
 from tests.teams import TeamsWorker
 
 #: Each of the victim's names has this in it, and so must nothing that the other team gets unasked.
@@ -154,6 +155,9 @@ def test_the_same_file_is_a_data_set_of_each_teams_own(worker, victim, training)
         assert (own.id, victim.datasets()[0].id) == (f"ads-{plain.id}", f"{MARK}-{plain.id}")
         worker.change_tokens(hex={"prefix": plain.id[0]})
         assert plain.id not in [each.id for each in other.pytorch.datasets()]
+        for team, unknown in (("hex", plain.id), ("ads", own.id[:-1])):
+            with worker.raw(team) as raw, refused("DATA_SET_NOT_FOUND"):
+                raw.call(GetDataSetRequest(id=unknown))
 
         job = training.submit(ops.pytorch, f"{MARK}-of-ops", data=own, epochs=ENDLESS)
         with fails("DATA_SET_IN_USE", "another token's job"):
@@ -205,6 +209,7 @@ def test_changes_are_logged_with_the_tokens_name(worker, victim, training):
         job.set_lr(0.5)
         job.stop()
         job.cancel()
+        eventually(lambda: job.status().end_time, 120)  # Its result may be on its way.
         job.delete()
     records = [each for each in worker.audited("ads")[before:] if "data_set" not in each]
     assert all(name in (each.get("model"), each.get("job")) for each in records)

@@ -237,7 +237,9 @@ class _Copy:
 
 
 def check_access(data_set: str, caller: Identity) -> None:
-    caller.check_name(_prefix_of(data_set), "data set")
+    caller.check_name(data_set, "data set")
+    if not caller.sees(_prefix_of(data_set)):  # Too short to be one of its own, as by a typo.
+        _existing(data_set, None)
 
 
 def _prefix_of(data_set: str) -> str:
