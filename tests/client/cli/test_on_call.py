@@ -35,13 +35,14 @@ def test_a_runaway_fit_is_listed_and_ended(ob, cli_workers):
             (row,) = (each for each in cli("leases", "list").stdout.splitlines() if label in each)
             assert "Fit for 0:" in row
             ended = cli("leases", "end", label, "0badf00d", status=1)
-        finally:
-            if not is_gone(pid):  # Or the thread would be waited for.
-                ob.close()
+        except BaseException:
+            ob.close()  # Or the thread would be waited for.
+            raise
         assert f"Ended the pytorch lease {label}" in ended.stdout
         assert "no open lease has the label 0badf00d" in ended.stderr
         with fails("LEASE_CLOSED", "an operator"):
             fit.result()
+        eventually(lambda: is_gone(pid))
         assert kept.numpy() == [7]
         with fails("LEASE_NOT_FOUND"):
             bystander.pytorch.end_lease(label)
@@ -76,6 +77,7 @@ def test_status_shows_failed_models_jobs_and_the_store(serve, tmp_path, monkeypa
     ) as watch:
         try:
             reports = (json.loads(line)["workers"]["pytorch"] for line in watch.stdout)
+            reports = (each for each in reports if "store" in each or worker.process.poll())
             assert [each["name"] for each in next(reports)["failed_models"]] == ["broken"]
             store.rename(tmp_path / "unmounted")
             assert any(str(store) in each["store"]["problem"] for each in reports)

@@ -28,10 +28,12 @@ _PROCESSES = 2
 _IDLE_SECONDS = 30
 #: No token or credential is among these.
 _VARIABLES = ("PYTHON", "LD_", "LANG", "LC_", "HOME")
+_DEBUGGABLE = "--debuggable"
 
 
 class Offload:
-    def __init__(self) -> None:
+    def __init__(self, debuggable: bool = False) -> None:
+        self._debuggable = debuggable
         self._turns = threading.Semaphore(_PROCESSES)
         self._lock = threading.Lock()
         self._idle: list[_Process] = []
@@ -71,7 +73,7 @@ class Offload:
                 self._reaper.start()
             if self._idle:
                 return self._idle.pop()
-        return _Process()
+        return _Process(self._debuggable)
 
     def _reap(self) -> None:
         while not self._closed.wait(_IDLE_SECONDS):
@@ -89,13 +91,13 @@ class Offload:
 
 
 class _Process:
-    def __init__(self) -> None:
+    def __init__(self, debuggable: bool) -> None:
         self.was_used = True
         ours, theirs = socket.socketpair()
         with ours, theirs:
             environment = {k: v for k, v in os.environ.items() if k.startswith(_VARIABLES)}
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__],
+                [sys.executable, "-P", "-m", __name__, *[_DEBUGGABLE] * debuggable],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 env={**environment, "OPENBLAS_NUM_THREADS": "1"},
@@ -141,7 +143,8 @@ def _outcome(function: Callable[..., Any], arguments: list[Any]) -> object:
 
 
 if __name__ == "__main__":
-    make_undumpable()  # It holds teams' requests, and the front unpickles what it writes.
+    if _DEBUGGABLE not in sys.argv:
+        make_undumpable()  # It holds teams' requests, and the front unpickles what it writes.
     with (
         suppress(EOFError, OSError, pickle.UnpicklingError),
         socket.socket(fileno=sys.stdin.fileno()) as theirs,

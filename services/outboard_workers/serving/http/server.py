@@ -36,7 +36,7 @@ class Http:
     def __init__(self, front: Front) -> None:
         settings, serving = front.settings, front.extension(Serving)
         self.descriptors = DescriptorPool()
-        self._offload = Offload()
+        self._offload = Offload(settings.debuggable)
         self._connections = Connections(settings.http_idle_seconds)
         self._app = App(front, Services(serving.inference, serving.control, self._offload))
         self.limit = self._app.limit
