@@ -50,12 +50,12 @@ func (p *Plan) Explain(ctx context.Context) (Explanation, error) {
 	return decode[Explanation](reply.GetExplanation()), err
 }
 
-// SaveHTML draws the plan as one self-contained page.
+// SaveHTML writes the report, with its advice, as one self-contained page.
 func (p *Plan) SaveHTML(ctx context.Context, path string) error {
 	if _, err := formatOf(path, "a page", "html", "htm"); err != nil {
 		return err
 	}
-	request := &tflitev1.ExplainRequest{Question: p.question, Html: true}
+	request := &tflitev1.ExplainRequest{Question: p.question, Html: true, Name: p.model.source}
 	reply, err := partitions(p.model.lease).Explain(ctx, request)
 	if err != nil {
 		return err

@@ -2332,8 +2332,14 @@ type CPUNode struct {
 	Node int `pb:"node"`
 	// Its op.
 	Op string `pb:"op"`
-	// Why it stays on the CPU. Empty where the delegate gives no reason.
+	// Why it stays on the CPU. Where the delegate gives no reason, this is found by showing it
+	// variants of the node.
 	Reason string `pb:"reason"`
+	// The types and shapes that it reads and makes, such as "int8[1,8,8,3], constant int32[2] ->
+	// int8[1,16,16,3]".
+	Tensors string `pb:"tensors"`
+	// With advice, its measured time on one thread of the worker's CPU.
+	Seconds *float64 `pb:"seconds"`
 }
 
 // Boundary is what one subset hands to another. Sizes are at the shapes in the file.
@@ -2362,6 +2368,21 @@ type Saving struct {
 	ActivationBytes int64 `pb:"activation_bytes"`
 }
 
+// Advice is one thing that the model's owner can do.
+type Advice struct {
+	// What to do, as a sentence or a command.
+	Action string `pb:"action"`
+	// The refused ops that it deals with. Several may help only together.
+	Ops []string `pb:"ops"`
+	// How many nodes would leave the CPU, with those that the ops strand there.
+	Nodes int `pb:"nodes"`
+	// How many partitions would be left.
+	Partitions int `pb:"partitions"`
+	// The time that those nodes now take on one thread of the worker's CPU. Absent if the model
+	// cannot run there.
+	Seconds *float64 `pb:"seconds"`
+}
+
 // Explanation gives a plan's reasons and costs.
 type Explanation struct {
 	// Ascending.
@@ -2370,8 +2391,12 @@ type Explanation struct {
 	Boundaries []Boundary `pb:"boundaries"`
 	// For each subset, the constants that it reads.
 	WeightBytes []int64 `pb:"weight_bytes"`
-	// Best first.
+	// For a delegate's author. Best first.
 	Savings []Saving `pb:"savings"`
+	// For the model's owner, if asked for. The most time first.
+	Advice []Advice `pb:"advice"`
+	// Why some of the advice could not be measured or tried.
+	Notes []string `pb:"notes"`
 }
 
 // Port mirrors outboard.tflite.v1.Port.

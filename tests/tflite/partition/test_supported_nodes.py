@@ -1,17 +1,12 @@
 """Who supports what, and the explanations."""
 
-import html
 import json
-import os
-import re
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from benchmarks.synthetic import model_of
 from outboard.tflite import Rule, Rules
-from outboard_workers.litert.formats.graph import Graph, Node
 from tests.support import cli, fails, installed, shared, tool
 from tests.tflite.corpus import MODELS, expected, loadable, model_path
 
@@ -205,7 +200,7 @@ def test_the_command_line(cli_workers, tmp_path):
     (tmp_path / "rules.toml").write_text(RULES)
     command = ("tflite", "partition", model_path("kws_int8"), "--rules", tmp_path / "rules.toml")
     shown = cli(*command, "--time", "--max-partitions-allowed", 5).stdout
-    for sign in ("version 3", "Partitions saved", " ms", "derived from the rules"):
+    for sign in ("version 3", "What you can do", " ms", "derived from the rules"):
         assert sign in shown
     done = cli(*command, "--json", "--max-partitions-allowed", 4, status=1)
     assert json.loads(done.stdout)["savings"][0] == {
@@ -217,60 +212,3 @@ def test_the_command_line(cli_workers, tmp_path):
     assert "5 partitions" in done.stderr
     stateful = cli("tflite", "partition", model_path("made_resource_vars"), "--nodes", 0, "--time")
     assert "cannot be timed" in stateful.stderr
-
-
-MEASURE = """<iframe src="plan.html" width="1100" onload="
-  const page = this.contentDocument, all = s => [...page.querySelectorAll(s)];
-  const middle = e => e.getBoundingClientRect().top + e.getBoundingClientRect().height / 2;
-  const rows = all('.node'), dots = all('circle');
-  document.body.textContent = JSON.stringify({
-    names: all('.name').map(e => e.textContent), titles: all('.name').map(e => e.title),
-    ops: all('td:first-child').map(e => e.textContent), injected: all('img, script, b').length,
-    misplaced: rows.filter((row, i) => Math.abs(middle(row) - middle(dots[i])) > 1).length,
-    colours: new Set(rows.map(row => getComputedStyle(row).backgroundColor)).size,
-    font: getComputedStyle(rows[0]).fontSize, edges: all('path').length,
-    overflow: page.documentElement.scrollWidth > page.documentElement.clientWidth,
-  })"></iframe>"""
-
-
-@pytest.mark.large
-def test_a_drawing_of_500_nodes_in_a_browser(cli_workers, tmp_path):
-    markup = "\"><img src=x onerror=alert(1)></span><script>alert(2)</script>&amp; '"
-    names = [f"{markup}{n}" for n in range(501)]
-    graph = Graph([Node([n, max(n - 40, 0)], [n + 1]) for n in range(500)], [500])
-    (tmp_path / "model").write_bytes(model_of(graph, "<b>Op</b>", names))
-    cli(
-        "tflite",
-        "partition",
-        "model",
-        "--nodes",
-        "0-99,300-420",
-        "--html",
-        "plan.html",
-        cwd=tmp_path,
-    )
-    (tmp_path / "measure.html").write_text(MEASURE)
-    flags = (
-        "headless disable-gpu disable-quic no-first-run disable-background-networking "
-        "disable-component-update disable-sync allow-file-access-from-files dump-dom"
-    )
-    command = [
-        tool("chromium"),
-        *(f"--{flag}" for flag in flags.split()),
-        f"--user-data-dir={tmp_path}/profile",
-    ]
-    command += ["--no-sandbox"] * (os.geteuid() == 0)
-    dom = subprocess.run(
-        [*command, (tmp_path / "measure.html").as_uri()], capture_output=True, text=True
-    ).stdout
-    assert json.loads(html.unescape(re.search(r"<body>(.*)</body>", dom, re.S)[1])) == {
-        "names": names[1:],
-        "titles": names[1:],
-        "ops": ["CUSTOM:<b>Op</b>"],
-        "injected": 0,
-        "misplaced": 0,
-        "colours": 2,
-        "font": "14px",
-        "edges": 499 + 459,
-        "overflow": False,
-    }

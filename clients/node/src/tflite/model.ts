@@ -100,7 +100,11 @@ export class TfLiteModel extends Interpreted {
   async split({
     at,
     ...options
-  }: CallOptions & { at?: readonly (string | number)[]; segments?: number }): Promise<Pieces> {
+  }: CallOptions & {
+    at?: readonly (string | number)[];
+    segments?: number;
+    balance?: "bytes" | "time";
+  }): Promise<Pieces> {
     const cuts = at && { tensors: at.map(String) };
     return new Pieces(this.driver, await this.driver.call(split, { model: this, cuts }, options));
   }
@@ -179,11 +183,12 @@ export class Plan {
     return explanation as Plain<Explanation>;
   }
 
-  /** Draws the plan as one self-contained page. */
+  /** Writes the report, with its advice, as one self-contained page. */
   async saveHtml(path: string, options?: TransferOptions): Promise<void> {
     checkName(path, "a page", ".html", ".htm");
     const operation = this.#driver.begin(options);
-    const { html } = await operation.call(explain, { question: this.#question, html: true });
+    const request = { question: this.#question, html: true, name: this.#question.model?.origin };
+    const { html } = await operation.call(explain, request);
     await operation.save(html, path);
   }
 

@@ -89,8 +89,14 @@ def duration(seconds: float) -> str:
 
 
 def fields_of(message: Message) -> dict[str, Any]:
-    """Every field, with 64-bit integers as numbers, where protobuf's own JSON has strings."""
-    return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
+    """Every field, with 64-bit integers as numbers, where protobuf's own JSON has strings.
+
+    An optional number that is not set is None, and not zero.
+    """
+    fields = message.DESCRIPTOR.fields
+    optional = (each.name for each in fields if each.has_presence and not each.message_type)
+    unset = {name for name in optional if not message.HasField(name)}
+    return {f.name: None if f.name in unset else getattr(message, f.name) for f in fields}
 
 
 def print_json(value: Any) -> None:

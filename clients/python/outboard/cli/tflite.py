@@ -18,7 +18,7 @@ from outboard.cli.quantize import quantize
 from outboard.errors import ExecutionError, InvalidArgumentError, UnsupportedError
 from outboard.tflite import MODES, Model, Plan, SubsetType
 from outboard.tflite._plan import is_archive_name
-from outboard.tflite.v1.partition_pb2 import Explanation
+from outboard.tflite.v1.partition_pb2 import CpuNode, Explanation
 from outboard.wire.sizes import format_size
 
 _MAX_RANGE = 10_000_000
@@ -108,7 +108,8 @@ tflite.add_command(optimize)
 @tflite.command()
 @_question
 @click.option("--time", "timed", is_flag=True, help="Run each subset on the CPU, and time it.")
-@click.option("--html", type=NEW_FILE, help="Also draw the plan.")
+@click.option("--html", type=NEW_FILE, help="Also write the report as a page.")
+@click.option("--no-advice", is_flag=True, help="Do not time the nodes, or try to optimize.")
 @click.option(
     "--max-partitions-allowed",
     "allowed",
@@ -116,24 +117,37 @@ tflite.add_command(optimize)
     help="Exit 1 if more are delegated.",
 )
 def partition(
-    model: Path, as_json: bool, timed: bool, html: Path | None, allowed: int | None, **question: Any
+    model: Path,
+    as_json: bool,
+    timed: bool,
+    html: Path | None,
+    no_advice: bool,
+    allowed: int | None,
+    **question: Any,
 ) -> None:
-    """Show the node subsets that the runtime makes for a delegate, and why."""
+    """Show the node subsets that the runtime makes for a delegate, why, and what to do."""
     if html:
         check_name(html, "a page", ".html", ".htm")
         check_output(html, model, question["rules"])
     with client_for("tflite") as client, display.working(f"Partitioning {model.name}"):
         loaded = client.tflite.load(model)
         plan = _plan(loaded, question)
-        explanation, seconds = plan.explain(), _time_subsets(plan) if timed else {}
-        if html:
-            plan.save_html(html, seconds=seconds)
+        seconds = _time_subsets(plan) if timed else {}
+        explanation = (
+            plan.save_html(html, seconds=seconds, advise=not no_advice)
+            if html
+            else plan.explain(advise=not no_advice)
+        )
+    notes = [*plan.notes, *explanation.notes]
     if as_json:
-        answer = {"subsets": plan.subsets, "evidence": plan.evidence, "notes": plan.notes}
-        display.print_json({**answer, **display.fields_of(explanation), "seconds": seconds})
+        answer: dict[str, Any] = {"subsets": plan.subsets, "evidence": plan.evidence}
+        answer |= display.fields_of(explanation) | {"notes": notes, "seconds": seconds}
+        display.print_json(answer)
     else:
         show_plan(plan, loaded.subgraphs[question["subgraph"]].ops)
         _show_explanation(plan, explanation, seconds)
+        for note in notes:
+            display.say(f"Note: {note}")
     if allowed is not None and plan.partitions > allowed:
         raise click.ClickException(
             f"{plan.partitions} partitions are delegated, and {allowed} allowed"
@@ -147,11 +161,17 @@ def partition(
     "--at", multiple=True, metavar="TENSOR", help="Cut at this tensor, by name or number."
 )
 @click.option("--segments", type=click.IntRange(min=1), help="Cut into this many balanced pieces.")
+@click.option(
+    "--balance",
+    type=click.Choice(["bytes", "time"]),
+    help="What segments have equal shares of. The default is bytes; time is measured on the CPU.",
+)
 def split(
     model: Path,
     folder: Path,
     at: tuple[str, ...],
     segments: int | None,
+    balance: str | None,
     as_json: bool,
     **question: Any,
 ) -> None:
@@ -160,6 +180,8 @@ def split(
         question["subgraph"] or any(question[n] is not None for n in _SOURCES)
     ):
         raise click.UsageError("--at and --segments cut the main subgraph, and take no delegate")
+    if balance and not segments:
+        raise click.UsageError("--balance needs --segments")
     if is_archive_name(folder):
         check_output(folder, model)
     for piece in folder.glob("piece_*.tflite"):
@@ -167,7 +189,7 @@ def split(
     with client_for("tflite") as client, display.working(f"Splitting {model.name}"):
         loaded = client.tflite.load(model)
         pieces = (
-            loaded.split(at=at, segments=segments)
+            loaded.split(at=at, segments=segments, balance=balance or "")
             if at or segments
             else _plan(loaded, question).split()
         )
@@ -197,10 +219,9 @@ def _time_subsets(plan: Plan) -> dict[int, float]:
 
 def _show_explanation(plan: Plan, explanation: Explanation, seconds: dict[int, float]) -> None:
     alike = defaultdict(list)
-    for each in explanation.cpu_nodes:
-        alike[each.op, each.reason or "none is known"].append(each.node)
+    for node in explanation.cpu_nodes:
+        alike[node.op, node.reason].append(node)
     tables: dict[tuple[str, ...], Sequence[Sequence[object]]] = {
-        ("On the CPU", "Op", "Reason"): [(display.ranges(n), *key) for key, n in alike.items()],
         ("From subset", "To", "Tensors", "Activations", "Weights"): [
             (
                 b.source,
@@ -211,11 +232,8 @@ def _show_explanation(plan: Plan, explanation: Explanation, seconds: dict[int, f
             )
             for b in explanation.boundaries
         ],
-        ("If supported", "Nodes", "Partitions saved", "Bytes saved"): [
-            (s.op, s.nodes, s.partitions, format_size(s.activation_bytes))
-            for s in explanation.savings
-        ],
-        ("Subset", "Time on the CPU"): [(n, f"{s * 1000:.3g} ms") for n, s in seconds.items()],
+        ("Subset", "Time on the CPU"): [(n, _milliseconds(s)) for n, s in seconds.items()],
+        ("On the CPU", "Op", "Tensors", "Reason", "Time"): list(map(_cause_row, alike.values())),
     }
     for columns, rows in tables.items():
         if rows:
@@ -223,8 +241,30 @@ def _show_explanation(plan: Plan, explanation: Explanation, seconds: dict[int, f
     display.say(
         f"Delegated partitions: {plan.partitions}. Supported nodes: {_EVIDENCE[plan.evidence]}."
     )
-    for note in plan.notes:
-        display.say(f"Note: {note}")
+    if explanation.advice:
+        display.say("What you can do, with the most time at stake first:")
+    for number, each in enumerate(explanation.advice, 1):
+        time = f" ({_milliseconds(each.seconds)})" * each.HasField("seconds")
+        display.say(f"{number}. {each.action}")
+        display.say(
+            f"   Nodes off the CPU: {each.nodes}{time}. Partitions then: {each.partitions}."
+        )
+
+
+def _cause_row(alike: Sequence[CpuNode]) -> tuple[str, ...]:
+    first, others = alike[0], len({each.tensors for each in alike}) - 1
+    timed = [each.seconds for each in alike if each.HasField("seconds")]
+    return (
+        display.ranges([each.node for each in alike]),
+        first.op,
+        first.tensors + ", and other shapes" * bool(others),
+        first.reason,
+        _milliseconds(sum(timed)) if timed else "",
+    )
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1000:.3g} ms"
 
 
 def show_plan(plan: Plan, ops: Sequence[str]) -> None:

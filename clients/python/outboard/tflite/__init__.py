@@ -128,14 +128,17 @@ class Model(Interpreted[M]):
 
     @operation
     def split(
-        self, *, at: Iterable[str | int] = (), segments: int | None = None
+        self, *, at: Iterable[str | int] = (), segments: int | None = None, balance: str = ""
     ) -> Steps[Pieces[M]]:
-        """Cut ``at`` tensors, by name or number, or into balanced ``segments``."""
+        """Cut ``at`` tensors, by name or number, or into ``segments``.
+
+        Those have equal "bytes" or, with ``balance="time"``, equal measured times.
+        """
         tensors = [str(each) for each in ([at] if isinstance(at, str | int) else at)]
         if tensors and segments is not None:
             raise InvalidArgumentError("cut at tensors or into segments, not both")
         with checked_arguments():
-            request = partition_pb2.SplitRequest(model=self._handle)
+            request = partition_pb2.SplitRequest(model=self._handle, balance=balance)
             if segments is not None:
                 request.segments = segments
         if tensors:

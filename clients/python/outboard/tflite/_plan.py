@@ -11,7 +11,6 @@ from outboard._client.file_names import check_name
 from outboard._client.files import FilePath, read_bytes
 from outboard._client.operands import Operands
 from outboard._client.operation import Driver, M, Remote, Steps, operation
-from outboard._client.resource import Resource
 from outboard._client.tensor import Tensor, checked_arguments
 from outboard._client.transport import transfer
 from outboard._client.worker import Runnable
@@ -142,7 +141,7 @@ class Plan(Remote[M]):
     """How a delegate divides a graph."""
 
     def __init__(
-        self, driver: Driver, question: pb.Question, answer: pb.Plan, model: Resource[M] | None
+        self, driver: Driver, question: pb.Question, answer: pb.Plan, model: Runnable[M] | None
     ) -> None:
         super().__init__(driver)
         self._question = question
@@ -163,21 +162,25 @@ class Plan(Remote[M]):
         return sum(subset.type is SubsetType.PARTITION for subset in self.subsets)
 
     @operation
-    def explain(self) -> Steps[pb.Explanation]:
-        """``cpu_nodes`` with reasons, ``boundaries`` with bytes, and ``savings``, best first."""
-        reply: pb.ExplainResponse = yield pb.ExplainRequest(question=self._question)
+    def explain(self, *, advise: bool = False) -> Steps[pb.Explanation]:
+        """``cpu_nodes`` with reasons, ``boundaries`` with bytes, and ``savings``, best first.
+
+        With ``advise`` it also has ``advice``, for which the model is timed and optimized.
+        """
+        reply: pb.ExplainResponse = yield self._explaining(advise=advise)
         return reply.explanation
 
     @operation
     def save_html(
-        self, path: FilePath, *, seconds: Mapping[int, float] | None = None
-    ) -> Steps[None]:
-        """Draw the plan as one self-contained page, with times by subset if given."""
+        self, path: FilePath, *, seconds: Mapping[int, float] | None = None, advise: bool = True
+    ) -> Steps[pb.Explanation]:
+        """Write what ``explain`` returns as one self-contained page, with any times by subset."""
         check_name(path, "a page", ".html", ".htm")
-        reply: pb.ExplainResponse = yield pb.ExplainRequest(
-            question=self._question, html=True, seconds=seconds
+        reply: pb.ExplainResponse = yield self._explaining(
+            html=True, seconds=seconds, advise=advise
         )
         transfer.save_file(self._driver.lease, reply.html, path)
+        return reply.explanation
 
     @operation
     def split(self) -> Steps[Pieces[M]]:
@@ -188,3 +191,7 @@ class Plan(Remote[M]):
             model=self._question.model, plan=self._question
         )
         return Pieces(self._driver, reply.pieces, reply.manifest)
+
+    def _explaining(self, **fields: Any) -> pb.ExplainRequest:
+        name = self._model._source if self._model else ""
+        return pb.ExplainRequest(question=self._question, name=name, **fields)

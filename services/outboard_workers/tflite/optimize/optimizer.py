@@ -20,6 +20,10 @@ from outboard_workers.tflite.optimize.trial import Placement, Trial
 from outboard_workers.tflite.partition.targets import Target
 from outboard_workers.tflite.rewrites import folding
 
+#: Of the file, in memory: the source, its weights as objects, and two forms of the result, each
+#: with an interpreter.
+COPIES = 6
+
 
 class Optimizer:
     def __init__(

@@ -9,12 +9,14 @@ from outboard.tflite.v1 import partition_pb2 as pb
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.litert.formats.graph import Graph, Node
 from outboard_workers.tflite.model.model import Model
-from outboard_workers.tflite.partition import supported_nodes
+from outboard_workers.tflite.partition import causes, supported_nodes
 from outboard_workers.tflite.partition.subsets import Limits, Mode, Subset, partition_within
 
 _MODES = {pb.PartitionMode.Value(f"PARTITION_MODE_{mode.name}"): mode for mode in Mode}
 # Each costs a partitioning, and a bare graph may call every node something else.
 _MAX_SAVINGS = 250  # Limit: Ops whose savings an explanation lists, most common first
+_DROPPED = "supported, but the limits on the number and size of partitions dropped it"
+_UNLISTED = "not among those supported"
 
 
 class Planning:
@@ -25,16 +27,20 @@ class Planning:
         self.subgraph = model.file.subgraph(question.subgraph) if model else None
         self.graph = self.subgraph.graph if self.subgraph else _bare(question.graph)
         self.ops = self.subgraph.ops if self.subgraph else [n.op for n in question.graph.nodes]
-        self.verdict = supported_nodes.find(
+        self.question, self.model = question, model
+        self.verdict, self._asked = supported_nodes.find(
             question.support, self.ops, model, question.subgraph, context
         )
+        self.target_name = self._asked.name if self._asked else ""
+        #: What can be asked about another form of the model. It knows nothing of excluded ops.
+        self.target = None if question.support.exclude_ops else self._asked
         most = (
             question.max_partitions
             if question.HasField("max_partitions")
             else self.verdict.max_partitions
         )
         self._limits = Limits(most, question.min_nodes)
-        self.subsets = self._partition(self.verdict.supported)
+        self.subsets = self.partition(self.verdict.supported)
 
     def plan(self) -> pb.Plan:
         plan = pb.Plan(evidence=self.verdict.evidence, notes=self.verdict.notes)
@@ -45,26 +51,50 @@ class Planning:
             )
         return plan
 
-    @cached_property
     def explanation(self) -> pb.Explanation:
-        on_cpu = sorted(node for each in self.subsets if not each.delegated for node in each.nodes)
-        tensors = self.subgraph.tensors if self.subgraph else []
-        constants = {number: info.size for number, info in enumerate(tensors) if info.constant}
         return pb.Explanation(
-            cpu_nodes=[pb.CpuNode(node=n, op=self.ops[n], reason=self._reason(n)) for n in on_cpu],
-            boundaries=self._boundaries(self.subsets),
-            weight_bytes=[sum(constants.get(n, 0) for n in s.input_tensors) for s in self.subsets],
+            cpu_nodes=self.cpu_nodes,
+            boundaries=self.boundaries,
+            weight_bytes=self.weight_bytes,
             savings=self._savings(),
         )
 
-    def _partition(self, supported: Collection[int]) -> list[Subset]:
-        return partition_within(self.graph, supported, self._mode, self._limits)
+    @property
+    def partitions(self) -> int:
+        return sum(each.delegated for each in self.subsets)
 
-    def _reason(self, node: int) -> str:
-        if node in self.verdict.supported:
-            return "supported, but the limits on the number and size of partitions dropped it"
-        unlisted = "not among those supported" if self.verdict.evidence == pb.EVIDENCE_GIVEN else ""
-        return self.verdict.reasons.get(node, unlisted)
+    @cached_property
+    def on_cpu(self) -> list[int]:
+        return sorted(node for each in self.subsets if not each.delegated for node in each.nodes)
+
+    @cached_property
+    def cpu_nodes(self) -> list[pb.CpuNode]:
+        reasons, graph = self.verdict.reasons, self.subgraph
+        if self._asked and self.model and graph:
+            reasons = causes.find(self._asked, self.model.file, graph.index, self.verdict)
+        return [
+            pb.CpuNode(
+                node=node,
+                op=self.ops[node],
+                reason=_DROPPED if node in self.verdict.supported else reasons.get(node, _UNLISTED),
+                tensors=causes.tensors_of(graph, node) if graph else "",
+            )
+            for node in self.on_cpu
+        ]
+
+    @cached_property
+    def boundaries(self) -> list[pb.Boundary]:
+        return self._boundaries(self.subsets)
+
+    @cached_property
+    def weight_bytes(self) -> list[int]:
+        tensors = self.subgraph.tensors if self.subgraph else []
+        constants = {number: info.size for number, info in enumerate(tensors) if info.constant}
+        return [sum(constants.get(n, 0) for n in each.input_tensors) for each in self.subsets]
+
+    def partition(self, supported: Collection[int]) -> list[Subset]:
+        """What the plan would be, if these were the supported nodes."""
+        return partition_within(self.graph, supported, self._mode, self._limits)
 
     def _boundaries(self, subsets: Sequence[Subset]) -> list[pb.Boundary]:
         made_in = {n: place for place, each in enumerate(subsets) for n in each.output_tensors}
@@ -102,7 +132,7 @@ class Planning:
         savings = []
         for op, count in unsupported.most_common(_MAX_SAVINGS):
             more = supported.union(node for node, each in enumerate(self.ops) if each == op)
-            fewer, less = self._cost(self._partition(more))
+            fewer, less = self._cost(self.partition(more))
             savings.append(
                 pb.Saving(
                     op=op, nodes=count, partitions=partitions - fewer, activation_bytes=moved - less

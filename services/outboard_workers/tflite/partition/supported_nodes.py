@@ -8,13 +8,15 @@ from outboard.tflite.v1 import partition_pb2 as pb
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.litert.formats.model_file import Flatbuffer
 from outboard_workers.tflite.model.model import Model
-from outboard_workers.tflite.partition import causes, rules, targets
-from outboard_workers.tflite.partition.targets import Verdict
+from outboard_workers.tflite.partition import rules, targets
+from outboard_workers.tflite.partition.targets import Target, Verdict
 
 
 def find(
     support: pb.Support, ops: Sequence[str], model: Model | None, subgraph: int, context: Context
-) -> Verdict:
+) -> tuple[Verdict, Target | None]:
+    """And the target that was asked, if one was."""
+    target: Target | None = None
     listed = bool(support.nodes or support.ops)
     ruled = [name for name in ("rules", "rules_file") if support.HasField(name)]
     if (ways := listed + len(ruled) + bool(support.delegate)) > 1:
@@ -30,10 +32,10 @@ def find(
         given = support.rules
         if support.HasField("rules_file"):
             given = rules.read(context.file(support.rules_file, "the rules file"))
-        (verdict,) = targets.Described(given).judge(model.file, subgraph)
+        (verdict,) = (target := targets.Described(given)).judge(model.file, subgraph)
     else:
-        verdict = _ask(support.delegate, model, subgraph)
-    return _without(verdict, set(map(rules.op_named, support.exclude_ops)), ops)
+        verdict = _ask(target := targets.named(support.delegate), model, subgraph)
+    return _without(verdict, set(map(rules.op_named, support.exclude_ops)), ops), target
 
 
 def _without(verdict: Verdict, excluded: set[str], ops: Sequence[str]) -> Verdict:
@@ -50,12 +52,10 @@ def _without(verdict: Verdict, excluded: set[str], ops: Sequence[str]) -> Verdic
     )
 
 
-def _ask(name: str, model: Model, subgraph: int) -> Verdict:
-    known = model.verdicts.get((name, subgraph))
+def _ask(target: Target, model: Model, subgraph: int) -> Verdict:
+    known = model.verdicts.get((target.name, subgraph))
     if isinstance(known, Verdict):
         return known
-    target, file = targets.named(name), Flatbuffer(model.path)
-    (verdict,) = target.judge(file, subgraph)
-    verdict = replace(verdict, reasons=causes.find(target, file, subgraph, verdict))
-    model.verdicts[name, subgraph] = verdict
+    (verdict,) = target.judge(Flatbuffer(model.path), subgraph)
+    model.verdicts[target.name, subgraph] = verdict
     return verdict

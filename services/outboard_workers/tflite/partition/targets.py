@@ -81,7 +81,7 @@ class Delegate(Target):
             return interpreter.load_delegate(path, dict(parse_qsl(query))) if path else None
 
     def _judge(self, file: Flatbuffer, subgraphs: Sequence[Subgraph]) -> list[Verdict]:
-        notes = [f"asked of {_RUNTIME}, whose delegates give no reasons"]
+        notes = [f"asked of {_RUNTIME}"]
         with failing_as(ExecutionError, f"the delegate {self.name!r} cannot be applied"):
             applied = interpreter.make_interpreter(file.source, InterpreterOptions(), self.load())
         try:

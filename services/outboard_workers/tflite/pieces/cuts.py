@@ -1,7 +1,7 @@
 """Decides which nodes go into which piece, and what passes between the pieces."""
 
 from bisect import bisect_left
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -54,7 +54,8 @@ class Cutter:
             groups.append(sorted(group))
         return self.into([*groups, sorted(left)], exposed=numbers)
 
-    def into_segments(self, count: int) -> list[Cut]:
+    def into_segments(self, count: int, seconds: Mapping[int, float] | None = None) -> list[Cut]:
+        """Balanced by the nodes' ``seconds``, or without them, by bytes."""
         order = sorted(set(range(len(self._nodes))) - set(self._unpackers.values()))
         places = {index: place for place, index in enumerate(order)}
         blocked = [0] * (len(order) + 1)
@@ -69,7 +70,11 @@ class Cutter:
                 f"this model makes 1 to {len(allowed) + 1} segments, not {count}, because each "
                 "needs a node, and state stays in one"
             )
-        before = [0, *accumulate(map(self._cost, order))]
+        costs = (
+            self._bytes(each) if seconds is None else 1 + round(seconds.get(each, 0) * 1e9)
+            for each in order
+        )
+        before = [0, *accumulate(costs)]
         starts = _balance([before[place] for place in (0, *allowed, len(order))], count)
         edges = [0, *(allowed[start - 1] for start in starts), len(order)]
         return self.into([order[start:end] for start, end in pairwise(edges)])
@@ -113,7 +118,7 @@ class Cutter:
                 number = self._nodes[self._unpackers[number]].inputs[0]
         return sorted(needed)
 
-    def _cost(self, index: int) -> int:
+    def _bytes(self, index: int) -> int:
         node, tensors = self._nodes[index], self._subgraph.tensors
         weights = (
             n for n in node.inputs if n != OMITTED and (tensors[n].constant or n in self._unpackers)

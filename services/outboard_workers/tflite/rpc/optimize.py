@@ -10,10 +10,7 @@ from outboard_workers.litert.formats.model_file import require_tflite
 from outboard_workers.tflite.partition import rules, targets
 
 if not interpreter.IS_LEGACY:
-    from outboard_workers.tflite.optimize.optimizer import Optimizer
-
-#: The source, its weights as objects, and two forms of the result, each with an interpreter.
-_COPIES = 6
+    from outboard_workers.tflite.optimize.optimizer import COPIES, Optimizer
 
 
 @operation
@@ -21,7 +18,7 @@ def optimize(request: pb.OptimizeRequest, context: Context) -> pb.OptimizeRespon
     interpreter.require_current("rewrite a model")
     target, path = _target(request, context), context.file(request.file, "the model")
     require_tflite(path)
-    context.handles.make_room(_COPIES * path.stat().st_size)
+    context.handles.make_room(COPIES * path.stat().st_size)
     optimizer = Optimizer(path.read_bytes(), target, request.input_shapes, request.verify, context)
     content, report = optimizer.run()
     return pb.OptimizeResponse(file=context.file_result(StoredFile([content])), optimization=report)

@@ -7,19 +7,22 @@ from outboard.tflite.v1 import partition_pb2 as pb
 from outboard.tflite.v1.tflite_pb2 import InterpreterOptions
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.tensors import Array, numpy_dtype
+from outboard_workers.core.common.inputs import choose
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.core.runtime.operations import operation
 from outboard_workers.litert.base import interpreter
 from outboard_workers.tflite.model.inputs import bind
 from outboard_workers.tflite.model.model import Model
-from outboard_workers.tflite.partition import html
 from outboard_workers.tflite.partition.explain import Planning
 from outboard_workers.tflite.pieces import pieces
 from outboard_workers.tflite.pieces.cuts import Cutter
 from outboard_workers.tflite.pieces.pieces import Pieces
+from outboard_workers.tflite.report import page
+from outboard_workers.tflite.report.advice import Adviser, Report, Stage
 
 if not interpreter.IS_LEGACY:
+    from outboard_workers.tflite.pieces import timed_cuts
     from outboard_workers.tflite.pieces.writer import Writer
 
 
@@ -35,10 +38,18 @@ def partition(request: pb.PartitionRequest, context: Context) -> pb.PartitionRes
 @operation
 def explain(request: pb.ExplainRequest, context: Context) -> pb.ExplainResponse:
     planning = _answer(request.question, context)
-    response = pb.ExplainResponse(plan=planning.plan(), explanation=planning.explanation)
+    response = pb.ExplainResponse(plan=planning.plan(), explanation=planning.explanation())
+    report, explanation = Report(Stage(planning)), response.explanation
+    if request.advise if request.HasField("advise") else request.html:
+        report = Adviser(planning, request.name, context).run()
+        explanation.advice.extend(report.advice)
+        explanation.notes.extend(report.notes)
+        for each in explanation.cpu_nodes:
+            if each.node in (seconds := report.before.seconds or {}):
+                each.seconds = seconds[each.node]
     if request.html:
-        page = StoredFile([html.draw(planning, request.seconds)])
-        response.html.CopyFrom(context.file_result(page))
+        drawn = StoredFile([page.draw(report, request.name, request.seconds)])
+        response.html.CopyFrom(context.file_result(drawn))
     return response
 
 
@@ -58,12 +69,17 @@ def split(request: pb.SplitRequest, context: Context) -> pb.SplitResponse:
     context.handles.make_room(model.nbytes())
     index, writer = request.plan.subgraph, Writer(model.file)
     cutter = Cutter(model.file.subgraph(index), writer.calls_with_state(index))
+    by_time = choose({"bytes": False, "time": True}, request.balance or "bytes", "balance")
+    if request.balance and not request.HasField("segments"):
+        raise InvalidArgumentError("only segments are balanced; give their number")
     if from_plan := request.HasField("plan"):
         cuts = cutter.into(
             [each.nodes for each in Planning(request.plan, model, context).subsets] or [[]]
         )
     elif request.cuts.tensors:
         cuts = cutter.at_tensors(request.cuts.tensors)
+    elif by_time:
+        cuts = timed_cuts.segments(model, cutter, writer, request.segments, context.check_cancelled)
     elif request.HasField("segments"):
         cuts = cutter.into_segments(request.segments)
     else:

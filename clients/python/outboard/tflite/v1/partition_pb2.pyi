@@ -398,20 +398,34 @@ class CpuNode(google.protobuf.message.Message):
     NODE_FIELD_NUMBER: builtins.int
     OP_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
+    TENSORS_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
     node: builtins.int
     """The node's number."""
     op: builtins.str
     """Its op."""
     reason: builtins.str
-    """Why it stays on the CPU. Empty where the delegate gives no reason."""
+    """Why it stays on the CPU. Where the delegate gives no reason, this is found
+    by showing it variants of the node.
+    """
+    tensors: builtins.str
+    """The types and shapes that it reads and makes, such as
+    "int8[1,8,8,3], constant int32[2] -> int8[1,16,16,3]".
+    """
+    seconds: builtins.float
+    """With advice, its measured time on one thread of the worker's CPU."""
     def __init__(
         self,
         *,
         node: builtins.int = ...,
         op: builtins.str = ...,
         reason: builtins.str = ...,
+        tensors: builtins.str = ...,
+        seconds: builtins.float | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["node", b"node", "op", b"op", "reason", b"reason"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_seconds", b"_seconds", "seconds", b"seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_seconds", b"_seconds", "node", b"node", "op", b"op", "reason", b"reason", "seconds", b"seconds", "tensors", b"tensors"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_seconds", b"_seconds"]) -> typing.Literal["seconds"] | None: ...
 
 global___CpuNode = CpuNode
 
@@ -486,6 +500,46 @@ class Saving(google.protobuf.message.Message):
 global___Saving = Saving
 
 @typing.final
+class Advice(google.protobuf.message.Message):
+    """Advice is one thing that the model's owner can do."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ACTION_FIELD_NUMBER: builtins.int
+    OPS_FIELD_NUMBER: builtins.int
+    NODES_FIELD_NUMBER: builtins.int
+    PARTITIONS_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    action: builtins.str
+    """What to do, as a sentence or a command."""
+    nodes: builtins.int
+    """How many nodes would leave the CPU, with those that the ops strand there."""
+    partitions: builtins.int
+    """How many partitions would be left."""
+    seconds: builtins.float
+    """The time that those nodes now take on one thread of the worker's CPU.
+    Absent if the model cannot run there.
+    """
+    @property
+    def ops(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The refused ops that it deals with. Several may help only together."""
+
+    def __init__(
+        self,
+        *,
+        action: builtins.str = ...,
+        ops: collections.abc.Iterable[builtins.str] | None = ...,
+        nodes: builtins.int = ...,
+        partitions: builtins.int = ...,
+        seconds: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_seconds", b"_seconds", "seconds", b"seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_seconds", b"_seconds", "action", b"action", "nodes", b"nodes", "ops", b"ops", "partitions", b"partitions", "seconds", b"seconds"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_seconds", b"_seconds"]) -> typing.Literal["seconds"] | None: ...
+
+global___Advice = Advice
+
+@typing.final
 class Explanation(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -493,6 +547,8 @@ class Explanation(google.protobuf.message.Message):
     BOUNDARIES_FIELD_NUMBER: builtins.int
     WEIGHT_BYTES_FIELD_NUMBER: builtins.int
     SAVINGS_FIELD_NUMBER: builtins.int
+    ADVICE_FIELD_NUMBER: builtins.int
+    NOTES_FIELD_NUMBER: builtins.int
     @property
     def cpu_nodes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CpuNode]:
         """Ascending."""
@@ -507,7 +563,15 @@ class Explanation(google.protobuf.message.Message):
 
     @property
     def savings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Saving]:
-        """Best first."""
+        """For a delegate's author. Best first."""
+
+    @property
+    def advice(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Advice]:
+        """For the model's owner, if asked for. The most time first."""
+
+    @property
+    def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Why some of the advice could not be measured or tried."""
 
     def __init__(
         self,
@@ -516,8 +580,10 @@ class Explanation(google.protobuf.message.Message):
         boundaries: collections.abc.Iterable[global___Boundary] | None = ...,
         weight_bytes: collections.abc.Iterable[builtins.int] | None = ...,
         savings: collections.abc.Iterable[global___Saving] | None = ...,
+        advice: collections.abc.Iterable[global___Advice] | None = ...,
+        notes: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["boundaries", b"boundaries", "cpu_nodes", b"cpu_nodes", "savings", b"savings", "weight_bytes", b"weight_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["advice", b"advice", "boundaries", b"boundaries", "cpu_nodes", b"cpu_nodes", "notes", b"notes", "savings", b"savings", "weight_bytes", b"weight_bytes"]) -> None: ...
 
 global___Explanation = Explanation
 
@@ -705,8 +771,16 @@ class ExplainRequest(google.protobuf.message.Message):
     QUESTION_FIELD_NUMBER: builtins.int
     HTML_FIELD_NUMBER: builtins.int
     SECONDS_FIELD_NUMBER: builtins.int
+    ADVISE_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
     html: builtins.bool
-    """Also draw the plan."""
+    """Also draw the report."""
+    advise: builtins.bool
+    """Also give advice, for which the worker times the model on random inputs and
+    tries Optimize. Absent: only with `html`.
+    """
+    name: builtins.str
+    """The model's file name, for the page and for the commands in the advice."""
     @property
     def question(self) -> global___Question:
         """The graph and the delegate."""
@@ -721,9 +795,12 @@ class ExplainRequest(google.protobuf.message.Message):
         question: global___Question | None = ...,
         html: builtins.bool = ...,
         seconds: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
+        advise: builtins.bool | None = ...,
+        name: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["question", b"question"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["html", b"html", "question", b"question", "seconds", b"seconds"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_advise", b"_advise", "advise", b"advise", "question", b"question"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_advise", b"_advise", "advise", b"advise", "html", b"html", "name", b"name", "question", b"question", "seconds", b"seconds"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_advise", b"_advise"]) -> typing.Literal["advise"] | None: ...
 
 global___ExplainRequest = ExplainRequest
 
@@ -787,9 +864,12 @@ class SplitRequest(google.protobuf.message.Message):
     PLAN_FIELD_NUMBER: builtins.int
     CUTS_FIELD_NUMBER: builtins.int
     SEGMENTS_FIELD_NUMBER: builtins.int
+    BALANCE_FIELD_NUMBER: builtins.int
     segments: builtins.int
-    """Cut the main subgraph into this many runs of nodes, balancing the bytes
-    of weights and results.
+    """Cut the main subgraph into this many runs of nodes."""
+    balance: builtins.str
+    """What segments have equal shares of. "bytes" or empty: weights and results.
+    "time": what each node takes on the worker's CPU, on random inputs.
     """
     @property
     def model(self) -> outboard.v1.handle_pb2.Handle:
@@ -812,9 +892,10 @@ class SplitRequest(google.protobuf.message.Message):
         plan: global___Question | None = ...,
         cuts: global___Cuts | None = ...,
         segments: builtins.int = ...,
+        balance: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["cuts", b"cuts", "how", b"how", "model", b"model", "plan", b"plan", "segments", b"segments"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cuts", b"cuts", "how", b"how", "model", b"model", "plan", b"plan", "segments", b"segments"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["balance", b"balance", "cuts", b"cuts", "how", b"how", "model", b"model", "plan", b"plan", "segments", b"segments"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["how", b"how"]) -> typing.Literal["plan", "cuts", "segments"] | None: ...
 
 global___SplitRequest = SplitRequest

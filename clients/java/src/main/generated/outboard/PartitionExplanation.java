@@ -3,6 +3,7 @@
 package outboard;
 
 import java.util.List;
+import java.util.OptionalDouble;
 
 /**
  * A plan's reasons and costs.
@@ -10,19 +11,25 @@ import java.util.List;
  * @param cpuNodes Ascending.
  * @param boundaries By source, then destination.
  * @param weightBytes For each subset, the constants that it reads.
- * @param savings Best first.
+ * @param savings For a delegate's author. Best first.
+ * @param advice For the model's owner, if asked for. The most time first.
+ * @param notes Why some of the advice could not be measured or tried.
  */
 public record PartitionExplanation(
     List<CpuNode> cpuNodes,
     List<Boundary> boundaries,
     List<Long> weightBytes,
-    List<Saving> savings) {
+    List<Saving> savings,
+    List<Advice> advice,
+    List<String> notes) {
   static PartitionExplanation of(outboard.tflite.v1.Explanation m) {
     return new PartitionExplanation(
         Conversions.list(m.getCpuNodesList(), v -> CpuNode.of(v)),
         Conversions.list(m.getBoundariesList(), v -> Boundary.of(v)),
         Conversions.list(m.getWeightBytesList(), v -> v),
-        Conversions.list(m.getSavingsList(), v -> Saving.of(v)));
+        Conversions.list(m.getSavingsList(), v -> Saving.of(v)),
+        Conversions.list(m.getAdviceList(), v -> Advice.of(v)),
+        Conversions.list(m.getNotesList(), v -> v));
   }
 
   /**
@@ -30,17 +37,25 @@ public record PartitionExplanation(
    *
    * @param node The node's number.
    * @param op Its op.
-   * @param reason Why it stays on the CPU. Empty where the delegate gives no reason.
+   * @param reason Why it stays on the CPU. Where the delegate gives no reason, this is found
+   *     by showing it variants of the node.
+   * @param tensors The types and shapes that it reads and makes, such as "int8[1,8,8,3],
+   *     constant int32[2] -&gt; int8[1,16,16,3]".
+   * @param seconds With advice, its measured time on one thread of the worker's CPU.
    */
   public record CpuNode(
       int node,
       String op,
-      String reason) {
+      String reason,
+      String tensors,
+      OptionalDouble seconds) {
     static CpuNode of(outboard.tflite.v1.CpuNode m) {
       return new CpuNode(
           m.getNode(),
           m.getOp(),
-          m.getReason());
+          m.getReason(),
+          m.getTensors(),
+          m.hasSeconds() ? OptionalDouble.of(m.getSeconds()) : OptionalDouble.empty());
     }
   }
 
@@ -88,6 +103,32 @@ public record PartitionExplanation(
           m.getNodes(),
           m.getPartitions(),
           m.getActivationBytes());
+    }
+  }
+
+  /**
+   * Advice is one thing that the model's owner can do.
+   *
+   * @param action What to do, as a sentence or a command.
+   * @param ops The refused ops that it deals with. Several may help only together.
+   * @param nodes How many nodes would leave the CPU, with those that the ops strand there.
+   * @param partitions How many partitions would be left.
+   * @param seconds The time that those nodes now take on one thread of the worker's CPU.
+   *     Absent if the model cannot run there.
+   */
+  public record Advice(
+      String action,
+      List<String> ops,
+      int nodes,
+      int partitions,
+      OptionalDouble seconds) {
+    static Advice of(outboard.tflite.v1.Advice m) {
+      return new Advice(
+          m.getAction(),
+          Conversions.list(m.getOpsList(), v -> v),
+          m.getNodes(),
+          m.getPartitions(),
+          m.hasSeconds() ? OptionalDouble.of(m.getSeconds()) : OptionalDouble.empty());
     }
   }
 }

@@ -104,7 +104,8 @@ public final class PartitionPlan {
   }
 
   private ExplainResponse explain(boolean html) {
-    var request = ExplainRequest.newBuilder().setQuestion(question).setHtml(html).build();
-    return model.lease.call(PartitionServiceGrpc.getExplainMethod(), request);
+    var request = ExplainRequest.newBuilder().setQuestion(question).setHtml(html);
+    return model.lease.call(
+        PartitionServiceGrpc.getExplainMethod(), request.setName(model.source).build());
   }
 }
