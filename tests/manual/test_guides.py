@@ -2,13 +2,14 @@
 
 import json
 import re
+import shutil
 
 import pytest
 
 from outboard.v1.tensor_pb2 import DATA_TYPE_INT8
 from tests.manual.pages import PAGES, blocks
 from tests.manual.reader import Reader
-from tests.support import SOAK, cli
+from tests.support import SOAK, cli, shared
 
 
 @pytest.mark.usefixtures("cli_workers")
@@ -25,6 +26,18 @@ def test_the_guide_goes_from_caffe_to_one_int8_partition(ob, tmp_path, monkeypat
     details = ob.tflite.load("shapes.tflite").inspect()
     filters = [details.tensors[n.inputs[1]] for n in details.nodes if n.op == "CONV_2D"]
     assert [each.spec.dtype for each in filters] == [DATA_TYPE_INT8] * 3
+
+
+@pytest.mark.usefixtures("cli_workers")
+@pytest.mark.timeout(600)
+def test_the_guide_takes_a_detector_to_one_small_partition(ob, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(shared("onnx/yolox_nano.onnx"), tmp_path)
+    with Reader("detector.md", ob) as reader:
+        for language, text in blocks("detector.md"):
+            getattr(reader, language)(text if SOAK else text.replace("0, 150, 25", "0, 150, 75"))
+    sizes = [(tmp_path / f"{name}.tflite").stat().st_size for name in ("int8", "float")]
+    assert sizes[0] < 0.4 * sizes[1]
 
 
 #: Training takes minutes, so only ``make soak`` does all of it, and checks what it has learnt.

@@ -14,6 +14,7 @@ ELSEWHERE = {
     "CONTRIBUTING.md": "tests/manual/test_extending.py",
     "caffe-layers.md": "tests/manual/test_extending.py",
     "caffe-to-tflite.md": "tests/manual/test_guides.py",
+    "detector.md": "tests/manual/test_guides.py",
     "tune-text.md": "tests/manual/test_guides.py",
     "tune-pictures.md": "tests/manual/test_guides.py",
     "containers.md": "tests/deploy/test_manual.py",

@@ -49,7 +49,11 @@ _BY_SUFFIX = {
     help="Fix an input's shape.",
 )
 @click.option("--free-size", is_flag=True, help="Keep a Caffe net's height and width dynamic.")
-@click.option("--channels-last", is_flag=True, help="Make OUT take and give images as NHWC.")
+@click.option(
+    "--channels-last",
+    is_flag=True,
+    help="Make OUT take and give images as NHWC. Samples and shapes stay in IN's layout.",
+)
 @click.option("--signature", default="", help="The signature of a SavedModel, to convert.")
 @click.option("--quantize", type=click.Choice(list(QUANTIZATIONS)), help=MODES_HELP)
 @click.option("--target", "delegate", metavar="TARGET", help=f"Optimize for {TARGETS_HELP}")
