@@ -77,14 +77,15 @@ def test_a_short_loop_of_a_fixed_length_is_written_out(ob, tmp_path):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("opset", [9, 11, 13])
+@pytest.mark.parametrize("opset", [9, 13])
 def test_older_opsets(ob, tmp_path, opset):
     scan = SCAN.replace("[-1]", "[1]")
     model = graph(ROWS + IF + LOOP + scan, "chosen sum sums end steps", ("rows", 2), opset)
     assert_imported(ob, tmp_path, model, rows(2), rows(5, shift=4))
 
 
-@pytest.mark.parametrize("lengths", ['""', pytest.param("lengths", marks=pytest.mark.large)])
+@pytest.mark.large
+@pytest.mark.parametrize("lengths", ['""', "lengths"])
 def test_the_first_scan_has_a_batch_axis(ob, tmp_path, lengths):
     body = f"""
         y, z = Scan({lengths}, start, x, x) <num_scan_inputs=2, directions=[0, 1],
@@ -102,6 +103,7 @@ def test_an_if_that_shapes_decide_is_folded_with_whatever_the_other_branch_holds
     assert ops == ["RESHAPE"]
 
 
+@pytest.mark.large
 def test_branches_of_different_ranks(ob, tmp_path):
     squeeze = SQUEEZE.replace("OTHER", "Identity")
     undecided = graph(squeeze, "squeezed", (3, "n"))

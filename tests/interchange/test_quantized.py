@@ -55,14 +55,15 @@ def ops_of(path):
     return {node.op_type for node in onnx.load(path).graph.node}
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(
     ("form", "activations", "per_channel", "opset"),
     [
         (QuantFormat.QDQ, QuantType.QInt8, True, 17),
-        pytest.param(QuantFormat.QDQ, QuantType.QUInt8, False, 11, marks=pytest.mark.large),
-        pytest.param(QuantFormat.QDQ, QuantType.QInt16, True, 21, marks=pytest.mark.large),
-        pytest.param(QuantFormat.QOperator, QuantType.QUInt8, True, 12, marks=pytest.mark.large),
-        pytest.param(QuantFormat.QOperator, QuantType.QInt8, False, 17, marks=pytest.mark.large),
+        (QuantFormat.QDQ, QuantType.QUInt8, False, 11),
+        (QuantFormat.QDQ, QuantType.QInt16, True, 21),
+        (QuantFormat.QOperator, QuantType.QUInt8, True, 12),
+        (QuantFormat.QOperator, QuantType.QInt8, False, 17),
     ],
 )
 def test_static_quantization(ob, tmp_path, form, activations, per_channel, opset):
@@ -72,6 +73,7 @@ def test_static_quantization(ob, tmp_path, form, activations, per_channel, opset
     quantization.quantize_static(source, path, Calibration(), form, **options)
     assert ("QLinearAdd" in ops_of(path)) == (form == QuantFormat.QOperator)
     assert_imported(ob, tmp_path, path, *IMAGES[:2], check=within_a_few_steps)
+    assert len(ob.tflite.load(tmp_path / "model.tflite").partition(delegate="xnnpack").subsets) == 1
 
 
 class Reader(torch.nn.Module):

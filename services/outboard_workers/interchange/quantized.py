@@ -15,7 +15,7 @@ from onnx import TensorProto
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.wire.tensors import Array, dtype_name
 from outboard_workers.interchange.graph import Graph, Node, reads
-from outboard_workers.interchange.subgraphs import Rewrite, Writer, rewritten
+from outboard_workers.interchange.subgraphs import Rewrite, Writer, all_nodes, rewritten
 
 _PACKED = ("int2", "int4", "uint2", "uint4")
 _MOVING = ("Flatten", "MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
@@ -30,13 +30,14 @@ def obstacle(node: Node, specs: Mapping[str, TensorSpec]) -> str | None:
 
 def in_qdq_form(graph: Graph) -> Graph:
     """With no op of ``REWRITES``, and with weights of under 8 bits widened."""
-    wanted_as_floats = {n.inputs[0] for n in graph.nodes if n.op == "Cast" and _is_float_cast(n)}
-    rewrites: dict[str, Rewrite] = {
-        **REWRITES,
-        "MatMulInteger": partial(_integer_product, wanted_as_floats, "MatMul"),
-        "ConvInteger": partial(_integer_product, wanted_as_floats, "Conv"),
-    }
+    floats: dict[str, str] = {}
+    rewrites = dict(REWRITES)
+    if any(node.op_type.endswith("Integer") for node in all_nodes(n.proto for n in graph.nodes)):
+        rewrites["MatMulInteger"] = partial(_integer_product, floats, "MatMul")
+        rewrites["ConvInteger"] = partial(_integer_product, floats, "Conv")
+        rewrites["Cast"] = partial(_cast_of_product, floats)
     graph = _moved_as_floats(rewritten(graph, rewrites))
+    graph = graph.cut() if floats else graph
     others = {n for node in graph.nodes if node.op != "DequantizeLinear" for n in reads(node.proto)}
     others.update(value.name for value in graph.outputs)
     widened: dict[str, Array] = {
@@ -69,10 +70,6 @@ def _moved_as_floats(graph: Graph) -> Graph:
 
 def _given(node: Node) -> dict[str, Any]:
     return {each.name: node.attributes[each.name] for each in node.proto.attribute}
-
-
-def _is_float_cast(node: Node) -> bool:
-    return bool(node.attributes["to"] == TensorProto.FLOAT)
 
 
 def _inputs(node: Node, count: int) -> list[str]:
@@ -152,8 +149,11 @@ def _softmax(write: Writer, node: Node) -> None:
     _finish(write, node, y, *_inputs(node, 5)[3:])
 
 
-def _integer_product(wanted_as_floats: set[str], op: str, write: Writer, node: Node) -> None:
-    """In float32, which every runtime has, and which holds whole numbers up to 2**24."""
+def _integer_product(floats: dict[str, str], op: str, write: Writer, node: Node) -> None:
+    """In float32, which every runtime has, and which holds whole numbers up to 2**24.
+
+    ``floats`` is given the name of the same product before any cast, which most files want.
+    """
 
     def centred(x: str, zero: str, axis: int) -> str:
         one = write.constant(np.float32(1))
@@ -167,15 +167,18 @@ def _integer_product(wanted_as_floats: set[str], op: str, write: Writer, node: N
     a, b, a_zero, b_zero = _inputs(node, 4)
     a, b = centred(a, a_zero, -2), centred(b, b_zero, 0 if op == "Conv" else -1)
     whole: Callable[..., str] = partial(write, "Cast", to=TensorProto.INT32)
-    if wanted_as_floats.issuperset(node.outputs):
-        whole(product(a), outputs=node.outputs)
-        return
+    floats[node.outputs[0]] = write(op, a, b, **node.attributes)
     # Each half of its bits in turn, so that long sums stay exact.
     base = write.constant(np.float32(16))
     high = write("Floor", write("Div", a, base))
     low = write("Sub", a, write("Mul", high, base))
     shifted = write("Mul", whole(product(high)), write.constant(np.int32(16)))
     write("Add", shifted, whole(product(low)), outputs=node.outputs)
+
+
+def _cast_of_product(floats: dict[str, str], write: Writer, node: Node) -> None:
+    if node.inputs[0] in floats and node.attributes["to"] == TensorProto.FLOAT:
+        write("Identity", floats[node.inputs[0]], outputs=node.outputs)
 
 
 def _rounded(write: Writer, x: str) -> str:

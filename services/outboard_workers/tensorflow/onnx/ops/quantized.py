@@ -12,6 +12,15 @@ from outboard_workers.tensorflow.onnx.sizes import Tensor
 from outboard_workers.tensorflow.onnx.values import Computed, Constant, Value
 
 
+class _Integers(Computed):
+    """Whole numbers that are at hand as floats too. A cast each way would split a delegate."""
+
+    def __init__(self, floats: Computed, dtype: tf.DType) -> None:
+        measures = {axis: floats.measure(axis) for axis in floats.order}
+        super().__init__(tf.cast(floats.tensor, dtype), floats.order, measures)
+        self.floats = floats
+
+
 @translates("QuantizeLinear", check=obstacle)
 def quantize(
     x: Value,
@@ -30,8 +39,8 @@ def quantize(
     y = combined(tf.round, y) if dtype.is_integer else y
     y = combined(tf.add, y, spread(_cast(zero))) if zero else y
     if dtype.is_integer:
-        y = combined(partial(_clip, float(dtype.min), float(dtype.max)), y)
-    elif saturate and (limit := saturation_limit(dtype.name)):
+        return _Integers(combined(partial(_clip, float(dtype.min), float(dtype.max)), y), dtype)
+    if saturate and (limit := saturation_limit(dtype.name)):
         y = combined(partial(_clip, -limit, limit), y)
     return _cast(y, dtype)
 
@@ -57,7 +66,7 @@ def dequantize(
 def quantize_to_fit(x: Value) -> list[Value]:
     low, high = tf.minimum(tf.reduce_min(x.tensor), 0), tf.maximum(tf.reduce_max(x.tensor), 0)
     scale = tf.where(high > low, (high - low) / 255, 1.0)
-    zero = Computed(tf.cast(tf.round(_clip(0, 255, -low / scale)), tf.uint8))
+    zero = _Integers(Computed(tf.round(_clip(0, 255, -low / scale))), tf.uint8)
     return [quantize(x, Computed(scale), zero, axis=0), Computed(scale), zero]
 
 
@@ -78,6 +87,8 @@ def _clip(low: float, high: float, tensor: Tensor) -> Tensor:
 
 
 def _cast(x: Value, dtype: tf.DType = tf.float32) -> Value:
+    if isinstance(x, _Integers):
+        x = x.floats
     if isinstance(x, Constant):
         return Constant(x.array.astype(dtype.as_numpy_dtype))
     return combined(partial(tf.cast, dtype=dtype), x)
