@@ -92,6 +92,7 @@ def odd_rules(random):
 def test_models(workers, tmp_path, make, rounds):
     def exercise(tflite, content):
         model = tflite.load(content)
+        attempted(model.quantize, tmp_path / "small.tflite", mode="dynamic", verify=False)
         for index, subgraph in enumerate(model.subgraphs):
             attempted(model.inspect, index)
             attempted(model.partition, rules=RULES, subgraph=index)

@@ -8,6 +8,7 @@ import zipfile
 import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
+from skimage import data
 
 from outboard import ConversionWarning, StackedSamples
 from outboard_workers.litert.formats import packing
@@ -109,6 +110,41 @@ def test_scores_beside_boxes_are_kept(quantize):
     result, content = quantize(source := net.file())
     assert [layer.name for layer in result.sensitive_layers] == ["head"]
     assert (error(source, content)[..., 4:] * 200).mean() < 0.05
+
+
+@pytest.mark.large
+def test_a_trained_classifier_keeps_its_top_class_on_other_photographs(quantize):
+    def crops(*photos):
+        small = (each[::8, ::8] for each in photos)
+        corners = [(y, x) for y in range(0, 5, 2) for x in range(0, 24, 2)]
+        return np.float32([each[y : y + 32, x : x + 32] for each in small for y, x in corners])
+
+    source = model_path("resnet_cifar_float").read_bytes()
+    result, content = quantize(source, StackedSamples(crops(data.coffee(), data.rocket())))
+    unseen, runners = crops(data.astronaut(), data.chelsea()), (Runner(source), Runner(content))
+    name = runners[0].inputs[0].spec.name
+    wanted, got = (
+        np.array([next(iter(each.run({name: crop[None]}).values())).argmax() for crop in unseen])
+        for each in runners
+    )
+    assert len(set(wanted)) > 1
+    assert np.mean(wanted == got) > 0.9
+    assert result.size < 0.4 * len(source)
+
+
+def test_weights_are_rounded_for_the_inputs_that_they_will_meet(quantize):
+    """Where inputs move together, the errors of their weights can cancel."""
+    net, weights = Net(), normal(DEPTH, DEPTH)
+    net.dense(net.input("x", 1, 64, DEPTH), "only", weights)
+    inputs = normal(11, 64, 3) @ normal(3, DEPTH)
+    _, content = quantize(net.file(), StackedSamples(inputs[1:]), mode="dynamic")
+    (node,) = packing.unpack(Flatbuffer(content)).subgraphs[0].nodes
+    steps = np.float32(node.inputs[1].quantization.scales)[:, None]
+    ours, nearest = (
+        np.linalg.norm(inputs[0] @ (stored * steps - weights).T)
+        for stored in (node.inputs[1].array, np.rint(weights / steps))
+    )
+    assert ours < 0.7 * nearest
 
 
 def test_what_follows_the_last_weights_stays_in_float(quantize):
@@ -245,6 +281,8 @@ def test_what_cannot_be_quantized_is_said(quantize):
         quantize(source, ())
     with fails("INVALID_ARGUMENT", "holds a NaN"):
         quantize(source, StackedSamples(IMAGES * np.nan))
+    with pytest.warns(ConversionWarning, match="input 'x' has one value in all the samples"):
+        quantize(source, StackedSamples(IMAGES * 0))
     with fails("INVALID_ARGUMENT", "already quantized"):
         quantize(quantize(source)[1])
     net = Net()

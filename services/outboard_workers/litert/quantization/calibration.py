@@ -41,6 +41,8 @@ class Calibration:
     moments: dict[Node, Moments] = field(default_factory=dict)
     #: The nodes that no integer scale can serve, such as those that apply an attention mask.
     unbounded: set[Node] = field(default_factory=set)
+    #: Inputs that held one value throughout, such as a state that was always zero.
+    idle: list[str] = field(default_factory=list)
 
 
 def calibrate(
@@ -78,11 +80,13 @@ def calibrate(
         seen[tensor] = _hull([(tensor.array.min(), tensor.array.max())])
     rare = (tensor for tensor, count in counts.items() if count < _ENOUGH_VALUES)
     ranges = _needed(graph, seen | {tensor: _with_headroom(extremes[tensor]) for tensor in rare})
-    return Calibration(
-        ranges,
-        moments,
-        {*_masking(graph, seen), *(node for node in graph.nodes if _is_unbounded(node, ranges))},
-    )
+    unbounded = {*_masking(graph, seen), *(n for n in graph.nodes if _is_unbounded(n, ranges))}
+    idle = [
+        tensor.name
+        for tensor in filter(is_activation, graph.inputs)
+        if seen[tensor][0] == seen[tensor][1] and not unbounded.issuperset(readers[tensor])
+    ]
+    return Calibration(ranges, moments, unbounded, idle)
 
 
 def _hull(ranges: Sequence[Range]) -> Range:

@@ -16,7 +16,8 @@ from outboard_workers.litert.quantization.layers import (
     weights_of,
 )
 
-#: Half of int32, which leaves room for the sum that the bias is added to.
+#: Half of int32, which leaves room for the sum that the bias is added to. An int64 bias gains
+#: nothing, since kernels take a multiplier under 2^-31 for zero.
 _LARGEST_BIAS = 1 << 30
 _DEQUANTIZE_INT8, _DEQUANTIZE_FLOAT16, _DEQUANTIZE_CHANNELS = 2, 3, 5
 
@@ -36,8 +37,7 @@ class Constants:
         bias = operand(node, position)
         real = bias.array.astype(np.float64) if bias else np.zeros(weights.shape[axis])
         # A channel with tiny weights needs a coarser scale for its bias to fit.
-        largest = _LARGEST_BIAS << (8 if dtype == "int16" else 0)
-        rounded = self._rounded(node, weights, axis, np.abs(real) / input_scale / largest)
+        rounded = self._rounded(node, weights, axis, np.abs(real) / input_scale / _LARGEST_BIAS)
         assert rounded.tensor.quantization
         scales = Quantization.of(np.array(rounded.tensor.quantization.scales) * input_scale)
         stored = np.rint((real - rounded.drift) / scales.scales)

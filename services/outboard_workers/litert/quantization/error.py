@@ -12,8 +12,8 @@ from outboard_workers.core.runtime.agreement import Values, class_scores, is_flo
 _NEGLIGIBLE = 1e-3
 #: The bounds of the default goal. A detector keeps about 19 boxes in 20 at the upper one.
 _STRICTEST, _LOOSEST = 0.02, 0.055
-#: An error of this share of the top class's lead, in a close call, changes about one answer in 100.
-_SHARE_OF_LEAD = 0.05
+#: An error of this share of the top class's lead, in a close call, seldom changes the answer.
+_SHARE_OF_LEAD = 0.03
 
 
 def default_goal(outputs: Sequence[Values]) -> float:

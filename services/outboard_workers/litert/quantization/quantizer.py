@@ -95,7 +95,7 @@ class Quantizer:
         self._source, self._signature, self._samples = content, signature, samples
         self._steps, self._check_cancelled = _STEPS[mode], check_cancelled
         self._is_integer = mode == pb.QUANTIZE_MODE_INTEGER
-        self._model = model = packing.unpack(Flatbuffer(content))
+        model = packing.unpack(Flatbuffer(content))
         layers.widen_constants(model)
         named = {each.name: each.subgraph for each in model.signatures}
         index = choose(named, signature, "signature") if signature else 0
@@ -110,7 +110,7 @@ class Quantizer:
             eligible = eligibility.all_nodes(self._reached, calibration)
         else:
             eligible = eligibility.inner_nodes(graph, calibration)
-        self._builder = Builder(model, index, calibration, eligible)
+        self._builder, self._idle = Builder(model, index, calibration, eligible), calibration.idle
 
         def found(graphs: Sequence[Subgraph]) -> list[Layer]:
             return [each for g in graphs for each in layers.find(g, eligible, mode, scopes or {})]
@@ -249,13 +249,19 @@ class Quantizer:
 
     def _warnings(self, plan: Plan, errors: Mapping[Layer, float]) -> Iterator[str]:
         total = sum(layer.weights for layer in plan)
-        wide = sum(each.weights for each in errors if plan[each] < Precision.INT8_WEIGHTS)
+        large = (each for each in errors if Precision.INT8_WEIGHTS in each.choices)
+        wide = sum(each.weights for each in large if plan[each] < Precision.INT8_WEIGHTS)
         if not (total or self._is_integer):
             yield "the model has no float weights, so nothing was quantized"
         if wide > total / 2:
             yield (
                 f"{wide / total:.0%} of the weights were too sensitive for int8; a larger "
                 "tolerance gives a smaller file"
+            )
+        for name in self._idle if Precision.INT8 in plan.values() else ():
+            yield (
+                f"input {name!r} has one value in all the samples, so others may be clipped; give "
+                "samples in which it varies"
             )
         if self._is_random and self._samples.calibration:
             yield "the model has random ops, so its sensitive layers could not be found"

@@ -18,8 +18,8 @@ _LARGEST_WEIGHT = 127
 def for_range(span: Range, dtype: str, finest: float = 0) -> Quantization:
     """Zero is always exact. int16 is symmetric, as its kernels demand."""
     low, high = (min(span[0], 0), max(span[1], 0)) if any(span) else (-1, 1)
-    if dtype == "int16":  # It has the steps to spare for values that the samples did not reach.
-        return Quantization.of(max(2 * max(-low, high) / 32767, finest, _FINEST))
+    if dtype == "int16":  # A tenth more, for values that the samples did not reach.
+        return Quantization.of(max(1.1 * max(-low, high) / 32767, finest, _FINEST))
     scale = max((high - low) / 255, finest, _FINEST)
     return Quantization.of(scale, round(-128 - low / scale))
 

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 
+from outboard.errors import InvalidModelError
 from outboard.tflite.v1 import quantize_pb2 as pb
 from outboard.v1.tensor_pb2 import Tensor
 from outboard_workers.core.runtime.agreement import Values
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.objects import StoredFile
-from outboard_workers.core.runtime.operations import operation
+from outboard_workers.core.runtime.operations import failing_as, operation
 from outboard_workers.core.runtime.verification import Verifier
 from outboard_workers.litert.base import interpreter
 from outboard_workers.litert.runner import Runner
@@ -37,8 +38,10 @@ def quantize_model(request: pb.QuantizeModelRequest, context: Context) -> pb.Qua
     samples = Samples.take(verifier, request.verify, mode)
     context.handles.make_room(model.nbytes())
     source = model.path.read_bytes()
-    quantizer = Quantizer(source, request.signature, mode, samples, context.check_cancelled)
-    content, report, warnings = quantizer.quantize()
+    # The runtime loads a file without checking that each node has the operands of its op.
+    with failing_as(InvalidModelError, "this model cannot be quantized"):
+        quantizer = Quantizer(source, request.signature, mode, samples, context.check_cancelled)
+        content, report, warnings = quantizer.quantize()
     before, after = (Runner(each, request.signature) for each in (source, content))
     verification = verifier.check(before.run_real, after.run_real, quantizer.worst_layer)
     verification.warnings.extend(warnings)
