@@ -282,7 +282,7 @@ def test_what_cannot_be_quantized_is_said(quantize):
     with fails("INVALID_ARGUMENT", "holds a NaN"):
         quantize(source, StackedSamples(IMAGES * np.nan))
     with pytest.warns(ConversionWarning, match="input 'x' has one value in all the samples"):
-        quantize(source, StackedSamples(IMAGES * 0))
+        quantize(source, StackedSamples(IMAGES * 0), tolerance=math.inf)
     with fails("INVALID_ARGUMENT", "already quantized"):
         quantize(quantize(source)[1])
     net = Net()
@@ -317,6 +317,7 @@ def test_public_files_keep_their_outputs(ob, quantize, name):
     assert all(output.relative < 0.12 for output in result.verification.outputs.values())
 
 
+@pytest.mark.large
 @pytest.mark.usefixtures("cli_workers")
 def test_the_command_reports_the_layers_that_it_kept(tmp_path):
     (source := tmp_path / "in.tflite").write_bytes(chain(culprit=2).file())

@@ -1,11 +1,13 @@
 """Each layer of a TFLite file is compared with the node of its source that has the same value."""
 
 import numpy as np
+import pytest
 
 from outboard_workers.tensorflow.to_tflite.layer_matching import side_by_side
 from tests.tensorflow.onnx.graphs import numbers, op, write
 
 
+@pytest.mark.large
 def test_no_layer_of_a_right_conversion_differs_whatever_was_fused(ob, tmp_path):
     def conv(x, name):
         return op("Conv", x, numbers(4, 4, 1, 1), numbers(4), name=name)

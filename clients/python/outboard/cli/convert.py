@@ -70,6 +70,8 @@ def convert(source: Path, target: Path, no_verify: bool, as_json: bool, **given:
     source_format = ONNX if holds_onnx(source) else _BY_WORKER[worker]
     given["input_shapes"] = dict(given["input_shapes"])
     given["delegate"] = target_arguments(given["delegate"]) if given["delegate"] else {}
+    if given["quantize"] == "int8" and given["delegate"].get("target") == "ethos-u":
+        given["quantize"] = "integer"  # It has no floating point.
     job = Job(source, source_format, target, _format_of(target), verify=not no_verify, **given)
     _check_route(job)
     _check_flags(job)
@@ -96,7 +98,9 @@ def convert(source: Path, target: Path, no_verify: bool, as_json: bool, **given:
         columns = ("Step", "Largest difference", "Tolerance", "Checked on")
         display.table(columns, ((step, *_cells(report)) for step, report in route.steps.items()))
         *_, last = route.steps.values()
-        if job.quantize or last.tolerance == float("inf"):
+        if route.quantized:  # Not the step after it, which compares two quantized files.
+            samples.show_answers(route.quantized.verification)
+        elif last.tolerance == float("inf"):
             samples.show_answers(last)
     display.say(f"Wrote {' and '.join(map(str, job.written))}.")
 
@@ -115,7 +119,8 @@ def _check_route(job: Job) -> None:
         raise UnsupportedError(
             f"there is no route from {job.source_format} to {job.target_format}; "
             f"{job.source_format} converts to {', '.join(targets) or 'nothing'}"
-            + ("; see 'outboard tflite optimize'" if job.source_format == TFLITE else "")
+            + "; see 'outboard tflite optimize' and 'quantize'"
+            * (job.source_format == TFLITE)
         )
 
 

@@ -12,29 +12,26 @@ from outboard_workers.core.runtime.agreement import Values, class_scores, is_flo
 _NEGLIGIBLE = 1e-3
 #: The bounds of the default goal. A detector keeps about 19 boxes in 20 at the upper one.
 _STRICTEST, _LOOSEST = 0.02, 0.055
+#: Probabilities move most where the call is close, so their error already weighs that.
+_FOR_PROBABILITIES = 0.04
 #: An error of this share of the top class's lead, in a close call, seldom changes the answer.
 _SHARE_OF_LEAD = 0.03
 
 
 def default_goal(outputs: Sequence[Values]) -> float:
     """The error that keeps these answers. The closer a classifier's calls, the less that is."""
-    goal = _LOOSEST
-    for name in outputs[0]:
-        leads = [lead for each in outputs for lead in _leads(each[name])]
-        goal = min(goal, _SHARE_OF_LEAD * float(np.quantile(leads, 0.25))) if leads else goal
-    return max(goal, _STRICTEST)
+    return min((_goal([each[name] for each in outputs]) for name in outputs[0]), default=_LOOSEST)
 
 
-def _leads(output: Array) -> Sequence[float]:
-    """For each example, how far its top class is ahead, over the scale of that score's error."""
-    scores = class_scores(output)
-    if scores is None or not np.isfinite(scores).all():
-        return []
-    # The errors of logits are spread over all classes, and those of probabilities fall on the top.
-    are_probabilities = np.allclose(scores.sum(1), 1, atol=0.01) and scores.min() >= 0
-    scales = np.linalg.norm(scores, axis=1) / (1 if are_probabilities else scores.shape[1] ** 0.5)
-    second, first = np.sort(scores, 1)[:, -2:].T
-    return list((first - second) / np.maximum(scales, _NEGLIGIBLE))
+def _goal(outputs: Sequence[Array]) -> float:
+    batches = [each for each in map(class_scores, outputs) if each is not None]
+    rows = [row for batch in batches for row in batch if np.isfinite(row).all()]
+    if not rows:
+        return _LOOSEST
+    if all(row.min() >= 0 and abs(row.sum() - 1) < 0.01 for row in rows):
+        return _FOR_PROBABILITIES
+    leads = [np.ptp(np.sort(row)[-2:]) / max(np.sqrt(np.mean(row**2)), _NEGLIGIBLE) for row in rows]
+    return float(np.clip(_SHARE_OF_LEAD * np.quantile(leads, 0.25), _STRICTEST, _LOOSEST))
 
 
 def relative_error(wanted: Sequence[Values], got: Sequence[Values]) -> float:

@@ -20,6 +20,8 @@ from outboard_workers.litert.quantization.layers import Layer, Plan, Precision
 
 #: The share of the goal that may be spent when a precision is reached. Errors add as squares.
 _SHARES = {Precision.FLOAT16_WEIGHTS: 0.4, Precision.INT8_WEIGHTS: 0.65, Precision.DYNAMIC: 0.95}
+#: If more of the weights stay wide, they get the whole goal: size comes before speed.
+_MOST_WIDE = 0.3
 _FIRST_GROUPS, _MOST_PROBES = 8, 48
 
 #: The share of the goal that a plan spends: more than 1 misses it.
@@ -78,10 +80,15 @@ class Search:
         gains = _gains(layers, step)
         groups = self.groups(plan, layers, step)
         groups.sort(key=lambda group: group.error**2 / sum(map(gains.__getitem__, group.layers)))
-        # Whatever the order of their errors, the count that bisection ends on has been tried.
-        count = bisect(
-            range(1, len(groups)), share, key=lambda n: self._spent(narrowed(groups[:n]))
-        )
+
+        def most(within: float, stop: int) -> int:
+            """Whatever the order of their errors, the count that bisection ends on was tried."""
+            return bisect(range(1, stop), within, key=lambda n: self._spent(narrowed(groups[:n])))
+
+        count = most(share, len(groups))
+        wide = sum(layer.weights for group in groups[count:] for layer in group.layers)
+        if step == Precision.INT8_WEIGHTS and wide > _MOST_WIDE * sum(k.weights for k in plan):
+            count = max(count, most(1, len(groups) + 1))
         self.errors |= {layer: group.error for group in groups[count:] for layer in group.layers}
         return narrowed(groups[:count])
 
