@@ -27,7 +27,7 @@ from outboard_workers.core.spec import WorkerSpec
 from outboard_workers.serving.front.extension import Serving
 
 class Mirror:
-    ready = True
+    problem = ""
     def __init__(self, front):
         self.limit, self.descriptors, self.started = ConcurrencyLimit(), DescriptorPool(), 0
         method = dataclasses.replace(method_for(GetStatusRequest), path="/test.Mirror/Reverse")
@@ -53,7 +53,8 @@ def test_each_is_started_served_and_measured(serve):
 
 
 def test_two_cannot_serve_one_path():
-    router = Router("tflite", Access(Settings(no_token=True)), Observers([], "none"))
+    observers = Observers([], "none", lambda _: {})
+    router = Router("tflite", Access(Settings(no_token=True)), observers)
     router.add_handler("/test.Mirror/Reverse", object(), Role.USER)
     with pytest.raises(LookupError, match="served twice"):
         router.add_handler("/test.Mirror/Reverse", object(), Role.USER)

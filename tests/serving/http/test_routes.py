@@ -299,7 +299,8 @@ def test_calls_are_counted_and_failures_logged(worker):
     answer = worker.send("GET", "/v1/models/private-name", x_request_id="abc-1")
     assert answer.headers["x-request-id"] == "abc-1"
     line = worker.logged(r"(request_id=abc-1 .*)")
-    assert "method=HTTP/GetModelStatus status=404 code=NOT_FOUND reason=MODEL_NOT_FOUND" in line
+    assert "method=HTTP/GetModelStatus model=private-name caller=full-token " in line
+    assert "status=404 code=NOT_FOUND reason=MODEL_NOT_FOUND" in line
     eventually(lambda: scrape(worker).get(key) == before + 1)
 
 

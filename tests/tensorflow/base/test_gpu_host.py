@@ -22,7 +22,7 @@ def test_recurrent_layers_are_traced_and_verified_for_the_cpu(tmp_path, monkeypa
     with zipfile.ZipFile(tmp_path / "net.keras") as archive:
         archive.extractall(tmp_path / "unpacked")
     monkeypatch.setattr("keras.src.backend.tensorflow.rnn._is_gpu_available", lambda: True)
-    keras_files.export(tmp_path / "unpacked", saved := tmp_path / "saved")
+    keras_files.export(tmp_path / "unpacked", saved := tmp_path / "saved", lambda _: None)
     assert b"CudnnRNN" not in (saved / "saved_model.pb").read_bytes()
 
     configs, session = [], tf.compat.v1.Session
