@@ -155,6 +155,13 @@ def test_uint64_keeps_its_order_past_the_sign_bit(importer):
     assert got["half"].tolist() == [2**63 - 1, 2**63, 0]
 
 
+def test_a_float8_output_is_verified_as_numbers(importer):
+    file = written("y = Cast <to = 17> (x)", {"x": (3,)}, opset=19)
+    model = importer.load(file)
+    assert not model.verification.not_verified
+    assert model.run(np.float32([1, 1e6, -1e6]))["y"].astype(float).tolist() == [1, 448, -448]
+
+
 def test_ops_attributes_types_and_ports_are_refused_together(importer):
     body = (
         'a = acme.Frob(x) b = Pad <mode = "mirror"> (x, pads) y = Cast <to = 22> (x) '

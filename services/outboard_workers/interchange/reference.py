@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 
+import ml_dtypes
 import onnxruntime
 
 from outboard.errors import ExecutionError, UnsupportedError
@@ -10,6 +11,9 @@ from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.operations import failing_as
 from outboard_workers.interchange.graph import Graph, Node
 from outboard_workers.interchange.session import open_session, recoded
+
+#: The only such type that onnxruntime gives to Python.
+_FLOAT8 = "tensor(float8e4m3fn)"
 
 
 class Reference:
@@ -23,7 +27,10 @@ class Reference:
         with failing_as(ExecutionError, "the ONNX model failed"):
             feeds = {v.name: recoded(inputs[v.name], bytes.decode) for v in self.graph.inputs}
             results = [recoded(each, str.encode) for each in session.run(None, weights | feeds)]
-        return {value.name: each for value, each in zip(self.graph.outputs, results, strict=True)}
+        return {  # It hands float8 back as its bits.
+            port.name: each.view(ml_dtypes.float8_e4m3fn) if port.type == _FLOAT8 else each
+            for port, each in zip(session.get_outputs(), results, strict=True)
+        }
 
     def trace(self, inputs: Mapping[str, Array]) -> Iterator[tuple[Node, Array]]:
         """Each node in order, with its first output."""
