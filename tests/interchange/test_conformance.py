@@ -26,7 +26,7 @@ RANDOM = re.compile(r"bernoulli|random|training_dropout(?!_zero_ratio)")
 #: The words of a refusal for each use that the manual lists.
 LISTED_USES = re.compile(
     r"ai\.onnx\.(ml|preview\.training)\.|of (sequence|optional) type|\bstring\b|\bu?int[24]\b"
-    r"|float[468]_|on uint64|AveragePool with dilations"
+    r"|float[468]_|on uint64|AveragePool with dilations|reduction=mean"
 )
 
 

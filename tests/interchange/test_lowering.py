@@ -43,6 +43,7 @@ def functions():
 def indices():
     yield op("Hardmax", "x", axis=1)
     yield op("OneHot", op("Sub", op("ArgMax", "rows", axis=1), 3), 6, [-1.0, 2.0], axis=1)
+    yield op("ReduceSum", "x", [1, -3, 2], keepdims=0)
     yield op("EyeLike", "rows", k=1)
     lengths = op(
         "Add", op("ArgMax", op("Gather", "rows", [0, 1, 2, 3], axis=1), axis=1, keepdims=0), 1

@@ -104,7 +104,7 @@ def _reducing(name: str, function: Callable[[Tensor, list[int]], Tensor]) -> Non
     ) -> Tensor:
         if not axes and noop_with_empty_axes:  # Each element is reduced alone.
             x, axes, keepdims = x.unsqueeze(0), [0], 0
-        axes = list(axes or range(x.ndim))
+        axes = sorted({axis + x.ndim * (axis < 0) for axis in axes or range(x.ndim)})
         y = function(x, axes).to(x.dtype)
         return y if keepdims else y.squeeze(axes)
 

@@ -36,7 +36,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 def reduction(
     x: Value, axes: Ints | None = None, *, keepdims: int, noop_with_empty_axes: int = 0, node: Node
 ) -> Value:
-    axes = [*map(x.axis, axes or range(0 if noop_with_empty_axes else x.rank))]
+    axes = sorted({*map(x.axis, axes or range(0 if noop_with_empty_axes else x.rank))})
     function = _FUNCTIONS[node.op]
     if x.dtype == tf.bool:
         function = tf.reduce_any if node.op == "ReduceMax" else tf.reduce_all
