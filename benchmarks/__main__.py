@@ -21,6 +21,7 @@ GROUPS = {
     "rows": "data_sets",
     "jobs": "jobs",
     "partitioning": "tflite",
+    "optimizing": "optimizing",
     **dict.fromkeys(("int8_mobilenet", "int8_yolox", "int8_minilm"), "quantization"),
     "savedmodel": "tensorflow",
     "caffe": "caffe",

@@ -76,6 +76,12 @@ def _(ob):
     return {"x": noise(1, 32, 32, 3)}
 
 
+@setting("optimize.md")
+def _(ob):
+    shutil.copy(shared("tflite/models/dtln_1_hybrid.tflite"), "model.tflite")
+    return {}
+
+
 @setting("quantization.md")
 def _(ob):
     shutil.copy(shared("tflite/models/resnet_cifar_float.tflite"), "model.tflite")

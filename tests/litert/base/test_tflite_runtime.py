@@ -51,9 +51,14 @@ def test_it_runs_models_and_pieces_and_asks_its_own_xnnpack(older, ob, tmp_path)
     assert looping.partition(delegate="xnnpack", subgraph=2).partitions > 0
 
 
-def test_it_says_what_it_lacks(older):
+def test_it_says_what_it_lacks(older, tmp_path):
     model = older.load(model_path("hello_world_float"))
-    for call in (lambda: model.split(segments=2), lambda: model.partition(delegate="gpu")):
+    for call in (
+        lambda: model.split(segments=2),
+        lambda: model.partition(delegate="gpu"),
+        lambda: model.partition(delegate="ethos-u"),
+        lambda: older.optimize(model_path("hello_world_float"), tmp_path / "out.tflite"),
+    ):
         with fails("UNSUPPORTED", r"outboard\[tflite\]"):
             call()
 

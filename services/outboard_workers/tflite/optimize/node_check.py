@@ -56,7 +56,9 @@ class NodeCheck:
     def _stock(self) -> tuple[Runner, dict[str, Array]] | None:
         """The stock kernels, and inputs that they give numbers for."""
         for positive in (False, True):
-            with suppress(OutboardError, TypeError):  # NumPy lacks some of TFLite's types.
+            with suppress(
+                OutboardError, TypeError, ValueError
+            ):  # NumPy lacks some of TFLite's types.
                 old = Runner(packing.pack(self._parts[0]), xnnpack=False)
                 random = np.random.default_rng(0)
                 values = (_random(each, random, positive) for each in self._inputs)

@@ -14,6 +14,9 @@ from outboard_workers.tflite.rewrites.builder import (
 )
 from outboard_workers.tflite.rewrites.registry import Rewrite
 
+#: What a rewrite raises for a node that lacks what its op requires. The runtime checks late.
+_MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+
 
 class _Outcome(enum.Enum):
     TAKEN = enum.auto()
@@ -92,6 +95,9 @@ class Repair:
                 rewrite.apply(builder)
             except Inapplicable as cause:
                 self.obstacle = str(cause) or self.obstacle
+                continue
+            except _MALFORMED:
+                self.obstacle = f"{rewrite.name} cannot read its operands or options"
                 continue
             allowed = [each for each in attempt.allowed if each is not rewrite]
             attempt.rewrite, attempt.consulted = rewrite, builder.consulted

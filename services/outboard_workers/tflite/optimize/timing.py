@@ -11,7 +11,7 @@ from outboard_workers.tflite.partition import gpu_probe, targets
 #: Two measurements of one file differ by about this much: a share, and for tiny models, seconds.
 _NOISE, _NOISE_SECONDS = 0.02, 1e-6
 #: A result that seems slower is measured again, with new interpreters, this many times.
-_ATTEMPTS = 4
+_ATTEMPTS = 6
 _CPU = "one CPU thread, with XNNPACK"
 _CANNOT_RUN = (ExecutionError, InvalidModelError, UnsupportedError)
 

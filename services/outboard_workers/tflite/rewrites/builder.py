@@ -171,7 +171,8 @@ class Builder:
         return result
 
     def reshape(self, x: Tensor, dims: Sequence[int]) -> Tensor:
-        """Also when that changes nothing: such a node is dropped later."""
+        if [(type(n), n) for n in sizes(x)] == [(type(n), n) for n in dims]:
+            return x
         if x.is_readable:
             return self.constant(x.array.reshape(dims), x.dtype, x.quantization)
         return self._reshape(x, dims)

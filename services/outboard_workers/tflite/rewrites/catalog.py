@@ -14,7 +14,7 @@ from outboard_workers.tflite.rewrites import (
 #: Exact forms come before those that round, and integer forms before those in float.
 REWRITES = (
     structure.reshape_with_constant_shape,
-    structure.complete_depthwise_convolution,
+    structure.correct_depth_multiplier,
     structure.dense_weights,
     structure.inline_composite,
     movement.as_reshape,

@@ -22,7 +22,7 @@ def softmax_without_nan(node: Node, b: Builder) -> Tensor:
     # Halved first, so that the lowest finite score still comes out above 1.
     lifted = b.binary("ADD", b.binary("MUL", top, 0.5), _LARGEST * 0.75)
     unmasked = b.binary("MINIMUM", b.binary("MAXIMUM", lifted, 0), 1)
-    floor = b.binary("MUL", b.binary("MUL", unmasked, _LARGEST), -2)  # -inf, or 0.
+    floor = b.add("LOG", [b.binary("SUB", b.constant(1, "float32"), unmasked)])  # -inf, or 0.
     result = b.add("SOFTMAX", [b.binary("MAXIMUM", scores, floor)], None, softmax.options)
     return b.binary("MUL", result, unmasked)
 
@@ -38,12 +38,9 @@ def select_as_clamp(node: Node, b: Builder) -> Tensor:
         return _filled(b, other, mask, chosen, where=True)
     if other.is_constant:
         return _filled(b, chosen, mask, other, where=False)
-    zero = b.constant(0, "float32")
-    return b.binary(
-        "ADD",
-        _filled(b, chosen, mask, zero, where=False),
-        _filled(b, other, mask, zero, where=True),
-    )
+    lowest = b.constant(-np.inf, "float32")
+    first = _filled(b, chosen, mask, lowest, where=False)
+    return b.binary("MAXIMUM", first, _filled(b, other, mask, lowest, where=True))
 
 
 def _filled(b: Builder, x: Tensor, mask: Tensor, fill: Tensor, where: bool) -> Tensor:

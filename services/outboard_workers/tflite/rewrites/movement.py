@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from outboard_workers.litert.formats.editable import Node, Tensor
+from outboard_workers.litert.formats.editable import Node, Tensor, options
 from outboard_workers.tflite.rewrites.builder import Builder, fixed, require, sizes, with_size
 from outboard_workers.tflite.rewrites.registry import rewrite
 from outboard_workers.tflite.rewrites.selection import take
@@ -148,7 +148,8 @@ def tile_as_concatenation(node: Node, b: Builder) -> Tensor:
 @rewrite("RESIZE_NEAREST_NEIGHBOR")
 def resize_as_copies(node: Node, b: Builder) -> Tensor:
     x, size = node.operands
-    corners, centers = node.options.alignCorners, node.options.halfPixelCenters
+    given = node.options or options("ResizeNearestNeighbor")  # Old files have none.
+    corners, centers = given.alignCorners, given.halfPixelCenters
     for axis, new in reversed(list(enumerate(b.integers(size), 1))):
         old, ends = fixed(sizes(x)[axis]), int(corners and new > 1)
         scale = np.float32(old - ends) / np.float32(new - ends)  # In the kernel's precision.
@@ -176,6 +177,7 @@ def pad_with_zeros_then_add(node: Node, b: Builder) -> Tensor:
     x, given, value = node.operands
     require(x.dtype == "float32")
     widths, fill = b.values(given), b.values(value).item()
+    require(math.isfinite(fill))  # The stock ADD clamps an infinity.
     inside = [size if any(width) else 1 for size, width in zip(x.shape, widths, strict=True)]
     border = np.pad(np.zeros(inside), widths, constant_values=fill)
     return b.binary("ADD", b.pad(x, widths), border) if fill else b.pad(x, widths)

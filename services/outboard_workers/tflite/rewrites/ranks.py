@@ -59,7 +59,7 @@ def reduction_in_fewer_axes(node: Node, b: Builder) -> Tensor:
     dims = sizes(x)
     axes = {b.axis(each, len(dims)) for each in b.integers(given)}
     groups = _groups(dims, [n in axes for n in range(len(dims))], kept=sorted(axes))
-    reduced = [place for place, group in enumerate(groups) if group[0] in axes]
+    reduced = [place for place, group in enumerate(groups) if axes.intersection(group)]
     view = _merged(dims, groups)
     inputs = [b.reshape(x, view), b.constant(reduced, "int32")]
     kept = [1 if place in reduced else size for place, size in enumerate(view)]

@@ -3,9 +3,7 @@
 import math
 from dataclasses import replace
 
-import numpy as np
-
-from outboard_workers.litert.formats.editable import Node, Quantization, Tensor
+from outboard_workers.litert.formats.editable import Node, Tensor
 from outboard_workers.tflite.rewrites import folding
 from outboard_workers.tflite.rewrites.builder import (
     Builder,
@@ -40,18 +38,12 @@ def reshape_with_constant_shape(node: Node, b: Builder) -> Tensor:
 
 
 @rewrite("DEPTHWISE_CONV_2D")
-def complete_depthwise_convolution(node: Node, b: Builder) -> Tensor:
-    """Some converters leave out the bias, or the depth multiplier."""
-    x, weights, *bias = node.operands
+def correct_depth_multiplier(node: Node, b: Builder) -> Tensor:
+    """Some converters write 0. The stock kernel goes by the shapes, and delegates do not."""
+    x, weights, _ = node.operands
     multiplier = weights.shape[3] // fixed(sizes(x)[3])
-    require(not bias or node.options.depthMultiplier != multiplier)
-    zeros = np.zeros(weights.shape[3])
-    if not bias and x.quantization and weights.quantization:
-        scales = np.multiply(x.quantization.scale, weights.quantization.scales)
-        bias = [b.constant(zeros, "int32", Quantization.of(scales))]
-    return b.again(
-        [x, weights, *(bias or [b.constant(zeros, "float32")])], depthMultiplier=multiplier
-    )
+    require(node.options.depthMultiplier != multiplier)
+    return b.again(node.operands, depthMultiplier=multiplier)
 
 
 @rewrite("DENSIFY")

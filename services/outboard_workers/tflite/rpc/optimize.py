@@ -1,10 +1,10 @@
 """OptimizeService."""
 
-from outboard.errors import InvalidArgumentError
+from outboard.errors import InvalidArgumentError, InvalidModelError
 from outboard.tflite.v1 import optimize_pb2 as pb
 from outboard_workers.core.runtime.context import Context
 from outboard_workers.core.runtime.objects import StoredFile
-from outboard_workers.core.runtime.operations import operation
+from outboard_workers.core.runtime.operations import failing_as, operation
 from outboard_workers.litert.base import interpreter
 from outboard_workers.litert.formats.model_file import require_tflite
 from outboard_workers.tflite.partition import rules, targets
@@ -19,8 +19,11 @@ def optimize(request: pb.OptimizeRequest, context: Context) -> pb.OptimizeRespon
     target, path = _target(request, context), context.file(request.file, "the model")
     require_tflite(path)
     context.handles.make_room(COPIES * path.stat().st_size)
-    optimizer = Optimizer(path.read_bytes(), target, request.input_shapes, request.verify, context)
-    content, report = optimizer.run()
+    with failing_as(InvalidModelError, "this model cannot be rewritten"):
+        source = path.read_bytes()
+        content, report = Optimizer(
+            source, target, request.input_shapes, request.verify, context
+        ).run()
     return pb.OptimizeResponse(file=context.file_result(StoredFile([content])), optimization=report)
 
 
