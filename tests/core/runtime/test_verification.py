@@ -84,6 +84,36 @@ def test_the_tolerance_follows_the_type(dtype):
         check(same, lambda x: x * 1.2, tolerance=tolerance)
 
 
+@pytest.mark.parametrize("fill", [-1e4, -1e9, np.finfo(np.float32).min])
+def test_a_masks_fill_hides_no_error_in_the_scores_beside_it(fill):
+    def masked(x):
+        return np.where(np.arange(8) < 5, x, np.float32(fill))
+
+    assert check(masked, lambda x: masked(x + 1e-6)).difference < 1e-4
+    with fails(DIVERGED, "more than rounding"):
+        check(masked, lambda x: masked(x * 1.2))
+
+
+def test_a_map_of_labels_may_differ_only_at_near_ties():
+    def labels(x):
+        return x.argmax(0)
+
+    def rounded(x):
+        return labels(np.round(x * 4e3))
+
+    pixels = spec("x", "float32", 4, 256, 256)
+    report = check(labels, rounded, pixels)
+    assert 0 < report.difference <= report.tolerance == pytest.approx(1e-3)
+    assert "near tie" in report.warnings[0]
+    with fails(DIVERGED, "differs"):
+        check(labels, rounded, pixels, given=1e-4)
+    with fails(DIVERGED, "differs"):
+        check(labels, lambda x: labels(np.round(x * 10)), pixels)
+    ids = np.arange(1 << 16)
+    with fails(DIVERGED, "differs"):
+        check(lambda x: ids, lambda x: ids.clip(20))
+
+
 def test_a_large_index_that_is_off_by_one_is_wrong():
     ids = np.int64([2**60, 2**60 + 2])
     assert compare("", [ids], [ids + 1]).difference == 1

@@ -22,6 +22,8 @@ _TOLERANCES = {"float16": 1e-2, "bfloat16": 8e-2}
 FLOOR = 1e-2
 #: A sample whose output is under this share of the largest one's has no direction worth measuring.
 _NEGLIGIBLE = 0.05
+#: Masks put values from here down in place of scores. They are this many times any real score.
+_MASKED, _MASK_MARGIN = -1e4, 10
 
 
 def tolerance_for(types: Iterable[str]) -> float:
@@ -50,7 +52,7 @@ def compare(name: str, wanted: Sequence[Array], got: Sequence[Array]) -> OutputD
     truth, result = (np.concatenate([each.ravel() for each in side]) for side in (wanted, got))
     with np.errstate(all="ignore"):
         gaps = _gaps(truth, result)
-        magnitudes = np.ones(truth.size) if _is_text(truth) else np.abs(_finite(truth))
+        magnitudes = np.ones(truth.size) if _is_text(truth) else _magnitudes(truth, gaps)
         largest = gaps.max(initial=0)
         output = OutputDifference(
             name=name,
@@ -104,6 +106,16 @@ def class_scores(array: Array) -> Array | None:
     long_axes = [size for size in array.shape[1:] if size != 1]
     is_scores = is_float(array.dtype) and array.size and len(long_axes) == 1
     return array.reshape(len(array), -1) if is_scores else None
+
+
+def _magnitudes(truth: Array, gaps: Array) -> Array:
+    """Without a mask's fill, if both sides have it: beside -1e9, any error would look small."""
+    magnitudes = np.abs(values := _finite(truth))
+    if is_float(truth.dtype) and (masked := values <= _MASKED).any() and not gaps[masked].any():
+        scores = np.where(masked, 0, magnitudes)
+        if scores.max() * _MASK_MARGIN < magnitudes[masked].min():
+            return scores
+    return magnitudes
 
 
 def _add_similarity(

@@ -167,6 +167,16 @@ class Verifier:
             noise = rounding_noise(source, trial.inputs, name, rounding) if finite else 0
             allowed = _NOISE_MARGIN * min(noise, tolerance) if self._given is None else 0
             if output.difference > allowed:
+                if finite and self._given is None:
+                    share = _near_ties(results, name, source, trial.inputs, rounding)
+                    if share <= _NOISE_MARGIN * tolerance:
+                        output.difference = share
+                        report.tolerance = max(report.tolerance, _NOISE_MARGIN * tolerance)
+                        report.warnings.append(
+                            f"a few integers of output {name!r} differ from the source's, as its "
+                            "own do when rounding tips a near tie"
+                        )
+                        continue
                 advice = self._advice(output, rounding, noise)
                 raise _divergence(output, tolerance, layers, trial.inputs, advice)
             report.tolerance = max(report.tolerance, allowed)
@@ -257,6 +267,21 @@ def _divergence(
         f"{advice}",
         {**metadata, "layer": first.name},
     )
+
+
+def _near_ties(
+    results: Sequence[_Result], name: str, source: Run, inputs: Values, rounding: float
+) -> float:
+    """The share of an output's integers that differ, if the source's own are as easily moved.
+
+    Among the many pixels of a map of labels, some are all but a tie.
+    """
+    pairs = [(each.trial.outputs[name], each.outputs[name]) for each in results]
+    if pairs[0][0].dtype.kind not in "biu" or rounding > _PLAIN.tolerance:
+        return math.inf
+    share = sum(np.count_nonzero(a != b) for a, b in pairs) / sum(a.size for a, _ in pairs)
+    is_sensitive = rounding_noise(source, inputs, name, _NOISE_MARGIN * rounding)
+    return float(share) if is_sensitive else math.inf
 
 
 def _on_more(converted: Run, trial: Trial) -> Values:
