@@ -95,6 +95,23 @@ def test_a_partly_frozen_model_inside_another_with_operators(ob, tmp_path):
     assert_allclose(ob.tensorflow.load(path).run({"x": X})["y"], wanted[:, 1:], atol=1e-5)
 
 
+def test_a_slice_whose_end_is_computed(ob, tmp_path):
+    def sliced(name, source, index):
+        call = [source, 0, 0, {"slice_spec": index}]
+        return layer("SlicingOpLambda", name, call, function="__operators__.getitem")
+
+    config = functional(
+        "square",
+        layer("InputLayer", "x", batch_input_shape=[None, 3]),
+        layer("TFOpLambda", "sizes", ["x", 0, 0, {}], function="compat.v1.shape"),
+        sliced("rows", "sizes", 0),
+        sliced("y", "x", ["...", {"start": None, "stop": ["rows", 0, 0], "step": None}]),
+        output=["y", 0, 0],
+    )
+    model = ob.tensorflow.load(keras_2_file(tmp_path / "net.h5", config, "2.13.1"))
+    assert_allclose(only(model.run(X)), X[:, :2])
+
+
 def test_a_mask_reaches_a_second_recurrent_layer(ob, tmp_path):
     config = sequential(
         layer("Masking", "m", batch_input_shape=[None, None, 3]),
@@ -133,6 +150,7 @@ def test_keras_3s_file_goes_to_tflite(ob, tmp_path, policy):
         (layer("Lambda", "f", function="getcwd", module="os"), "INVALID_MODEL", "calls Python"),
         (layer("TFSMLayer", "f", filepath="other"), "INVALID_MODEL", "outside the model"),
         (layer("StringLookup", "f", vocabulary="words.txt"), "INVALID_MODEL", "vocabulary file"),
+        ({"class_name": "StringLookup", "config": {"vocabulary": "a"}}, "INVALID_MODEL", "a vocab"),
         (layer("TFOpLambda", "f", function="io.read_file"), "UNSUPPORTED", "tf.io.read_file"),
         (layer("Capsule", "f"), "UNSUPPORTED", "'Capsule', which Keras does not define"),
     ],

@@ -112,8 +112,8 @@ def _screen(config: Any, layer: str) -> None:
     if isinstance(config, dict):
         kind, settings = config.get("class_name"), config.get("config")
         hazard = _HAZARDS.get(kind) if isinstance(kind, str) else None
-        if kind != "__lambda__" and isinstance(settings, dict) and "name" in settings:
-            layer = str(kind)
+        if kind != "__lambda__" and isinstance(settings, dict):
+            layer = str(kind) if "name" in settings or kind == "Lambda" else layer
             if kind == "Lambda" and not isinstance(settings.get("function"), dict):
                 hazard = _HAZARDS["__lambda__"]  # In an .h5 file, as bytecode or by name.
             if isinstance(settings.get("vocabulary"), str):

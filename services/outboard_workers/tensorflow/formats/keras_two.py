@@ -49,6 +49,8 @@ class TFOpLambda(keras.layers.Layer):  # type: ignore[misc]
         def filled(value: Any) -> Any:
             if isinstance(value, dict) and "tensor" in value:
                 return tensors[value["tensor"]]
+            if isinstance(value, dict):  # A slice, whose ends may be computed.
+                return {key: filled(each) for key, each in value.items()}
             return [*map(filled, value)] if isinstance(value, list) else value
 
         first, others = given
