@@ -6,13 +6,13 @@ import pytest
 
 from outboard.v1.verification_pb2 import VerifyOptions
 from outboard_workers.litert.formats.model_file import Flatbuffer
-from outboard_workers.tflite.optimize import search
+from outboard_workers.tflite.optimize import search, timing
 from outboard_workers.tflite.optimize.optimizer import Optimizer
 from outboard_workers.tflite.optimize.timing import Timer, Times
 from outboard_workers.tflite.partition import targets
 from outboard_workers.tflite.rewrites.registry import rewrite
 from tests.tflite.corpus import model_path
-from tests.tflite.graphs import Net, scaled
+from tests.tflite.graphs import Net, constant, scaled
 
 #: What stays on the CPU, before or after the one partition.
 LEFT = {
@@ -63,6 +63,21 @@ def test_a_slower_rewrite_gives_way_to_the_next_or_to_the_source(optimize):
     content, report = optimize(source := net.file(), "SLICE")
     assert content == source
     assert report.remaining[0].obstacle == "with reverse_as_slices, the model ran 100% slower"
+
+
+@pytest.mark.parametrize(("first", "after", "is_slower"), [(0.7, 1, False), (1, 1.1, True)])
+def test_one_lucky_time_decides_nothing(first, after, is_slower):
+    attempts = iter([[first, after], [1, 0.7], *[[1, after]] * 9])
+    assert timing._typical(attempts.__next__, "a test").is_slower == is_slower
+
+
+@pytest.mark.parametrize(("op", "changed"), [("DIV", False), ("MUL", True)])
+def test_a_select_that_guards_a_division_stays(optimize, op, changed):
+    net = Net()
+    total, count, is_filled = net.input([8]), net.input([8]), net.input([8], "bool")
+    mean = net.add(op, total, count, options=(op.title(),))
+    net.add("ABS", net.add("SELECT_V2", is_filled, mean, constant(0, "float32"), dtype="float32"))
+    assert optimize(net.file())[1].changed == changed
 
 
 def test_a_wrong_rewrite_is_caught_though_the_outputs_hide_it(optimize, monkeypatch):

@@ -11,7 +11,7 @@ from outboard_workers.tflite.partition import gpu_probe, targets
 #: Two measurements of one file differ by about this much: a share, and for tiny models, seconds.
 _NOISE, _NOISE_SECONDS = 0.02, 1e-6
 #: A result that seems slower is measured again, with new interpreters, this many times.
-_ATTEMPTS = 6
+_ATTEMPTS = 7
 _CPU = "one CPU thread, with XNNPACK"
 _CANNOT_RUN = (ExecutionError, InvalidModelError, UnsupportedError)
 
@@ -42,14 +42,14 @@ class Timer:
         target = self._target
         try:
             if isinstance(target, targets.Gpu) and not gpu_probe.is_software(target.adapter):
-                return _best(lambda: list(map(_on_gpu, files)), target.adapter)
+                return _typical(lambda: list(map(_on_gpu, files)), target.adapter)
             if isinstance(target, targets.Delegate) and target.library:
-                return _best(lambda: self._in_interpreter(files, target.load), target.name)
+                return _typical(lambda: self._in_interpreter(files, target.load), target.name)
         except _CANNOT_RUN as error:
             self.notes[f"it could not be timed on {target.name}: {error.message}"] = None
         is_xnnpack = isinstance(target, targets.Delegate) and not target.library
         try:
-            times = _best(lambda: self._in_interpreter(files, lambda: None), _CPU, is_xnnpack)
+            times = _typical(lambda: self._in_interpreter(files, lambda: None), _CPU, is_xnnpack)
         except _CANNOT_RUN as error:
             self.notes[f"it could not be timed: {error.message}"] = None
             return None
@@ -69,12 +69,13 @@ def _on_gpu(content: bytes) -> float:
     return gpu_probe.compile_model(content, timed=True).seconds
 
 
-def _best(measure: Callable[[], list[float]], where: str, on_target: bool = True) -> Times:
-    """Load only ever adds time, so the best of all attempts is the truest."""
-    attempts = []
+def _typical(measure: Callable[[], list[float]], where: str, on_target: bool = True) -> Times:
+    """The median attempt. Under load, one lucky call would set a best time that none can match."""
+    attempts: list[Times] = []
     for _ in range(_ATTEMPTS):
-        attempts.append(measure())
-        best = [min(times) for times in zip(*attempts, strict=True)]
-        if not (times := Times(best[0], best[-1], where, on_target)).is_slower:
+        seconds = measure()
+        attempts.append(Times(seconds[0], seconds[-1], where, on_target))
+        attempts.sort(key=lambda each: each.after - each.before)
+        if not (times := attempts[len(attempts) // 2]).is_slower:
             break
     return times

@@ -118,6 +118,13 @@ class Builder:
     def made_by(self, tensor: Tensor) -> str:
         return found.op if (found := self._around.producers.get(tensor)) else ""
 
+    def may_be_nan(self, tensor: Tensor) -> bool:
+        """Whether its op gives NaN for some finite inputs."""
+        if self.made_by(tensor) == "DIV":
+            divisor = self._around.producers[tensor].operands[1]
+            return not (divisor.is_constant or self.made_by(divisor) == "DEQUANTIZE")
+        return self.made_by(tensor) in ("LOG", "POW", "RSQRT", "SQRT")
+
     def values(self, tensor: Tensor) -> Array:
         """A constant's stored values. Float16 weights count, though a node widens them."""
         if self.made_by(tensor) == "DEQUANTIZE":

@@ -34,6 +34,8 @@ def select_as_clamp(node: Node, b: Builder) -> Tensor:
     mask, chosen, other = node.operands
     require(chosen.dtype == "float32" and not (chosen.is_constant and other.is_constant))
     require(node.op == "SELECT_V2" or mask.shape == chosen.shape)
+    # A SELECT often guards a division or a logarithm, whose NaN a MAXIMUM may let through.
+    require(not (b.may_be_nan(chosen) or b.may_be_nan(other)))
     if chosen.is_constant:
         return _filled(b, other, mask, chosen, where=True)
     if other.is_constant:
