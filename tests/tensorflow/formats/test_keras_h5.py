@@ -197,7 +197,9 @@ def test_files_that_hold_no_whole_model_say_so(ob, dense, tmp_path):
     )
     with h5py.File(tmp_path / "data.h5", "w") as file:
         file["images"] = X
+    bare = sequential(layer("Dense", "d", units=3, batch_input_shape=[None, 3]))
     for source, said in (
+        (keras_2_file(tmp_path / "bare.h5", bare), "no weights for layer 'd'"),
         (tmp_path / "a.weights.h5", "holds only weights"),
         (tmp_path / "data.h5", "holds no Keras model"),
         (dense.read_bytes()[:2000], "cut short"),

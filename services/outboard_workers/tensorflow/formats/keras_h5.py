@@ -50,7 +50,9 @@ def build(file: Any, config: Any) -> Any:
     for layer, saved in _parts(model, config):
         trained, others = _weights(layer, saved)
         if variables := [*trained, *others]:
-            _assign(variables, file["model_weights"][saved["config"]["name"]], layer.name)
+            if (group := file.get(f"model_weights/{saved['config']['name']}")) is None:
+                raise InvalidModelError(f"the file has no weights for layer {layer.name!r}")
+            _assign(variables, group, layer.name)
     for layer in _all_layers(model, config):
         if isinstance(layer, keras.layers.Normalization):
             layer.finalize_state()
