@@ -212,6 +212,14 @@ def test_a_broken_quantization_is_refused_unless_a_tolerance_accepts_it(source, 
     assert "may give wrong answers" in quantized(converted, source, given=math.inf).warnings[0]
 
 
+def test_labels_that_are_wrong_but_near_get_a_warning():
+    def labels(x):
+        return 900 + x.argmax(1)
+
+    assert quantized(labels, labels).warnings == []
+    assert "keeps 0% of the source's" in quantized(lambda x: labels(-x), labels).warnings[0]
+
+
 def test_scores_that_round_to_zero_are_not_broken():
     assert quantized(lambda x: x * 0, lambda x: np.abs(x) * 1e-4).outputs[0].cosine == 0
 

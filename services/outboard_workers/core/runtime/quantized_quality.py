@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from outboard.v1.tensor_pb2 import TensorSpec
 from outboard.v1.verification_pb2 import OutputDifference
+from outboard.wire.tensors import Array
 from outboard_workers.core.runtime.agreement import FLOOR, Values
 
 #: One sample in this many is kept from calibration.
@@ -46,6 +47,16 @@ def doubt(output: OutputDifference) -> str:
     if not output.HasField("cosine") and output.relative > _error_at(_SUSPECT_COSINE):
         return _off_by(output)
     return _shortfall(output, _SUSPECT_COSINE, _SUSPECT_TOP_CLASS)
+
+
+def lost_labels(wanted: Sequence[Array], got: Sequence[Array]) -> str:
+    """For an output of labels, which are wrong however near their numbers are."""
+    if wanted[0].dtype.kind not in "iu" or wanted[0].itemsize <= 2:
+        return ""
+    kept = sum(int((a == b).sum()) for a, b in zip(wanted, got, strict=True))
+    if kept >= _BROKEN_TOP_CLASS * (count := sum(each.size for each in wanted)):
+        return ""
+    return f"keeps {kept / count:.0%} of the source's integers"
 
 
 def _shortfall(output: OutputDifference, cosine: float, top_class: float) -> str:

@@ -195,7 +195,13 @@ class Verifier:
                     "more real samples, quantize less, or give a tolerance to accept it",
                     {"output": output.name, "difference": repr(output.difference)},
                 )
-            if doubt := quantized_quality.doubt(output):
+            doubt = quantized_quality.doubt(output)
+            if self.samples and not doubt:
+                doubt = quantized_quality.lost_labels(
+                    [each.trial.outputs[output.name] for each in results],
+                    [each.outputs[output.name] for each in results],
+                )
+            if doubt:
                 yield f"output {output.name!r} {doubt}, so the model may give wrong answers"
 
     def _with_gaps(
