@@ -46,7 +46,7 @@ const (
 	OutOfSpace Reason = "OUT_OF_SPACE"
 	// The request or its reply is past a fixed limit.
 	LimitExceeded Reason = "LIMIT_EXCEEDED"
-	// The worker holds as many leases as it may.
+	// The worker, or the token, holds as many leases as it may.
 	TooManyLeases Reason = "TOO_MANY_LEASES"
 	// Too many calls are waiting. This one did not run, and may be sent again.
 	WorkerBusy Reason = "WORKER_BUSY"

@@ -45,7 +45,7 @@ export type Reason =
   | "OUT_OF_SPACE"
   // The request or its reply is past a fixed limit.
   | "LIMIT_EXCEEDED"
-  // The worker holds as many leases as it may.
+  // The worker, or the token, holds as many leases as it may.
   | "TOO_MANY_LEASES"
   // Too many calls are waiting. This one did not run, and may be sent again.
   | "WORKER_BUSY"

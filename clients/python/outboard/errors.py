@@ -168,7 +168,7 @@ class LimitExceededError(OutboardError):
 
 
 class TooManyLeasesError(OutboardError):
-    """The worker holds as many leases as it may."""
+    """The worker, or the token, holds as many leases as it may."""
 
     reason, code = "TOO_MANY_LEASES", StatusCode.RESOURCE_EXHAUSTED
 

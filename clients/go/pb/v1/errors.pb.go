@@ -73,7 +73,7 @@ const (
 	ErrorReason_ERROR_REASON_OUT_OF_SPACE ErrorReason = 18
 	// The request or its reply is past a fixed limit.
 	ErrorReason_ERROR_REASON_LIMIT_EXCEEDED ErrorReason = 19
-	// The worker holds as many leases as it may.
+	// The worker, or the token, holds as many leases as it may.
 	ErrorReason_ERROR_REASON_TOO_MANY_LEASES ErrorReason = 20
 	// Too many calls are waiting. This one did not run, and may be sent again.
 	ErrorReason_ERROR_REASON_WORKER_BUSY ErrorReason = 21

@@ -70,7 +70,7 @@ def convert(source: Path, target: Path, no_verify: bool, as_json: bool, **given:
     source_format = ONNX if holds_onnx(source) else _BY_WORKER[worker]
     given["input_shapes"] = dict(given["input_shapes"])
     given["delegate"] = target_arguments(given["delegate"]) if given["delegate"] else {}
-    if given["quantize"] == "int8" and given["delegate"].get("target") == "ethos-u":
+    if given["quantize"] == "int8" and given["delegate"].get("target", "").startswith("ethos-u"):
         given["quantize"] = "integer"  # It has no floating point.
     job = Job(source, source_format, target, _format_of(target), verify=not no_verify, **given)
     _check_route(job)

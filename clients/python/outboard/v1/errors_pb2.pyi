@@ -80,7 +80,7 @@ class _ErrorReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     ERROR_REASON_LIMIT_EXCEEDED: _ErrorReason.ValueType  # 19
     """The request or its reply is past a fixed limit."""
     ERROR_REASON_TOO_MANY_LEASES: _ErrorReason.ValueType  # 20
-    """The worker holds as many leases as it may."""
+    """The worker, or the token, holds as many leases as it may."""
     ERROR_REASON_WORKER_BUSY: _ErrorReason.ValueType  # 21
     """Too many calls are waiting. This one did not run, and may be sent again."""
     ERROR_REASON_CHECKSUM_MISMATCH: _ErrorReason.ValueType  # 22
@@ -213,7 +213,7 @@ client's disk has no room for an output.
 ERROR_REASON_LIMIT_EXCEEDED: ErrorReason.ValueType  # 19
 """The request or its reply is past a fixed limit."""
 ERROR_REASON_TOO_MANY_LEASES: ErrorReason.ValueType  # 20
-"""The worker holds as many leases as it may."""
+"""The worker, or the token, holds as many leases as it may."""
 ERROR_REASON_WORKER_BUSY: ErrorReason.ValueType  # 21
 """Too many calls are waiting. This one did not run, and may be sent again."""
 ERROR_REASON_CHECKSUM_MISMATCH: ErrorReason.ValueType  # 22

@@ -84,7 +84,7 @@ public enum Reason {
    */
   LIMIT_EXCEEDED(false, false),
   /**
-   * The worker holds as many leases as it may.
+   * The worker, or the token, holds as many leases as it may.
    */
   TOO_MANY_LEASES(false, false),
   /**
