@@ -18,7 +18,7 @@ from outboard_workers.litert.formats.editable import EditableModel, Node, Tensor
 from outboard_workers.litert.runner import Runner, latencies
 
 #: How far a quantized result may be from the stock kernel's, in steps of its scale.
-MAX_STEPS = 1
+ALLOWED_STEPS = 1
 _TIMED_SECONDS = 0.01
 
 
@@ -84,5 +84,5 @@ def _random(tensor: Tensor, random: np.random.Generator, positive: bool) -> Arra
 def _error(tensor: Tensor, wanted: Array, got: Array) -> float:
     found = agreement.compare(tensor.name, [wanted], [got])
     if tensor.quantization and not agreement.is_float(wanted.dtype):
-        return found.max_absolute / MAX_STEPS
+        return found.max_absolute / ALLOWED_STEPS
     return found.difference / agreement.TOLERANCE

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from outboard.tflite.v1 import optimize_pb2 as pb
 from outboard_workers.litert.formats.editable import Node
-from outboard_workers.tflite.optimize.node_check import MAX_STEPS
+from outboard_workers.tflite.optimize.node_check import ALLOWED_STEPS
 from outboard_workers.tflite.optimize.repair import Replacement, fitting
 from outboard_workers.tflite.optimize.trial import Placement
 from outboard_workers.tflite.partition import causes
@@ -32,7 +32,7 @@ def rewrites(replacements: Sequence[Replacement]) -> list[pb.AppliedRewrite]:
         entry = found.setdefault((name, op), pb.AppliedRewrite(name=name, op=op))
         entry.nodes += 1
         if each.old.outputs[0].quantization and each.error is not None:
-            entry.steps = max(entry.steps, round(each.error * MAX_STEPS))
+            entry.steps = max(entry.steps, round(each.error * ALLOWED_STEPS))
     return list(found.values())
 
 

@@ -45,7 +45,10 @@ def repeated(
         spares = [tf.zeros([1], each.dtype) for each in rows]
         invariants = [tf.TensorShape([]), shapes, [tf.TensorShape([None])] * len(rows)]
         index, states, results = tf.while_loop(goes_on, body, [index, states, spares], invariants)
-        return [index, *states], [each[1:] for each in results]
+        # Always 1. Grappler first takes a result to be as long as before the loop, and what it
+        # concludes from that length stays, so a constant here would have it fold later ops away.
+        start = tf.minimum(index, 0) + 1
+        return [index, *states], [each[start:] for each in results]
 
     def one(index: Size, states: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         following, more = step(index, states[:carried])
