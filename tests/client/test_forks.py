@@ -67,6 +67,7 @@ def test_children_get_their_own_answers_on_leases_of_their_own(run):
     """)
 
 
+@pytest.mark.large
 def test_nothing_that_a_child_releases_or_closes_is_its_parents(run):
     run("""
     def release_everything():
@@ -114,6 +115,7 @@ def test_an_asyncio_client_works_in_a_child(run):
     """)
 
 
+@pytest.mark.large
 def test_a_fork_waits_for_short_calls_and_the_child_of_a_long_one_is_told(run):
     run("""
     def echo():

@@ -75,6 +75,7 @@ def test_operations_keep_their_documentation(ob):
     assert "DLPack" in ob.caffe.tensor.__doc__
 
 
+@pytest.mark.large
 def test_type_checkers_tell_the_two_forms_apart(tmp_path):
     (tmp_path / "user.py").write_text(
         "from typing import assert_type\n"

@@ -42,6 +42,7 @@ def up(*arguments):
             process.send_signal(signal.SIGINT)
 
 
+@pytest.mark.large
 def test_a_model_from_its_publishing_to_its_removal(ob, cli_workers, sine, tmp_path):
     first = models("publish", sine, "--set", "max_queue=7", "--set", "device=cpu")
     assert "Published wave version 1 on tflite, from wave.tflite" in first.stdout

@@ -61,6 +61,7 @@ def test_a_lease_whose_grant_was_lost_is_not_opened_twice(serve):
         raw.call(lease_pb2.OpenLeaseRequest(idempotency_key=b"1"))
 
 
+@pytest.mark.large
 def test_a_short_lease_outlives_a_connection_that_goes_silent(relay):
     with outboard.connect(tflite=relay.address, options=outboard.Options(ttl=3)) as ob:
         tensor = ob.tflite.tensor([7])

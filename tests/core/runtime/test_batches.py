@@ -90,6 +90,7 @@ def test_steps_that_cannot_run(raw, step):
     assert raw.call(handle_pb2.GetMemoryStatsRequest()).stats.live_handles == 0
 
 
+@pytest.mark.large
 def test_a_long_batch_stops_when_its_caller_leaves(serve):
     worker = serve("caffe", "--call-grace", 3)
     with worker.connect(timeout=60) as ob:

@@ -73,6 +73,7 @@ def test_saving_leaves_the_model_whole_and_a_step_reaches_both_modes(ob, tmp_pat
         assert (first != before).any()
 
 
+@pytest.mark.large
 def test_a_loaded_bundle_of_any_version_holds_its_weights_once(every_kind):
     def tensors():
         gc.collect()

@@ -350,6 +350,7 @@ def test_a_recurrent_state_has_its_batch_second(ob, tmp_path):
     assert_close([model.run(x)["output_0"]], [module(x)[0]])
 
 
+@pytest.mark.large
 def test_the_command_takes_examples_as_numpy_users_save_them(ob, tmp_path):
     (tmp_path / "net.py").write_text("import torch\nnet = torch.nn.Linear(3, 2)\n")
     np.savez(tmp_path / "data.npz", x=np.asfortranarray(np.ones((4, 3), ">f8")), y=np.arange(4))

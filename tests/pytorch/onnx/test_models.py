@@ -359,6 +359,7 @@ def test_any_trained_model_exports(exporting, bundle, tmp_path, kind):
     assert ("1.running_mean" in moved, "0.weight" in moved) == (kind != "eval", True)
 
 
+@pytest.mark.large
 def test_a_failed_export_says_why_and_writes_nothing(exporting, tmp_path):
     x, wide = images()[0], torch.rand(16, 5000)
     for file, samples, reason, cause in [
@@ -374,6 +375,7 @@ def test_a_failed_export_says_why_and_writes_nothing(exporting, tmp_path):
 
 
 @pytest.mark.usefixtures("cli_workers")
+@pytest.mark.large
 def test_the_command_fine_tunes_with_a_caffe_solver(tmp_path):
     (tmp_path / "net.onnx").write_bytes(classifier(batch=1))
     (tmp_path / "solver.prototxt").write_text('base_lr: 0.5 momentum: 0.5 lr_policy: "fixed"')

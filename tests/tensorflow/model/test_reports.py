@@ -167,6 +167,7 @@ def test_a_recurrent_layer_converts_with_a_fixed_batch_size(ob, tmp_path):
 
 
 @pytest.mark.usefixtures("cli_workers")
+@pytest.mark.large
 def test_the_commands(convnet, split, tmp_path):
     traced = cli("tensorflow", "placement", split, "[[1, 2, 3]]", "--cpus", 3, "--json")
     assert {"op": "Tanh", "device": "/device:CPU:2"}.items() <= next(

@@ -118,6 +118,7 @@ def test_a_mistake_in_the_rules_is_named(ob, old, new, cause):
         ob.tflite.load(model_path("kws_int8")).partition(rules=RULES.replace(old, new).encode())
 
 
+@pytest.mark.large
 def test_an_external_delegate_by_the_operators_name(serve, tmp_path):
     library, source = tmp_path / "delegate.so", Path(__file__).with_name("delegate.c")
     subprocess.run([tool("cc"), "-shared", "-fPIC", "-o", library, source], check=True)
@@ -160,6 +161,7 @@ def test_the_gpu_accelerators_report(serve):
                 ask(name)
 
 
+@pytest.mark.large
 def test_the_gpu_without_a_driver_is_an_error(serve, tmp_path):
     with serve("tflite", env={"VK_DRIVER_FILES": str(tmp_path / "none")}).connect() as ob:
         for name in ("hello_world_float", "made_flex_op"):
