@@ -12,6 +12,7 @@ from outboard.cli.connecting import client_for
 from outboard.cli.outputs import check_output
 from outboard.cli.paths import EXISTING_FILE, NEW_FILE
 from outboard.tflite import Figures, Optimization
+from outboard.wire.durations import format_milliseconds
 from outboard.wire.sizes import format_size
 
 TARGETS_HELP = "xnnpack, gpu, ethos-u, a delegate library that the worker has, or a rules file."
@@ -126,5 +127,5 @@ def _cells(figures: Figures) -> tuple[object, ...]:
         figures.partitions,
         f"{figures.delegated_nodes} of {figures.nodes}",
         format_size(figures.size),
-        "not measured" if figures.seconds is None else f"{figures.seconds * 1000:.3g} ms",
+        "not measured" if figures.seconds is None else format_milliseconds(figures.seconds),
     )

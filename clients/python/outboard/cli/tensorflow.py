@@ -17,6 +17,7 @@ from outboard.cli.quantize import MODES_HELP, show_layers
 from outboard.cli.sniffing import identify
 from outboard.errors import InvalidModelError
 from outboard.tensorflow import QUANTIZATIONS, Placement
+from outboard.wire.durations import format_milliseconds
 from outboard.wire.onnx_files import holds_onnx
 from outboard.wire.sizes import format_size
 
@@ -132,19 +133,16 @@ def _show_placement(report: Placement, top: int) -> None:
     counts = Counter(op.device for op in report.ops)
     seconds = {name: sum(op.seconds for op in report.ops if op.device == name) for name in counts}
     display.table(
-        ("Device", "Ops", "Time"), ((d, counts[d], _time(seconds[d])) for d in sorted(counts))
+        ("Device", "Ops", "Time"),
+        ((d, counts[d], format_milliseconds(seconds[d])) for d in sorted(counts)),
     )
     shown = sorted(report.ops, key=lambda op: -op.seconds)[:top] if top else report.ops
     if len(shown) < len(report.ops):
         display.say(f"The {top} slowest of {len(report.ops)} ops:")
-    rows = ((op.op, op.device, _time(op.seconds), op.runs, op.name) for op in shown)
+    rows = ((op.op, op.device, format_milliseconds(op.seconds), op.runs, op.name) for op in shown)
     display.table(("Op", "Device", "Time", "Runs", "Node"), rows)
     if report.copies:
         copies = ((c.source, c.destination, format_size(c.bytes), c.tensor) for c in report.copies)
         display.table(("Copied from", "To", "Size", "Made by"), copies)
     else:
         display.say("Nothing was copied between devices.")
-
-
-def _time(seconds: float) -> str:
-    return f"{seconds * 1e3:.3f} ms"

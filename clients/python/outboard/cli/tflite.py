@@ -19,6 +19,7 @@ from outboard.errors import ExecutionError, InvalidArgumentError, UnsupportedErr
 from outboard.tflite import MODES, Model, Plan, SubsetType
 from outboard.tflite._plan import is_archive_name
 from outboard.tflite.v1.partition_pb2 import CpuNode, Explanation
+from outboard.wire.durations import format_milliseconds
 from outboard.wire.sizes import format_size
 
 _MAX_RANGE = 10_000_000
@@ -232,7 +233,7 @@ def _show_explanation(plan: Plan, explanation: Explanation, seconds: dict[int, f
             )
             for b in explanation.boundaries
         ],
-        ("Subset", "Time on the CPU"): [(n, _milliseconds(s)) for n, s in seconds.items()],
+        ("Subset", "Time on the CPU"): [(n, format_milliseconds(s)) for n, s in seconds.items()],
         ("On the CPU", "Op", "Tensors", "Reason", "Time"): list(map(_cause_row, alike.values())),
     }
     for columns, rows in tables.items():
@@ -244,7 +245,7 @@ def _show_explanation(plan: Plan, explanation: Explanation, seconds: dict[int, f
     if explanation.advice:
         display.say("What you can do, with the most time at stake first:")
     for number, each in enumerate(explanation.advice, 1):
-        time = f" ({_milliseconds(each.seconds)})" * each.HasField("seconds")
+        time = f" ({format_milliseconds(each.seconds)})" * each.HasField("seconds")
         display.say(f"{number}. {each.action}")
         display.say(
             f"   Nodes off the CPU: {each.nodes}{time}. Partitions then: {each.partitions}."
@@ -259,12 +260,8 @@ def _cause_row(alike: Sequence[CpuNode]) -> tuple[str, ...]:
         first.op,
         first.tensors + ", and other shapes" * bool(others),
         first.reason,
-        _milliseconds(sum(timed)) if timed else "",
+        format_milliseconds(sum(timed)) if timed else "",
     )
-
-
-def _milliseconds(seconds: float) -> str:
-    return f"{seconds * 1000:.3g} ms"
 
 
 def show_plan(plan: Plan, ops: Sequence[str]) -> None:

@@ -13,6 +13,7 @@ from importlib import metadata
 from pathlib import Path
 
 from outboard.errors import ExecutionError, UnsupportedError
+from outboard.wire.durations import format_milliseconds
 from outboard_workers.litert.base import interpreter
 from outboard_workers.litert.formats.model_file import Flatbuffer
 
@@ -71,7 +72,7 @@ def compile_model(file: Flatbuffer, accelerator: str) -> Compilation:
         for graph in model.subgraphs
     ]
     summary = (
-        f"vela {version} estimates {float(figures['inference_time']) * 1000:.3g} ms and "
+        f"vela {version} estimates {format_milliseconds(float(figures['inference_time']))} and "
         f"{float(figures['sram_memory_used']):.0f} KiB of SRAM on an {ACCELERATORS[accelerator]}, "
         "apart from the nodes on the CPU"
     )

@@ -10,6 +10,7 @@ from html import escape
 from itertools import groupby
 from typing import NamedTuple
 
+from outboard.wire.durations import format_milliseconds
 from outboard.wire.sizes import format_size
 from outboard_workers.tflite.partition import causes
 from outboard_workers.tflite.partition.explain import Planning
@@ -125,7 +126,7 @@ class Drawing:
             f"Subset {place}: {'delegate' if kind == 'delegate' else 'CPU'}",
             f"{format_size(self._received[place])} from other subsets",
             f"weights {format_size(self._planning.weight_bytes[place])}",
-            *([f"{seconds[place] * 1000:.3g} ms on the CPU"] if place in seconds else []),
+            *([f"{format_milliseconds(seconds[place])} on the CPU"] if place in seconds else []),
         ]
         return f'<div class="row head {kind}" id="{self._name}-{place}">{" · ".join(facts)}</div>'
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 
 from outboard.tflite.v1 import partition_pb2 as pb
+from outboard.wire.durations import format_milliseconds
 from outboard.wire.sizes import format_size
 from outboard_workers.tflite.report.advice import Report, Stage
 from outboard_workers.tflite.report.drawing import GUTTER, ROW, Drawing
@@ -160,7 +161,7 @@ def _figures(cells: Iterable[object]) -> str:
 
 
 def _time(seconds: float | None) -> str:
-    return "" if seconds is None else f"{seconds * 1000:.3g} ms"
+    return "" if seconds is None else format_milliseconds(seconds)
 
 
 def _sentence(text: str) -> str:
