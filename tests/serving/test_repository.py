@@ -208,6 +208,16 @@ def test_a_full_queue_refuses_while_the_model_is_stuck(serve, shelf, threads):
         assert now["outboard_model_ready", "m"] == 1
 
 
+def test_a_model_that_was_unloaded_does_not_count_as_down(serve, shelf):
+    shelf.put("resting.tflite")
+    shelf.put("broken.tflite", b"not a model")
+    worker = serve("tflite", "--models", shelf.folder, "--metrics-listen", "127.0.0.1:0")
+    with worker.connect() as ob:
+        ob.tflite.published("resting").unload()
+    ready = {key[1]: each for key, each in scrape(worker).items() if key[0].endswith("model_ready")}
+    assert ready == {"broken": 0}
+
+
 def test_a_hung_instance_is_replaced_once_its_caller_has_left(serve, shelf):
     shelf.put("m.tflite")
     worker = serve("tflite", "--models", shelf.folder, "--call-grace", 0.2)

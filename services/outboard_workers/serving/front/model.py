@@ -78,9 +78,14 @@ class Model:
         return [key for key, each in self.served.items() if not each]
 
     @property
+    def is_unloaded(self) -> bool:
+        """It serves nothing because someone asked for that."""
+        return bool(self.requests.all_unloaded or self.requests.unloaded) and not self.served
+
+    @property
     def expected_from_folder(self) -> bool:
-        unloaded = self.requests.all_unloaded or (self.requests.unloaded and not self.served)
-        return bool(self.folder and self.folder.expected and not unloaded)
+        hidden = self.requests.all_unloaded or self.is_unloaded
+        return bool(self.folder and self.folder.expected and not hidden)
 
     @property
     def live(self) -> Deployment | None:

@@ -15,7 +15,8 @@ def of_models(models: Sequence[Model]) -> Iterator[Reading]:
     ready, depth, requests, latency, queue = [], [], [], [], []
     for model in models:
         label, totals = {"model": model.name}, model.lifetime_totals()
-        ready.append((label, float(model.ready)))
+        if model.failures or not model.is_unloaded:  # Or an alert would fire for it.
+            ready.append((label, float(model.ready)))
         depth.append((label, sum(each.scheduler.depth for each in model.serving.values())))
         requests += [
             ({**label, "outcome": "success"}, totals.successes),
