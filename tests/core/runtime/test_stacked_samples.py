@@ -47,3 +47,10 @@ def test_only_images_are_made_channels_last(ob):
     samples = StackedSamples(images, images, channels_first=True)
     inputs = "float[N, 2, 3, 4] a, float[2, 3, 4] b"
     assert load(ob.tensorflow, inputs, samples, channels_last=True).verification.samples == 5
+
+
+def test_images_that_are_channels_last_already_are_told_apart(ob):
+    images = np.ones((5, 3, 4, 2), np.float32)
+    samples = StackedSamples(images, images, channels_first=True)
+    with fails("INVALID_ARGUMENT", "'a' are NHWC already"):
+        load(ob.tensorflow, "float[N, 2, 3, 4] a, float[N, 2, 3, 4] b", samples, channels_last=True)

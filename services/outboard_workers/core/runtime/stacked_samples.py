@@ -37,11 +37,24 @@ def calls_in(
         raise InvalidArgumentError(
             f"the inputs have different numbers of samples: {dict(zip(names, counts, strict=True))}"
         )
-    for arrays in zip(*columns, strict=True):
-        yield [
-            _like(each, name, a.transpose(_NHWC) if sample.channels_first and a.ndim == 4 else a)
-            for each, name, a in zip(given, names, arrays, strict=True)
+    if sample.channels_first:
+        columns = [
+            [_channels_last(each, name, by_name.get(name)) for each in column]
+            for column, name in zip(columns, names, strict=True)
         ]
+    for arrays in zip(*columns, strict=True):
+        yield [_like(*each) for each in zip(given, names, arrays, strict=True)]
+
+
+def _channels_last(array: Array, name: str, spec: TensorSpec | None) -> Array:
+    if array.ndim != len(_NHWC):
+        return array
+    if spec and len(spec.shape) == array.ndim and array.shape[1] != spec.shape[3] == array.shape[3]:
+        raise InvalidArgumentError(
+            f"the samples of input {name!r} are NHWC already; give them as the source model takes "
+            "them, with their channels first"
+        )
+    return array.transpose(_NHWC)
 
 
 def _cut(array: Array, name: str, spec: TensorSpec | None) -> list[Array]:
