@@ -15,9 +15,10 @@ WHEELS_PYTHON ?= 3.12
 CUDA_WHEELS := googleapis-common-protos grpcio grpcio-health-checking grpcio-reflection nvidia-ml-py \
 	obstore pillow prometheus-client protobuf psutil setproctitle webencodings
 SEED ?= $(or $(OUTBOARD_SEED),0)
+SOAK = OUTBOARD_SOAK=1 OUTBOARD_SEED=$(SEED) $(PYTEST) --numprocesses 0 --verbose --capture no --timeout 1800
 
-.PHONY: install compiled run test test-large $(APART:%=test-%) soak baseline test-tools lint generate \
-	test-cuda cuda-wheels \
+.PHONY: install compiled run test test-large $(APART:%=test-%) baseline test-tools lint generate \
+	soak soak-faults soak-inputs test-cuda cuda-wheels \
 	check-generated check-packaging bench clean
 
 install: .venv/.installed
@@ -54,10 +55,14 @@ cuda-wheels:
 		--python-version $(WHEELS_PYTHON) --constraint constraints.txt $(CUDA_WHEELS)
 
 # The same faults, load and bad input, for much longer. SEED=7 takes another path.
-soak: install
-	OUTBOARD_SOAK=1 OUTBOARD_SEED=$(SEED) $(PYTEST) --numprocesses 0 --capture no --timeout 1800 \
-		tests/faults tests/hostile tests/tensorflow/onnx/test_caffe_nets.py tests/manual/test_guides.py \
-		tests/interchange/test_conformance.py
+soak: soak-faults soak-inputs
+
+soak-faults: compiled
+	$(SOAK) tests/faults
+
+soak-inputs: compiled
+	$(SOAK) tests/interchange/test_conformance.py tests/hostile tests/manual/test_guides.py \
+		tests/tensorflow/onnx/test_caffe_nets.py
 
 # Records what the manual promises at a release, unless a break lacks its upgrade step.
 baseline: install
