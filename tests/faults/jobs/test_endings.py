@@ -15,7 +15,7 @@ from outboard_workers.jobs.front.transitions import MAX_TRIES
 from outboard_workers.store.catalog import Catalog
 from outboard_workers.store.objects import open_store
 from outboard_workers.store.records import REMEMBERED_CHANGES
-from tests.faults.jobs.conftest import TOKEN
+from tests.jobs.cluster import TOKEN
 from tests.jobs.training import ENDLESS, when
 from tests.support import Raw, eventually, fails, refused
 

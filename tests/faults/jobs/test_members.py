@@ -1,6 +1,5 @@
 """Whoever trains a job, and whatever befalls them, it ends with the bits of one replica's run."""
 
-import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -11,9 +10,9 @@ import pytest
 import torch
 
 from outboard import pytorch
-from tests.faults.jobs.conftest import Cluster
 from tests.faults.namespaces import Link
-from tests.jobs.training import ENDLESS, STEPS_IN_EPOCH, weights_of, when
+from tests.jobs.cluster import Cluster, place_of, training_on
+from tests.jobs.training import ENDLESS, weights_of, when
 from tests.pytorch.conftest import exported
 from tests.pytorch.jobs.eager import Bags, Branching
 from tests.pytorch.tasks import tiny
@@ -24,27 +23,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:the job ", "ignore::DeprecationW
 
 #: 181 rows train, so the last batch has 5, which are too few for four shards under BatchNorm.
 RECIPE = {"shards": 4, "validation": 0.11, "epochs": 1000 if SOAK else 160}
-
-
-def place_of(replica, name):
-    """Its rank, the size of its group and their first step, as it last logged them."""
-    process = replica.job_process(name)
-    pattern = rf"process {process and process.pid} trains as rank (\d+) of (\d+), from step (\d+)"
-    return tuple(map(int, [(0, 0, 0), *re.findall(pattern, replica.log)][-1]))
-
-
-def training_on(replicas, name):
-    """Those replicas by rank, once they have taken steps as a group."""
-
-    def places():
-        found = {place_of(each, name): each for each in replicas}
-        ranks = sorted(place[:2] for place in found)
-        return ranks == [(rank, len(replicas)) for rank in range(len(replicas))] and found
-
-    found = eventually(places, 120)
-    ranked = [found[place] for place in sorted(found)]
-    when(ranked[0].client.job(name), lambda s: s.step > min(found)[2] + 2 * STEPS_IN_EPOCH)
-    return ranked
 
 
 def on_a_folder(cluster):

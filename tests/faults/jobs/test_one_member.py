@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.faults.jobs.conftest import TOKEN
+from tests.jobs.cluster import TOKEN
 from tests.jobs.training import ENDLESS, STEPS_IN_EPOCH, weights_of, when
 from tests.support import COMMAND, SOAK, eventually
 

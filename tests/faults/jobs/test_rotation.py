@@ -2,8 +2,7 @@
 
 import pytest
 
-from tests.faults.jobs.conftest import Cluster
-from tests.faults.jobs.test_members import training_on
+from tests.jobs.cluster import Cluster, training_on
 from tests.jobs.training import ENDLESS
 from tests.store.conftest import Folder
 from tests.support import eventually

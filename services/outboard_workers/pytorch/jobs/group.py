@@ -1,5 +1,7 @@
 """The members of one generation of a job, and what they send each other: only ever tensors."""
 
+import logging
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -21,6 +23,8 @@ from outboard_workers.pytorch.jobs import rendezvous
 from outboard_workers.pytorch.jobs.job import Job
 from outboard_workers.pytorch.jobs.packing import Packed
 from outboard_workers.pytorch.training.team import Sum, Team, fold, subtrees
+
+log = logging.getLogger(__name__)
 
 #: Another member's step, validation or checkpoint may take any time. Heartbeats find a lost one.
 _NO_TIMEOUT = timedelta(days=7)
@@ -82,6 +86,7 @@ class Group(Generation):
             raise Interrupted(f"the members could not connect: {failure}") from None
         self._links = links
         self.rank, self.size = links.rank, links.size
+        log.info("process %d is connected to the other members by %s", os.getpid(), links.backend)
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
         self._templates = job.contribution.templates()
         numbers = _SIGNALS + 1 + len(self._templates)
@@ -191,7 +196,7 @@ class Group(Generation):
         try:
             work = collective(*arguments)
             while not work.is_completed():
-                if self._device.type == "cpu":
+                if self._links.backend == rendezvous.GLOO:
                     with suppress(RuntimeError):  # Its time is up, or it has failed.
                         work.wait(_POLL)
                 else:
@@ -201,6 +206,8 @@ class Group(Generation):
             work.wait()
         except RuntimeError as error:
             raise Interrupted(f"a member was lost: {rendezvous.summary(error)}") from None
+        if self._lost:  # An aborted NCCL kernel ends as if it were done.
+            raise Interrupted(self._lost)
 
     def _beat(self) -> None:
         """The front sees a member die or freeze, but not a link between two that is cut."""
@@ -210,5 +217,7 @@ class Group(Generation):
                 self._links.heartbeats.allreduce([beat]).wait()
         except RuntimeError as error:
             self._lost = f"a member did not answer: {rendezvous.summary(error)}"
+            if self._links.backend == rendezvous.NCCL:
+                self._links.work.abort()  # Its launch blocks until the peer has connected.
         self._closed.wait()
         self._links.abort()

@@ -30,8 +30,12 @@ from outboard_workers.pytorch.base import private_api
 #: Its type stubs lack most of what is used here.
 distributed: Any = torch.distributed
 
+GLOO, NCCL = "gloo", "NCCL"
+
 #: For a member that is known to be there to answer.
 _ANSWER = timedelta(seconds=5)
+#: NCCL first loads its kernels, and surveys the machine's links.
+_NCCL_ANSWER = timedelta(seconds=60)
 #: The front evicts a member that is gone, so one that is only busy is waited for.
 _FOREVER = timedelta(days=365)
 _POLL_SECONDS = 0.05, 1.0
@@ -45,7 +49,8 @@ class MeetingError(Exception):
 class Links:
     rank: int
     size: int
-    #: gloo on CPUs, and NCCL on CUDA.
+    #: NCCL if each member has a GPU of its own, and otherwise gloo.
+    backend: str
     work: Any
     #: On connections of their own, where they never wait behind a large message.
     heartbeats: Any
@@ -53,7 +58,7 @@ class Links:
 
     def abort(self) -> None:
         """End the collectives that still wait, and close every port."""
-        if isinstance(self.work, distributed.ProcessGroupGloo):
+        if self.backend == GLOO:
             # Its own abort does nothing, but a receive that times out closes the connections.
             for peer in set(range(self.size)) - {self.rank}:
                 with suppress(RuntimeError):
@@ -76,7 +81,7 @@ class Meeting:
         with suppress(TimeoutError):
             return self._links.result(timeout)
         if self._deadline and time.monotonic() > self._deadline:
-            raise MeetingError(f"no answer came in {_ANSWER.seconds} s")
+            raise MeetingError("no answer came in time")
         return None
 
     def _meet(self) -> None:
@@ -117,9 +122,21 @@ class Meeting:
         with self._expecting_answer():
             heartbeats = gloo("heartbeats")
         with self._expecting_answer():
-            on_cpu = self._device.type == "cpu"
-            work = gloo("work") if on_cpu else self._nccl(met.store, met.rank, size)
-        return Links(met.rank, size, work, heartbeats, store)
+            if not self._have_own_gpus(met.store, met.rank, size):
+                return Links(met.rank, size, GLOO, gloo("work"), heartbeats, store)
+        with self._expecting_answer(_NCCL_ANSWER):
+            work = self._nccl(met.store, met.rank, size)
+        return Links(met.rank, size, NCCL, work, heartbeats, store)
+
+    def _have_own_gpus(self, store: Any, rank: int, size: int) -> bool:
+        """NCCL refuses two members on one GPU, unless it takes their hosts to differ."""
+        gpu = ""
+        if self._device.type == "cuda":
+            host = os.getenv("NCCL_HOSTID") or socket.gethostname()
+            gpu = f"{host}/{torch.cuda.get_device_properties(self._device).uuid}"
+        store.set(f"gpu/{rank}", gpu)
+        gpus = {store.get(f"gpu/{each}") for each in range(size)}
+        return len(gpus - {b""}) == size
 
     def _nccl(self, store: Any, rank: int, size: int) -> Any:
         own = {each[4][0] for each in socket.getaddrinfo(self._member.host, None)}
@@ -127,14 +144,15 @@ class Meeting:
             if any(each.address in own for each in addresses):
                 os.environ["NCCL_SOCKET_IFNAME"] = f"={name}"
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"  # A lost peer must not end this one.
-        options = distributed.ProcessGroupNCCL.Options()
-        return distributed.ProcessGroupNCCL(
-            distributed.PrefixStore("work", store), rank, size, options
-        )
+        keys, options = distributed.PrefixStore("work", store), distributed.ProcessGroupNCCL.Options
+        group = distributed.ProcessGroupNCCL(keys, rank, size, options())
+        # The first collective would otherwise do this, and wait for ever for a member that is lost.
+        group.eager_connect_single_device(self._device)
+        return group
 
     @contextmanager
-    def _expecting_answer(self) -> Iterator[None]:
-        self._deadline = time.monotonic() + _ANSWER.total_seconds()
+    def _expecting_answer(self, within: timedelta = _ANSWER) -> Iterator[None]:
+        self._deadline = time.monotonic() + within.total_seconds()
         yield
         self._deadline = None
 
