@@ -1,6 +1,8 @@
 """The converter writes everyday patterns in forms that XNNPACK takes."""
 
+import numpy as np
 import pytest
+from onnx import TensorProto
 
 from tests.tensorflow.onnx.graphs import assert_translated, numbers, op, write
 
@@ -41,6 +43,21 @@ def test_moving_elements_about_splits_no_delegate(ob, tmp_path):
     lite = assert_translated(ob, write(tmp_path / "net.onnx", outputs, sample), sample)
     assert len(lite.partition(delegate="xnnpack").subsets) == 1
     assert "SPACE_TO_DEPTH" in lite.subgraphs[0].ops
+
+
+@pytest.mark.large
+def test_a_dynamic_batch_that_is_counted_in_int32_splits_no_delegate(ob, tmp_path):
+    """tf2onnx and Paddle2ONNX write each shape so."""
+    pooled = op("GlobalAveragePool", convolved("x", 8))
+    sizes = op("Cast", op("Shape", pooled), to=TensorProto.INT32)
+    target = op("Concat", op("Slice", sizes, [0], [1]), np.int32([8]), axis=0)
+    rows = op("Reshape", pooled, op("Cast", target, to=TensorProto.INT64))
+    y = op("MatMul", rows, numbers(8, 2))
+    shapes, sample = {"x": ("batch", 4, 8, 6)}, {"x": numbers(3, 4, 8, 6)}
+    lite = assert_translated(ob, write(tmp_path / "net.onnx", [y], shapes), sample)
+    assert len(lite.partition(delegate="xnnpack").subsets) == 1
+    counts = [target, op("Mul", sizes, np.int32(2)), op("Gather", sizes, 1)]
+    assert_translated(ob, write(tmp_path / "counts.onnx", counts, shapes), sample)
 
 
 @pytest.mark.large

@@ -199,7 +199,8 @@ def _moved_sizes(node: Node, inputs: Sequence[Value | None]) -> list[Value]:
                 return []
             stand_ins[index] = Constant(len(pool) + np.arange(size).reshape(value.sizes()))
             pool += value.integers()
+    dtype = next(value.dtype for value in inputs if isinstance(value, Sizes))
     return [
-        Sizes.of([pool[place] for place in places.ravel()], places.shape)
+        Sizes.of([pool[place] for place in places.ravel()], places.shape, dtype)
         for places in _folded(node, stand_ins)
     ]

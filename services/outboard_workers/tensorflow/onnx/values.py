@@ -207,19 +207,24 @@ class Constant(Value):
 
 
 class Sizes(Value):
-    """A small int64 tensor that comes of Shape nodes, in which each known element stays known."""
+    """A few integers that come of Shape nodes, of which each known one stays known."""
 
-    def __init__(self, elements: Sequence[Size], shape: tuple[int, ...]) -> None:
-        self._elements, self.shape, self.order = elements, shape, tuple(range(len(shape)))
+    def __init__(self, elements: Sequence[Size], shape: tuple[int, ...], dtype: tf.DType) -> None:
+        self._elements, self._dtype = elements, dtype
+        self.shape, self.order = shape, tuple(range(len(shape)))
 
     @staticmethod
-    def of(elements: Sequence[Size], shape: tuple[int, ...]) -> Value:
+    def of(elements: Sequence[Size], shape: tuple[int, ...], dtype: tf.DType = tf.int64) -> Value:
         if is_known(*elements):
-            return Constant(np.array(elements, np.int64).reshape(shape))
-        return Sizes(elements, shape)
+            return Constant(np.array(elements, dtype.as_numpy_dtype).reshape(shape))
+        return Sizes(elements, shape, dtype)
+
+    @property
+    def dtype(self) -> tf.DType:
+        return self._dtype
 
     def held(self, order: Iterable[int]) -> Tensor:
-        tensor = tf.reshape(tf.cast(tf.stack(self._elements), tf.int64), self.shape)
+        tensor = tf.reshape(tf.cast(tf.stack(self._elements), self._dtype), self.shape)
         return Computed(tensor).held(order)
 
     def integers(self) -> list[Size]:

@@ -18,7 +18,7 @@ from outboard_workers.interchange.registry import Specs
 from outboard_workers.interchange.translation import TranslationError
 from outboard_workers.tensorflow.onnx.ops.registry import combined, translates
 from outboard_workers.tensorflow.onnx.sizes import Tensor
-from outboard_workers.tensorflow.onnx.values import Constant, Value
+from outboard_workers.tensorflow.onnx.values import Constant, Sizes, Value
 
 # Formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7.
 _ERF_RATE = 0.3275911
@@ -186,6 +186,8 @@ def cast_like(x: Value, other: Value, *, saturate: int = 1) -> Value:
 def _cast(x: Value, saturate: int, dtype: tf.DType) -> Value:
     if x.dtype == dtype and not saturation_limit(dtype.name):
         return x
+    if isinstance(x, Sizes) and dtype in (tf.int32, tf.int64):  # As tf2onnx and Paddle write.
+        return Sizes.of(x.integers(), tuple(x.sizes()), dtype)
     if saturate and (limit := saturation_limit(dtype.name)):
         x = combined(lambda tensor: tf.clip_by_value(tf.cast(tensor, tf.float32), -limit, limit), x)
     return combined(lambda tensor: tf.cast(tensor, dtype), x)

@@ -95,4 +95,4 @@ def _on_sizes(function: Callable[[Size, Size], Size], a: Value, b: Value) -> Val
     places = np.broadcast(
         np.arange(len(left)).reshape(a.sizes()), np.arange(len(right)).reshape(b.sizes())
     )
-    return Sizes.of([function(left[i], right[j]) for i, j in places], places.shape)
+    return Sizes.of([function(left[i], right[j]) for i, j in places], places.shape, a.dtype)
