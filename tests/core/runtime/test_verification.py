@@ -232,3 +232,8 @@ def test_no_example_both_calibrates_and_measures(count, held, one_call):
     sides = hold_out(samples, [spec("x", "int64", -1, 1)])
     calibrating, measuring = ([n for each in side for n in each["x"].flat] for side in sides)
     assert (sorted(calibrating + measuring), len(measuring)) == (list(range(count)), held)
+
+
+def test_rounding_is_not_ruled_out_where_no_input_can_be_moved_by_it():
+    with fails(DIVERGED, "the share of rounding in that is not known.*give samples"):
+        check(lambda x: x + 1.0, lambda x: x + 1.1, spec("x", "int32", 2, 8))

@@ -25,6 +25,7 @@ from outboard_workers.core.runtime.agreement import (
     class_scores,
     compare,
     compare_outputs,
+    is_float,
     rounding_noise,
 )
 from outboard_workers.core.runtime.context import Context
@@ -177,7 +178,7 @@ class Verifier:
                             "own do when rounding tips a near tie"
                         )
                         continue
-                advice = self._advice(output, rounding, noise)
+                advice = self._advice(output, rounding, noise, trial.inputs)
                 raise _divergence(output, tolerance, layers, trial.inputs, advice)
             report.tolerance = max(report.tolerance, allowed)
         return outputs
@@ -225,7 +226,9 @@ class Verifier:
         report.warnings[:] = list(dict.fromkeys(report.warnings))
         return report
 
-    def _advice(self, output: OutputDifference, rounding: float, noise: float) -> str:
+    def _advice(
+        self, output: OutputDifference, rounding: float, noise: float, inputs: Values
+    ) -> str:
         """A larger tolerance is no cure for a wrong translation."""
         accept = "Give real samples, or a larger tolerance to accept it"
         if output.difference <= _NOISE_MARGIN * noise:
@@ -234,6 +237,8 @@ class Verifier:
         if quantizing or output.difference <= _NOISE_MARGIN * rounding:
             return accept
         unsuited = "" if self.samples else "; if random inputs do not suit the model, give samples"
+        if math.isfinite(output.difference) and not any(is_float(a.dtype) for a in inputs.values()):
+            return f"With no float input, the share of rounding in that is not known{unsuited}"
         return f"That is more than rounding explains{unsuited}"
 
     def _run(self, model: Run, what: str, sample: Values) -> Values:
