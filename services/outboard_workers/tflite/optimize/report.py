@@ -9,6 +9,7 @@ from outboard_workers.tflite.optimize.repair import Replacement, fitting
 from outboard_workers.tflite.optimize.trial import Placement
 from outboard_workers.tflite.partition import causes
 from outboard_workers.tflite.partition.targets import Target
+from outboard_workers.tflite.rewrites.builder import NEEDS_FIXED_SIZES
 from outboard_workers.tflite.rewrites.catalog import REWRITES
 
 _STRANDED = "it is outside the one partition that the delegate keeps"
@@ -65,5 +66,5 @@ def _obstacle(node: Node, obstacles: Mapping[Node, str], banned: Mapping[str, st
         if each.name in banned:
             return f"with {each.name}, {banned[each.name]}"
     if node.op == "SHAPE":
-        return "it needs fixed input sizes"
+        return NEEDS_FIXED_SIZES
     return obstacles.get(node) or "no rewrite expresses it"

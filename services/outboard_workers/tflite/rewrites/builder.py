@@ -24,7 +24,7 @@ PORTABLE_RANK = 4
 ACTIVATIONS = {"RELU": 1, "RELU_N1_TO_1": 2, "RELU6": 3}
 EIGHT_BITS = ("int8", "uint8")
 
-_FIXED_SIZES = "it needs fixed input sizes"
+NEEDS_FIXED_SIZES = "it needs fixed input sizes, as from --input-shape"
 _ARITHMETIC = {"ADD": "Add", "SUB": "Sub", "MUL": "Mul", "DIV": "Div"}
 # The version of an op that first took int8, where it is not 2, and that first took five dimensions.
 _INT8_VERSIONS = {"RESHAPE": 1, "QUANTIZE": 1, "DEPTHWISE_CONV_2D": 3}
@@ -57,7 +57,7 @@ def sizes(tensor: Tensor) -> list[int]:
 
 def fixed(size: int) -> int:
     if isinstance(size, Dynamic):
-        raise Inapplicable(_FIXED_SIZES)
+        raise Inapplicable(NEEDS_FIXED_SIZES)
     return size
 
 
@@ -257,7 +257,7 @@ class Builder:
     def _reshape(self, x: Tensor, dims: Sequence[int]) -> Tensor:
         wanted = [-1 if isinstance(size, Dynamic) else size for size in dims]
         if wanted.count(-1) > 1:
-            raise Inapplicable(_FIXED_SIZES)
+            raise Inapplicable(NEEDS_FIXED_SIZES)
         require(math.prod(dims) == math.prod(x.shape) or x.is_dynamic)
         if len(wanted) > 1 and -1 not in wanted:
             wanted[0] = -1  # Callers resize the batch even of a file that declares none.
