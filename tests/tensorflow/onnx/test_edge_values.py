@@ -1,11 +1,14 @@
 """Where a framework's own op means something else than ONNX's. Both importers must mean ONNX's."""
 
+from itertools import product
+
 import numpy as np
 import onnx.parser
 import pytest
 from onnx.reference import ReferenceEvaluator
 
 from tests.support import fails
+from tests.tensorflow.onnx.graphs import assert_translated, op, write
 
 LARGE = np.float16([[[[300, 250]], [[-400, 11]], [[90, 700]]]])
 STEPS = np.arange(16, dtype=np.float32).reshape(1, 2, 2, 4)
@@ -78,3 +81,11 @@ def test_a_cast_that_pytorch_would_round_wrongly_is_refused(ob):
     model = model_of("a = Cast<to=24>(x) y = Cast<to=1>(a)", STEPS, 24).SerializeToString()
     with fails("UNSUPPORTED", "float8_e8m0fnu"):
         ob.pytorch.load(model).run(STEPS)
+
+
+@pytest.mark.large
+def test_each_sign_of_infinity_is_told_apart_in_tflite(ob, tmp_path):
+    sample = {"x": np.float32([-np.inf, -3e38, 0, np.nan, 3e38, np.inf])}
+    signs = product((0, 1), repeat=2)
+    calls = [op("IsInf", "x", detect_negative=a, detect_positive=b) for a, b in signs]
+    assert_translated(ob, write(tmp_path / "net.onnx", calls, sample), sample)

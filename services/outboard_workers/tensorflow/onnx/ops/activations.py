@@ -69,8 +69,11 @@ def _leaky_relu(x: Tensor, *, alpha: float) -> Tensor:
 
 
 def _is_infinite(x: Tensor, *, detect_negative: int, detect_positive: int) -> Tensor:
-    low = x.dtype.min if detect_negative else -math.inf
-    return (x < low) | (x > (x.dtype.max if detect_positive else math.inf))
+    """With no infinite constant, which TFLite's converter would make finite."""
+    below, above = x < x.dtype.min, x > x.dtype.max
+    if detect_negative and detect_positive:
+        return below | above
+    return below if detect_negative else above if detect_positive else below & above
 
 
 def _prelu(x: Tensor, slope: Tensor) -> Tensor:
