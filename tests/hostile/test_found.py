@@ -4,6 +4,7 @@ import io
 import json
 
 import numpy as np
+import onnx.parser
 import pytest
 from ai_edge_litert import schema_py_generated as lite
 
@@ -84,3 +85,17 @@ def test_an_archive_that_zipfile_does_not_support(tmp_path):
         data.read_data(str(path))
     with fails("INVALID_MODEL", "damaged"):
         sniffing.identify(path)
+
+
+@pytest.mark.parametrize("name", [b"Relu", b"value", b"own", b"remark"])
+def test_onnx_text_that_is_not_utf8(ob, name):
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 17, "own": 1], doc_string: "remark">'
+        "net (float[1] value) => (float[1] y) { y = Relu(value) }"
+    )
+    content = model.SerializeToString().replace(name, b"\xf2" + name[1:])
+    if name == b"remark":
+        assert ob.pytorch.load(content).run(np.float32([-1]))["y"] == 0
+    else:
+        with fails("INVALID_MODEL", f"xf2{name[1:].decode()}' is not UTF-8"):
+            ob.pytorch.load(content)

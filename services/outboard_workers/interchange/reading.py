@@ -11,7 +11,7 @@ from typing import IO, TypeVar
 import onnx
 import onnx.inliner
 import onnx.version_converter
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from outboard.errors import InvalidModelError, LimitExceededError, UnsupportedError
 from outboard.wire.onnx_files import onnx_members
@@ -28,6 +28,8 @@ from outboard_workers.interchange.values import ExternalData, array_of, constant
 OLDEST_OPSET = 17
 MAX_NODES = 100_000  # Limit: Nodes in an ONNX graph (LIMIT_EXCEEDED)
 _HIDDEN_DOMAIN = "outboard.unknown"
+#: Free text, which may be in its author's own encoding.
+_REMARKS = ("doc_string", "metadata_props", "producer_name", "producer_version")
 _Part = TypeVar("_Part", onnx.NodeProto, onnx.ValueInfoProto)
 
 
@@ -109,6 +111,8 @@ def parse(content: bytes) -> onnx.ModelProto:
         raise InvalidModelError("the file is not ONNX, or is cut short") from None
     if not model.graph.output:
         raise InvalidModelError("the file is not ONNX, or its graph has no outputs")
+    _count(len(model.graph.node))
+    _check_names(model)
     named: list[onnx.OperatorSetIdProto | onnx.NodeProto] = [*model.opset_import, *model.graph.node]
     for each in named:
         if each.domain == "ai.onnx":
@@ -117,8 +121,19 @@ def parse(content: bytes) -> onnx.ModelProto:
         _count_calls(model)
         with failing_as(InvalidModelError, "the ONNX model's functions cannot be inlined"):
             model = onnx.inliner.inline_local_functions(model)
-    _count(len(model.graph.node))
     return model
+
+
+def _check_names(message: Message) -> None:
+    """protobuf hands over a string that is not UTF-8 as bytes."""
+    for field, value in message.ListFields():
+        if field.name in _REMARKS or field.type not in (field.TYPE_STRING, field.TYPE_MESSAGE):
+            continue
+        for each in [value] if isinstance(value, str | bytes | Message) else value:
+            if isinstance(each, Message):
+                _check_names(each)
+            elif isinstance(each, bytes):
+                raise InvalidModelError(f"{field.full_name} {each[:80]!r} is not UTF-8")
 
 
 def _count(nodes: int) -> None:
