@@ -10,11 +10,20 @@ import torch
 from torch.nn import functional
 
 import outboard
-from outboard.pytorch import SGD
-from tests.cuda.conftest import DEVICE, ON_GPU, Asserting, assert_close_weights, mlp, rows
+from outboard.pytorch import SGD, AdamW
+from tests.cuda.conftest import (
+    DEVICE,
+    ON_GPU,
+    Asserting,
+    assert_close_weights,
+    mlp,
+    needs_gpu,
+    rows,
+)
 from tests.jobs.training import ENDLESS, when
 from tests.pytorch.conftest import exported
 from tests.pytorch.jobs import eager
+from tests.pytorch.tasks import tiny
 from tests.support import eventually
 
 pytestmark = [pytest.mark.large, pytest.mark.filterwarnings("ignore:the job ")]
@@ -80,3 +89,33 @@ def test_a_device_side_assert_is_a_crash_that_names_its_cause(submit):
     assert (error.reason, "device-side assert" in error.message) == ("RUNTIME_CRASHED", True)
     with suppress(outboard.OutboardError):  # It may have failed for good by now.
         job.cancel()
+
+
+def tickets(worker, folder):
+    lines = (f"{'refund' if n % 2 else 'late parcel'} {n},c{n % 2}\n" for n in range(64))
+    data = worker.dataset(("text,label\n" + "".join(lines)).encode(), text="text")
+    return data, tiny.text_model(folder / "base"), ["late parcel 3", "refund 4"]
+
+
+def pictures(worker, folder):
+    files = [tiny.picture(seed=n) for n in range(2)]
+    for n in range(32):
+        (path := folder / f"pictures/c{n % 2}/{n}.png").parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(files[n % 2])
+    return worker.dataset(folder / "pictures"), tiny.image_classifier(folder / "base"), files
+
+
+@pytest.mark.cuda
+@needs_gpu
+@pytest.mark.parametrize(
+    ("make", "given"),
+    [(tickets, {"autocast": "bfloat16", "lora": 2}), (pictures, {"autocast": "float16"})],
+)
+def test_a_pretrained_model_is_tuned_and_served_from_raw_input(fragile, tmp_path, make, given):
+    (data, base, examples), name = make(fragile.pytorch, tmp_path), make.__name__
+    given = given | {"device": ON, "optimizer": AdamW(lr=0.01), "epochs": 30, "patience": 0}
+    status = fragile.pytorch.submit(name, model=base, data=data, publish=name, **given).wait()
+    assert (status.state, status.error) == ("succeeded", None)
+    served = fragile.pytorch.published(name)
+    assert served.info().properties["device"] == ON
+    assert served.run(examples)["scores"].argmax(axis=1).tolist() == [0, 1]

@@ -5,10 +5,12 @@ import zipfile
 from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch import nn
 
+from outboard_workers.core.common import gpu_memory
 from tests.cuda.conftest import CLOSE, DEVICE, ON_GPU, needs_gpu, rows
 from tests.pytorch.conftest import exported
 from tests.support import eventually, fails
@@ -110,3 +112,16 @@ def test_a_lease_cannot_pass_the_limit(fragile):
     with fails("OUT_OF_SPACE", "--max-gpu-bytes"):
         fragile.pytorch.op("ones", [300 << 20], device=ON)
     assert fragile.pytorch.op("ones", [2], device=ON).numpy().tolist() == [1, 1]
+
+
+@pytest.mark.cuda
+@needs_gpu
+def test_the_driver_describes_the_card_and_a_leases_memory(fragile):
+    worker = fragile.pytorch
+    with worker.op("ones", [200 << 20], device=ON):
+        (device,) = (each for each in worker.devices() if each.name == ON)
+        (lease,) = (each for each in worker.leases() if each.pid == worker.info().lease_pid)
+    assert device.card.model == torch.cuda.get_device_name(DEVICE)
+    assert device.card.memory_total > device.card.memory_used > device.memory_used >= 800 << 20
+    if gpu_memory.by_pid().keys() & psutil.pids():  # In some containers, the ids are the host's.
+        assert lease.gpu_bytes > device.memory_used
