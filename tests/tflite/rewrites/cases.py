@@ -521,6 +521,22 @@ def correct_depth_multiplier(g):
     g.add("DEPTHWISE_CONV_2D", x, weights, bias, options=("DepthwiseConv2D", fields))
 
 
+@case()
+def activation_after_transpose_conv(g):
+    x, channels = g.image(types=("float32", "int8"), dynamic=False), g.number(1, 3)
+    scale = x.quantization and scaled(0.002)
+    weights = constant(g.values([channels, 2, 2, x.shape[3]], x.dtype), x.dtype, scale)
+    if scale:
+        bias = constant(np.arange(channels), "int32", scaled(x.quantization.scale * scale.scale))
+    else:
+        bias = constant(g.values([channels]), "float32")
+    shape = [x.shape[0], 2 * x.shape[1], 2 * x.shape[2], channels]
+    fields = {"strideH": 2, "strideW": 2, "fusedActivationFunction": g.number(0, 3)}
+    operands = [shape, weights, x, bias][: g.number(3, 4)]
+    g.add("TRANSPOSE_CONV", *operands, options=("TransposeConv", fields))
+    g.nodes[-1].version = 4
+
+
 @case(exact=True)
 def dense_weights(g):
     rows, columns = g.shape(2, 2, 6)

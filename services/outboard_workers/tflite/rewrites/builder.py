@@ -27,7 +27,7 @@ EIGHT_BITS = ("int8", "uint8")
 NEEDS_FIXED_SIZES = "it needs fixed input sizes, as from --input-shape"
 _ARITHMETIC = {"ADD": "Add", "SUB": "Sub", "MUL": "Mul", "DIV": "Div"}
 # The version of an op that first took int8, where it is not 2, and that first took five dimensions.
-_INT8_VERSIONS = {"RESHAPE": 1, "QUANTIZE": 1, "DEPTHWISE_CONV_2D": 3}
+_INT8_VERSIONS = {"RESHAPE": 1, "QUANTIZE": 1, "RELU_N1_TO_1": 1, "DEPTHWISE_CONV_2D": 3}
 _DEEP_VERSIONS = {"SLICE": 5, "PAD": 4, "TRANSPOSE": 4, "SUB": 3, "MAXIMUM": 4, "MINIMUM": 4}
 
 

@@ -15,6 +15,7 @@ from outboard_workers.tflite.rewrites import (
 REWRITES = (
     structure.reshape_with_constant_shape,
     structure.correct_depth_multiplier,
+    structure.activation_after_transpose_conv,
     structure.dense_weights,
     structure.inline_composite,
     movement.as_reshape,

@@ -6,6 +6,7 @@ from dataclasses import replace
 from outboard_workers.litert.formats.editable import Node, Tensor
 from outboard_workers.tflite.rewrites import folding
 from outboard_workers.tflite.rewrites.builder import (
+    ACTIVATIONS,
     Builder,
     Dynamic,
     Inapplicable,
@@ -17,6 +18,8 @@ from outboard_workers.tflite.rewrites.registry import rewrite
 
 _SHAPE_OPS = ("SHAPE", "PACK", "CONCATENATION", "STRIDED_SLICE", "GATHER", "CAST", "RESHAPE", "MUL")
 _MAX_NODES = 200
+#: The last version of TRANSPOSE_CONV that has no fused activation.
+_PLAIN_TRANSPOSE_CONV = 3
 
 
 @rewrite("RESHAPE")
@@ -44,6 +47,18 @@ def correct_depth_multiplier(node: Node, b: Builder) -> Tensor:
     multiplier = weights.shape[3] // fixed(sizes(x)[3])
     require(node.options.depthMultiplier != multiplier)
     return b.again(node.operands, depthMultiplier=multiplier)
+
+
+@rewrite("TRANSPOSE_CONV")
+def activation_after_transpose_conv(node: Node, b: Builder) -> Tensor:
+    """If one has a fused activation, a converter declares all in a version that the GPU refuses."""
+    fused = node.options.fusedActivationFunction
+    ops = {code: op for op, code in ACTIVATIONS.items()}
+    require(node.version > _PLAIN_TRANSPOSE_CONV and fused in (0, *ops))
+    require(node.outputs[0].dtype != "int16")  # Its bias takes a later version still.
+    y = b.again(node.operands, fusedActivationFunction=0)
+    b.nodes[-1].version = _PLAIN_TRANSPOSE_CONV
+    return b.add(ops[fused], [y]) if fused else y
 
 
 @rewrite("DENSIFY")
