@@ -1,6 +1,7 @@
 """Stores a float model's weights in narrower types."""
 
 import copy
+import math
 
 import numpy as np
 
@@ -56,7 +57,7 @@ class Constants:
                 stored, version = rounded.tensor, _DEQUANTIZE_CHANNELS
                 _correct_bias(node, rounded.drift)
                 if precision == Precision.DYNAMIC:
-                    return [_dynamic(node, stored)]
+                    return _dynamic(node, stored)
                 if node.op == "GATHER" and not (node.options and any(vars(node.options).values())):
                     return _gather_rows(node, stored)
             wide = weights.like(f"{weights.name}_float")
@@ -82,12 +83,24 @@ class Constants:
         return self._float16[weights]
 
 
-def _dynamic(node: Node, weights: Tensor) -> Node:
+def _dynamic(node: Node, weights: Tensor) -> list[Node]:
     node.inputs[1], node.version = weights, max(node.version, DYNAMIC[node.op])
     if node.op == "FULLY_CONNECTED":
         node.options = copy.copy(node.options) or options("FullyConnected")
         node.options.asymmetricQuantizeInputs = True
-    return node
+        if len(node.operands[0].shape) > 2 and not node.options.keepNumDims:
+            return [_flatten_input(node, weights.shape[1]), node]
+    return [node]
+
+
+def _flatten_input(node: Node, width: int) -> Node:
+    """The GPU accelerator fails to compile a dynamic layer that flattens its own input."""
+    x = node.operands[0]
+    rows = x.like(f"{node.outputs[0].name}_rows", shape=(math.prod(x.shape) // width, width))
+    rows.signature = (-1, width) if x.is_dynamic else None
+    node.inputs[0] = rows
+    shape = Tensor.constant(f"{rows.name}_shape", np.array([-1, width], np.int32))
+    return Node("RESHAPE", [x, shape], [rows])
 
 
 def _correct_bias(node: Node, drift: Array | float) -> None:

@@ -150,11 +150,13 @@ def _stored_forms(node: Node, mode: int) -> Iterator[Precision]:
     if all(np.abs(each.array).max() <= np.finfo(np.float16).max for each in tensors):
         yield Precision.FLOAT16_WEIGHTS
     channels = sum(each.shape[channel_axis(node, each)] for each in tensors)
-    if size >= _SHORTEST_CHANNEL * channels:
+    is_convolution = node.op == "CONV_2D"
+    # The GPU accelerator gives wrong results if a DEQUANTIZE widens such a node's int8 weights.
+    has_groups = is_convolution and node.operands[0].shape[-1:] != tensors[0].shape[-1:]
+    if size >= _SHORTEST_CHANNEL * channels and not has_groups:
         yield Precision.INT8_WEIGHTS
-        # A dynamic convolution takes no groups, and is often slower than a float one.
-        is_plain = node.op == "CONV_2D" and node.operands[0].shape[-1:] == tensors[0].shape[-1:]
-        if node.op == "FULLY_CONNECTED" or (is_plain and mode == pb.QUANTIZE_MODE_DYNAMIC):
+        # A dynamic convolution is often slower than a float one.
+        if node.op == "FULLY_CONNECTED" or (is_convolution and mode == pb.QUANTIZE_MODE_DYNAMIC):
             yield Precision.DYNAMIC
 
 
