@@ -73,6 +73,11 @@ class Runner:
             results[info.spec.name] = quantization.dequantize(results[info.spec.name], info)
         return results
 
+    @property
+    def last_inputs(self) -> list[Array]:
+        """The stored values of the last run, in the order of ``inputs``."""
+        return list(self._feeds.values())
+
     def tensor(self, number: int) -> Array:
         """A copy of an output of the last run or, with ``keep``, of any tensor of its subgraph."""
         try:

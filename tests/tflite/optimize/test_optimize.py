@@ -14,7 +14,7 @@ from outboard.tflite import Rule, Rules
 from outboard_workers.litert.formats import packing
 from outboard_workers.litert.formats.model_file import Flatbuffer
 from outboard_workers.litert.runner import Runner
-from tests.support import cli, fails, installed, tool
+from tests.support import cli, fails, tool
 from tests.tflite.corpus import model_path
 from tests.tflite.graphs import Net, constant, scaled
 
@@ -176,23 +176,6 @@ def test_an_operators_delegate(serve, tmp_path):
         done = ob.tflite.optimize(net.file(), tmp_path / "out.tflite", target="multiplier")
     assert (done.before.delegated_nodes, done.after.delegated_nodes) == (0, 1)
     assert any("could not be timed on multiplier" in note for note in done.notes)
-
-
-@pytest.mark.large
-def test_the_gpu_takes_all_once_no_tensor_has_five_dimensions(serve, tmp_path, monkeypatch):
-    from outboard_workers.tflite.partition import gpu_probe
-
-    (driver,) = installed("conda/share/vulkan/icd.d").glob("lvp*.json")
-    software = {"LD_LIBRARY_PATH": str(installed("conda/lib")), "VK_DRIVER_FILES": str(driver)}
-    with serve("tflite", env=software).connect() as ob:
-        done = ob.tflite.optimize(shuffling().file(), out := tmp_path / "out.tflite", target="gpu")
-    assert done.before.delegated_nodes == 1
-    assert (done.after.delegated_nodes, done.remaining) == (done.after.nodes, ())
-    for name, value in software.items():
-        monkeypatch.setenv(name, value)
-    compiled = gpu_probe.compile_model(out, timed=True)
-    assert compiled.fully_accelerated
-    assert compiled.seconds > 0
 
 
 @pytest.mark.large

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache, partial
 
 from outboard.errors import ConversionDivergedError, ExecutionError
 from outboard.tflite.v1.optimize_pb2 import Optimization
@@ -13,11 +14,11 @@ from outboard_workers.core.runtime.context import Context
 from outboard_workers.litert.formats import packing
 from outboard_workers.litert.formats.editable import EditableModel, Node
 from outboard_workers.litert.formats.model_file import Flatbuffer
-from outboard_workers.tflite.optimize import model_check, report
+from outboard_workers.tflite.optimize import gpu_check, model_check, report
 from outboard_workers.tflite.optimize.search import Search
 from outboard_workers.tflite.optimize.timing import Timer, Times
 from outboard_workers.tflite.optimize.trial import Placement, Trial
-from outboard_workers.tflite.partition.targets import Target
+from outboard_workers.tflite.partition.targets import Gpu, Target
 from outboard_workers.tflite.rewrites import folding
 
 #: Of the file, in memory: the source, its weights as objects, and two forms of the result, each
@@ -41,6 +42,8 @@ class Optimizer:
         self._is_resized = _fix_inputs(self._base, file, shapes)
         sized = Flatbuffer(packing.pack(self._base)) if self._is_resized else file
         self._entries = model_check.entries(sized, verify, context)
+        self._checks_gpu = isinstance(target, Gpu) and not verify.skip
+        self._on_gpu = lru_cache(2)(partial(gpu_check.check, entry=self._entries[0]))
         self._timer = Timer(target, self._entries, self._between)
         self._times: Times | None = None
         #: The rewrites that were given up for the whole model's sake, and why.
@@ -105,12 +108,22 @@ class Optimizer:
                 blame[each.rewrites[0]] += round(1000 * (2 if each.error is None else each.error))
             return "the outputs moved past the tolerance", blame
         self._report.verification.CopyFrom(verification)
+        if self._checks_gpu and not is_last_resort and self._is_worse_on_gpu(result):
+            for each in trial.replacements:
+                blame[each.rewrites[0]] += len(each.new)
+            return "the GPU gave other answers than the CPU", blame
         times = self._times = self._timer.compare(self._source, result)
         if is_last_resort or not (times and times.is_slower):
             return "", blame
         for each in trial.replacements:
             blame[each.rewrites[0]] += round(1e9 * each.check.added_seconds())
         return f"the model ran {times.after / times.before - 1:.0%} slower", blame
+
+    def _is_worse_on_gpu(self, result: bytes) -> bool:
+        if (found := self._on_gpu(result).agreement) is gpu_check.Agreement.FLOAT16:
+            return False
+        source = packing.pack(self._base) if self._is_resized else self._source
+        return found > self._on_gpu(source).agreement
 
     def _changed(self, before: Placement, trial: Trial) -> tuple[bytes, Optimization]:
         self._report.changed = True
@@ -139,6 +152,10 @@ class Optimizer:
             report.remaining(self._target, after, origins, self._obstacles, self._banned)
         )
         done.notes.extend([*report.target_notes(before, after), *self._timer.notes])
+        if self._checks_gpu and done.after.delegated_nodes:
+            finding = self._on_gpu(after.content)
+            done.notes.append(finding.note)
+            done.verification.warnings.extend(filter(None, [finding.warning]))
         return done
 
 

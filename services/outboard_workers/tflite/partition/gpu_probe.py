@@ -17,7 +17,7 @@ from outboard.v1.tensor_pb2 import TensorSpec
 from outboard_workers.core.runtime.objects import StoredFile
 from outboard_workers.litert.formats.model_file import Subgraph
 
-_COMPILE_SECONDS = 300  # Limit: Seconds for the GPU accelerator to compile (EXECUTION_FAILED)
+COMPILE_SECONDS = 300  # Limit: Seconds for the GPU accelerator to compile (EXECUTION_FAILED)
 _REPORT = re.compile(
     r"not supported by GPU delegate:\n(?P<lines>.*?)\n"
     r"(?P<gpu>\d+|No) operations will run on the GPU"
@@ -25,6 +25,8 @@ _REPORT = re.compile(
     re.S,
 )
 _ADAPTER = re.compile(r"Selected adapter: (.*?), arch=")
+#: Without the prefixes of the runtime's two loggers, or the lines that only name a source file.
+_ERROR = re.compile(r"^(?:ERROR:|E\d+ [^]]*]|RuntimeError:|└) (?!ERROR|\[)(.*)", re.M)
 _SOFTWARE = re.compile("llvmpipe|lavapipe|swiftshader", re.I)
 _SECONDS = re.compile(r"^seconds (\S+)$", re.M)
 _TIMED_RUNS = 20
@@ -62,11 +64,11 @@ def compile_model(model: Path | bytes, timed: bool = False) -> Compilation:
     command = [sys.executable, "-P", "-m", __name__, str(model), str(_TIMED_RUNS * timed)]
     try:
         done = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", timeout=_COMPILE_SECONDS
+            command, capture_output=True, text=True, errors="replace", timeout=COMPILE_SECONDS
         )
     except subprocess.TimeoutExpired:
         raise ExecutionError(
-            f"the GPU accelerator took over {_COMPILE_SECONDS} s to compile"
+            f"the GPU accelerator took over {COMPILE_SECONDS} s to compile"
         ) from None
     log, adapter = done.stderr, _ADAPTER.search(done.stderr)
     outcome = done.stdout.strip().rpartition("\n")[2]
@@ -76,12 +78,8 @@ def compile_model(model: Path | bytes, timed: bool = False) -> Compilation:
             "lavapipe, which needs no GPU"
         )
     if not adapter or outcome not in ("True", "False"):
-        causes = [
-            line for line in log.splitlines() if line.startswith(("ERROR", "RuntimeError", "└"))
-        ]
-        raise ExecutionError(
-            f"the GPU accelerator cannot compile this model: {' '.join(causes[-4:])}"
-        )
+        cause = _cause(log[adapter.end() :] if adapter else log)
+        raise ExecutionError(f"the GPU accelerator cannot compile this model: {cause}")
     reports, seconds = list(map(_report, _REPORT.finditer(log))), _SECONDS.search(done.stdout)
     return Compilation(adapter[1], outcome == "True", reports, float(seconds[1]) if seconds else 0)
 
@@ -97,6 +95,15 @@ def blame(report: Report, subgraph: Subgraph) -> dict[int, str]:
         for index in named or deep or nodes:
             reasons[index] = reasons.get(index) or reason
     return reasons
+
+
+def _cause(log: str) -> str:
+    if "only supports static-sized tensors" in log:
+        return (
+            "the size of a tensor is known only as it runs. If that follows from a dynamic input, "
+            "fix its size with --input-shape, in 'outboard tflite optimize' or 'outboard convert'"
+        )
+    return " ".join(_ERROR.findall(log)[:4])
 
 
 def _tensors(subgraph: Subgraph, index: int) -> list[TensorSpec]:
