@@ -2,6 +2,7 @@
 
 import operator
 import os
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -46,11 +47,15 @@ def descriptors(front):
 
 
 def sample(front_pid):
-    """A worker's size. ``all_mib`` is of all its processes, with shared pages counted once."""
+    """A worker's size. ``all_mib`` is of all its processes, with shared pages counted once.
+
+    It leaves out the pages of files, whose share moves as other programs map the same libraries.
+    """
     front, total = psutil.Process(front_pid), 0
     for process in (front, *front.children(recursive=True)):
-        with suppress(psutil.Error):
-            total += process.memory_full_info().pss
+        with suppress(OSError):
+            rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+            total += sum(map(int, re.findall(r"^Pss_(?:Anon|Shmem): +(\d+)", rollup, re.M))) << 10
     return {
         "front_mib": front.memory_info().rss >> 20,
         "all_mib": total >> 20,
