@@ -108,10 +108,10 @@ class Optimizer:
                 blame[each.rewrites[0]] += round(1000 * (2 if each.error is None else each.error))
             return "the outputs moved past the tolerance", blame
         self._report.verification.CopyFrom(verification)
-        if self._checks_gpu and not is_last_resort and self._is_worse_on_gpu(result):
+        if self._checks_gpu and not is_last_resort and (fault := self._fault_on_gpu(result)):
             for each in trial.replacements:
                 blame[each.rewrites[0]] += len(each.new)
-            return "the GPU gave other answers than the CPU", blame
+            return fault, blame
         times = self._times = self._timer.compare(self._source, result)
         if is_last_resort or not (times and times.is_slower):
             return "", blame
@@ -119,11 +119,17 @@ class Optimizer:
             blame[each.rewrites[0]] += round(1e9 * each.check.added_seconds())
         return f"the model ran {times.after / times.before - 1:.0%} slower", blame
 
-    def _is_worse_on_gpu(self, result: bytes) -> bool:
+    def _fault_on_gpu(self, result: bytes) -> str:
+        """How the result does worse there than its source, if it does."""
         if (found := self._on_gpu(result).agreement) is gpu_check.Agreement.FLOAT16:
-            return False
+            return ""
         source = packing.pack(self._base) if self._is_resized else self._source
-        return found > self._on_gpu(source).agreement
+        if found <= self._on_gpu(source).agreement:
+            return ""
+        fault = "the GPU gave other answers than the CPU"
+        if found is gpu_check.Agreement.FLOAT32:
+            return f"{fault} in float16; if you run it in float32, pass --no-verify"
+        return fault
 
     def _changed(self, before: Placement, trial: Trial) -> tuple[bytes, Optimization]:
         self._report.changed = True
