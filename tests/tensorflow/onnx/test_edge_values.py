@@ -89,3 +89,9 @@ def test_each_sign_of_infinity_is_told_apart_in_tflite(ob, tmp_path):
     signs = product((0, 1), repeat=2)
     calls = [op("IsInf", "x", detect_negative=a, detect_positive=b) for a, b in signs]
     assert_translated(ob, write(tmp_path / "net.onnx", calls, sample), sample)
+
+
+def test_a_sequence_passes_through_identity(worker):
+    nodes = "n = Neg(x) s = SequenceConstruct(x, n) t = Identity(s) i = Constant<value_int=1>()"
+    model = model_of(f"{nodes} y = SequenceAt(t, i)", STEPS, 17)
+    np.testing.assert_array_equal(worker.load(model.SerializeToString()).run(STEPS)["y"], -STEPS)

@@ -188,6 +188,8 @@ def _folded(node: Node, inputs: Sequence[Value | None]) -> list[Array]:
 
 def _moved_sizes(node: Node, inputs: Sequence[Value | None]) -> list[Value]:
     """For an op that only moves sizes about, moves their places, and looks them up afterwards."""
+    if not (dtype := next((each.dtype for each in inputs if isinstance(each, Sizes)), None)):
+        return []
     moves, stand_ins = MOVES.get(node.op), list(inputs)
     pool: list[Size] = []
     moved = range(len(inputs))[moves] if moves else ()
@@ -199,7 +201,6 @@ def _moved_sizes(node: Node, inputs: Sequence[Value | None]) -> list[Value]:
                 return []
             stand_ins[index] = Constant(len(pool) + np.arange(size).reshape(value.sizes()))
             pool += value.integers()
-    dtype = next(value.dtype for value in inputs if isinstance(value, Sizes))
     return [
         Sizes.of([pool[place] for place in places.ravel()], places.shape, dtype)
         for places in _folded(node, stand_ins)

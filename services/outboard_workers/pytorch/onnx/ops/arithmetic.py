@@ -26,7 +26,6 @@ _SAME_NAMES = (
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     **{name: getattr(torch, name.lower()) for name in _SAME_NAMES},
     "HardSwish": functional.hardswish,
-    "Identity": lambda x: x,
     "Mish": functional.mish,
     "Not": torch.logical_not,
     "Softplus": functional.softplus,

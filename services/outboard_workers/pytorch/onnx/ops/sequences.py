@@ -13,6 +13,11 @@ from outboard_workers.pytorch.onnx.ops.registry import op
 Items: TypeAlias = list[Tensor]
 
 
+@op("Identity")
+def identity(value: Any) -> list[Any]:
+    return [value]
+
+
 @op("SequenceConstruct", "SequenceEmpty", ignores=("dtype",))
 def construct(*items: Tensor) -> list[Items]:
     return [list(items)]
