@@ -1,4 +1,6 @@
 import os
+import random
+import sys
 from contextlib import suppress
 
 import pytest
@@ -23,6 +25,14 @@ def _isolated_environment(tmp_path_factory):
         if os.geteuid():  # Tests count a front's descriptors, which only root could otherwise.
             patch.setenv("OUTBOARD_DEBUGGABLE", "1")
         yield
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    """Gives new models the same weights in each run. Keras takes its seeds from ``random``."""
+    random.seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
 
 
 def _is_installed(worker):

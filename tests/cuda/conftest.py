@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.pytorch.conftest import _seeded, bundle, twin  # noqa: F401
+from tests.pytorch.conftest import bundle, twin  # noqa: F401
 from tests.support import TEST_DEVICE, Served
 
 DEVICE = torch.device(TEST_DEVICE or "cpu")

@@ -200,8 +200,8 @@ def _(ob):
         return {"loss": tf.reduce_mean(error**2)}
 
     tf.saved_model.save(module, "saved_model_dir", {"serving_default": predict, "train": train})
-    for name in ("x.npy", "images.npy"):
-        np.save(name, x := noise(4, 4))
+    np.save("x.npy", x := noise(4, 4))
+    np.save("images.npy", noise(100, 4))  # With few, the held-out rows pass the calibrated range.
     return {"x": x, "array": x, "batch_1": x, "batch_2": -x, "batches": [(x, x)], "bias": x[0]}
 
 

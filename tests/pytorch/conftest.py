@@ -16,11 +16,6 @@ def exported(module, *example, dynamic=True, **keywords):
     return buffer.getvalue()
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
 def convnet():
     return nn.Sequential(
         nn.Conv2d(1, 4, 3),
