@@ -156,7 +156,6 @@ class Decoder(torch.nn.Module):
 
 @pytest.mark.large
 def test_a_torchscript_loop_that_collects_a_list(ob, tmp_path):
-    torch.manual_seed(0)
     axes = {"x": {0: "steps", 1: "batch"}}
     model = traced(torch.jit.script(Decoder()), torch.zeros(3, 1, 2), dynamic_axes=axes)
     assert_imported(ob, tmp_path, model, {"x": noise("x", 5, 3, 2)}, {"x": noise("x", 1, 1, 2)})

@@ -115,7 +115,6 @@ def test_whisper_encodes_a_voice(ob, tmp_path):
 
 
 def test_a_recurrent_model_goes_from_pytorch_to_tflite(ob, tmp_path):
-    torch.manual_seed(0)
     layers, x = torch.nn.LSTM(4, 3, 2, bidirectional=True).eval(), torch.randn(40, 2, 4)
     torch.export.save(torch.export.export(layers, (x,)), tmp_path / "layers.pt2")
     got = converted(ob, tmp_path / "layers.pt2", tmp_path).run(x.numpy())

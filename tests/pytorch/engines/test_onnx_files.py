@@ -162,7 +162,6 @@ def test_external_data_comes_only_from_the_models_folder(load, tmp_path):
 
 
 def test_a_file_from_train_mode_with_a_fixed_batch_infers_on_any_batch(load):
-    torch.manual_seed(0)
     module = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Dropout(), nn.Linear(6, 2))
     module[1].momentum = 0.0  # Or the export itself would move the statistics.
     file = traced(

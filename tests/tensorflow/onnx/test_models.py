@@ -101,7 +101,6 @@ class Block(nn.Module):
 
 @pytest.mark.parametrize("opset", [9, 17, pytest.param(None, marks=pytest.mark.large)])
 def test_what_pytorchs_exporters_write(ob, opset, tmp_path):
-    torch.manual_seed(0)
     path, example = tmp_path / "block.onnx", (torch.zeros(2, 3, 16, 16),)
     options = {"dynamic_shapes": ({0: "n"},)}
     if opset:
