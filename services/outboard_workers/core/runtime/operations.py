@@ -86,6 +86,7 @@ class OperationTable:
     """Imports a worker's operations, and with them its framework."""
 
     def __init__(self, spec: WorkerSpec) -> None:
+        importlib.import_module("ml_dtypes")  # Slow in some versions, so not left to each lease.
         for name in _CORE_MODULES:
             importlib.import_module(f"outboard_workers.core.runtime.rpc.{name}")
         importlib.import_module("outboard_workers.serving.runtime.rpc")
