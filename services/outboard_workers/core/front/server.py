@@ -319,6 +319,7 @@ def _prepare_process() -> None:
     sys.setswitchinterval(0.05)
     allocator.reuse_large_blocks()
     allocator.share_one_arena()
+    gc.freeze()  # Or each full collection would stall all calls while it walks the modules.
     with suppress(ValueError, OSError):  # Each lease takes three descriptors.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -107,6 +107,7 @@ def main(worker: str, control_fd: str, folder: str) -> NoReturn:
     logs.configure_runtime(worker)
     faulthandler.enable()
     allocator.reuse_large_blocks()
+    gc.set_threshold(20_000)  # At the usual 700, imports and large graphs are slowed by collecting.
     control = socket.socket(fileno=int(control_fd))
     try:
         table = OperationTable(WorkerSpec.named(worker))
@@ -115,7 +116,6 @@ def main(worker: str, control_fd: str, folder: str) -> NoReturn:
         control.sendall(" ".join(repr(error).split()).encode() + b"\n")
         os._exit(1)
     gc.freeze()  # Or the children's collections would touch, and so copy, every shared page.
-    gc.set_threshold(20_000)  # At the usual 700, reading a large graph is mostly collecting.
     # The only other threads are OpenBLAS's, which it stops for a fork.
     warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
     with suppress(ConnectionError):
