@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 import sys
@@ -12,6 +13,17 @@ from outboard_workers.core.spec import WorkerSpec
 from tests.support import TEST_DEVICE, Raw, Served
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Some tests import onnxruntime themselves.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector from walking the frameworks' modules again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -61,7 +73,7 @@ def ob(workers):
 
 @pytest.fixture
 def serve():
-    """Starts a worker of the test's own with ``outboard serve``."""
+    """Starts a worker of the test's own, given the arguments of ``outboard serve``."""
     started = []
 
     def start(*arguments, **options):

@@ -18,6 +18,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import outboard
+from outboard._client.launch.launcher import WORKER_COMMAND
 from outboard.v1 import lease_pb2
 from outboard.wire.methods import method_for
 
@@ -101,12 +102,14 @@ def cli(*arguments, status=0, **options):
 
 
 class Served:
-    def __init__(self, worker, *flags, env=None, token=None, command=COMMAND):
+    def __init__(self, worker, *flags, env=None, token=None, command=None):
+        """With no ``command``, it starts what ``outboard serve`` becomes, which is quicker."""
         self.worker, self.token = worker, token
+        serve = [*command, "serve"] if command else WORKER_COMMAND
         self._log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
         access = [] if token else ["--no-token"]
         self.process = subprocess.Popen(
-            [*command, "serve", worker, "--listen", "127.0.0.1:0", *access, *map(str, flags)],
+            [*serve, worker, "--listen", "127.0.0.1:0", *access, *map(str, flags)],
             stderr=self._log,
             env={**os.environ, **({"OUTBOARD_TOKEN": token} if token else {}), **(env or {})},
         )
