@@ -66,7 +66,7 @@ def test_status_shows_failed_models_jobs_and_the_store(serve, tmp_path, monkeypa
         ob.pytorch.submit(
             "stuck", task="table-classification", data=ob.pytorch.dataset(table, label="y")
         )
-    shown = cli("status").stdout
+    shown = cli("status", status=1).stdout
     assert "The pytorch model broken version 1 has failed" in shown
     assert "is not ready: none of the models" in shown
     assert f"The store {store} answers" in shown

@@ -48,8 +48,8 @@ class _Report:
 def status(workers: tuple[str, ...], watch: bool, as_json: bool) -> None:
     """Show the workers, their stores, failed models, and unfinished or newly failed jobs.
 
-    It exits with 1 if an expected worker is down or still starting. A worker is expected if you
-    name it, if a variable has its address, or if 'outboard up' started it and was not stopped.
+    It exits with 1 if an expected worker is down, starting or not ready. A worker is expected if
+    you name it, if a variable has its address, or if 'outboard up' started it and was not stopped.
     """
     names = list(dict.fromkeys(workers or wire.WORKERS))
     while True:
@@ -88,6 +88,8 @@ def _examine(name: str, expected: bool) -> _Report:
         report.state = _state(report.answer)
         if report.state == "starting":
             report.error = f"the {name} worker is still starting"
+        elif report.state == "not ready":
+            report.error = f"the {name} worker is not ready"
         try:
             report.models = client.worker(name).list_models()
             report.store_problem = report.models.store_problem
